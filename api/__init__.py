@@ -1,0 +1,1 @@
+"""Tilewright: declare, schedule, tune and export deep-learning primitives."""

@@ -1,0 +1,1 @@
+"""What runs on a serving machine. Imports neither TVM nor XGBoost."""

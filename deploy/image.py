@@ -1,0 +1,57 @@
+"""A compiled kernel as data: what the compiler hands to the runtime, the tuner and export."""
+
+from dataclasses import dataclass
+
+from tilewright.problems.problem import Problem
+from tilewright.spaces.space import Config
+from tilewright.spaces.target import Target
+
+PACKED = "packed"
+"""The argument that a pack routine writes and a run routine reads: opaque, 64-byte aligned."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One function of the object code:
+
+        void symbol(void* const* arguments, void* shared, void* own, int64_t part, int64_t parts);
+
+    It is called once for each `part` in [0, parts), in any order or at once, with any `parts`
+    from 1 up; `threads` is the number that it was tuned for, and more gain nothing. All the
+    calls of one phase end before the next phase starts. It cannot fail and never allocates.
+    """
+
+    symbol: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Phases to run in order, over pointers to the named arguments.
+
+    Scratch memory is 64-byte aligned and uninitialised: `shared_bytes` for the whole call, and
+    `own_bytes` for each part that is running. An argument needs only its element's alignment.
+    """
+
+    arguments: tuple[str, ...]
+    phases: tuple[Phase, ...]
+    shared_bytes: int = 0
+    own_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Image:
+    """`code` is a position-independent ELF object that needs libc and libm at most.
+
+    Where there is a `pack` routine, it turns constants into the `packed_bytes` that `run` reads.
+    `instructions` names what does the arithmetic, such as `vdpbf16ps`.
+    """
+
+    problem: Problem
+    target: Target
+    config: Config
+    instructions: str
+    code: bytes
+    run: Routine
+    pack: Routine | None = None
+    packed_bytes: int = 0

@@ -1,0 +1,1 @@
+"""The language: tensor expressions, schedule steps, intrinsics and lowering."""

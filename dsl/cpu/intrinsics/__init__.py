@@ -1,0 +1,1 @@
+"""A file of intrinsics for each instruction set."""

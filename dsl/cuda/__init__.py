@@ -1,0 +1,1 @@
+"""Schedule steps and lowering for NVIDIA GPUs."""

@@ -1,0 +1,29 @@
+"""The primitives. Each has a tensor expression, and a NumPy reference that shares no code with it.
+
+The module named after a driver defines `declare(problem)` and `reference(problem, inputs)`.
+"""
+
+from collections.abc import Mapping
+from importlib import import_module
+
+import numpy as np
+
+from tilewright.dsl.declaration import Declaration
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.problem import Problem
+
+
+def declare(problem: Problem) -> Declaration:
+    declaration: Declaration = import_module(f"{__name__}.{problem.driver}").declare(problem)
+    return declaration
+
+
+def reference(problem: Problem, inputs: Mapping[str, Array]) -> Mapping[str, Bounds]:
+    """What each output must be before it is rounded to its type.
+
+    Every one of `problem.inputs` is given, in its logical shape and own dtype.
+    """
+    module = import_module(f"{__name__}.{problem.driver}")
+    with np.errstate(all="ignore"):
+        outputs: Mapping[str, Bounds] = module.reference(problem, inputs)
+    return outputs

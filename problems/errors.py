@@ -1,0 +1,13 @@
+"""The errors that users see. Each message names the cause and what would be accepted."""
+
+
+class TilewrightError(Exception):
+    """Base of every error that Tilewright raises on purpose."""
+
+
+class InputError(TilewrightError, ValueError):
+    """The caller's text, file or argument is wrong."""
+
+
+class UnsupportedError(InputError):
+    """The request is well formed, but Tilewright does not implement it."""

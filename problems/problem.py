@@ -1,0 +1,54 @@
+"""The base of all problems."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tilewright.problems.attributes import Attributes
+from tilewright.problems.tensor import TensorSpec
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """What to compute: one primitive with its shapes, types, layouts and attributes."""
+
+    driver: ClassVar[str]
+    attributes: Attributes = field(default=Attributes(), kw_only=True)
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        """Every argument that is read, by name. `dst` is among them under a sum post-op.
+
+        Scales, zero points and post-op operands have the rank of the tensor that they apply to:
+        size 1 where they do not vary, and the number of groups where they vary by group.
+        """
+
+    @property
+    @abstractmethod
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        """Every argument that is written, by name."""
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        """The inputs that a kernel may pack once, ahead of its calls."""
+        return ()
+
+    @property
+    def operations(self) -> int:
+        """Multiplies and adds of the contraction, if there is one."""
+        return 0
+
+    @property
+    @abstractmethod
+    def text(self) -> str:
+        """benchdnn text that parses back to an equal problem."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The canonical text: `text` less whatever cannot change the tuned kernel."""
+
+    def __str__(self) -> str:
+        return self.text

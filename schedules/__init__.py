@@ -1,0 +1,25 @@
+"""Hand-written schedules, and the one way from a problem and a config to object code."""
+
+from importlib import import_module
+
+from tilewright import kernels
+from tilewright.deploy.image import Image
+from tilewright.dsl.program import Program
+from tilewright.problems.problem import Problem
+from tilewright.spaces import space_of
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
+
+
+def schedule(problem: Problem, machine: Machine, config: Config) -> Program:
+    """Apply the schedule that the config names: `schedule` in the module of that name."""
+    space = space_of(problem, machine, config)
+    family = "cuda" if machine.target.is_gpu else "cpu"
+    module = import_module(f"{__name__}.{family}.{space.name}")
+    program: Program = module.schedule(kernels.declare(problem), space, config)
+    return program
+
+
+def build(problem: Problem, machine: Machine, config: Config, prefix: str = "kernel") -> Image:
+    """Compile one config. Every symbol of the object code starts with `prefix`."""
+    return schedule(problem, machine, config).compile(config, prefix)

@@ -1,0 +1,1 @@
+"""CPU schedules, named as their spaces are."""

@@ -1,0 +1,1 @@
+"""CUDA schedules, named as their spaces are."""

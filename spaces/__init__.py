@@ -1,0 +1,37 @@
+"""Targets, machines, and each schedule's knobs."""
+
+from collections.abc import Mapping
+
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.spaces import cpu, cuda
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config, Space, Value
+
+
+def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
+    """The space of every schedule that takes the problem. The first gives the default config."""
+    spaces, reasons = [], []
+    for kind in cuda.SPACES if machine.target.is_gpu else cpu.SPACES:
+        if problem.driver in kind.drivers:
+            try:
+                spaces.append(kind(problem, machine))
+            except UnsupportedError as reason:
+                reasons.append(str(reason))
+    if not spaces:
+        why = "; ".join(dict.fromkeys(reasons))
+        raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
+    return spaces
+
+
+def default_config(problem: Problem, machine: Machine) -> Config:
+    return spaces_for(problem, machine)[0].default()
+
+
+def space_of(problem: Problem, machine: Machine, config: Mapping[str, Value]) -> Space:
+    """The space that a config names."""
+    spaces = {space.name: space for space in spaces_for(problem, machine)}
+    name = str(config.get("schedule"))
+    if name not in spaces:
+        raise UnsupportedError(f"schedule {name} does not take {problem}; use {', '.join(spaces)}")
+    return spaces[name]

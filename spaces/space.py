@@ -1,0 +1,122 @@
+"""Knobs, configs and the legal space that they form."""
+
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.problems.problem import Problem
+from tilewright.spaces.machine import Machine
+
+Value = int | str
+
+
+class Config(Mapping[str, Value]):
+    """Plain named values: `schedule`, then one for each of its knobs, also as attributes."""
+
+    def __init__(self, values: Mapping[str, Value]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> Value:
+        return self._values[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(f"the config has no knob named {name!r}")
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self._values.items())
+
+
+@dataclass(frozen=True)
+class Knob:
+    """`values(space, config)` gives the legal values, given those of the knobs before it."""
+
+    values: Callable[[Any, Config], Iterable[Value]]
+    changes_packing: bool = False
+
+
+def knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+    """Declare a method of a space as a knob. It must always offer at least one value."""
+    return Knob(values)
+
+
+def packing_knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+    """Declare a knob that changes the packed weights, and so the deployment contract."""
+    return Knob(values, changes_packing=True)
+
+
+class Space(ABC):
+    """The configs of one schedule for one problem and machine.
+
+    Knobs are chosen in the order of their declaration, each among the values that the earlier
+    choices leave, so every config is legal by construction. A constructor raises
+    `UnsupportedError`, with the reason, for a problem that the schedule cannot take.
+    """
+
+    name: ClassVar[str]
+    drivers: ClassVar[tuple[str, ...]]
+    version: ClassVar[int]
+    """Raised whenever the same config comes to mean other code, which makes records stale."""
+    knobs: ClassVar[dict[str, Knob]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self.problem = problem
+        self.machine = machine
+
+    @abstractmethod
+    def default(self) -> Config:
+        """A good config, derived from the machine's description without running anything."""
+
+    def features(self, config: Config) -> dict[str, float]:
+        """Physical quantities for the cost model, comparable across problems and machines."""
+        return {}
+
+    def choose(self, pick: Callable[[str, Sequence[Value]], Value]) -> Config:
+        """Build a config, asking `pick(knob, legal values)` for each knob in turn."""
+        chosen: dict[str, Value] = {"schedule": self.name}
+        for name, declared in self.knobs.items():
+            chosen[name] = pick(name, list(declared.values(self, Config(chosen))))
+        return Config(chosen)
+
+    def sample(self, rng: random.Random) -> Config:
+        return self.choose(lambda _, values: rng.choice(values))
+
+    def nearest(self, wanted: Mapping[str, Value]) -> Config:
+        """The legal config closest to `wanted`; a knob left out takes its first value."""
+        return self.choose(lambda name, values: _closest(values, wanted.get(name)))
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """The configs that one changed knob leads to."""
+        found = (
+            self.nearest({**config, name: value})
+            for name, declared in self.knobs.items()
+            for value in declared.values(self, config)
+            if value != config[name]
+        )
+        return list(dict.fromkeys(found))
+
+    def __contains__(self, config: Mapping[str, Value]) -> bool:
+        return self.nearest(config) == config
+
+
+def _closest(values: Sequence[Value], wanted: Value | None) -> Value:
+    numbers = [value for value in values if isinstance(value, int)]
+    if numbers and isinstance(wanted, int) and wanted >= 0:
+        return min(numbers, key=lambda value: abs(math.log((value + 1) / (wanted + 1))))
+    return wanted if wanted is not None and wanted in values else values[0]

@@ -1,0 +1,1 @@
+"""Building, checking, timing, searching and exporting."""
