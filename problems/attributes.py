@@ -7,7 +7,11 @@ from tilewright.problems.dtypes import DType
 
 @dataclass(frozen=True)
 class Quantizer:
-    """The scales, or the zero points, of one argument."""
+    """The scales, the zero points or the precomputed sums of one argument.
+
+    Bit d of `mask` is set if they vary along dimension d. `groups` is empty, or says how many
+    elements share a value along each of the last two dimensions. `value` needs a mask of 0.
+    """
 
     argument: str
     type: DType
@@ -60,7 +64,17 @@ class PReluOp:
     mask: int = 0
 
 
-PostOp = EltwiseOp | BinaryOp | SelectOp | SumOp | PReluOp
+@dataclass(frozen=True)
+class DepthwiseOp:
+    """A depthwise convolution by `post_op<i>`, plus `post_op<i>_bias`, into a dst of `type`."""
+
+    kernel: int
+    stride: int
+    padding: int
+    type: DType
+
+
+PostOp = EltwiseOp | BinaryOp | SelectOp | SumOp | PReluOp | DepthwiseOp
 
 
 @dataclass(frozen=True)
@@ -71,3 +85,4 @@ class Attributes:
     fpmath: str = "strict"
     fpmath_on_integers: bool = False
     acc_mode: str = "strict"
+    precomputed_reductions: tuple[Quantizer, ...] = ()

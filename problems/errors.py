@@ -11,3 +11,7 @@ class InputError(TilewrightError, ValueError):
 
 class UnsupportedError(InputError):
     """The request is well formed, but Tilewright does not implement it."""
+
+
+class ConflictError(InputError):
+    """Each option is well formed, but oneDNN too would reject them together on this shape."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from tilewright.problems.attributes import Attributes
 from tilewright.problems.tensor import TensorSpec
@@ -11,10 +11,15 @@ from tilewright.problems.tensor import TensorSpec
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """What to compute: one primitive with its shapes, types, layouts and attributes."""
+    """What to compute: one primitive with its shapes, types, layouts and attributes.
+
+    `inplace` says that the caller passes the first source as `dst`. `name` is only a label.
+    """
 
     driver: ClassVar[str]
     attributes: Attributes = field(default=Attributes(), kw_only=True)
+    inplace: bool = field(default=False, kw_only=True)
+    name: str = field(default="", kw_only=True, compare=False)
 
     @property
     @abstractmethod
@@ -49,6 +54,10 @@ class Problem(ABC):
     @abstractmethod
     def key(self) -> str:
         """The canonical text: `text` less whatever cannot change the tuned kernel."""
+
+    def in_place_weights(self) -> Self:
+        """This problem under `--weights=variable`: no constants, and the weights keep their tag."""
+        return self
 
     def __str__(self) -> str:
         return self.text

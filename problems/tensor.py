@@ -72,7 +72,7 @@ class TensorSpec:
         """Dimensions from outermost to innermost in memory."""
         outer = self.outer_shape
         return tuple(
-            sorted(range(len(outer)), key=lambda d: (-self.layout.strides[d], outer[d] == 1))
+            sorted(range(len(outer)), key=lambda d: (-self.layout.strides[d], outer[d] <= 1))
         )
 
     @property

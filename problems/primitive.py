@@ -1,0 +1,209 @@
+"""What all drivers share: attributes, the list of arguments, the text and the key."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from tilewright.problems import masks, post_ops, quantization, values
+from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
+from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.options import Options
+from tilewright.problems.problem import Problem
+from tilewright.problems.quantization import KINDS, ZERO_POINTS, Kind
+from tilewright.problems.tensor import TensorSpec
+
+ATTRIBUTE_OPTIONS = (
+    *(kind.option for kind in KINDS),
+    *("attr-post-ops", "attr-fpmath", "attr-acc-mode", "attr-scratchpad", "attr-deterministic"),
+    *("attr-rounding-mode", "attr-dropout"),
+)
+_FPMATH = ("strict", "bf16", "f16", "tf32", "any")
+_ACC_MODES = ("strict", "relaxed", "any", "f32", "s32", "f16")
+
+
+@dataclass(frozen=True)
+class Primitive(Problem):
+    """A problem of one benchdnn driver.
+
+    A driver gives its options with their `defaults`, `read` and `write` for its text, and its
+    `operands`. `quantized` lists the arguments that may have scales, zero points and so on.
+    """
+
+    defaults: ClassVar[Mapping[str, str]]
+    quantized: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    takes_post_ops: ClassVar[bool] = True
+
+    src: TensorSpec
+    dst: TensorSpec
+
+    @classmethod
+    @abstractmethod
+    def read(cls, options: Options, descriptor: str) -> Self:
+        """The problem without its attributes."""
+
+    @abstractmethod
+    def write(self) -> tuple[dict[str, str], str]:
+        """The options, empty where the default serves, and the descriptor."""
+
+    @property
+    def operands(self) -> dict[str, TensorSpec]:
+        """The inputs, apart from those that attributes add."""
+        return {"src": self.src}
+
+    @classmethod
+    def build(cls, options: Options, descriptor: str, name: str = "") -> Self:
+        bare = cls.read(options, descriptor)
+        inplace = options.read("inplace", lambda text: values.boolean(text or "false"))
+        problem = replace(bare, attributes=bare._attributes(options), inplace=inplace, name=name)
+        problem.validate()
+        return problem
+
+    def validate(self) -> None:
+        """Refuses what only shows once the attributes are known."""
+        if self.inplace and (self.src != self.dst or "dst" in self.inputs):
+            raise ConflictError(
+                "--inplace needs a dst with the shape, type and layout of src, and no sum post-op"
+            )
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        inputs = self.operands
+        for kind in KINDS:
+            for quantizer in getattr(self.attributes, kind.field):
+                shape = self.argument(quantizer.argument).shape
+                inputs[f"{quantizer.argument}_{kind.field}"] = quantization.tensor(quantizer, shape)
+        for index in range(len(self.attributes.post_ops)):
+            inputs |= self.post_op_inputs(index)
+        return inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return {"dst": self.dst}
+
+    @cached_property
+    def text(self) -> str:
+        options, descriptor = self.write()
+        options |= {"inplace": "true" if self.inplace else "", **self._attribute_options()}
+        flags = (f"--{name}={value}" for name, value in options.items() if value)
+        return " ".join((self.driver, *flags, descriptor))
+
+    @cached_property
+    def key(self) -> str:
+        return self.canonical().text
+
+    def canonical(self) -> Self:
+        """The problem whose text is this one's key."""
+        neutral: dict[str, Any] = {
+            kind.field: tuple(
+                quantizer if quantizer.value is None else replace(quantizer, value=kind.neutral)
+                for quantizer in getattr(self.attributes, kind.field)
+            )
+            for kind in KINDS
+        }
+        return replace(self, attributes=replace(self.attributes, **neutral), inplace=False)
+
+    def argument(self, name: str) -> TensorSpec:
+        """A tensor that may be quantized."""
+        return self.dst if name == "dst" else self.operands[name]
+
+    def quantizable(self, kind: Kind) -> dict[str, str]:
+        """The arguments that take this attribute, and benchdnn's name for each."""
+        return {name: name for name in self.quantized.get(kind.field, ())}
+
+    def policies(self, argument: str) -> dict[str, int]:
+        """The masks that policies stand for on a quantized argument, or on a `post_op`."""
+        return masks.POLICIES
+
+    def post_op_inputs(self, index: int) -> dict[str, TensorSpec]:
+        return post_ops.tensors(self.attributes.post_ops[index], f"post_op{index}", self.dst)
+
+    def after(self, op: DepthwiseOp) -> TensorSpec:
+        """The result of a fused depthwise convolution."""
+        raise ConflictError(f"the dw post-op follows conv, not {self.driver}")
+
+    def _attributes(self, options: Options) -> Attributes:
+        if options["attr-dropout"].partition(":")[0].strip("0."):
+            raise UnsupportedError("dropout (--attr-dropout) is not supported")
+        options.read("attr-rounding-mode", _check_rounding)
+        if options["attr-scratchpad"]:
+            options.word("attr-scratchpad", ("library", "user"))
+        if options["attr-deterministic"]:
+            options.read("attr-deterministic", values.boolean)
+        fpmath, on_integers = options.read("attr-fpmath", _fpmath)
+        attributes = Attributes(
+            post_ops=options.read("attr-post-ops", self._post_ops),
+            fpmath=fpmath,
+            fpmath_on_integers=on_integers,
+            acc_mode=options.read(
+                "attr-acc-mode", lambda t: values.word(t or "strict", _ACC_MODES)
+            ),
+        )
+        if not any(options[kind.option] for kind in KINDS):
+            return attributes
+        fused = replace(self, attributes=attributes)
+        found: dict[str, Any] = {kind.field: fused._quantizers(kind, options) for kind in KINDS}
+        return replace(attributes, **found)
+
+    def _post_ops(self, text: str) -> tuple[PostOp, ...]:
+        entries = values.entries(text)
+        if entries and not self.takes_post_ops:
+            raise ConflictError(f"{self.driver} takes no post-ops")
+        if len(entries) > post_ops.MAX_POST_OPS:
+            raise InputError(f"{len(entries)} post-ops are more than {post_ops.MAX_POST_OPS}")
+        chain, dst = [], self.dst
+        for entry in entries:
+            chain.append(op := post_ops.read(entry, dst, self.policies("post_op")))
+            if isinstance(op, DepthwiseOp):
+                dst = self.after(op)
+        return tuple(chain)
+
+    def _quantizers(self, kind: Kind, options: Options) -> tuple[Quantizer, ...]:
+        spellings = self.quantizable(kind)
+        names = {spelling: name for name, spelling in spellings.items()}
+
+        def read(entry: str) -> Quantizer:
+            written, _, rest = entry.partition(":")
+            name = names.get("src" if written == "src0" else written)
+            if name is None:
+                raise InputError(
+                    f"{values.quote(written)} is not an argument of {self.driver} that takes "
+                    f"{kind.field.replace('_', ' ')}: {', '.join(names) or 'there is none'}"
+                )
+            spec = self.argument(name)
+            if kind is ZERO_POINTS and name != "dst" and not spec.type.is_integer:
+                raise ConflictError(f"zero points need an integer {name}, not {spec.type}")
+            return quantization.read(kind, name, rest, spec.shape, self.policies(name))
+
+        found = options.read(kind.option, lambda text: list(map(read, values.entries(text))))
+        last = {quantizer.argument: quantizer for quantizer in found}
+        return tuple(last[name] for name in spellings if name in last)
+
+    def _attribute_options(self) -> dict[str, str]:
+        attributes = self.attributes
+        fpmath = attributes.fpmath + (":true" if attributes.fpmath_on_integers else "")
+        return {
+            **{
+                kind.option: "+".join(
+                    f"{self.quantizable(kind)[each.argument]}:{quantization.write(kind, each)}"
+                    for each in getattr(attributes, kind.field)
+                )
+                for kind in KINDS
+            },
+            "attr-post-ops": "+".join(map(post_ops.write, attributes.post_ops)),
+            "attr-fpmath": "" if fpmath == "strict" else fpmath,
+            "attr-acc-mode": "" if attributes.acc_mode == "strict" else attributes.acc_mode,
+        }
+
+
+def _fpmath(text: str) -> tuple[str, bool]:
+    mode, on_integers = values.fields(text, 2, "MODE[:APPLY_TO_INT]")
+    return values.word(mode or "strict", _FPMATH), values.boolean(on_integers or "false")
+
+
+def _check_rounding(text: str) -> None:
+    for entry in values.entries(text):
+        mode = values.fields(entry, 3, "ARG:MODE[:SEED]")[1]
+        if values.word(mode, ("environment", "stochastic")) == "stochastic":
+            raise UnsupportedError("stochastic rounding is not supported")
