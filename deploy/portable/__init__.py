@@ -1,0 +1,1 @@
+"""Calling kernels with NumPy alone. Export copies these modules into every bundle."""

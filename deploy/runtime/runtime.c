@@ -1,0 +1,155 @@
+#define _GNU_SOURCE
+#include "runtime.h"
+
+#include <dlfcn.h>
+#include <omp.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { LINE = 64, PAGE = 4096, HUGE_PAGE = 2 << 20, STACK_SCRATCH = 8192 };
+
+static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* ---- Memory ---- */
+
+/* Aligned to a cache line, with huge pages wherever one would be at least half full. */
+static void *allocate(size_t bytes) {
+    size_t huge = (bytes + HUGE_PAGE / 2) / HUGE_PAGE * HUGE_PAGE;
+    void *memory;
+    if (posix_memalign(&memory, huge ? HUGE_PAGE : LINE, huge > bytes ? huge : bytes)) return NULL;
+    if (huge) madvise(memory, huge, MADV_HUGEPAGE);
+    return memory;
+}
+
+/* Each calling thread keeps one block, which only grows and is freed when the thread ends. */
+typedef struct {
+    size_t bytes;
+    int lent;
+    _Alignas(LINE) char data[];
+} block;
+
+static pthread_key_t kept_block;
+static int can_keep;
+
+/* A pool that steals work may start a second call on a thread whose first is still waiting:
+   the second gets a block of its own. */
+static block *borrow(size_t bytes) {
+    block *kept = can_keep ? pthread_getspecific(kept_block) : NULL, *found = kept;
+    if (!kept || kept->lent || kept->bytes < bytes) {
+        if (!(found = allocate(sizeof(block) + bytes))) return NULL;
+        found->bytes = bytes;
+        if (can_keep && !(kept && kept->lent) && !pthread_setspecific(kept_block, found)) free(kept);
+    }
+    found->lent = 1;
+    return found;
+}
+
+static void give_back(block *borrowed) {
+    borrowed->lent = 0;
+    if (!can_keep || borrowed != pthread_getspecific(kept_block)) free(borrowed);
+}
+
+/* Threads' scratch lies a page apart, so that one's prefetcher leaves the next one's alone. */
+static size_t spaced(size_t bytes, int64_t parts) {
+    return parts > 1 ? round_up(bytes, PAGE) : round_up(bytes, LINE);
+}
+
+TW_LINKAGE size_t tw_scratch_bytes(const tw_routine *routine, int64_t threads) {
+    int64_t parts = least(routine->threads, threads);
+    return spaced(routine->shared_bytes, parts) + parts * spaced(routine->own_bytes, parts);
+}
+
+/* ---- Fork ---- */
+
+/* A child would wait for ever on the OpenMP threads of the thread that forked it. Dismissing them
+   first lets both sides start new ones; with a runtime too old for that, the child runs serially.
+   The name is looked up late because a linked one would refuse to load beside such a runtime. */
+static int (*dismiss_threads)(int kind);
+static int threads_survive, serial;
+
+static void before_fork(void) {
+    enum { PAUSE_SOFT = 1 };
+    int dismissed = !serial && dismiss_threads && dismiss_threads(PAUSE_SOFT) == 0;
+    __atomic_store_n(&threads_survive, !dismissed, __ATOMIC_RELAXED);
+}
+
+static void in_child(void) { serial = threads_survive; }
+
+__attribute__((constructor(101))) static void start_runtime(void) {
+    can_keep = pthread_key_create(&kept_block, free) == 0;
+    dismiss_threads = (int (*)(int))dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    pthread_atfork(before_fork, NULL, in_child);
+}
+
+/* ---- Threads ---- */
+
+typedef struct {
+    const tw_phase *phase;
+    void *const *arguments;
+    char *shared, *own;
+    size_t own_step;
+    int64_t parts;
+} work;
+
+static void run_part(void *opaque, int64_t part) {
+    const work *w = opaque;
+    w->phase->function(w->arguments, w->shared, w->own + part * w->own_step, part, w->parts);
+}
+
+static void run_on_pool(const tw_routine *routine, work w, const tw_team *team) {
+    for (int64_t i = 0; i < routine->phase_count; i++) {
+        w.phase = &routine->phases[i];
+        w.parts = least(w.phase->threads, team->threads);
+        if (w.parts == 1) run_part(&w, 0);
+        else team->parallel_for(team->pool, run_part, &w, w.parts);
+    }
+}
+
+/* The whole team starts even if fewer have work: libgomp ends the threads that a region leaves
+   out, and the next full region, ours or PyTorch's, would pay to create them again. */
+static void run_on_openmp(const tw_routine *routine, work w, const tw_team *team) {
+#pragma omp parallel num_threads(team->threads) firstprivate(w, routine)
+    for (int64_t i = 0, part = omp_get_thread_num(); i < routine->phase_count; i++) {
+        if (i) {
+#pragma omp barrier
+        }
+        w.phase = &routine->phases[i];
+        w.parts = least(w.phase->threads, omp_get_num_threads());
+        if (part < w.parts) run_part(&w, part);
+    }
+}
+
+static inline void run_serially(const tw_routine *routine, void *const *arguments, char *scratch) {
+    char *own = scratch + round_up(routine->shared_bytes, LINE);
+    for (int64_t i = 0; i < routine->phase_count; i++)
+        routine->phases[i].function(arguments, scratch, own, 0, 1);
+}
+
+static __attribute__((noinline)) int execute_large(const tw_routine *routine,
+                                                   void *const *arguments, const tw_team *team,
+                                                   char *scratch) {
+    block *borrowed = NULL;
+    if (!scratch) {
+        if (!(borrowed = borrow(tw_scratch_bytes(routine, team->threads)))) return 1;
+        scratch = borrowed->data;
+    }
+    int64_t parts = least(routine->threads, team->threads);
+    work w = {NULL, arguments, scratch, scratch + spaced(routine->shared_bytes, parts),
+              spaced(routine->own_bytes, parts), 0};
+    if (parts > 1 && team->parallel_for) run_on_pool(routine, w, team);
+    else if (parts > 1 && !serial) run_on_openmp(routine, w, team);
+    else run_serially(routine, arguments, scratch);
+    if (borrowed) give_back(borrowed);
+    return 0;
+}
+
+TW_LINKAGE int tw_execute(const tw_routine *routine, void *const *arguments, const tw_team *team,
+                          void *scratch) {
+    if (routine->threads > 1 || routine->shared_bytes + routine->own_bytes > STACK_SCRATCH - LINE)
+        return execute_large(routine, arguments, team, scratch);
+    _Alignas(LINE) char small[STACK_SCRATCH];
+    run_serially(routine, arguments, small);
+    return 0;
+}
