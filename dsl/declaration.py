@@ -5,17 +5,14 @@ every float up to 32 bits, float64, or int32. Layouts, decoding and the final ro
 part of the expression; lowering takes them from the argument's spec.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-from tvm import te
+from tvm import te, tirx
 
+from tilewright.dsl.expr import Expr, Tensor, compute, index, is_argument, reduce_axis, type_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
-
-Expr: TypeAlias = Any
-Tensor: TypeAlias = Any
 
 
 def value_type(type: DType) -> str:
@@ -27,9 +24,25 @@ def value_type(type: DType) -> str:
 def placeholders(problem: Problem) -> dict[str, Tensor]:
     """A placeholder for each input, under the input's name."""
     return {
-        name: te.placeholder(spec.shape, value_type(spec.type), name)
+        name: te.placeholder([index(size) for size in spec.shape], value_type(spec.type), name)
         for name, spec in problem.inputs.items()
     }
+
+
+def summed(
+    shape: Sequence[int],
+    over: Sequence[int],
+    term: Callable[[Sequence[Expr], Sequence[Expr]], Expr],
+    name: str = "sum",
+) -> Tensor:
+    """The tensor of `term(at, k)` summed over every `k` within the extents `over`."""
+    axes = [reduce_axis(extent, f"k{i}") for i, extent in enumerate(over)]
+
+    def total(*at: Expr) -> Expr:
+        value = term(at, [axis.var for axis in axes])
+        return tirx.const(0, type_of(value)) if 0 in over else te.sum(value, axis=axes)
+
+    return compute(shape, total, name)
 
 
 @dataclass(frozen=True)
@@ -38,3 +51,23 @@ class Declaration:
 
     problem: Problem
     outputs: Mapping[str, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        """Every computed tensor, each after those that it reads."""
+        ordered: list[Tensor] = []
+
+        def visit(tensor: Tensor) -> None:
+            if not is_argument(tensor) and tensor not in ordered:
+                for source in tensor.op.input_tensors:
+                    visit(source)
+                ordered.append(tensor)
+
+        for output in self.outputs.values():
+            visit(output)
+        return ordered
+
+    def script(self) -> str:
+        """The expression as plain loops."""
+        computed = self.tensors()
+        read = (t for tensor in computed for t in tensor.op.input_tensors if is_argument(t))
+        return str(te.create_prim_func([*dict.fromkeys(read), *self.outputs.values()]).script())

@@ -44,7 +44,11 @@ class Bounds:
             undecided |= np.isneginf(self.low) & np.isposinf(self.high)
             low = np.where(undecided, -np.inf, np.minimum(np.minimum(*ends), value))
             high = np.where(undecided, np.inf, np.maximum(np.maximum(*ends), value))
+        return Bounds(value, low, high).widened(ulps, floor)
+
+    def widened(self, ulps: float, floor: Any = 0.0) -> "Bounds":
+        """Allow `ulps` more roundings, and `floor` more absolute error."""
         if not ulps:
-            return Bounds(value, low, high)
-        error = np.where(np.isfinite(value), ulps * EPSILON * np.abs(value) + floor, 0.0)
-        return Bounds(value, low - error, high + error)
+            return self
+        error = np.where(np.isfinite(self.value), ulps * EPSILON * np.abs(self.value) + floor, 0.0)
+        return Bounds(self.value, self.low - error, self.high + error)

@@ -1,0 +1,166 @@
+"""Building, reading and rewriting scalar expressions. Every index is 64 bits wide."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import tvm_ffi
+from tvm import ir, sym, te, tirx
+
+Expr: TypeAlias = Any
+Stmt: TypeAlias = Any
+Tensor: TypeAlias = Any
+Var: TypeAlias = Any
+
+INDEX = "int64"
+
+
+def index(value: int | Expr) -> Expr:
+    return tirx.IntImm(INDEX, value) if isinstance(value, int) else cast(value, INDEX)
+
+
+def type_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+def cast(value: Expr, type: str) -> Expr:
+    return value if type_of(value) == type else value.astype(type)
+
+
+def constant_of(value: int | Expr) -> int | None:
+    if isinstance(value, int):
+        return value
+    return int(value.value) if isinstance(value, tirx.IntImm) else None
+
+
+def called(value: Expr) -> str | None:
+    """The operator's name without its namespace, if the expression is a call."""
+    return str(value.op.name).partition(".")[2] if isinstance(value, ir.Call) else None
+
+
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """`body(value)` with the value named, so that using it twice does not copy its tree."""
+    if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
+        return body(value)
+    name = tirx.Var("x", value.ty)
+    return tirx.Let(name, value, body(name))
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr | None:
+    """The conjunction, or None where there is nothing to test."""
+    terms = list(conditions)
+    return reduce(tirx.And, terms) if terms else None
+
+
+def compute(shape: Sequence[int], value: Callable[..., Expr], name: str) -> Tensor:
+    """The tensor whose element at `*at` is `value(*at)`."""
+    return te.compute([index(size) for size in shape], lambda *at: value(*at), name)
+
+
+def reduce_axis(extent: int, name: str) -> Any:
+    return te.reduce_axis((index(0), index(extent)), name)
+
+
+def read(tensor: Tensor, *at: int | Expr) -> Expr:
+    return tensor(*(index(i.var if isinstance(i, tirx.IterVar) else i) for i in at))
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(int(size) for size in tensor.shape)
+
+
+def broadcast(tensor: Tensor, shape: Sequence[int], at: Sequence[Expr]) -> Expr:
+    """Read a tensor as if it had `shape`: each of its elements covers an equal group."""
+    sizes = zip(at, shape_of(tensor), shape, strict=True)
+    return read(tensor, *(i if n == full else 0 if n == 1 else i // (full // n) for i, n, full in sizes))
+
+
+def unflatten(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+    """The row-major coordinates of a flat index."""
+    at = []
+    for extent in reversed(extents[1:]):
+        at.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(at)][: len(extents)]
+
+
+def as_read(value: Expr) -> tuple[Tensor, list[Expr]] | None:
+    """The tensor and indices, if the expression is just one element of a tensor."""
+    return (value.args[0], list(value.args[1:])) if called(value) == "tensor_load" else None
+
+
+def _opaque(tensor: Tensor, _: Any) -> Tensor:
+    return tensor
+
+
+def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
+    def replace(var: Var, _: Any) -> Expr:
+        return cast(values[var], type_of(var)) if var in values else var
+
+    return tvm_ffi.structural_mutate(node, [(te.Tensor, _opaque), (tirx.Var, replace)])
+
+
+def map_reads(node: Any, replace: Callable[[Tensor, list[Expr]], Expr | None]) -> Any:
+    """Replace each element read by `replace(tensor, indices)`, unless that is None."""
+
+    def visit(call: Expr, mutator: Any) -> Expr:
+        call = mutator.default_mutate(call)
+        found = as_read(call)
+        replaced = replace(*found) if found else None
+        return call if replaced is None else replaced
+
+    return tvm_ffi.structural_mutate(node, [(te.Tensor, _opaque), (ir.Call, visit)])
+
+
+def find(node: Any, kind: Any) -> list[Any]:
+    """Every node of a kind, outermost first, without looking into the tensors that are read."""
+    found = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, kind):
+            found.append(value)
+        return tvm_ffi.WalkResult.SKIP if isinstance(value, te.Tensor) else None
+
+    tvm_ffi.structural_walk(node, [(te.Tensor, visit), (kind, visit)], order="pre")
+    return found
+
+
+def variables(node: Any) -> set[Var]:
+    return set(find(node, tirx.Var))
+
+
+def is_argument(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, te.PlaceholderOp)
+
+
+def is_reduction(tensor: Tensor) -> bool:
+    return not is_argument(tensor) and isinstance(tensor.op.body[0], tirx.Reduce)
+
+
+def element(tensor: Tensor, at: Sequence[Expr]) -> Expr:
+    """The definition of one element of a computed tensor."""
+    axes = (axis.var for axis in tensor.op.axis)
+    return substitute(tensor.op.body[tensor.value_index], dict(zip(axes, at, strict=True)))
+
+
+def inline(value: Expr, keep: Callable[[Tensor], bool] = is_reduction) -> Expr:
+    """Replace reads of computed tensors by their definitions, but for those to `keep`."""
+
+    def define(tensor: Tensor, at: list[Expr]) -> Expr | None:
+        return None if is_argument(tensor) or keep(tensor) else inline(element(tensor, at), keep)
+
+    return map_reads(value, define)
+
+
+def simplify(value: int | Expr, extents: Mapping[Var, int] | None = None) -> Expr:
+    """Simplify an index, given that each variable lies in [0, its extent)."""
+    analyzer = sym.Analyzer()
+    for var, extent in (extents or {}).items():
+        analyzer.bind(var, ir.Range(index(0), index(extent)))
+    return analyzer.simplify(index(value))
+
+
+def stride_of(offset: Expr, var: Var) -> int | None:
+    """How far an index moves when a variable grows by one, if that is constant."""
+    terms = sym.detect_linear_equation(offset, [var])
+    return constant_of(simplify(terms[0])) if len(terms) else None

@@ -1,0 +1,43 @@
+"""Inner product: every dimension of a sample, against every output channel's weights."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import numpy as np
+
+from tilewright.dsl.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr import Expr, read
+from tilewright.dsl.post_ops import biased, finished
+from tilewright.dsl.quantization import dequantized
+from tilewright.kernels import expected
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.problem import Problem
+
+
+def declare(problem: Problem) -> Declaration:
+    inputs = placeholders(problem)
+    src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
+    sample = problem.inputs["src"]
+    dims = [dim for dim in sample.order if dim != 0]  # summed in the order of src's memory
+
+    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+        feature = [k[dims.index(dim)] for dim in sorted(dims)]
+        return read(src, at[0], *feature) * read(wei, at[1], *feature)
+
+    total = summed(problem.outputs["dst"].shape, [sample.shape[dim] for dim in dims], product)
+
+    def value(n: Expr, channel: Expr) -> Expr:
+        return biased(inputs, read(total, n, channel), lambda bias: read(bias, channel))
+
+    return Declaration(problem, {"dst": finished(problem, inputs, value)})
+
+
+def reference(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    shape = problem.inputs["src"].shape
+    features = list(range(1, len(shape)))
+
+    def multiply(src: Array, wei: Array) -> Array:
+        return np.tensordot(src, wei, (features, features))
+
+    total = expected.contracted(problem, inputs, multiply, prod(shape[1:]), (features, features))
+    return {"dst": expected.finished(problem, inputs, expected.plus(total, inputs.get("bia")))}
