@@ -2,5 +2,6 @@
 
 from tilewright.problems.parser import parse
 from tilewright.problems.problem import Problem
+from tilewright.problems.workload import Entry, Skipped, Workload, read_workload
 
-__all__ = ["Problem", "parse"]
+__all__ = ["Entry", "Problem", "Skipped", "Workload", "parse", "read_workload"]

@@ -15,15 +15,13 @@ from tilewright.problems.options import Options
 from tilewright.problems.primitive import ATTRIBUTE_OPTIONS
 from tilewright.problems.problem import Problem
 
-MAX_PROBLEMS = 1_000_000
-
 # These steer benchdnn's own run or its choice of implementation, and say nothing of a problem.
 _HARNESS_OPTIONS = (
     *("impl", "skip-impl", "global-impl", "global-skip-impl", "perf-template", "mode", "engine"),
     *("mode-modifier", "allow-enum-tags-only", "max-ms-per-prb", "fix-times-per-prb", "verbose"),
     *("canonical", "fast-ref", "mem-check", "memory-kind", "cold-cache", "summary"),
 )
-_SPELLINGS = {"bia_dt": "bia-dt"}
+_SPELLINGS = {"bia_dt": "bia-dt", "runtime_dim_mask": "runtime-dim-mask"}
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -38,6 +36,11 @@ def require_driver(token: str) -> str:
     if name is None:
         raise InputError(f"{values.quote(token)} is not a driver: {', '.join(DRIVERS)}")
     return name
+
+
+def is_harness_option(token: str) -> bool:
+    name, equals, _ = token.removeprefix("--").partition("=")
+    return name in _HARNESS_OPTIONS if equals else re.fullmatch(r"-v[0-9]*", token) is not None
 
 
 def tokens(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -81,6 +84,28 @@ class Case:
         return problem
 
 
+@dataclass(frozen=True)
+class Expansion:
+    """The cases of one problem token, which can be counted without making them."""
+
+    driver: str
+    lists: dict[str, list[str]]
+    token: str
+    matches: bool
+
+    @property
+    def count(self) -> int:
+        return prod(map(len, self.lists.values())) if self.matches else 0
+
+    def __iter__(self) -> Iterator[Case]:
+        first_mask = self.lists.get("bia_mask", [None])[0]
+        for choice in itertools.product(*self.lists.values()) if self.matches else ():
+            settings = dict(zip(self.lists, choice, strict=True))
+            has_bias = settings.get("bia-dt", "") not in ("", "undef")
+            if has_bias or settings.get("bia_mask") == first_mask:
+                yield Case(self.driver, settings, self.token)
+
+
 class State:
     """The options that are in force for a driver, each with its list of alternatives."""
 
@@ -95,10 +120,8 @@ class State:
         name = _SPELLINGS.get(name, name)
         if token == "--reset":
             self.lists, self.match = {}, None
-        elif re.fullmatch(r"-v[0-9]*", token) or (equals and name in _HARNESS_OPTIONS):
+        elif is_harness_option(token):
             pass
-        elif driver_name(token):
-            raise InputError(f"{token} is a second driver; a workload file can name one a line")
         elif name == "match":
             self.match = _pattern(value)
         elif name == "repeats-per-prb":
@@ -110,22 +133,10 @@ class State:
                 raise InputError(f"{token} needs a value, written as {token}=VALUE")
             self.lists[name] = value.split(",")
 
-    def count(self) -> int:
-        """How many cases each problem token gives, at most."""
-        return prod(map(len, self.lists.values()))
-
-    def expand(self, token: str) -> Iterator[Case]:
-        """The problem under each combination of the alternatives."""
-        if self.match and not self.match.search(token):
-            return
-        lists = dict(self.lists)
-        for choice in itertools.product(*lists.values()):
-            settings = dict(zip(lists, choice, strict=True))
-            unbiased = settings.get("bia-dt", "") in ("", "undef")
-            if not (
-                unbiased and "bia_mask" in lists and settings["bia_mask"] != lists["bia_mask"][0]
-            ):
-                yield Case(self.driver, settings, token)
+    def expand(self, token: str) -> "Expansion":
+        """The problem under each combination of the alternatives, or none if `--match` says so."""
+        matches = self.match is None or self.match.search(token) is not None
+        return Expansion(self.driver, dict(self.lists), token, matches)
 
     def _check_name(self, name: str, token: str) -> None:
         if self.driver not in DRIVERS:
@@ -141,11 +152,17 @@ class State:
 
 
 def parse(text: str | Problem) -> Problem:
-    """The one problem that `DRIVER {option}... DESCRIPTOR` describes. A problem is returned as is."""
+    """The one problem that `DRIVER {option}... DESCRIPTOR` describes; a problem, as it is."""
     if isinstance(text, Problem):
         return text
     if not isinstance(text, str):
         raise InputError(f"expected a problem or its text, not {type(text).__name__}")
+    case = single_case(text)
+    with values.context(f"{case.driver} {values.quote(case.token)}"):
+        return case.build()
+
+
+def single_case(text: str) -> Case:
     words = [token for _, token in tokens(text.splitlines())]
     if len(words) < 2:
         raise InputError(f"{values.quote(text)} is not a problem such as 'matmul 2x3:3x4'")
@@ -158,8 +175,7 @@ def parse(text: str | Problem) -> Problem:
     cases = list(itertools.islice(state.expand(last), 2))
     if len(cases) != 1:
         raise InputError(f"{values.quote(text)} must give one problem: no comma lists or --match")
-    with values.context(f"{state.driver} {values.quote(last)}"):
-        return cases[0].build()
+    return cases[0]
 
 
 def _pattern(text: str) -> re.Pattern[str]:

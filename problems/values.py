@@ -18,7 +18,7 @@ def context(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}" if where else str(error)) from None
 
 
 def quote(text: str) -> str:
