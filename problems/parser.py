@@ -44,16 +44,17 @@ def is_harness_option(token: str) -> bool:
 
 
 def tokens(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each token with its line number, without comments; a final `\\` glues on the next token."""
-    glued, number = "", 0
+    """Each token with its line number, without comments. A `\\` glues its neighbours together."""
+    start, held, is_open = 0, "", False
     for number, line in enumerate(lines, 1):
         for token in itertools.takewhile(lambda token: token[0] != "#", line.split()):
-            glued += token.removesuffix("\\")
-            if not token.endswith("\\"):
-                yield number, glued
-                glued = ""
-    if glued:
-        yield number, glued
+            if held and not is_open and token != "\\":
+                yield start, held
+                held = ""
+            start = start if held else number
+            held, is_open = held + token.removesuffix("\\"), token.endswith("\\")
+    if held:
+        yield start, held
 
 
 @dataclass(frozen=True)
