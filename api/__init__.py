@@ -1,1 +1,47 @@
-"""Tilewright: declare, schedule, tune and export deep-learning primitives."""
+"""Tilewright: declare, schedule, tune and export deep-learning primitives.
+
+Names load on first use, so that importing this package never imports TVM or XGBoost.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.compiler import compile as compile
+    from tilewright.deploy.ranges import row_range as row_range
+    from tilewright.problems.errors import InputError as InputError
+    from tilewright.problems.errors import TilewrightError as TilewrightError
+    from tilewright.problems.errors import UnsupportedError as UnsupportedError
+    from tilewright.problems.parser import parse
+    from tilewright.tuner.export import export as export
+    from tilewright.tuner.tune import tune as tune
+
+    problem = parse
+
+# Each public name, and where it is: a module, with the name there if it differs.
+_HOMES = {
+    "InputError": "problems.errors",
+    "TilewrightError": "problems.errors",
+    "UnsupportedError": "problems.errors",
+    "compile": "compiler",
+    "export": "tuner.export",
+    "problem": "problems.parser:parse",
+    "row_range": "deploy.ranges",
+    "tune": "tuner.tune",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "deploy":
+        return import_module(f"{__name__}.deploy")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, other = _HOMES[name].partition(":")
+    globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), other or name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

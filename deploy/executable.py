@@ -25,6 +25,8 @@ from tilewright.deploy.portable.memory import address, lasting
 from tilewright.deploy.signature import signature
 from tilewright.spaces import host
 
+_VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
+
 
 def link(image: Image) -> Image:
     """The image with its object code made a shared library."""
@@ -133,7 +135,7 @@ class _Timer:
 
 def _logged(call: Callable[[bytes], None], about: Mapping[str, Any]) -> Callable[[bytes], None]:
     """Print each call as a line of a workload file, with the details in a comment."""
-    line = "{problem} # {target} {instructions} {config} match={match}".format_map(about)
+    line = _VERBOSE_LINE.format_map(about)
     if reason := host.fallback_reason():
         line += f" ({reason})"
 

@@ -6,6 +6,7 @@ import threading
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,17 @@ _thread = threading.local()
 
 
 class Entry:
-    """Native code over a table of pointers, one for each name."""
+    """Native code over a table of pointers, one for each name. None stands for NULL."""
 
-    def __init__(self, names: Sequence[str], call: Callable[[bytes], None]) -> None:
+    def __init__(self, names: Sequence[str | None], call: Callable[[bytes], None]) -> None:
         self.names = tuple(names)
         self.call = call
-        self._layout = struct.Struct(f"{len(names)}P")
+        self._pack = struct.Struct("".join("P" if name else "8x" for name in names) + "P").pack
+        # A spare last pointer makes `itemgetter` give a tuple even for one name.
+        self._pick = itemgetter(*filter(None, names), next(filter(None, names)))
 
     def table(self, addresses: Mapping[str, int]) -> bytes:
-        return self._layout.pack(*[addresses[name] for name in self.names])
+        return self._pack(*self._pick(addresses))
 
 
 class Kernel:
@@ -47,17 +50,19 @@ class Kernel:
         run: Entry,
         pack: Entry | None = None,
         packed_bytes: int = 0,
+        unpacked: Entry | None = None,
     ) -> None:
+        """`unpacked` makes a table with which `run` packs the weights itself, if it can."""
         self.problem: str = about["problem"]
         self.target: str = about["target"]
         self.instructions: str = about["instructions"]
         self.config: Mapping[str, int | str] = about["config"]
         self.match: str = about["match"]
         self.packed_bytes = packed_bytes
-        self._run, self._pack = run, pack
+        self._run, self._pack, self._unpacked = run, pack, unpacked
         self._arguments = {argument.name: argument for argument in arguments}
         self._outputs = [argument.name for argument in arguments if argument.written]
-        self._constants = set(pack.names) - {PACKED} if pack else set()
+        self._constants = set(filter(None, pack.names)) - {PACKED} if pack else set()
         self._has_rows = any(argument.row_strides is not None for argument in arguments)
         self._by_rows: dict[int, tuple[dict[str, Argument], dict[str, Array]]] = {}
         self._bound: frozenset[str] = frozenset()
@@ -148,6 +153,8 @@ class Kernel:
             wants_torch = type(first) is not np.ndarray and is_torch(first)
             results.append(to_torch(result, argument.type) if wants_torch else result)
         if self._pack and (PACKED not in addresses or not self._constants.isdisjoint(given)):
+            if self._unpacked:
+                return self._unpacked.table(addresses), keep, results, copies
             keep.append(allocate(self.packed_bytes))
             addresses[PACKED] = address(keep[-1])
             self._pack.call(self._pack.table(addresses))

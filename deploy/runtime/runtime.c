@@ -56,7 +56,7 @@ static size_t spaced(size_t bytes, int64_t parts) {
     return parts > 1 ? round_up(bytes, PAGE) : round_up(bytes, LINE);
 }
 
-TW_LINKAGE size_t tw_scratch_bytes(const tw_routine *routine, int64_t threads) {
+TW_LINKAGE size_t tw_scratch_size(const tw_routine *routine, int64_t threads) {
     int64_t parts = least(routine->threads, threads);
     return spaced(routine->shared_bytes, parts) + parts * spaced(routine->own_bytes, parts);
 }
@@ -132,7 +132,7 @@ static __attribute__((noinline)) int execute_large(const tw_routine *routine,
                                                    char *scratch) {
     block *borrowed = NULL;
     if (!scratch) {
-        if (!(borrowed = borrow(tw_scratch_bytes(routine, team->threads)))) return 1;
+        if (!(borrowed = borrow(tw_scratch_size(routine, team->threads)))) return 1;
         scratch = borrowed->data;
     }
     int64_t parts = least(routine->threads, team->threads);

@@ -33,7 +33,7 @@ typedef struct {
     void *pool;
 } tw_team;
 
-TW_LINKAGE size_t tw_scratch_bytes(const tw_routine *routine, int64_t threads);
+TW_LINKAGE size_t tw_scratch_size(const tw_routine *routine, int64_t threads);
 
 /* `scratch` is 64-byte aligned, or NULL to use the calling thread's. Non-zero: out of memory. */
 TW_LINKAGE int tw_execute(const tw_routine *routine, void *const *arguments, const tw_team *team,

@@ -1,0 +1,118 @@
+"""An exported bundle, called through its C interface."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache
+from typing import Any
+
+from tilewright.deploy.portable import manifest
+from tilewright.deploy.portable.argument import Argument
+from tilewright.deploy.portable.kernel import PACKED, ROWS, Entry, Kernel
+from tilewright.deploy.portable.library import Library
+from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
+
+_ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
+_OPTIONS_WORDS = 8
+_TEXTS = ("problem", "target", "instructions", "config", "match", "machine")
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (
+        *((name, c_char_p) for name in _TEXTS),
+        ("seconds", c_double),
+        ("threads", c_int),
+        ("argument_count", c_int),
+        ("packed_bytes", c_size_t),
+    )
+
+
+class Bundle:
+    """`problems` lists the texts of its kernels."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._manifest, code = manifest.read(folder := os.fspath(folder))
+        edited = InputError(f"{folder}: {manifest.MANIFEST} was edited; export the bundle again")
+        if self._manifest["library"].get("identity") != manifest.identity(self._manifest):
+            raise edited
+        if (architecture := self._manifest["architecture"]) != os.uname().machine:
+            raise UnsupportedError(f"{folder} is for {architecture}, not {os.uname().machine}")
+        self._library = _loaded(code, self._manifest["library"]["file"])
+        if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
+            raise edited
+        self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
+        self.problems: tuple[str, ...] = tuple(self._entries)
+
+    def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
+        """The kernel for a problem's text. If `strict`, only one measured on this processor."""
+        return self._kernel(str(problem), threads, strict, {})
+
+    def self_check(self) -> None:
+        """Run all the code that this host can. Raises if a result is wrong or a kernel cannot run."""
+        self._check(self._function("self_check")())
+
+    def _kernel(
+        self, text: str, threads: int | None, strict: bool, defaults: dict[str, int | None]
+    ) -> Kernel:
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+            raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
+        if self._manifest["targets"][0].startswith("cuda"):
+            raise UnsupportedError("a CUDA bundle is called from C; in Python, use tw.compile")
+        handle = c_void_p()
+        self._check(self._function("find")(text.encode(), int(strict), byref(handle)))
+        describe = self._function("describe", POINTER(_Info))
+        entry = self._entries[describe(handle, c_int64(0)).contents.problem.decode()]
+        info = describe(handle, c_int64(_rows(text) if entry["rows"] else 0)).contents
+        about = {name: getattr(info, name).decode() for name in _TEXTS}
+        knobs = (knob.split("=") for knob in about["config"].split())
+        about["config"] = {name: int(v) if v.lstrip("-").isdecimal() else v for name, v in knobs}
+
+        arguments = [
+            Argument(**{**fields, "default": defaults.get(fields["name"], fields["default"])})
+            for fields in entry["arguments"]
+        ]
+        names = [argument.name for argument in arguments] + [ROWS] * bool(entry["rows"])
+        options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
+        run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
+        unpacked = Entry([None, *names], run)
+        if not (packed := entry["packed"]):
+            return Kernel(about, arguments, unpacked)
+        return Kernel(
+            about,
+            arguments,
+            Entry([PACKED, *(None if name in packed else name for name in names)], run),
+            Entry([PACKED, *(name if name in packed else None for name in names)], pack),
+            info.packed_bytes,
+            unpacked,
+        )
+
+    def _caller(self, name: str, handle: c_void_p, options: Any) -> Callable[[bytes], None]:
+        """A C function over a table of the packed weights and then the arguments."""
+        function, first = self._function(name), c_void_p.from_buffer_copy
+
+        def call(table: bytes) -> None:
+            if status := function(handle, table[8:], first(table), options):
+                self._check(status)
+
+        return call
+
+    def _function(self, name: str, result: Any = c_int) -> Any:
+        function = self._library.symbols[f"{self._manifest['name']}_{name}"]
+        function.restype = result
+        return function
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = self._function("message", c_char_p)().decode(errors="replace")
+            raise _ERRORS.get(status, InputError)(message)
+
+
+def _rows(text: str) -> int:
+    """M, of a matmul whose text ends in [batch x] M x K : ..."""
+    return int(text.split()[-1].partition(":")[0].lower().split("x")[-2])
+
+
+@cache
+def _loaded(code: bytes, name: str) -> Library:
+    return Library(code, name, permanent=True)

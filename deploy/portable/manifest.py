@@ -1,0 +1,58 @@
+"""Reading a bundle's manifest and library, and refusing them if they are not as exported."""
+
+import json
+import os
+import zlib
+from typing import Any
+
+from tilewright.problems.errors import InputError
+
+FORMAT = 1
+FORMAT_FIELD = "tilewright_bundle"
+MANIFEST = "manifest.json"
+
+
+def identity(manifest: dict[str, Any]) -> int:
+    """A checksum of all that is known before linking. The library holds it too."""
+    described = {field: value for field, value in manifest.items() if field != "library"}
+    return zlib.crc32(json.dumps(described, sort_keys=True).encode())
+
+
+def read(folder: str) -> tuple[dict[str, Any], bytes]:
+    """The manifest and the bytes of the shared library."""
+    try:
+        return _read(folder)
+    except InputError:
+        return _read(folder)  # An export may have replaced the bundle between its two files.
+
+
+def _read(folder: str) -> tuple[dict[str, Any], bytes]:
+    path = os.path.join(folder, MANIFEST)
+    try:
+        manifest = json.loads(_contents(path))
+        if manifest[FORMAT_FIELD] > FORMAT:
+            raise InputError(
+                f"{path}: bundle format {manifest[FORMAT_FIELD]} is newer than format {FORMAT}, "
+                "which this release reads; upgrade Tilewright"
+            )
+        name, size, checksum = (manifest["library"][field] for field in ("file", "bytes", "crc32"))
+        library = os.path.join(folder, os.path.basename(name))
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not a bundle's manifest ({error!r}); export again") from None
+    code = _contents(library)
+    if len(code) != size or zlib.crc32(code) != checksum:
+        raise InputError(
+            f"{library} is damaged or is not the library that {MANIFEST} describes "
+            f"({len(code)} bytes, expected {size} with the same checksum); copy or export it again"
+        )
+    return manifest, code
+
+
+def _contents(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; `tilewright export` makes a bundle") from None

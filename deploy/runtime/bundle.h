@@ -1,0 +1,130 @@
+/* Kernels exported by Tilewright. manifest.json lists them.
+ *
+ *     const bundle_kernel *kernel;
+ *     if (bundle_find("matmul 128x768:768x768", 0, &kernel)) puts(bundle_message());
+ *     void *packed = aligned_alloc(64, bundle_describe(kernel, 0)->packed_bytes);
+ *     void *arguments[] = {src, wei, dst};
+ *     bundle_pack(kernel, arguments, packed, NULL);   // once
+ *     bundle_run(kernel, arguments, packed, NULL);    // as often as you like
+ *
+ * Every function may be called from many threads at once, and after fork.
+ */
+#ifndef BUNDLE_H_INCLUDED
+#define BUNDLE_H_INCLUDED
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    BUNDLE_OK = 0,
+    BUNDLE_NOT_FOUND = 1,
+    BUNDLE_AMBIGUOUS = 2,
+    BUNDLE_UNSUPPORTED_CPU = 3,
+    BUNDLE_BAD_ARGUMENT = 4,
+    BUNDLE_WRONG_LAYOUT = 5,
+    BUNDLE_NO_MEMORY = 6,
+    BUNDLE_WRONG_RESULT = 7,
+    BUNDLE_DEVICE_ERROR = 8
+} bundle_status;
+
+/* What went wrong in the latest call that failed on this thread. */
+const char *bundle_message(void);
+
+/* ---- Finding kernels ---- */
+
+typedef struct bundle_kernel bundle_kernel;
+
+/* A flag: refuse a kernel whose config was not measured on this model of processor. */
+#define BUNDLE_STRICT 1
+
+int bundle_count(void);
+const bundle_kernel *bundle_at(int index); /* NULL past the end */
+
+/* By a problem's text as it was exported. Its options may come in any order. */
+bundle_status bundle_find(const char *problem, int flags, const bundle_kernel **kernel);
+
+/* By the dimensions of src followed by those of wei: {M, K, K, N} for a "matmul". */
+bundle_status bundle_find_dims(const char *driver, const int64_t *dims, int count, int flags,
+                               const bundle_kernel **kernel);
+
+/* ---- Reading them. The library owns these structures, and may add fields at their ends. ---- */
+
+typedef struct {
+    const char *problem;
+    const char *target, *instructions;
+    const char *config;   /* "schedule=NAME knob=value ..." */
+    const char *match;    /* "exact"; "nearest": measured on other rows or processor; "default" */
+    const char *machine;  /* the processor that it was measured on, or "" */
+    double seconds;       /* a call took this there, or 0 */
+    int threads;          /* it was tuned for this many */
+    int argument_count;
+    size_t packed_bytes;  /* a multiple of 64; 0 if the kernel has no weights */
+    uint64_t layout;      /* packed weights can be reused wherever this is the same */
+} bundle_info;
+
+/* What runs on this host. `rows` matters only to a kernel with run-time rows. */
+const bundle_info *bundle_describe(const bundle_kernel *kernel, int64_t rows);
+
+/* In a shape, the run-time row count. Such a kernel's last argument, "rows", points to it. */
+#define BUNDLE_ROWS (-1)
+
+typedef struct {
+    const char *name;
+    const char *type;                     /* "f32", "bf16", "s4" (low nibble first), ... */
+    int rank;
+    const int64_t *shape;                 /* of the physical array, if the layout is blocked */
+    const int64_t *strides, *row_strides; /* in elements: strides[d] + rows * row_strides[d] */
+    int64_t bytes, row_bytes;             /* its size: bytes + rows * row_bytes */
+    int read, written;
+    int packed;                           /* bundle_pack reads it, in place of bundle_run */
+    const void *fallback;                 /* if set, this is used when the argument is NULL */
+} bundle_argument;
+
+const bundle_argument *bundle_argument_at(const bundle_kernel *kernel, int index); /* or NULL */
+int bundle_argument_index(const bundle_kernel *kernel, const char *name);          /* or -1 */
+
+/* ---- Running them ---- */
+
+/* Zero every field that you do not set. NULL stands for all zeros. */
+typedef struct {
+    int threads; /* by default, as many as were tuned for, within OpenMP's limit */
+    /* Your pool instead of OpenMP: call task(work, part) for each part in [0, parts), in any
+       order or at once, and return when all have ended. */
+    void (*parallel_for)(void *pool, void (*task)(void *work, int64_t part), void *work,
+                         int64_t parts);
+    void *pool;
+    void *scratch; /* 64-byte aligned; by default each calling thread keeps and reuses its own */
+    size_t scratch_bytes;
+    void *stream; /* the CUstream, in a CUDA bundle */
+    void *reserved[2];
+} bundle_options;
+
+/* Enough scratch for any call of the kernel with these options. */
+size_t bundle_scratch_bytes(const bundle_kernel *kernel, const bundle_options *options);
+
+/* `arguments` has one pointer for each argument, aligned to its element. Packing reads only those
+   marked `packed`, and fills `packed_bytes` at the 64-byte aligned `packed`. */
+bundle_status bundle_pack(const bundle_kernel *kernel, void *const *arguments, void *packed,
+                          const bundle_options *options);
+
+/* Whether bytes that were saved, perhaps elsewhere, are this kernel's packed weights here. */
+bundle_status bundle_verify(const bundle_kernel *kernel, const void *packed, size_t bytes);
+
+/* If `packed` is NULL, the weights are packed for this call. An output may overlap an input. */
+bundle_status bundle_run(const bundle_kernel *kernel, void *const *arguments, const void *packed,
+                         const bundle_options *options);
+
+/* Run all the code that this host can, and compare samples with references stored at export. */
+bundle_status bundle_self_check(void);
+
+/* A checksum of the manifest's description of the kernels. */
+uint32_t bundle_identity(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

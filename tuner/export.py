@@ -1,0 +1,125 @@
+"""Exporting problems as a bundle: a library that needs neither TVM nor Python."""
+
+import contextlib
+import json
+import keyword
+import platform
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.deploy import ranges
+from tilewright.deploy.portable.bundle import Bundle
+from tilewright.deploy.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, identity
+from tilewright.deploy.records import COMPILER, FilePath
+from tilewright.problems import Problem, parse
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.parser import tokens
+from tilewright.tuner import export_files
+from tilewright.tuner.export_packing import packing
+from tilewright.tuner.export_plan import Exported, Plan, bases, plan
+from tilewright.tuner.export_tables import tables
+
+
+def export(
+    problems: Iterable[Problem | str] | Problem | str,
+    directory: FilePath,
+    *,
+    db: FilePath | None = None,
+    targets: Sequence[str] | str = (),
+    machines: Sequence[str] | str = (),
+    threads: int | None = None,
+    name: str = "bundle",
+) -> list[Exported]:
+    """Write a bundle with each problem's winners for the targets, or else its default config.
+
+    `machines` names the processor models whose records to take; by default, all. Whatever this
+    host can run is checked against the reference before the bundle replaces an older one.
+    """
+    _check_name(name)
+    given = _listed(problems)
+    if not (parsed := [parse(problem) for problem in given]):
+        raise InputError("there are no problems to export")
+    spellings: dict[str, list[str]] = {}
+    for text, problem in zip(given, parsed, strict=True):
+        if isinstance(text, str):
+            words = " ".join(word for _, word in tokens(text.splitlines()))
+            spellings.setdefault(problem.text, []).append(words.lstrip("-"))
+
+    models = _listed(machines)
+    defaults = bases(db, _listed(targets), models, threads)
+    target = defaults[0].target
+    architecture = platform.machine() if target.is_gpu else target.architecture
+    with export_files.replacing(Path(directory)) as folder:
+        plans = plan(parsed, defaults, db, models, threads, name)
+        parts = [part for each in plans for variant in each.variants for part in variant]
+        manifest: dict[str, Any] = {
+            FORMAT_FIELD: FORMAT,
+            "name": name,
+            "compiler": COMPILER,
+            "architecture": architecture,
+            "targets": [machine.target.name for machine in defaults],
+            "kernels": [_entry(each) for each in plans],
+        }
+        checksum = identity(manifest)
+        objects = list(dict.fromkeys(part.image.code for part in parts))
+        source = tables(plans, spellings, name, checksum)
+        export_files.write_libraries(folder, name, architecture, source, objects)
+        export_files.write_packages(folder, name)
+        code = (folder / (file := f"lib{name}.so")).read_bytes()
+        library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
+        manifest["library"] = library | {"identity": checksum}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        if not target.is_gpu:
+            with contextlib.suppress(UnsupportedError):  # What cannot run here goes unchecked.
+                Bundle(folder).self_check()
+    return [part.choice for part in parts]
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Problem) else list(values)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise InputError(f"{name!r} cannot name a bundle; use a letter, then letters, digits or _")
+    if keyword.iskeyword(name) or name in (*sys.stdlib_module_names, "numpy", "c", "m", "gomp"):
+        raise InputError(f"{name!r} cannot name a bundle: Python or C already uses that name")
+
+
+def _entry(kernel: Plan) -> dict[str, Any]:
+    variants = []
+    for variant in kernel.variants:
+        machine, packed = variant[0].choice.machine, packing(kernel, variant)
+        parts = [
+            {
+                "problem": part.choice.problem.text,
+                "match": part.choice.match,
+                "seconds": part.choice.seconds,
+                "instructions": part.image.instructions,
+                "config": dict(part.choice.config),
+            }
+            for part in variant
+        ]
+        tuned = any(part["seconds"] is not None for part in parts)
+        variants.append(
+            {
+                "target": machine.target.name,
+                "machine": machine.model if tuned else None,
+                "threads": machine.threads,
+                "packed_bytes": packed.size,
+                "layout": f"{packed.layout:016x}",
+                "parts": parts,
+            }
+        )
+    return {
+        "problem": kernel.problem.text,
+        "key": kernel.problem.key,
+        "rows": [ranges.nominal_rows(p) for p in kernel.problems] if kernel.has_rows else None,
+        "arguments": kernel.arguments,
+        "packed": kernel.packed,
+        "variants": variants,
+    }

@@ -1,0 +1,65 @@
+"""Where everything lies in a bundle's packed weights, and the identifier of that layout."""
+
+import hashlib
+from dataclasses import dataclass
+
+from tilewright.deploy import ranges
+from tilewright.deploy.image import Image
+from tilewright.spaces import space_of
+from tilewright.tuner.export_plan import Part, Plan, Variant
+
+_LINE = 64
+_HEADER = 64  # As in runtime/tables.h.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A header, the output of each distinct pack routine, then the constants that are read as is.
+
+    `sections` has an image and an offset for each such routine, and `section_of` an index into
+    them, or None, for each part. `copies` gives the constants' offsets.
+    """
+
+    sections: list[tuple[Image, int]]
+    section_of: list[int | None]
+    copies: dict[str, int]
+    size: int
+    layout: int
+
+
+def packing(plan: Plan, variant: Variant) -> Packing:
+    formats = [_format(part) for part in variant]
+    images = {form: part.image for form, part in zip(formats, variant, strict=True) if form}
+    read = {name for part in variant for name in part.image.run.arguments}
+    end, sections, copies = _HEADER, [], {}
+    for image in images.values():
+        sections.append((image, end))
+        end += _whole_lines(image.packed_bytes)
+    for name in plan.packed:
+        if name in read:
+            copies[name] = end
+            end += _whole_lines(plan.problem.inputs[name].nbytes)
+    problem = ranges.family(plan.problem) if plan.has_rows else plan.problem.text
+    digest = hashlib.sha256(repr((problem, list(images), copies)).encode()).digest()
+    return Packing(
+        sections,
+        [list(images).index(form) if form else None for form in formats],
+        copies,
+        end if plan.packed else 0,
+        int.from_bytes(digest[:8]),
+    )
+
+
+def _format(part: Part) -> str:
+    """All that decides what a part's pack routine writes; empty if it has none."""
+    choice, image = part.choice, part.image
+    if not image.pack:
+        return ""
+    space = space_of(choice.problem, choice.machine, choice.config)
+    knobs = {name: choice.config[name] for name, k in space.knobs.items() if k.changes_packing}
+    code = space.name, space.version, image.target.name, image.instructions
+    return repr((code, knobs, image.pack.arguments, image.packed_bytes))
+
+
+def _whole_lines(size: int) -> int:
+    return -(-size // _LINE) * _LINE
