@@ -1,0 +1,65 @@
+"""`tilewright export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from tilewright.cli import options, output
+from tilewright.tuner import units
+
+
+@options.command_over_problems("export")
+@options.db_if_any
+@click.option(
+    "--target", "targets", multiple=True, metavar="T", help="A target to carry; may be repeated."
+)
+@click.option(
+    "--machine",
+    "machines",
+    multiple=True,
+    metavar="M",
+    help="A processor model whose winners to carry; may be repeated.",
+)
+@options.threads
+@options.rows
+@click.option("--name", default="bundle", show_default=True, help="Starts every C symbol.")
+@click.option(
+    "-o",
+    "--output",
+    "directory",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Where to write the bundle.",
+)
+@options.strict
+def command(
+    problems: Sequence[str],
+    db: Path | None,
+    targets: Sequence[str],
+    machines: Sequence[str],
+    threads: int | None,
+    rows: tuple[int, int] | None,
+    name: str,
+    directory: Path,
+    strict: bool,
+) -> None:
+    """Write the kernels as a library that needs neither TVM nor Python."""
+    from tilewright.cli.selection import Selection
+    from tilewright.spaces import host
+    from tilewright.tuner.export import export
+
+    selection = Selection.read(problems, rows)
+    selection.keep_supported(
+        *(host.resolve(t, threads, runnable=False) for t in targets or ["host"])
+    )
+    chosen = list(selection.announce(strict))
+    kernels = export(
+        chosen, directory, db=db, targets=targets, machines=machines, threads=threads, name=name
+    )
+    lines = ((units.duration(k.seconds), k.match, k.target, k.problem) for k in kernels)
+    output.table(("time", "config", "target", "problem"), lines, left=3)
+    click.echo(f"wrote {units.counted(len(kernels), 'kernel')} to {directory}")
+    if untuned := sum(kernel.match == "default" for kernel in kernels):
+        click.echo(f"no record for {untuned} of them: used the default config", err=True)

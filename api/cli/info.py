@@ -1,0 +1,48 @@
+"""`tilewright info`."""
+
+import click
+
+from tilewright.cli import options
+from tilewright.tuner import units
+
+_PEAKS = (
+    ("f32", "fma", "vfmadd231ps"),
+    ("f32", "neon", "fmla"),
+    ("bf16", "avx512bf16", "vdpbf16ps"),
+    ("int8", "avx512vnni", "vpdpbusd"),
+    ("bf16", "amx-bf16", "tdpbf16ps"),
+    ("int8", "amx-int8", "tdpbusd"),
+)
+
+
+@click.command("info")
+@options.target
+@options.threads
+def command(target: str, threads: int | None) -> None:
+    """Describe this machine and this installation."""
+    from importlib.metadata import version
+
+    from tilewright.deploy import cache, records
+    from tilewright.problems.drivers import DRIVERS
+    from tilewright.spaces import cpu, cuda, host
+    from tilewright.tuner import probe
+
+    def say(what: str, *values: object) -> None:
+        click.echo(f"{what:10} {', '.join(map(str, values))}")
+
+    machine = host.resolve(target, threads)
+    spaces = cuda.SPACES if machine.target.is_gpu else cpu.SPACES
+    say("version", version("tilewright"), records.COMPILER, f"database format {records.FORMAT}")
+    say("drivers", *DRIVERS)
+    say("schedules", *(f"{space.name} {space.version}" for space in spaces))
+    say("cache", cache.directory())
+    say("machine", machine.model)
+    say("target", machine.target, *filter(None, [host.fallback_reason()]))
+    say("runs", *host.runnable_targets())
+    say("threads", machine.threads)
+    say("caches", *(f"L{n} {units.size(getattr(machine, f'l{n}'))}" for n in (1, 2, 3)))
+    for type, feature, instruction in _PEAKS:
+        if feature in machine.target.features:
+            say(f"peak {type}", units.rate(probe.peak(machine, instruction)), instruction)
+    if not machine.target.is_gpu:
+        say("memory", units.rate(probe.bandwidth(machine, 1 << 40), "B"))

@@ -1,0 +1,21 @@
+"""`tilewright list`."""
+
+from collections.abc import Sequence
+
+import click
+
+from tilewright.cli import options, output
+
+
+@options.command_over_problems("list")
+@options.as_json
+@options.strict
+def command(problems: Sequence[str], as_json: bool, strict: bool) -> None:
+    """Expand the problems to their canonical texts, one a line."""
+    from tilewright.cli.selection import Selection
+
+    for problem, weight in Selection.read(problems).announce(strict).items():
+        if as_json:
+            output.json_line(problem=problem.key, weight=weight, operations=problem.operations)
+        else:
+            click.echo(problem.key)

@@ -1,0 +1,80 @@
+"""The options that several commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+DEFAULT_DATABASE = Path("tuning.db")
+
+
+def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """A command that takes whatever is not one of its own options as PROBLEMS."""
+    problems = click.argument("problems", nargs=-1, required=True, type=click.UNPROCESSED)
+    command = click.command(name, context_settings={"ignore_unknown_options": True})
+    return lambda function: command(problems(function))
+
+
+def _rows(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,12}):([0-9]{1,12})", text)):
+        raise click.BadParameter(f"{text!r} is not a range such as 1:2048")
+    return int(found[1]), int(found[2])
+
+
+def _cores(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
+    cores: list[int] = []
+    for part in () if text is None else text.split(","):
+        found = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part.strip())
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise click.BadParameter(f"{text!r} is not a list of cores such as 0-7,16-23")
+        cores += span
+    return tuple(sorted(set(cores)))
+
+
+def _existing_default(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    return DEFAULT_DATABASE if path is None and DEFAULT_DATABASE.exists() else path
+
+
+FILE: Any = click.Path(dir_okay=False, readable=False, path_type=Path)
+
+db = click.option(
+    "--db", type=FILE, default=DEFAULT_DATABASE, show_default=True, help="The tuning database."
+)
+db_if_any = click.option(
+    "--db",
+    type=FILE,
+    callback=_existing_default,
+    help=f"The tuning database.  [default: {DEFAULT_DATABASE}, if it exists]",
+)
+target = click.option(
+    "--target",
+    default="host",
+    metavar="T",
+    help="host (default), avx2, avx512, avx512_vnni, avx512_bf16, amx, neon or cuda.",
+)
+threads = click.option(
+    "--threads", type=int, metavar="N", help="Threads of a kernel.  [default: all cores]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line.")
+strict = click.option("--strict", is_flag=True, help="Fail if any problem is unsupported.")
+seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="S", help="Seeds every random choice."
+)
+rows = click.option(
+    "--rows", callback=_rows, metavar="FIRST:LAST", help="Give each matmul this range of M."
+)
+cold_cache = click.option("--cold-cache", is_flag=True, help="Empty the caches before each call.")
+instances = click.option(
+    "--instances",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Time this many copies at once, each on its own cores.",
+)
+cores = click.option(
+    "--cores", callback=_cores, metavar="LIST", help="Run only on these cores, such as 0-7,16-23."
+)

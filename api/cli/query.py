@@ -1,0 +1,71 @@
+"""`tilewright query`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tilewright.cli import options, output
+from tilewright.tuner import units
+
+if TYPE_CHECKING:
+    from tilewright.deploy.lookup import Match
+
+
+@options.command_over_problems("query")
+@options.db
+@options.target
+@click.option("--machine", metavar="M", help="A processor model, as `db list` names it.")
+@options.threads
+@options.rows
+@options.as_json
+@click.option("--strict", is_flag=True, help="Accept only exact matches and supported problems.")
+def command(
+    problems: Sequence[str],
+    db: Path,
+    target: str,
+    machine: str | None,
+    threads: int | None,
+    rows: tuple[int, int] | None,
+    as_json: bool,
+    strict: bool,
+) -> None:
+    """Look up each problem's config: exact, nearest or none. Exits 1 if any is none."""
+    from tilewright.cli.selection import Selection
+    from tilewright.deploy.lookup import query
+    from tilewright.spaces import host
+
+    selection, failed = Selection.read(problems, rows), False
+    if machine is None:
+        selection.keep_supported(host.resolve(target, threads, runnable=False))
+    for problem in selection.announce(strict):
+        match = query(db, problem, target=target, machine=machine, threads=threads, strict=strict)
+        failed |= match.kind == "none"
+        (_print_json if as_json else _print_text)(match)
+    if failed:
+        raise SystemExit(1)
+
+
+def _print_json(match: "Match") -> None:
+    machine = match.machine
+    output.json_line(
+        problem=match.problem,
+        kind=match.kind,
+        config=match.config,
+        seconds=match.seconds,
+        machine=machine and machine.model,
+        target=machine and machine.target.name,
+        threads=machine and machine.threads,
+        source=match.source,
+        reason=match.reason,
+    )
+
+
+def _print_text(match: "Match") -> None:
+    click.echo(f"{match.kind:7} {match.problem}{f' ({match.reason})' if match.reason else ''}")
+    if match.machine:
+        origin = units.duration(match.seconds) if match.seconds else f"from {match.source}"
+        click.echo(
+            f"        {match.config}\n        {origin} on {units.machine_name(match.machine)}"
+        )

@@ -1,0 +1,29 @@
+"""`tilewright report`."""
+
+from pathlib import Path
+
+import click
+
+from tilewright.cli import options
+
+
+@click.command("report")
+@options.db
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    type=options.FILE,
+    default="report.html",
+    show_default=True,
+    help="The page to write.",
+)
+def command(db: Path, path: Path) -> None:
+    """Write one self-contained HTML page about a database."""
+    from tilewright.deploy.records import Records
+    from tilewright.tuner.files import write_whole
+    from tilewright.tuner.report import page
+
+    with Records(db) as records:
+        write_whole(path, [page(records)], source=db)
+    click.echo(f"wrote {path}")

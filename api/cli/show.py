@@ -1,0 +1,75 @@
+"""`tilewright show`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tilewright.cli import options
+from tilewright.problems.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.spaces.space import Config, Space
+
+
+@options.command_over_problems("show")
+@options.db_if_any
+@options.target
+@options.threads
+@click.option("--config", "changes", metavar="KNOB=VALUE,...", help="Knobs to set by hand.")
+@click.option("--knobs", is_flag=True, help="Show the values that each knob may take.")
+@click.option("--expression", is_flag=True, help="Show the tensor expression.")
+@click.option("--ir", is_flag=True, help="Show the scheduled IR.")
+@click.option("--assembly", is_flag=True, help="Show the machine code.")
+def command(
+    problems: Sequence[str],
+    db: Path | None,
+    target: str,
+    threads: int | None,
+    changes: str | None,
+    **parts: bool,
+) -> None:
+    """Print a kernel's knobs, expression and IR; or only the parts that are named."""
+    from tilewright import kernels, schedules
+    from tilewright.cli.selection import Selection, config_for
+    from tilewright.spaces import host, space_of, spaces_for
+
+    if not any(parts.values()):
+        parts |= {"knobs": True, "expression": True, "ir": True}
+    machine, selection = host.resolve(target, threads, runnable=False), Selection.read(problems)
+    selection.keep_supported(machine)
+    for problem in selection.announce(strict=False):
+        config, kind = config_for(db, problem, machine)
+        if changes is not None:
+            config, kind = _changed(config, changes, spaces_for(problem, machine)), "given"
+        click.echo(f"# {problem.key}\n# {machine.target}, {kind} config: {config}")
+        if parts["knobs"]:
+            space = space_of(problem, machine, config)
+            for name, knob in space.knobs.items():
+                packs = " (changes the packed weights)" if knob.changes_packing else ""
+                click.echo(f"# {name}: {' '.join(map(str, knob.values(space, config)))}{packs}")
+        if parts["expression"]:
+            click.echo(f"\n{kernels.declare(problem).script()}")
+        if parts["ir"]:
+            click.echo(f"\n{schedules.schedule(problem, machine, config).script()}")
+        if parts["assembly"]:
+            click.echo(f"\n{schedules.schedule(problem, machine, config).assembly()}")
+
+
+def _changed(config: "Config", changes: str, spaces: "Sequence[Space]") -> "Config":
+    pairs = (change.partition("=") for change in changes.replace(",", " ").split())
+    wanted = {name: int(value) if value.isdecimal() else value for name, _, value in pairs}
+    schedule = wanted.pop("schedule", config["schedule"])
+    space = next((space for space in spaces if space.name == schedule), None)
+    if space is None:
+        raise InputError(f"no schedule {schedule}; use {', '.join(each.name for each in spaces)}")
+    start = config if schedule == config["schedule"] else space.default()
+    config = space.nearest({**start, **wanted})
+    for name, value in wanted.items():
+        if name not in space.knobs:
+            raise InputError(f"{schedule} has no knob {name!r}; use {', '.join(space.knobs)}")
+        if config[name] != value:
+            legal = ", ".join(map(str, space.knobs[name].values(space, config)))
+            raise InputError(f"{name}={value} is not legal here; use {legal}")
+    return config

@@ -1,0 +1,1 @@
+"""Tuning results as JSON Lines: the knowledge that every search starts from."""

@@ -1,0 +1,67 @@
+"""Building a kernel and checking it in this process, on buffers that end at an unmapped page."""
+
+import random
+
+import pytest
+
+from tilewright.problems import parse
+from tilewright.problems.errors import UnsupportedError
+from tilewright.spaces import host, spaces_for
+from tilewright.spaces.target import CPU_TARGETS
+
+
+def machine_or_skip(target="host", threads=None):
+    if target in CPU_TARGETS and (reason := host.refusal(CPU_TARGETS[target])):
+        pytest.skip(f"cannot run {target}: {reason}")
+    try:
+        return host.resolve(target, threads)
+    except UnsupportedError as reason:
+        pytest.skip(str(reason))
+
+
+def assert_right(text, target="host", config=None, inputs=None, threads=None, seed=0):
+    """Check one kernel against the reference, and return its output (a dict, if it has several).
+
+    `config` may name only some knobs, which change the default as nearly as is legal. `inputs`
+    replaces some of the random inputs, and is broadcast; with it, the scales and zero points that
+    are left out take the values written in the text.
+    """
+    problem, machine = parse(text), machine_or_skip(target, threads)
+    spaces = {space.name: space for space in spaces_for(problem, machine)}
+    config = dict(config or {})
+    space = spaces[config.pop("schedule", next(iter(spaces)))]
+    assert config.keys() <= space.knobs.keys(), f"the knobs are {', '.join(space.knobs)}"
+    if inputs is not None:
+        written = {name: s.default for name, s in problem.inputs.items() if s.default is not None}
+        inputs = written | inputs
+    case = _case(problem, seed, inputs)
+    _check(case, machine, space.nearest({**space.default(), **config}))
+    outputs = case.outputs()
+    return outputs.popitem()[1] if len(outputs) == 1 else outputs
+
+
+def assert_sampled_configs_right(text, count, target="host", threads=None, seed=0):
+    """Check `count` random configs of each schedule that takes the problem."""
+    problem, machine = parse(text), machine_or_skip(target, threads)
+    case, rng = _case(problem, seed), random.Random(f"{seed} {problem}")
+    for space in spaces_for(problem, machine):
+        for config in dict.fromkeys(space.sample(rng) for _ in range(count)):
+            _check(case, machine, config)
+
+
+def _case(problem, seed, inputs=None):
+    from tilewright.tuner.check import Case
+
+    return Case(problem, seed, guarded=True, inputs=inputs)
+
+
+def _check(case, machine, config):
+    from tilewright.schedules import build
+    from tilewright.tuner.device import device_for
+
+    device = device_for(machine)
+    try:
+        case.check(device.load(device.link(build(case.problem, machine, config)), case).run)
+    except Exception as error:
+        error.add_note(f"{case.problem} on {machine.target} with {config}")
+        raise

@@ -1,0 +1,209 @@
+"""Tuning on a Dask cluster. Workers build, check and time; only the coordinator writes records."""
+
+import contextlib
+import os
+import socket
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from tilewright.deploy.records import Roof, Trial, identity
+from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.spaces.machine import Machine
+from tilewright.tuner.database import Database
+from tilewright.tuner.lab import Batch, Lab, Setup
+from tilewright.tuner.plan import Plan, Result
+from tilewright.tuner.session import Progress, Session
+
+try:
+    import distributed
+except ImportError:
+    raise InputError("a cluster needs Dask: install tilewright[cluster]") from None
+
+WAIT_SECONDS = 60
+"""How long to wait for a first worker, or for another of a kind that has work left."""
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Station:
+    """A Dask worker. Those of one `site`, a host or one of its GPUs, take turns."""
+
+    machine: Machine
+    site: str
+    width: int
+    release: str
+
+
+# What runs on a Dask worker.
+
+_labs: dict[Setup, Lab] = {}
+
+
+def _describe(setup: Setup) -> Station:
+    machine = setup.machine()
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if machine.target.is_gpu else ""
+    return Station(machine, f"{socket.gethostname()} {gpu}", setup.workers(), version("tilewright"))
+
+
+def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
+    if setup not in _labs:
+        _labs[setup] = Lab(setup)
+    try:
+        return list(_labs[setup].run(batch))
+    except BaseException:
+        _release(setup)
+        raise
+
+
+def _release(setup: Setup) -> None:
+    if lab := _labs.pop(setup, None):
+        lab.close()
+
+
+# What runs on the coordinator.
+
+
+def run_on_cluster(session: Session, cluster: Any) -> list[Result]:
+    with Database(session.db) as database, _client(cluster) as client:
+        try:
+            return _Coordinator(session, database, client).run()
+        finally:
+            with contextlib.suppress(OSError, RuntimeError):  # The scheduler may be what failed.
+                client.run(_release, session.setup, on_error="ignore")
+
+
+@contextlib.contextmanager
+def _client(cluster: Any) -> Iterator[Any]:
+    if isinstance(cluster, distributed.Client):
+        yield cluster
+        return
+    if not isinstance(cluster, str) or not cluster:
+        raise InputError(f"cluster is {cluster!r}; use a scheduler's address or a Dask client")
+    try:
+        client = distributed.Client(cluster, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {cluster}: {error}") from None
+    with client:
+        yield client
+
+
+@dataclass(frozen=True)
+class _Flight:
+    address: str
+    station: Station
+    batch: Batch
+    start: float
+
+
+class _Coordinator:
+    def __init__(self, session: Session, database: Database, client: Any) -> None:
+        self._session, self._database, self._client = session, database, client
+        self._stations: dict[str, Station] = {}
+        self._known: set[str] = set()
+        self._plans: dict[object, Plan] = {}
+        self._queued: dict[object, list[Batch]] = defaultdict(list)
+        self._flights: dict[Any, _Flight] = {}
+
+    def run(self) -> list[Result]:
+        active = time.monotonic()
+        with Progress(self._session, None) as progress:
+            while True:
+                self._take_roll()
+                self._dispatch()
+                if self._flights:
+                    self._collect(progress)
+                    active = time.monotonic()
+                elif self._plans and not any(self._queued.values()):
+                    return [result for plan in self._plans.values() for result in plan.results()]
+                elif time.monotonic() - active > WAIT_SECONDS:
+                    kinds = [
+                        self._plans[kind].machine.model for kind, q in self._queued.items() if q
+                    ]
+                    raise TilewrightError(
+                        f"the cluster has had no worker for {', '.join(kinds) or 'this target'}"
+                        f" for {WAIT_SECONDS} s; the finished trials are stored"
+                    )
+                else:
+                    time.sleep(_POLL_SECONDS)
+
+    def _take_roll(self) -> None:
+        """Admit the workers that have joined, and take back the batches of those that are gone."""
+        if self._client.status != "running":
+            raise TilewrightError("lost the Dask scheduler; the finished trials are stored")
+        alive = set(self._client.nthreads())
+        for address in self._stations.keys() - alive:
+            del self._stations[address]
+        for future, flight in list(self._flights.items()):
+            if flight.address not in alive and not future.done():
+                self._take_back(future)
+        joined, self._known = sorted(alive - self._known), alive
+        if joined:
+            setup = self._session.setup
+            replies = self._client.run(_describe, setup, workers=joined, on_error="return")
+            for address, reply in replies.items():
+                self._admit(address, reply)
+            if not self._plans and any(isinstance(r, InputError) for r in replies.values()):
+                raise InputError(f"no worker can tune: {next(iter(replies.values()))}")
+
+    def _admit(self, address: str, station: Station | Exception) -> None:
+        if isinstance(station, Exception):
+            warnings.warn(f"left out worker {address}: {station}", stacklevel=2)
+        elif station.release != version("tilewright"):
+            warnings.warn(
+                f"left out worker {address}: it has Tilewright {station.release}", stacklevel=2
+            )
+        else:
+            self._stations[address] = station
+            if (kind := identity(station.machine)) not in self._plans:
+                plan = self._session.plan(self._database, station.machine, station.width)
+                self._plans[kind] = plan
+                for problem, reason in plan.refused.items():
+                    warnings.warn(
+                        f"skipped {problem} on {station.machine.model}: {reason}", stacklevel=2
+                    )
+
+    def _dispatch(self) -> None:
+        for address, station in list(self._stations.items()):
+            kind = identity(station.machine)
+            if all(flight.station.site != station.site for flight in self._flights.values()):
+                queued = self._queued[kind]
+                if batch := queued.pop() if queued else self._plans[kind].next_batch():
+                    arguments = _run, self._session.setup, batch
+                    future = self._client.submit(*arguments, workers=[address], pure=False)
+                    self._flights[future] = _Flight(address, station, batch, time.monotonic())
+        staffed = {identity(station.machine) for station in self._stations.values()}
+        for kind in self._plans.keys() - staffed:
+            if not self._queued[kind] and (batch := self._plans[kind].next_batch()):
+                self._queued[kind].append(batch)
+
+    def _collect(self, progress: Progress) -> None:
+        with contextlib.suppress(TimeoutError, distributed.client.CancelledError):
+            distributed.wait(list(self._flights), _POLL_SECONDS, "FIRST_COMPLETED")
+        for future, flight in list(self._flights.items()):
+            if not future.done():
+                continue
+            try:
+                # With a time limit: a result that was lost with its worker would never come.
+                trials = future.result(timeout=10)
+            except Exception as error:
+                warnings.warn(f"left out worker {flight.address}: {error!r}", stacklevel=2)
+                self._stations.pop(flight.address, None)
+                self._take_back(future)
+                continue
+            del self._flights[future]
+            plan = self._plans[identity(flight.station.machine)]
+            for trial, roof in trials:
+                plan.record(flight.batch, trial, roof)
+                progress.advance(flight.batch, trial)
+            plan.finish(flight.batch, time.monotonic() - flight.start)
+
+    def _take_back(self, future: Any) -> None:
+        flight = self._flights.pop(future)
+        future.cancel()
+        self._queued[identity(flight.station.machine)].append(flight.batch)

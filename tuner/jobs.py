@@ -1,0 +1,107 @@
+"""What workers do: build, check and time. A worker keeps its latest cases for the next calls."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tilewright import schedules
+from tilewright.deploy.records import Objective, Roof
+from tilewright.problems import Problem
+from tilewright.problems.errors import TilewrightError
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
+from tilewright.tuner import timing
+from tilewright.tuner.check import Case
+from tilewright.tuner.device import Binary, Device, Runner, device_for
+from tilewright.tuner.instances import Crowd
+from tilewright.tuner.roofline import footprint
+from tilewright.tuner.timing import Timing
+
+_CASE_BYTES = 512 << 20
+
+_cases: dict[Problem, Case] = {}
+_device = lru_cache(device_for)
+
+
+def build(problem: Problem, machine: Machine, config: Config) -> Binary:
+    image = schedules.build(problem, machine, config)
+    try:
+        return _device(machine).link(image)
+    except TilewrightError as error:  # No compiler, or no room: it would fail every candidate.
+        raise OSError(str(error)) from None
+
+
+def prepare(problem: Problem) -> None:
+    """Compute the reference, while other workers build."""
+    _case(problem)
+
+
+def check(binary: Binary, machine: Machine) -> float:
+    """The error of a kernel's result."""
+    return _checked(binary, machine, Objective())[1]
+
+
+def trial(
+    binary: Binary, yardstick: Binary | None, machine: Machine, objective: Objective, to_beat: float
+) -> tuple[float, Timing]:
+    """The error and a quick timing of a candidate."""
+    runner, error = _checked(binary, machine, objective)
+    if yardstick is None:
+        return error, timing.time_finalists([runner], objective.cold_cache, effort=0.5)[0]
+    beside = _yardstick(yardstick, machine, objective)
+    return error, timing.time_candidate(runner, beside, to_beat, objective.cold_cache)
+
+
+def final(
+    binaries: Sequence[Binary], machine: Machine, objective: Objective, effort: float = 1
+) -> list[Timing]:
+    runners = [_load(binary, machine, objective) for binary in binaries]
+    return timing.time_finalists(runners, objective.cold_cache, effort)
+
+
+def roof(problem: Problem, machine: Machine, objective: Objective, instructions: str) -> Roof:
+    device: Device = _device(machine)
+    size = 1 << 40 if objective.cold_cache else footprint(problem)
+    return Roof(device.peak(instructions) if problem.operations else 0, device.bandwidth(size))
+
+
+def check_guarded(
+    problem: Problem, machine: Machine, configs: Sequence[Config], seed: int
+) -> float:
+    """Build and check configs on buffers that end at an unmapped page. Gives the worst error."""
+    binaries = [build(problem, machine, config) for config in configs]
+    case, errors = Case(problem, seed, guarded=True), []
+    for binary in binaries:
+        try:
+            errors.append(case.check(_device(machine).load(binary, case).run))
+        except TilewrightError as error:
+            raise type(error)(f"{error}, with {binary.image.config}") from None
+    return max(errors)
+
+
+def creation(problem: Problem, machine: Machine, config: Config) -> tuple[Binary, float]:
+    """A binary, and the seconds that it took to build."""
+    start = time.perf_counter()
+    return build(problem, machine, config), time.perf_counter() - start
+
+
+def _case(problem: Problem) -> Case:
+    _cases[problem] = case = _cases.pop(problem, None) or Case(problem)
+    while len(_cases) > 1 and sum(kept.nbytes for kept in _cases.values()) > _CASE_BYTES:
+        del _cases[next(iter(_cases))]
+    return case
+
+
+def _load(binary: Binary, machine: Machine, objective: Objective) -> Runner:
+    case = _case(binary.image.problem)
+    cases = [case, *(case.replica() for _ in range(objective.instances - 1))]
+    runners = [_device(machine).load(binary, each) for each in cases]
+    return Crowd(runners) if len(runners) > 1 else runners[0]
+
+
+_yardstick = lru_cache(maxsize=1)(_load)
+
+
+def _checked(binary: Binary, machine: Machine, objective: Objective) -> tuple[Runner, float]:
+    runner = _load(binary, machine, objective)
+    return runner, _case(binary.image.problem).check(runner.run)

@@ -1,0 +1,180 @@
+"""A machine's workers, which turn configs into trials: all build at once, then one times alone."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from tilewright.deploy.records import Objective, Roof, Trial
+from tilewright.problems import Problem
+from tilewright.problems.errors import InputError
+from tilewright.spaces import host, space_of
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
+from tilewright.tuner.device import Binary
+from tilewright.tuner.pool import Call, Failure, Pool
+from tilewright.tuner.roofline import footprint
+from tilewright.tuner.timing import Timing
+
+JOBS = f"{__package__}.jobs"
+BUILD_SECONDS = 120
+
+_MOST_WORKERS = 8
+_KEPT_BINARIES = 1024
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where and how to time, in the user's terms. Each host resolves it for itself.
+
+    `build` names the function that workers compile with, and `timeout` is the seconds that a small
+    kernel's trial may take.
+    """
+
+    target: str = "host"
+    threads: int | None = None
+    objective: Objective = field(default_factory=Objective)
+    cores: tuple[int, ...] = ()
+    build: str = f"{JOBS}:build"
+    timeout: float = 30
+
+    def machine(self) -> Machine:
+        allowed, instances = os.sched_getaffinity(0), self.objective.instances
+        if foreign := set(self.cores) - allowed:
+            raise InputError(f"core {min(foreign)} is not among this process's: {sorted(allowed)}")
+        machine = host.resolve(self.target, self.threads)
+        if instances == 1 and (self.threads or not self.cores or machine.target.is_gpu):
+            return machine
+        if machine.target.is_gpu:
+            raise InputError("several instances can be timed only on a CPU")
+        cores = len(self.cores) or host.default_threads()
+        threads = self.threads or max(1, cores // instances)
+        if threads * instances > cores:
+            raise InputError(f"{instances} instances of {threads} threads exceed the {cores} cores")
+        return replace(machine, threads=threads)
+
+    def workers(self) -> int:
+        return min(len(self.cores) or host.default_threads(), _MOST_WORKERS)
+
+    def call(self, function: str, problem: Problem, *arguments: Any, kernels: int = 1) -> Call:
+        """A job, with time enough for a slow core to compute the reference and run the kernels."""
+        seconds = self.timeout + problem.operations / 2e9 + footprint(problem) / 2e7
+        return Call(f"{JOBS}:{function}", arguments, kernels * seconds)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Configs of one problem to try beside a yardstick; the first that works, if there is none.
+
+    `to_beat` is the best speedup so far. A `final` batch is timed together, and with care.
+    """
+
+    problem: Problem
+    configs: tuple[Config, ...]
+    yardstick: Config | None = None
+    to_beat: float = 1.0
+    final: bool = False
+
+
+class Lab:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.machine = setup, setup.machine()
+        self._pool = Pool(setup.workers(), setup.cores)
+        self._binaries: dict[tuple[Problem, Config], Binary] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
+        """Each trial as it ends. Finalists, and a first yardstick, come with their roof."""
+        problem, yardstick = batch.problem, batch.yardstick
+        built = self._build(problem, [*filter(None, [yardstick]), *batch.configs])
+        for config, result in built.items():
+            if isinstance(result, Failure):
+                yield self._failed(problem, config, result), None
+        binaries = {config: each for config, each in built.items() if isinstance(each, Binary)}
+        if yardstick is not None and yardstick not in binaries:
+            return
+        if batch.final:
+            yield from self._final(problem, list(binaries.values()))
+            return
+        beside = None if yardstick is None else binaries.pop(yardstick)
+        for binary in binaries.values():
+            arguments = binary, beside, self.machine, self.setup.objective, batch.to_beat
+            result = self._pool.call(self.setup.call("trial", problem, *arguments))
+            if isinstance(result, Failure):
+                yield self._failed(problem, binary.image.config, result), None
+            else:
+                yield self._passed(binary, *result), None if beside else self._roof(binary)
+                beside = beside or binary
+
+    def _build(self, problem: Problem, configs: Sequence[Config]) -> dict[Config, Binary | Failure]:
+        kept = self._binaries
+        built: dict[Config, Any] = {config: kept.pop((problem, config), None) for config in configs}
+        missing = [config for config, binary in built.items() if binary is None]
+        calls = [Call(self.setup.build, (problem, self.machine, c), BUILD_SECONDS) for c in missing]
+        for position, result in self._pool.map(
+            [self.setup.call("prepare", problem, problem), *calls]
+        ):
+            if position:
+                built[missing[position - 1]] = result
+        kept |= {(problem, c): each for c, each in built.items() if isinstance(each, Binary)}
+        while len(kept) > _KEPT_BINARIES:
+            del kept[next(iter(kept))]
+        return built
+
+    def _final(
+        self, problem: Problem, binaries: list[Binary]
+    ) -> Iterator[tuple[Trial, Roof | None]]:
+        """The first is the yardstick. Each is checked once more, alone, to know whom to blame."""
+        errors = {}
+        for binary in binaries:
+            result = self._pool.call(self.setup.call("check", problem, binary, self.machine))
+            if not isinstance(result, Failure):
+                errors[binary] = result
+                continue
+            yield self._failed(problem, binary.image.config, result), None
+            if binary is binaries[0]:
+                return
+        arguments = list(errors), self.machine, self.setup.objective
+        timings = self._pool.call(
+            self.setup.call("final", problem, *arguments, kernels=len(errors))
+        )
+        if isinstance(timings, Failure):  # One of them fails only at times, so none may win.
+            for binary in list(errors)[1:] or errors:
+                yield self._failed(problem, binary.image.config, timings), None
+            return
+        for (binary, error), timing in zip(errors.items(), timings, strict=True):
+            yield replace(self._passed(binary, error, timing), confirmed=True), self._roof(binary)
+
+    def _roof(self, binary: Binary) -> Roof | None:
+        problem, instructions = binary.image.problem, binary.image.instructions
+        arguments = problem, self.machine, self.setup.objective, instructions
+        roof = self._pool.call(self.setup.call("roof", problem, *arguments))
+        return roof if isinstance(roof, Roof) else None
+
+    def _trial(self, problem: Problem, config: Config, **fields: Any) -> Trial:
+        version = space_of(problem, self.machine, config).version
+        return Trial(config, version, measured=round(time.time(), 3), **fields)
+
+    def _failed(self, problem: Problem, config: Config, failure: Failure) -> Trial:
+        status = "failed" if failure.status == "unsupported" else failure.status
+        return self._trial(problem, config, status=status, reason=failure.reason)
+
+    def _passed(self, binary: Binary, error: float, timing: Timing) -> Trial:
+        return self._trial(
+            binary.image.problem,
+            binary.image.config,
+            instructions=binary.image.instructions,
+            seconds=float(f"{timing.seconds:.5g}"),
+            speedup=float(f"{timing.speedup:.5g}"),
+            spread=float(f"{timing.spread:.2g}"),
+            error=float(f"{error:.2g}"),
+        )

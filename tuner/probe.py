@@ -1,0 +1,134 @@
+"""A CPU's peak arithmetic and bandwidth, measured by probe.c once for each machine."""
+
+import ctypes
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from ctypes import c_double, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from tilewright.deploy import cache as disk
+from tilewright.deploy import toolchain
+from tilewright.deploy.portable.library import Library
+from tilewright.deploy.portable.memory import Array, address, lasting
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.target import Target
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_SAMPLES = 20
+_LARGEST_FOOTPRINT = 256 << 20
+
+# What the names of an instruction's forms start with; its operations for each 32-bit lane of the
+# result; and its assembly, where {c} accumulates and {a} and {b} are read.
+_INSTRUCTIONS = {
+    "vfmadd": (2, "vfmadd231ps {a}, {b}, {c}"),
+    "vdpbf16ps": (4, "vdpbf16ps {a}, {b}, {c}"),
+    "vpdpbusd": (8, "vpdpbusd {a}, {b}, {c}"),
+    "vpdpwssd": (4, "vpdpwssd {a}, {b}, {c}"),
+    "vpmaddwd": (4, "vpmaddwd {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
+    "tdpbf16ps": (16 * 64, "tdpbf16ps %%tmm6, %%tmm7, %%tmm\\i"),
+    "tdpb": (16 * 128, "tdpbusd %%tmm6, %%tmm7, %%tmm\\i"),
+    "fmla": (2, "fmla v\\i\\().4s, v0.4s, v1.4s"),
+    "smlal": (2, "smlal v\\i\\().4s, v0.4h, v1.4h"),
+}
+
+
+def peak(machine: Machine, instructions: str) -> float:
+    """Operations a second of the first of the instructions that has a probe, or 0."""
+    words = re.findall(r"\w+", instructions)
+    name = next((name for word in words for name in _INSTRUCTIONS if word.startswith(name)), None)
+    if name is None:
+        return 0.0
+    target = machine.target
+    work = (
+        machine.threads * len(_accumulators(target, name)) * target.lanes * _INSTRUCTIONS[name][0]
+    )
+    rounds = 20_000 if name.startswith("tdp") else 200_000
+
+    def measure() -> float:
+        run = _library(target, name).arithmetic
+        return float(work * rounds / min(run(machine.threads, rounds) for _ in range(_SAMPLES)))
+
+    return _remembered(f"peak {name}", machine, measure)
+
+
+def bandwidth(machine: Machine, footprint: int) -> float:
+    """Bytes a second in reading the power of two at or below `footprint`, again and again."""
+    size = min(1 << max(footprint, 4096 * machine.threads).bit_length() - 1, _LARGEST_FOOTPRINT)
+    passes = max(1, (64 << 20) // size)
+
+    def measure() -> float:
+        data, run = _filled(size), _library(machine.target).stream
+        times = (run(machine.threads, address(data), size, passes) for _ in range(_SAMPLES // 2))
+        return float(size * passes / min(times))
+
+    return _remembered(f"bandwidth {size}", machine, measure)
+
+
+def empty_caches(machine: Machine) -> None:
+    """Read enough other data, on every thread, to push out whatever the caches hold."""
+    data = _ballast(3 * (machine.l3 + machine.threads * machine.l2))
+    _library(machine.target).stream(machine.threads, address(data), data.size, 1)
+
+
+def _filled(size: int) -> Array:
+    data = lasting(size)
+    data[:] = 1  # Pages that were never written are all one page.
+    return data
+
+
+_ballast = cache(_filled)
+
+
+def _remembered(what: str, machine: Machine, measure: Callable[[], float]) -> float:
+    key = f"{what} {machine.model} {machine.target} {machine.threads} {_SOURCE.read_text()}"
+    if (stored := disk.read(key)) is None:
+        stored = repr(measure()).encode()
+        disk.write(key, stored)
+    return float(stored)
+
+
+def _accumulators(target: Target, name: str) -> range:
+    """Enough to hide the instruction's latency, in registers that a function need not save."""
+    if target.architecture == "aarch64":
+        return range(16, 32)
+    return range(4) if name.startswith("tdp") else range(3, target.registers)
+
+
+def compiler_flags(target: Target, name: str = "") -> list[str]:
+    """What makes probe.c time one of the instructions, or none."""
+
+    def each(registers: range, assembly: str) -> str:
+        return f".irp i,{','.join(map(str, registers))}\n{assembly}\n.endr"
+
+    if target.architecture == "aarch64":
+        start, end, flags = each(range(16, 32), "movi v\\i\\().4s, 0"), "", []
+        start += "\nmovi v0.4s, 0\nmovi v1.4s, 0"
+    else:
+        start, end = "vzeroall", "vzeroupper"
+        flags = ["-mavx512f" if target.vector_bits == 512 else "-mavx2"]
+        if name.startswith("tdp"):
+            start, end = "ldtilecfg (%0)", "tilerelease"
+        elif target.registers == 32:
+            start += "\n" + each(range(16, 32), "vpxord %%zmm\\i, %%zmm\\i, %%zmm\\i")
+    step = ""
+    if name:
+        mm = "%%zmm" if target.vector_bits == 512 else "%%ymm"
+        one = _INSTRUCTIONS[name][1].format(a=f"{mm}0", b=f"{mm}1", t=f"{mm}2", c=f"{mm}\\i")
+        step = each(_accumulators(target, name), one)
+    macros = {"START": start, "STEP": step, "END": end, "VECTOR_BYTES": target.vector_bits // 8}
+    return [*flags, *(f"-D{macro}={json.dumps(value)}" for macro, value in macros.items())]
+
+
+@cache
+def _library(target: Target, name: str = "") -> ctypes.CDLL:
+    flags = *toolchain.C_FLAGS, *compiler_flags(target, name), *toolchain.RUNTIME_LINK_FLAGS
+    with tempfile.TemporaryDirectory() as folder:
+        toolchain.run("cc", _SOURCE, *flags, "-o", "probe.so", cwd=Path(folder))
+        symbols = Library(Path(folder, "probe.so").read_bytes(), "probe", permanent=True).symbols
+    symbols.arithmetic.restype = symbols.stream.restype = c_double
+    symbols.arithmetic.argtypes = [c_int, c_int64]
+    symbols.stream.argtypes = [c_int, c_void_p, c_int64, c_int64]
+    return symbols

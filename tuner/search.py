@@ -1,0 +1,173 @@
+"""The search for one problem's best config: what has been tried, and what to try next."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tilewright.deploy.records import Task, Trial
+from tilewright.problems import Problem
+from tilewright.spaces import spaces_for
+from tilewright.spaces.space import Config, Space
+from tilewright.tuner.features import Describer
+from tilewright.tuner.model import CostModel
+
+_PARENTS = 4
+_CLIMBS = 3
+_MUTANTS = 64
+_NEW_FINALISTS = 4
+_GAIN = 1.01
+"""The least improvement that counts as progress."""
+
+# Where each of eight successive proposals comes from.
+_MIX = ("model", "known", "neighbour", "model", "known", "neighbour", "model", "explore")
+
+
+class Search:
+    """Without a `model`, it takes the same mix of candidates in random order."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        task: Task,
+        model: CostModel | None,
+        seed: int = 0,
+        spaces: Sequence[Space] = (),
+    ) -> None:
+        self.problem, self.task = problem, task
+        self.spaces = list(spaces) or spaces_for(problem, task.machine)
+        self.default = self.spaces[0].default()
+        self.trials: dict[Config, Trial] = {}
+        self.pending: dict[Config, float | None] = {}
+        """Configs that are being tried, each with the model's score against the default's."""
+        self.hints: list[Config] = []
+        """What won for like problems, the most alike first."""
+        self._model, self._describe = model, Describer(self.spaces, task.objective)
+        self._rng = random.Random(f"{seed} {task.problem}")
+        self._sources = itertools.cycle(_MIX)
+
+    @property
+    def working(self) -> list[Trial]:
+        """The trials that passed, the fastest first."""
+        passed = (trial for trial in self.trials.values() if trial.ok)
+        return sorted(passed, key=lambda trial: -(trial.speedup or 0))
+
+    @property
+    def winner(self) -> Trial | None:
+        return max(self.working, key=lambda trial: trial.rank, default=None)
+
+    @property
+    def yardstick(self) -> Trial | None:
+        """The default config's trial, or if that failed, the first that passed."""
+        trials = (self.trials.get(self.default), *self.trials.values())
+        return next((trial for trial in trials if trial and trial.ok), None)
+
+    @property
+    def trials_since_gain(self) -> int:
+        best, count = 0.0, 0
+        for trial in self.trials.values():
+            count += 1
+            if (trial.speedup or 0) > best * _GAIN:
+                best, count = trial.speedup or 0, 0
+        return count
+
+    def finalists(self) -> list[Config]:
+        """The yardstick, the standing winners and their challengers; none if it is all settled."""
+        working, yardstick = self.working, self.yardstick
+        confirmed = [trial for trial in working if trial.confirmed]
+        settled = max((trial.measured for trial in confirmed), default=-1)
+        quick = [trial for trial in working if not trial.confirmed]
+        if not yardstick or (yardstick.confirmed and all(t.measured <= settled for t in quick)):
+            return []
+        chosen = [yardstick, *confirmed[:2], *quick[:_NEW_FINALISTS]]
+        return list(dict.fromkeys(trial.config for trial in chosen))
+
+    def propose(self, count: int) -> list[Config]:
+        """Up to `count` untried configs, the default first. None once the space is used up."""
+        chosen: dict[Config, float | None] = {}
+        if self._is_new(self.default):
+            chosen[self.default] = None
+        if count > len(chosen):
+            score = self._scorer()
+            queues = self._queues(score)
+            for source in itertools.islice(self._sources, count - len(chosen)):
+                offered = itertools.chain(queues[source], *queues.values())
+                if config := next(
+                    (c for c in offered if self._is_new(c) and c not in chosen), None
+                ):
+                    chosen[config] = None
+            if score and chosen:
+                usual, *scores = score([self.default, *chosen])
+                chosen = {c: round(s - usual, 3) for c, s in zip(chosen, scores, strict=True)}
+            self._describe.forget()
+        self.pending |= chosen
+        return list(chosen)
+
+    def teach(self) -> None:
+        """Give the model this problem's trials."""
+        if self._model:
+            examples = [(self._describe(c), t.speedup or 0) for c, t in self.trials.items()]
+            self._model.learn(self.task, examples)
+
+    def _is_new(self, config: Config) -> bool:
+        return config not in self.trials and config not in self.pending
+
+    def _scorer(self) -> Callable[[Sequence[Config]], list[float]] | None:
+        scorer = self._model.scorer(self.task) if self._model else None
+        if scorer is None:
+            return None
+        return lambda configs: scorer([self._describe(c) for c in configs]).tolist()
+
+    def _queues(
+        self, score: Callable[[Sequence[Config]], list[float]] | None
+    ) -> dict[str, list[Config]]:
+        """Candidates from each source, the most promising first."""
+        parents = [trial.config for trial in self.working[:_PARENTS]] or [self.default]
+        neighbours = self._space(parents[0]).neighbours(parents[0])
+        samples = [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)]
+        known = [*(space.default() for space in self.spaces), *self.hints, *self._crossed(parents)]
+        pool = [*neighbours, *known, *self._mutants(parents, steps=2)]
+        scores: dict[Config, float] = {}
+
+        def ranked(configs: Iterable[Config]) -> list[Config]:
+            fresh = [config for config in dict.fromkeys(configs) if self._is_new(config)]
+            if unscored := [config for config in fresh if config not in scores]:
+                values = score(unscored) if score else [self._rng.random() for _ in unscored]
+                # A little noise breaks the ties among knobs that the trees know nothing of.
+                noise = 0.1 * float(np.std(values)) + 1e-6
+                scores.update(
+                    zip(unscored, (self._rng.gauss(v, noise) for v in values), strict=True)
+                )
+            return sorted(fresh, key=lambda config: -scores[config])
+
+        if score:
+            pool += samples
+            for _ in range(_CLIMBS):
+                pool += self._mutants(ranked(pool)[: 2 * _PARENTS], steps=1)
+        return {
+            "model": ranked(pool),
+            "known": known,
+            "neighbour": ranked(neighbours),
+            "explore": [*ranked(samples[:8]), *samples],
+        }
+
+    def _space(self, config: Config) -> Space:
+        return next(space for space in self.spaces if space.name == config["schedule"])
+
+    def _mutants(self, parents: Sequence[Config], steps: int) -> Iterator[Config]:
+        for parent in itertools.islice(itertools.cycle(parents), _MUTANTS):
+            space = self._space(parent)
+            wanted = dict(parent)
+            for name in self._rng.sample(list(space.knobs), min(steps, len(space.knobs))):
+                wanted[name] = self._rng.choice(list(space.knobs[name].values(space, parent)))
+            yield space.nearest(wanted)
+
+    def _crossed(self, parents: Sequence[Config]) -> Iterator[Config]:
+        """The best config with what each runner-up changed: gains from different knobs add up."""
+        space = self._space(parents[0])
+        usual = space.default()
+        for other in parents[1:]:
+            if other["schedule"] == space.name and (self.trials[other].speedup or 0) > _GAIN:
+                changed = {name: value for name, value in other.items() if value != usual[name]}
+                yield space.nearest({**parents[0], **changed})

@@ -1,0 +1,74 @@
+"""`tilewright.tune`: its arguments, checked and handed to a session."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tilewright.deploy.records import FilePath, Objective
+from tilewright.problems import Problem, parse
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.spaces import spaces_for
+from tilewright.tuner.lab import Setup
+from tilewright.tuner.plan import Budget, Result
+from tilewright.tuner.session import Session
+
+
+def tune(
+    problems: Problem | str | Iterable[Problem | str] | Mapping[Any, float],
+    db: FilePath = "tuning.db",
+    *,
+    target: str = "host",
+    threads: int | None = None,
+    trials: int | None = None,
+    time: float | None = None,
+    cold_cache: bool = False,
+    instances: int = 1,
+    cores: Iterable[int] = (),
+    cluster: Any = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> list[Result]:
+    """Search for the fastest config of each problem, storing every trial in `db` as it ends.
+
+    A repeated problem weighs more; a mapping gives the weights outright. `trials` is for each
+    problem and counts those already stored, and `time` is seconds for all. `cluster` is a Dask
+    scheduler's address or a client; there is then a result for each kind of machine.
+    """
+    _require("trials", trials, int, 0)
+    _require("time", time, float, 0)
+    _require("instances", instances, int, 1)
+    weights = _weights(problems)
+    setup = Setup(target, threads, Objective(bool(cold_cache), instances), tuple(sorted({*cores})))
+    session = Session(weights, db, setup, Budget.of(trials, time), seed, progress)
+    if cluster is not None:
+        from tilewright.tuner.cluster import run_on_cluster
+
+        return run_on_cluster(session, cluster)
+    machine = setup.machine()
+    for problem in weights:
+        try:
+            spaces_for(problem, machine)
+        except UnsupportedError as reason:
+            raise UnsupportedError(f"{problem}: {reason}") from None
+    return session.run_here()
+
+
+def _weights(problems: Any) -> dict[Problem, float]:
+    """The weight of each key, as the problem that the key parses to."""
+    if isinstance(problems, Problem | str):
+        problems = [problems]
+    if not isinstance(problems, Iterable):
+        raise InputError(f"expected problems or their texts, not {type(problems).__name__}")
+    weights: dict[Problem, float] = {}
+    pairs = problems.items() if isinstance(problems, Mapping) else ((p, 1) for p in problems)
+    for given, weight in pairs:
+        _require(f"the weight of {given}", weight, float, 0)
+        problem = parse(parse(given).key)
+        weights[problem] = weights.get(problem, 0) + weight
+    return weights
+
+
+def _require(name: str, value: Any, kind: type, least: int) -> None:
+    if value is not None and not (isinstance(value, int | kind) and least <= value < math.inf):
+        what = "a whole number" if kind is int else "a number"
+        raise InputError(f"{name} is {value!r}; use {what} from {least} up")

@@ -1,0 +1,30 @@
+"""Checking many problems at once, each in a worker, on buffers that end at an unmapped page."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from tilewright.problems import Problem
+from tilewright.spaces import spaces_for
+from tilewright.spaces.machine import Machine
+from tilewright.tuner.lab import BUILD_SECONDS, Setup
+from tilewright.tuner.pool import Call, Failure, Pool
+
+
+def verify(
+    problems: Sequence[Problem], machine: Machine, extra_configs: int = 0, seed: int = 0
+) -> Iterator[tuple[Problem, float | Failure]]:
+    """Each problem's greatest error under its default config and some random ones, as it ends."""
+    setup = Setup(timeout=BUILD_SECONDS)
+
+    def call(problem: Problem) -> Call:
+        spaces, rng = spaces_for(problem, machine), random.Random(f"{seed} {problem}")
+        sampled = (spaces[i % len(spaces)].sample(rng) for i in range(extra_configs))
+        configs = list(dict.fromkeys([spaces[0].default(), *sampled]))
+        return setup.call(
+            "check_guarded", problem, problem, machine, configs, seed, kernels=len(configs)
+        )
+
+    # Nothing is timed and the workers share the cores, so idle threads must not spin.
+    with Pool(min(setup.workers(), len(problems)), OMP_WAIT_POLICY="passive") as pool:
+        for position, result in pool.map(map(call, problems)):
+            yield problems[position], result
