@@ -1,5 +1,6 @@
 """The options in force for one problem, one value each, with typed readers."""
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 from tilewright.problems import tags, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
-from tilewright.problems.tensor import Shape, TensorSpec
+from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 T = TypeVar("T")
 
@@ -68,15 +69,21 @@ class Options:
         return self.read("mb", lambda text: values.integer(text or "0")) or written
 
     def tensor(
-        self, name: str, shape: Shape, type: DType, any: str = "abx", part: Sequence[int] = (0, 1)
+        self,
+        name: str,
+        shape: Shape,
+        type: DType,
+        any: str | TensorSpec = "abx",
+        part: Sequence[int] = (0, 1),
     ) -> TensorSpec:
-        """A tensor laid out by the tag option `name`, where the tag `any` stands for `any`.
+        """A tensor laid out by the tag option `name`.
 
-        `part` is (index, count) if the option holds the tags of several tensors.
+        `any` is what that tag stands for: another tag, or a tensor to follow. `part` is
+        (index, count) if the option holds the tags of several tensors.
         """
         tag = self.parts(name, part[1])[part[0]]
-        tag = any if tag in ("any", "undef", "") else tag
-        return TensorSpec(shape, type, self.read(name, lambda _: tags.layout(tag, shape)))
+        chosen = any if tag in ("any", "undef", "") else tag
+        return TensorSpec(shape, type, self.read(name, lambda _: _layout(chosen, shape)))
 
     def strided(
         self, name: str, spec: TensorSpec, part: Sequence[int], untagged: str
@@ -100,17 +107,35 @@ def types_text(*specs: TensorSpec) -> str:
     return types[0] if len(set(types)) == 1 else ":".join(types)
 
 
-def tag_text(spec: TensorSpec, default: str = "abx") -> str:
-    """The value of a tag option: empty if the `default` tag, or `--strides`, gives the layout."""
-    if spec.layout == tags.layout(default, spec.shape):
+def tag_text(spec: TensorSpec, default: str | TensorSpec = "abx") -> str:
+    """The value of a tag option: empty if the `default`, or `--strides`, gives the layout."""
+    return "" if spec.layout == _layout(default, spec.shape) else tags.tag_of(spec) or ""
+
+
+def tags_text(*specs: TensorSpec) -> str:
+    """The value of an option with a tag for each tensor: empty if all are row-major."""
+    if not any(map(tag_text, specs)) and not any(tag_text(spec, specs[0]) for spec in specs):
         return ""
-    return tags.tag_of(spec) or ""
+    return ":".join(tags.tag_of(spec) or "" for spec in specs)
+
+
+def shared_tag_text(*specs: TensorSpec) -> str:
+    """The value of a tag option that lays out tensors of different shapes."""
+    if not any(map(tag_text, specs)):
+        return ""
+    outer = itertools.permutations(range(len(specs[0].shape)))
+    candidates = (tags.write(order, specs[0].layout.blocks) for order in (specs[0].order, *outer))
+    return next(tag for tag in candidates if not any(tag_text(spec, tag) for spec in specs))
 
 
 def strides_text(*specs: TensorSpec) -> str:
     """The value of `--strides`: empty if tags describe all the tensors."""
     strides = [() if tags.tag_of(spec) else spec.layout.strides for spec in specs]
     return values.dims_text(*strides) if any(strides) else ""
+
+
+def _layout(model: str | TensorSpec, shape: Shape) -> Layout:
+    return tags.layout(model, shape) if isinstance(model, str) else tags.like(model, shape)
 
 
 def _tensor_type(text: str) -> DType:

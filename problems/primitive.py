@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from tilewright.problems import masks, post_ops, quantization, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, tag_text
 from tilewright.problems.problem import Problem
 from tilewright.problems.quantization import KINDS, ZERO_POINTS, Kind
 from tilewright.problems.tensor import TensorSpec
@@ -103,6 +103,15 @@ class Primitive(Problem):
             for kind in KINDS
         }
         return replace(self, attributes=replace(self.attributes, **neutral), inplace=False)
+
+    def type_and_tag_options(self) -> dict[str, str]:
+        """`--sdt`, `--ddt`, `--stag` and `--dtag`, where dst follows src by default."""
+        return {
+            "sdt": self.src.type,
+            "ddt": self.dst.type,
+            "stag": tag_text(self.src),
+            "dtag": tag_text(self.dst, self.src),
+        }
 
     def argument(self, name: str) -> TensorSpec:
         """A tensor that may be quantized."""

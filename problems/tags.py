@@ -48,16 +48,26 @@ def tag_of(spec: TensorSpec) -> str | None:
     order, blocks = spec.order, spec.layout.blocks
     if Layout.dense(spec.shape, order, blocks) != spec.layout:
         return None
+    return write(order, blocks)
+
+
+def write(order: Sequence[int], blocks: Blocks = ()) -> str:
     blocked = {dim for dim, _ in blocks}
     outer = "".join(_LETTERS[d].upper() if d in blocked else _LETTERS[d] for d in order)
     return outer + "".join(f"{size}{_LETTERS[dim]}" for dim, size in blocks)
 
 
+def like(spec: TensorSpec, shape: Shape) -> Layout:
+    """A layout for `shape` in the manner of a tensor. A dimension of size 1 gets no blocks."""
+    if shape == spec.shape and tag_of(spec):
+        return spec.layout
+    blocks = tuple((dim, size) for dim, size in spec.layout.blocks if shape[dim] != 1)
+    return _dense(shape, spec.order, blocks)
+
+
 def plain_tag_of(spec: TensorSpec) -> str:
     """The tag with a tensor's order of dimensions, but no blocks or gaps."""
-    if spec.layout.blocks:
-        return "axb"
-    return "".join(_LETTERS[dim] for dim in spec.order)
+    return "axb" if spec.layout.blocks else write(spec.order)
 
 
 def _dense(shape: Shape, order: Sequence[int], blocks: Blocks) -> Layout:

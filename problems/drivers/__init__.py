@@ -1,16 +1,37 @@
 """One module for each benchdnn driver. A new driver is a `Primitive`, listed in DRIVERS."""
 
+from tilewright.problems.drivers.binary import Binary
+from tilewright.problems.drivers.brgemm import BatchReduceGemm
+from tilewright.problems.drivers.concat import Concat
+from tilewright.problems.drivers.conv import Convolution, Deconvolution
 from tilewright.problems.drivers.eltwise import Eltwise
 from tilewright.problems.drivers.ip import InnerProduct
+from tilewright.problems.drivers.lrn import LocalResponseNormalization
 from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.drivers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+)
+from tilewright.problems.drivers.pool import Pooling
+from tilewright.problems.drivers.prelu import PRelu
+from tilewright.problems.drivers.reduction import Reduction
+from tilewright.problems.drivers.reorder import Reorder
+from tilewright.problems.drivers.resampling import Resampling
+from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.shuffle import Shuffle
+from tilewright.problems.drivers.softmax import Softmax
+from tilewright.problems.drivers.sum import Sum
 from tilewright.problems.primitive import Primitive
 
-_CLASSES: tuple[type[Primitive], ...] = (Matmul, InnerProduct, Eltwise)
+_CLASSES: tuple[type[Primitive], ...] = (
+    *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, Attention),
+    *(Eltwise, Binary, PRelu, Sum, Concat, Reorder, Shuffle, Pooling, Resampling, Reduction),
+    *(Softmax, LayerNormalization, GroupNormalization, BatchNormalization),
+    LocalResponseNormalization,
+)
 
 DRIVERS = {each.driver: each for each in _CLASSES}
 
 # oneDNN has these too. Their problems are reported as unsupported, not as mistakes.
-OTHER_DRIVERS = tuple(
-    "conv deconv pool reorder softmax lnorm gnorm bnorm binary reduction sdpa prelu resampling "
-    "concat sum shuffle lrn brgemm rnn zeropad graph".split()
-)
+OTHER_DRIVERS = ("rnn", "zeropad", "graph")

@@ -1,0 +1,58 @@
+"""Pooling: the maximum or the average of each window."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tilewright.problems import descriptors
+from tilewright.problems.drivers import window
+from tilewright.problems.errors import ConflictError
+from tilewright.problems.options import Options, shared_tag_text, types_text
+from tilewright.problems.primitive import Primitive
+from tilewright.problems.tensor import Shape
+
+_ALGS = {
+    **{name: name for name in ("max", "avg_np", "avg_p")},
+    **{"avg_exclude_padding": "avg_np", "avg_include_padding": "avg_p"},
+}
+
+
+@dataclass(frozen=True)
+class Pooling(Primitive):
+    """`avg_np` divides by the taps inside the image, and `avg_p` by all the kernel's taps."""
+
+    driver = "pool"
+    defaults = {"dir": "FWD_D", "dt": "f32", "tag": "abx", "mb": "0", "alg": "max"}
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    padding: window.Padding
+    alg: str
+
+    @classmethod
+    def read(cls, options: Options, descriptor: str) -> Self:
+        options.direction()
+        found = descriptors.pairs(descriptor, ("mb", "ic", *window.KEYS))
+        outer = options.batch(descriptors.size(found, "mb", 2, 0)), descriptors.size(found, "ic")
+        w, types = window.Window.read(found, cls.driver), options.types("dt", 2)
+        alg = _ALGS[options.word("alg", _ALGS, prefix="pooling_")]
+        for kernel, dilation, padding in zip(w.kernel, w.dilations, w.padding, strict=True):
+            if alg == "avg_np" and max(padding) >= (extent := window.extent(kernel, dilation)):
+                raise ConflictError(
+                    f"avg_np has nothing to average: padding of {max(padding)} holds a whole "
+                    f"window of {extent}"
+                )
+        src = options.tensor("tag", (*outer, *w.input), types[0], any="axb")
+        dst = options.tensor("tag", (*outer, *w.output), types[1], any="axb")
+        return cls(src, dst, w.kernel, w.strides, w.dilations, w.padding, alg)
+
+    def write(self) -> tuple[dict[str, str], str]:
+        src, dst = self.src.shape, self.dst.shape
+        w = window.Window(src[2:], dst[2:], self.kernel, self.strides, self.dilations, self.padding)
+        options = {
+            "dir": "FWD_I",
+            "dt": types_text(self.src, self.dst),
+            "tag": shared_tag_text(self.src, self.dst),
+            "alg": self.alg,
+        }
+        return options, f"mb{src[0]}ic{src[1]}{w.text}"

@@ -1,0 +1,99 @@
+"""Scaled dot-product attention."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Self
+
+from tilewright.problems import descriptors, masks
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError
+from tilewright.problems.options import Options, tag_text, types_text
+from tilewright.problems.primitive import Primitive
+from tilewright.problems.tensor import Shape, TensorSpec
+from tilewright.problems.values import dims_text
+
+# Along which dimensions of the scores each kind of buffer varies.
+_BUFFERS = {"buffer": 0b1111, "buffer_1d": 0b1000, "buffer_2d": 0b1100}
+_MASKS = ("none", *_BUFFERS, "causal_top_left", "causal_bottom_right")
+_TAGS = ("qtag", "ktag", "vtag", "dtag")
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """`softmax(query @ key / sqrt(D) + mask) @ value`; a row that is wholly masked gives zeros.
+
+    query (the field `src`) is [B, H, Sq, D], key [B, Hkv, D, Sk] and value [B, Hkv, Sk, Dv]. Head h
+    reads head `h // (H // Hkv)`. Query i sees keys up to i under `causal_top_left`, and up to
+    `i + Sk - Sq` under `causal_bottom_right`. The specs of key and value are `keys` and `values`.
+    """
+
+    driver = "sdpa"
+    defaults = {
+        **{"dir": "FWD_I", "dt": "f32", **dict.fromkeys(_TAGS, "abx")},
+        **{"mask": "none", "mdt": "f32", "scale": "library", "alg": "softmax_accurate"},
+    }
+    quantized = {"scales": ("key", "value"), "zero_points": ("key", "value")}
+    takes_post_ops = False
+
+    keys: TensorSpec
+    values: TensorSpec
+    mask: str
+    mask_type: DType | None
+
+    @classmethod
+    def read(cls, options: Options, descriptor: str) -> Self:
+        options.direction()
+        options.word("scale", ("library", "mul", "div"))  # three ways to pass the same number
+        options.word("alg", ("softmax_accurate", "softmax_accurate_inf_as_zero"))
+        q, k, v = descriptors.shapes(descriptor, 3, "BxHxSqxD:BxHxDxSk:BxHxSkxDv")
+        if reason := _mismatch(q, k, v):
+            raise InputError(
+                f"query {dims_text(q)}, key {dims_text(k)} and value {dims_text(v)}: {reason}"
+            )
+        shapes, types = (q, k, v, (*q[:3], v[3])), options.types("dt", 4)
+        query, key, value, dst = map(options.tensor, _TAGS, shapes, types)
+        mask, type = options.word("mask", _MASKS), options.type("mdt")
+        return cls(query, dst, key, value, mask, type if mask in _BUFFERS else None)
+
+    def write(self) -> tuple[dict[str, str], str]:
+        specs = (self.src, self.keys, self.values, self.dst)
+        options = {
+            "dt": types_text(*specs),
+            **{name: tag_text(spec) for name, spec in zip(_TAGS, specs, strict=True)},
+            "mask": "" if self.mask == "none" else self.mask,
+            "mdt": self.mask_type or "",
+        }
+        return options, dims_text(*(spec.shape for spec in specs[:3]))
+
+    @property
+    def operands(self) -> dict[str, TensorSpec]:
+        operands = {"query": self.src, "key": self.keys, "value": self.values}
+        if self.mask_type:
+            shape = masks.apply(_BUFFERS[self.mask], (*self.src.shape[:3], self.keys.shape[3]))
+            operands["mask"] = TensorSpec.plain(shape, self.mask_type)
+        return operands
+
+    @property
+    def operations(self) -> int:
+        """Of both products, for the scores that a causal mask leaves."""
+        queries, keys = self.src.shape[2], self.keys.shape[3]
+        scores = queries * keys
+        if self.mask.startswith("causal"):
+            side = min(queries, keys)
+            hidden_side = keys if self.mask == "causal_top_left" else queries
+            scores -= side * (side - 1) // 2 + (hidden_side - side) * side
+        return 2 * prod(self.src.shape[:2]) * scores * (self.src.shape[3] + self.dst.shape[3])
+
+
+def _mismatch(q: Shape, k: Shape, v: Shape) -> str:
+    if len(q) != 4:
+        return "each needs four dimensions"
+    if q[3] != k[2]:
+        return f"head sizes {q[3]} and {k[2]} differ; the key is written transposed, BxHxDxSk"
+    if k[3] != v[2]:
+        return f"there are {k[3]} keys, but {v[2]} values"
+    if not q[0] == k[0] == v[0]:
+        return "their batch sizes differ"
+    if k[1] != v[1] or k[1] == 0 or q[1] % k[1]:
+        return f"key and value need the same number of heads, which must divide {q[1]}"
+    return ""
