@@ -3,17 +3,15 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import cache, lru_cache
 from importlib import import_module, util
 from pathlib import Path
-from typing import Any
 
 from tilewright.deploy import cache as disk
 from tilewright.deploy.executable import Executable, link
-from tilewright.deploy.image import Image, Phase, Routine
-from tilewright.deploy.portable.kernel import Kernel
+from tilewright.deploy.image import Image
 from tilewright.deploy.lookup import query
+from tilewright.deploy.portable.kernel import Kernel
 from tilewright.deploy.records import COMPILER, FilePath
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
@@ -68,24 +66,16 @@ def _linked_image(problem: Problem, machine: Machine, config: Config) -> Image:
     sizes = machine.threads, machine.l1, machine.l2, machine.l3
     key = repr((problem.text, machine.model, machine.target.name, sizes, config, _compiler_stamp()))
     if stored := disk.read(key):
-        header, _, code = stored.partition(b"\n")
-        instructions, run, pack, packed_bytes = json.loads(header)
-        routines = _routine(run), pack and _routine(pack)
-        return Image(problem, machine.target, config, instructions, code, *routines, packed_bytes)
+        outline, _, code = stored.partition(b"\n")
+        return Image.restore(problem, machine.target, config, code, json.loads(outline))
     image = link(import_module("tilewright.schedules").build(problem, machine, config))
-    fields = image.instructions, asdict(image.run), image.pack and asdict(image.pack)
-    disk.write(key, json.dumps([*fields, image.packed_bytes]).encode() + b"\n" + image.code)
+    disk.write(key, json.dumps(image.outline()).encode() + b"\n" + image.code)
     return image
-
-
-def _routine(fields: dict[str, Any]) -> Routine:
-    phases = tuple(Phase(**phase) for phase in fields["phases"])
-    return Routine(**fields | {"arguments": tuple(fields["arguments"]), "phases": phases})
 
 
 @cache
 def _compiler_stamp() -> list[object]:
-    """Changes with any source file that shapes the code, so an edit is never hidden by the cache."""
+    """Changes with any source file that shapes the code, so the cache never hides an edit."""
     stamp: list[object] = [COMPILER, os.confstr("CS_GNU_LIBC_VERSION")]
     for package in _COMPILER_PACKAGES:
         spec = util.find_spec(f"tilewright.{package}")

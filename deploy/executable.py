@@ -101,7 +101,8 @@ class _Native:
         self._library = library
         words = []
         for phase in routine.phases:
-            words += [ctypes.cast(library.symbols[phase.symbol], c_void_p).value, phase.threads]
+            function = ctypes.cast(library.symbols[phase.symbol], c_void_p)
+            words += [function.value or 0, phase.threads]
         self._phases = (c_size_t * len(words))(*words)
         widest = max((phase.threads for phase in routine.phases), default=1)
         self.routine = (c_size_t * 5)(

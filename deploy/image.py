@@ -1,6 +1,7 @@
 """A compiled kernel as data: what the compiler hands to the runtime, the tuner and export."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 from tilewright.problems.problem import Problem
 from tilewright.spaces.space import Config
@@ -55,3 +56,25 @@ class Image:
     run: Routine
     pack: Routine | None = None
     packed_bytes: int = 0
+
+    def outline(self) -> dict[str, Any]:
+        """What `restore` needs beside the code and what it was built from, ready for JSON."""
+        return {
+            "instructions": self.instructions,
+            "run": asdict(self.run),
+            "pack": self.pack and asdict(self.pack),
+            "packed_bytes": self.packed_bytes,
+        }
+
+    @classmethod
+    def restore(
+        cls, problem: Problem, target: Target, config: Config, code: bytes, outline: dict[str, Any]
+    ) -> Self:
+        run, pack = _routine(outline["run"]), outline["pack"] and _routine(outline["pack"])
+        instructions, packed_bytes = outline["instructions"], outline["packed_bytes"]
+        return cls(problem, target, config, instructions, code, run, pack, packed_bytes)
+
+
+def _routine(fields: dict[str, Any]) -> Routine:
+    phases = tuple(Phase(**phase) for phase in fields["phases"])
+    return Routine(tuple(fields["arguments"]), phases, fields["shared_bytes"], fields["own_bytes"])

@@ -1,4 +1,4 @@
-"""Loading a bundle where Tilewright is installed, and so any spelling of a problem is understood."""
+"""Loading a bundle where Tilewright is installed, so that any spelling of a problem serves."""
 
 import os
 from typing import Any
@@ -15,7 +15,7 @@ def load(directory: str | os.PathLike[str]) -> Bundle:
 
 class _ParsingBundle(Bundle):
     def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
-        if isinstance(problem, str) and problem in self._entries:
+        if isinstance(problem, str) and problem in self._entries and not self._on_gpu:
             return self._kernel(problem, threads, strict, {})
         # The parser takes longer to import than a bundle takes to load.
         from tilewright.deploy.signature import signature
@@ -23,6 +23,10 @@ class _ParsingBundle(Bundle):
 
         problem = parse(problem)
         alike = [entry for entry in self._entries.values() if entry["key"] == problem.key]
+        if self._on_gpu:
+            from tilewright.deploy.loader_gpu import gpu_kernel
+
+            return gpu_kernel(problem, alike, self._code, strict)
         if problem.text in self._entries or not alike:
             return self._kernel(problem.text, threads, strict, {})
         # The key leaves out the values of defaults, and the layout of weights. Conversion from the

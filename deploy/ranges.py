@@ -25,7 +25,7 @@ def row_range(problem: Problem | str, first: int, last: int) -> list[Problem]:
     template = fixed_text(family(problem)).replace(" ", f" --runtime_dims_masks={mask}:0 ", 1)
     between = (_STEP**n for n in range(last.bit_length()) if first < _STEP**n < last)
     problems = [_at(template, rows) for rows in sorted({first, *between, last})]
-    # With one row, a value for each row cannot be told from a common one, nor a transpose from none.
+    # In one row, a value for each row looks like a common one, and a transpose like none.
     if first == 1 and not _is_like(problems[0], two := _at(template, 2)):
         problems[0] = two
     return list(dict.fromkeys(problems))

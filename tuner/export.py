@@ -67,7 +67,7 @@ def export(
         checksum = identity(manifest)
         objects = list(dict.fromkeys(part.image.code for part in parts))
         source = tables(plans, spellings, name, checksum)
-        export_files.write_libraries(folder, name, architecture, source, objects)
+        export_files.write_libraries(folder, name, architecture, source, objects, target.is_gpu)
         export_files.write_packages(folder, name)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
         library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
@@ -101,6 +101,7 @@ def _entry(kernel: Plan) -> dict[str, Any]:
                 "seconds": part.choice.seconds,
                 "instructions": part.image.instructions,
                 "config": dict(part.choice.config),
+                **({"outline": part.image.outline()} if machine.target.is_gpu else {}),
             }
             for part in variant
         ]

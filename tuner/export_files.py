@@ -19,7 +19,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def write_libraries(
-    folder: Path, name: str, architecture: str, tables: str, objects: Sequence[bytes]
+    folder: Path, name: str, architecture: str, tables: str, objects: Sequence[bytes], is_gpu: bool
 ) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
@@ -31,15 +31,17 @@ def write_libraries(
             (work / file).write_bytes(code)
         functions = re.findall(r"\b(bundle_\w+)\(", (toolchain.RUNTIME / "bundle.h").read_text())
         public = "".join(f"{_renamed(function, name)}; " for function in sorted(set(functions)))
+        if is_gpu:  # Python launches these itself, since it manages device memory around them.
+            public += f"{name}_code*; "
         (work / "exports").write_text(f"{{ global: {public}local: *; }};\n")
         shared = f"-Wl,-soname,lib{name}.so,-Bsymbolic,--version-script=exports,--no-undefined"
         flags = *toolchain.C_FLAGS, shared, *toolchain.RUNTIME_LINK_FLAGS
-        for command in (
+        for tool, *arguments in (
             ("cc", *toolchain.C_FLAGS, "-c", "bundle.c"),
-            ("cc", "bundle.o", *files, *flags, "-o", folder / f"lib{name}.so"),
-            ("ar", "rcsD", folder / f"lib{name}.a", "bundle.o", *files),
+            ("cc", "bundle.o", *files, *flags, "-o", f"{folder}/lib{name}.so"),
+            ("ar", "rcsD", f"{folder}/lib{name}.a", "bundle.o", *files),
         ):
-            toolchain.run(*command, cwd=work, architecture=architecture)
+            toolchain.run(tool, *arguments, cwd=work, architecture=architecture)
         (folder / f"{name}.h").write_text((work / "bundle.h").read_text())
 
 

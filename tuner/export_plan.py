@@ -9,8 +9,8 @@ from tqdm import tqdm
 from tilewright import schedules
 from tilewright.deploy import ranges
 from tilewright.deploy.image import Image
-from tilewright.deploy.portable.kernel import ROWS
 from tilewright.deploy.lookup import winners
+from tilewright.deploy.portable.kernel import ROWS
 from tilewright.deploy.records import FilePath, Records
 from tilewright.deploy.signature import signature
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -101,8 +101,10 @@ def bases(
         here = host.resolve(name, threads, runnable=False)
         found[here.target] = next((m for m in chosen if m.target == here.target), here)
     if len({target.architecture for target in found}) > 1:
-        names = ", ".join(target.name for target in found)
-        raise InputError(f"one bundle is for one architecture; export {names} separately")
+        mixed = ", ".join(target.name for target in found)
+        raise InputError(f"one bundle is for one architecture; export {mixed} separately")
+    if sum(target.is_gpu for target in found) > 1:
+        raise InputError("one bundle is for one CUDA architecture; export each separately")
     return sorted(found.values(), key=lambda machine: -level(machine.target))
 
 
@@ -124,6 +126,10 @@ def plan(
         key: schedules.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
         for i, (key, choice) in enumerate(progress)
     }
+    for choice in distinct.values():
+        image = images[_build_key(choice)]
+        if ranges.has_runtime_rows(choice.problem) and ROWS not in image.run.arguments:
+            raise UnsupportedError(f"{choice.problem} has no kernel with run-time rows")
     return [
         Plan(group, [[Part(c, images[_build_key(c)]) for c in variant] for variant in kernel])
         for group, kernel in zip(groups, choices, strict=True)
@@ -157,7 +163,7 @@ def _choices(
     models: Sequence[str],
     threads: int | None,
 ) -> list[list[Exported]]:
-    variants = []
+    variants: list[list[Exported]] = []
     for base in machines:
         try:
             variants += _variants(group, base, db, models, threads)

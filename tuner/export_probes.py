@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from math import prod
 
-import ml_dtypes
 import numpy as np
 
 from tilewright import kernels
 from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
 from tilewright.tuner.check_buffers import Buffer
@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 2**27  # Beyond it, the float64 reference takes gigabytes.
 
 @dataclass(frozen=True)
 class Probe:
-    """A sample is an output's name, an element's offset, and its range as `ordered` in C gives it."""
+    """A sample is an output's name, an element's offset, and its range as ranks (self_check.c)."""
 
     patterns: dict[str, bytes]
     samples: list[tuple[str, int, int, int]]
@@ -61,12 +61,12 @@ def _samples(name: str, spec: TensorSpec, bounds: Bounds) -> list[tuple[str, int
     kept = expected.measured
     offsets = spec.layout.offset(index)[kept]
     ends = (_ordered(end[kept].astype(spec.dtype), spec) for end in (expected.low, expected.high))
-    return [(name, *row) for row in zip(offsets.tolist(), *ends, strict=True)]
+    return [(name, at, low, high) for at, low, high in zip(offsets.tolist(), *ends, strict=True)]
 
 
 def _ordered(values: Array, spec: TensorSpec) -> list[int]:
     if spec.type.is_integer:
         return [int(value) for value in values]
     patterns: list[int] = values.view(f"u{spec.dtype.itemsize}").tolist()
-    sign = 1 << spec.type.bits - 1 if ml_dtypes.finfo(spec.dtype).min < 0 else 0
+    sign = 0 if spec.type is DType.E8M0 else 1 << spec.type.bits - 1
     return [sign - bits if bits & sign else bits for bits in patterns]

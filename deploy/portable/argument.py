@@ -1,4 +1,4 @@
-"""One argument of a kernel: what users may pass for it, and how that becomes the kernel's memory."""
+"""One argument of a kernel: what may be passed for it, and how that becomes its memory."""
 
 from collections.abc import Sequence
 from math import prod
@@ -115,11 +115,8 @@ class Argument:
         array, carried = to_numpy(self.name, value)
         if self.written and not array.flags.writeable:
             raise InputError(f"{self.name} is read-only, but the kernel writes to it")
-        if self.written and any(
-            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
-        ):
-            if array.size:
-                raise InputError(f"{self.name} is a broadcast view; an output needs its own memory")
+        if self.written and array.size and 0 in array.squeeze().strides:
+            raise InputError(f"{self.name} is a broadcast view; an output needs its own memory")
         if self._four_bit and array.dtype == np.uint8 and array.shape in self._nibble_shapes():
             return array
         array = self._typed(array, carried)
@@ -127,8 +124,11 @@ class Argument:
             return array
         if self.loose and _squeezed(array.shape) == _squeezed(self.shape):
             return array.reshape(self.shape)
+        raise self._unlike(f"shape {array.shape}", self.shape)
+
+    def _unlike(self, given: str, wanted: object) -> InputError:
         nibbles = f", or uint8 nibbles of {self._nibble_shapes()[0]}" if self._four_bit else ""
-        raise InputError(f"{self.name} has shape {array.shape}; expected {self.shape}{nibbles}")
+        return InputError(f"{self.name} has {given}; expected {wanted}{nibbles}")
 
     def _typed(self, array: Array, carried: str | None) -> Array:
         if not carried and array.dtype == self.dtype and not self._four_bit:
@@ -141,7 +141,7 @@ class Argument:
             return array
         if given in (self.type, CARRIERS.get(self.type)) and array.dtype.isnative:
             return array.view(self.dtype)
-        raise InputError(f"{self.name} has type {carried or array.dtype}; expected {self.type}")
+        raise self._unlike(f"type {carried or array.dtype}", self.type)
 
     def _scalar(self, value: Any) -> Array:
         if prod(self.shape) != 1:

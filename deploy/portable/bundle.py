@@ -32,16 +32,17 @@ class Bundle:
     """`problems` lists the texts of its kernels."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._manifest, code = manifest.read(folder := os.fspath(folder))
+        self._manifest, self._code = manifest.read(folder := os.fspath(folder))
         edited = InputError(f"{folder}: {manifest.MANIFEST} was edited; export the bundle again")
         if self._manifest["library"].get("identity") != manifest.identity(self._manifest):
             raise edited
         if (architecture := self._manifest["architecture"]) != os.uname().machine:
             raise UnsupportedError(f"{folder} is for {architecture}, not {os.uname().machine}")
-        self._library = _loaded(code, self._manifest["library"]["file"])
+        self._library = _loaded(self._code, self._manifest["library"]["file"])
         if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
             raise edited
         self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
+        self._on_gpu = self._manifest["targets"][0].startswith("cuda")
         self.problems: tuple[str, ...] = tuple(self._entries)
 
     def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
@@ -49,7 +50,7 @@ class Bundle:
         return self._kernel(str(problem), threads, strict, {})
 
     def self_check(self) -> None:
-        """Run all the code that this host can. Raises if a result is wrong or a kernel cannot run."""
+        """Run all the code that this host can. Raises if a kernel is wrong or cannot run."""
         self._check(self._function("self_check")())
 
     def _kernel(
@@ -57,8 +58,10 @@ class Bundle:
     ) -> Kernel:
         if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
             raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
-        if self._manifest["targets"][0].startswith("cuda"):
-            raise UnsupportedError("a CUDA bundle is called from C; in Python, use tw.compile")
+        if self._on_gpu:
+            raise UnsupportedError(
+                "use tilewright.deploy.load for a CUDA bundle, or call it from C"
+            )
         handle = c_void_p()
         self._check(self._function("find")(text.encode(), int(strict), byref(handle)))
         describe = self._function("describe", POINTER(_Info))

@@ -28,9 +28,9 @@ class Entry:
     def __init__(self, names: Sequence[str | None], call: Callable[[bytes], None]) -> None:
         self.names = tuple(names)
         self.call = call
-        self._pack = struct.Struct("".join("P" if name else "8x" for name in names) + "P").pack
-        # A spare last pointer makes `itemgetter` give a tuple even for one name.
-        self._pick = itemgetter(*filter(None, names), next(filter(None, names)))
+        self._pack = struct.Struct("".join("P" if name else "8x" for name in names)).pack
+        used = list(filter(None, names))
+        self._pick = itemgetter(*used) if len(used) > 1 else lambda at: [at[n] for n in used]
 
     def table(self, addresses: Mapping[str, int]) -> bytes:
         return self._pack(*self._pick(addresses))
@@ -169,8 +169,8 @@ class Kernel:
 
     def _sized(self, given: Mapping[str, Any]) -> tuple[dict[str, Argument], dict[str, Array]]:
         """The arguments for as many rows as `src` has, and the memory that depends on that."""
-        shape, rank = getattr(given.get("src"), "shape", ()), len(self._arguments["src"].shape)
-        if len(shape) != rank:
+        shape: Sequence[int] = getattr(given.get("src"), "shape", ())
+        if len(shape) != (rank := len(self._arguments["src"].shape)):
             raise InputError(f"src must be an array of {rank} dimensions: it gives the row count")
         rows = shape[-2]
         if (sized := self._by_rows.get(rows)) is None:

@@ -37,7 +37,8 @@ def numpy_type(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         return np.dtype(CARRIERS[name])
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def is_torch(value: object) -> bool:

@@ -1,0 +1,36 @@
+"""A kernel of a CUDA bundle, launched from Python."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+from tilewright.deploy.cuda import CudaKernel
+from tilewright.deploy.image import Image
+from tilewright.deploy.portable import misses
+from tilewright.deploy.portable.kernel import Kernel
+from tilewright.problems import Problem, parse
+from tilewright.problems.errors import InputError
+from tilewright.spaces import host
+from tilewright.spaces.space import Config
+
+
+def gpu_kernel(problem: Problem, entries: list[Any], library: bytes, strict: bool) -> Kernel:
+    """`entries` are those of the manifest that have the problem's key."""
+    if not entries:
+        misses.note(problem.text)
+        raise InputError(f"the bundle has no kernel for {problem}; manifest.json lists them")
+    entry = min(entries, key=lambda entry: entry["problem"] != problem.text)
+    exported = replace(parse(entry["problem"]), attributes=problem.attributes)
+    for name in problem.constants:
+        if exported.inputs[name].layout.blocks != problem.inputs[name].layout.blocks:
+            raise InputError(f"the bundle has {problem} only in another layout: {exported}")
+    machine = host.resolve(entry["variants"][0]["target"])
+    variant = min(entry["variants"], key=lambda variant: variant["machine"] != machine.model)
+    [part] = variant["parts"]
+    match = "nearest" if variant["machine"] not in (None, machine.model) else part["match"]
+    if match != "exact":
+        misses.note(problem.text)
+        if strict:
+            raise InputError(f"the match for {problem} on {machine.model} is {match}, not exact")
+    config = Config(part["config"])
+    image = Image.restore(exported, machine.target, config, library, part["outline"])
+    return cast(Kernel, CudaKernel(image, match))
