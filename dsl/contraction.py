@@ -19,11 +19,11 @@ from tilewright.dsl.expr import (
     constant_of,
     element,
     find,
+    guarded,
     index,
     inline,
     is_reduction,
     map_reads,
-    substitute,
     type_of,
     unflatten,
     variables,
@@ -70,10 +70,7 @@ class Factor:
 
     def unscaled(self) -> Expr:
         """`codes - zero`, padded with zeros."""
-        value = self.codes if self.zero is None else self.codes - self.zero
-        if self.inside is None:
-            return value
-        return tirx.if_then_else(self.inside, value, tirx.const(0, type_of(value)))
+        return guarded(self.inside, self.codes if self.zero is None else self.codes - self.zero)
 
     def value(self) -> Expr:
         """The factor as it was declared."""
@@ -140,7 +137,17 @@ class Contraction:
         roles = (Axes({var: extents[var] for var in role}) for role in (batch, rows, columns))
         batch_axes, row_axes, column_axes = roles
         return cls(
-            problem, name, at, batch_axes, row_axes, column_axes, depth, left, right, total, epilogue
+            problem,
+            name,
+            at,
+            batch_axes,
+            row_axes,
+            column_axes,
+            depth,
+            left,
+            right,
+            total,
+            epilogue,
         )
 
     def run_of(self, *values: Expr | None) -> int:
@@ -198,10 +205,3 @@ def _factor(value: Expr, depth: Axes, problem: Problem, outer: list[Expr]) -> Fa
     type = problem.inputs[found[0].name].type if found else None
     scales += outer
     return Factor(value, type, zero, reduce(tirx.Mul, scales) if scales else None, inside)
-
-
-def moved(factor: Factor, values: Mapping[Var, Expr]) -> Factor:
-    """The factor with its axes replaced."""
-    parts = (factor.codes, factor.zero, factor.scale, factor.inside)
-    codes, zero, scale, inside = (p if p is None else substitute(p, values) for p in parts)
-    return Factor(codes, factor.type, zero, scale, inside)

@@ -13,6 +13,7 @@ Tensor: TypeAlias = Any
 Var: TypeAlias = Any
 
 INDEX = "int64"
+TRANSCENDENTALS = ("erf", "exp", "log", "log1p", "tanh")
 
 
 def index(value: int | Expr) -> Expr:
@@ -23,7 +24,21 @@ def type_of(value: Expr) -> str:
     return str(value.ty.dtype)
 
 
-def cast(value: Expr, type: str) -> Expr:
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def retyped(value: Expr, element: str) -> str:
+    """The type with the value's number of lanes and another element."""
+    return vector_type(element, lanes_of(value))
+
+
+def cast(value: Expr, element: str) -> Expr:
+    type = retyped(value, element)
     return value if type_of(value) == type else value.astype(type)
 
 
@@ -46,10 +61,18 @@ def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     return tirx.Let(name, value, body(name))
 
 
-def all_of(conditions: Iterable[Expr]) -> Expr | None:
-    """The conjunction, or None where there is nothing to test."""
-    terms = list(conditions)
+def all_of(conditions: Iterable[Expr | None]) -> Expr | None:
+    """The conjunction. None, here and in the result, is a condition that always holds."""
+    terms = [condition for condition in conditions if condition is not None]
     return reduce(tirx.And, terms) if terms else None
+
+
+def guarded(condition: Expr | None, value: Expr, otherwise: Expr | None = None) -> Expr:
+    """The value, evaluated only where the condition holds; elsewhere `otherwise`, or zero."""
+    if condition is None:
+        return value
+    zero = tirx.const(0, type_of(value))
+    return tirx.if_then_else(condition, value, zero if otherwise is None else otherwise)
 
 
 def compute(shape: Sequence[int], value: Callable[..., Expr], name: str) -> Tensor:
@@ -72,7 +95,9 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 def broadcast(tensor: Tensor, shape: Sequence[int], at: Sequence[Expr]) -> Expr:
     """Read a tensor as if it had `shape`: each of its elements covers an equal group."""
     sizes = zip(at, shape_of(tensor), shape, strict=True)
-    return read(tensor, *(i if n == full else 0 if n == 1 else i // (full // n) for i, n, full in sizes))
+    return read(
+        tensor, *(i if n == full else 0 if n == 1 else i // (full // n) for i, n, full in sizes)
+    )
 
 
 def unflatten(flat: Expr, extents: Sequence[int]) -> list[Expr]:
@@ -127,6 +152,14 @@ def find(node: Any, kind: Any) -> list[Any]:
 
 def variables(node: Any) -> set[Var]:
     return set(find(node, tirx.Var))
+
+
+def operations_in(value: Expr) -> int:
+    """Roughly how many instructions the arithmetic takes, leaving out that on indices."""
+    calls = sum(16 if called(call) in TRANSCENDENTALS else 1 for call in find(value, ir.Call))
+    return calls + sum(
+        type_of(node) != INDEX for node in find(value, (tirx.Add, tirx.Mul, tirx.Select))
+    )
 
 
 def is_argument(tensor: Tensor) -> bool:

@@ -54,9 +54,7 @@ def _post_op(op: PostOp, x: Expr, operand: Callable[[str], Expr], old: Callable[
             return x + (cast(_old_dst(op, old()), type_of(x)) - op.zero_point) * op.scale
 
 
-def finished(
-    problem: Problem, inputs: Mapping[str, Tensor], value: Callable[..., Expr]
-) -> Tensor:
+def finished(problem: Problem, inputs: Mapping[str, Tensor], value: Callable[..., Expr]) -> Tensor:
     """`dst`: `value(*at)` after the problem's post-ops, scale and zero point, all unrounded."""
     shape = problem.outputs["dst"].shape
 
@@ -66,7 +64,9 @@ def finished(
     def result(*at: Expr) -> Expr:
         x = value(*at)
         for position, op in enumerate(problem.attributes.post_ops):
-            x = _post_op(op, real(x), partial(operand, position, at), lambda: read(inputs["dst"], *at))
+            x = _post_op(
+                op, real(x), partial(operand, position, at), lambda: read(inputs["dst"], *at)
+            )
         return quantized(inputs, "dst", x, shape, at)
 
     return compute(shape, result, "result")

@@ -1,5 +1,7 @@
 """The spaces of the CPU schedules, in order of preference for an untuned kernel."""
 
+from tilewright.spaces.cpu.elementwise import Elementwise
+from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = ()
+SPACES: tuple[type[Space], ...] = (Gemm, Elementwise)

@@ -1,0 +1,137 @@
+"""Lowering: cut whole-tile loops back to the true sizes, and share the outermost among threads.
+
+for mt in range(33):                for mt in range(32):
+    for r in unrolled(6): ...  ->       for r in unrolled(6): ...
+                                    for r in unrolled(5): ...       # mt = 32, of 197 rows
+"""
+
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, constant_of, index, simplify
+
+LANES = "lanes"
+"""The annotation that gives a vectorized loop's width."""
+
+NOTHING = tirx.Evaluate(0)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the enclosing loops have settled.
+
+    `left` counts the elements from the start of an axis's current step to the end of the
+    dimension; it is None where that step is known to be whole.
+    """
+
+    values: dict[Var, Expr] = field(default_factory=dict)
+    left: dict[Axis, Expr | None] = field(default_factory=dict)
+
+
+def trim(body: Stmt, plan: Plan, part: Var, parts: Var) -> tuple[Stmt, int | None]:
+    """The code of one thread's part, and how many tasks there are, if that is a constant."""
+    trimmer = _Trimmer(plan, part, parts)
+    return trimmer.visit(body, _Scope()), trimmer.tasks
+
+
+class _Trimmer:
+    def __init__(self, plan: Plan, part: Var, parts: Var) -> None:
+        self.plan, self.part, self.parts = plan, part, parts
+        self.tasks: int | None = 1
+
+    def visit(self, node: Any, scope: _Scope) -> Any:
+        def loop(node: Stmt, _: Any) -> Stmt:
+            if node.kind == tirx.ForKind.PARALLEL:
+                return self.share(node, scope)
+            return self.loop(node, scope)
+
+        callbacks = [(tirx.For, loop), (tirx.Var, lambda var, _: scope.values.get(var, var))]
+        return tvm_ffi.structural_mutate(node, callbacks)
+
+    def share(self, outermost: Stmt, scope: _Scope) -> Stmt:
+        loops = [outermost]
+        while isinstance(loops[-1].body, tirx.For) and loops[-1].body.kind == tirx.ForKind.PARALLEL:
+            loops.append(loops[-1].body)
+        axes = [self.plan.axis_of[loop.loop_var] for loop in loops]
+        assert not any(axis.parent or axis.is_edge for axis in axes), "only blocks run in parallel"
+        extents = [(index(axis.dim.size) + axis.unit - 1) // axis.unit for axis in axes]
+        tasks = prod(extents, start=index(1))
+        self.tasks = constant_of(tasks)
+        task = tirx.Var("task", INDEX)
+        bindings = []
+        for position, (loop, axis) in enumerate(zip(loops, axes, strict=True)):
+            value = index(0)
+            if axis.extent > 1:
+                value = tirx.Var(axis.name, INDEX)
+                inner = prod(extents[position + 1 :], start=index(1))
+                step = tirx.truncmod(tirx.truncdiv(task, inner), extents[position])
+                bindings.append(tirx.Bind(value, step))
+            scope = self.enter(loop, axis, scope, value, index(axis.dim.size))
+        body = tirx.stmt_seq(*bindings, self.visit(loops[-1].body, scope))
+        if self.tasks == 1:
+            return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
+        first, end = (tirx.truncdiv(tasks * p, self.parts) for p in (self.part, self.part + 1))
+        return tirx.For(task, first, end - first, tirx.ForKind.SERIAL, body)
+
+    def loop(self, loop: Stmt, scope: _Scope) -> Stmt:
+        axis = self.plan.axis_of.get(loop.loop_var)
+        if axis is None or axis in scope.left:  # a moved stage repeats outer axes as single steps
+            return self.repeat(loop, None, scope, loop.extent, None)
+        left = index(axis.dim.size) if axis.parent is None else scope.left[axis.parent]
+        if left is None or axis.grain == axis.extent > 1:
+            return self.repeat(loop, axis, scope, loop.extent, None)
+        if axis.is_edge:
+            return self.peel(loop, axis, scope, left)
+        steps = (left + axis.unit * axis.grain - 1) // (axis.unit * axis.grain) * axis.grain
+        extent = steps if axis.parent is None else tirx.min(loop.extent, steps)
+        return self.repeat(loop, axis, scope, extent, left)
+
+    def peel(self, loop: Stmt, axis: Axis, scope: _Scope, left: Expr) -> Stmt:
+        """The whole steps of an edge axis, then a copy of the body for each possible remainder."""
+        size, whole = axis.dim.size, simplify(tirx.min(loop.extent, left // axis.unit))
+        inner = replace(scope, values=scope.values | {axis.dim.rest: index(axis.unit)})
+        pieces = [self.repeat(loop, axis, inner, whole, None)]
+        for rest in [size % axis.unit] if isinstance(size, int) else range(axis.unit):
+            if rest:
+                values = {loop.loop_var: whole, axis.dim.rest: index(rest)}
+                tail = self.visit(
+                    loop.body, _Scope(scope.values | values, scope.left | {axis: index(rest)})
+                )
+                here = tirx.all(left < axis.unit * axis.extent, index(size) % axis.unit == rest)
+                if constant_of(here) != 0:
+                    pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
+        return tirx.stmt_seq(*pieces)
+
+    def repeat(
+        self, loop: Stmt, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None
+    ) -> Stmt:
+        kind = tirx.ForKind(loop.kind)
+        if loop.loop_var in self.plan.vector_loops:
+            kind = tirx.ForKind.VECTORIZED
+        if constant_of(extent) == 0:
+            return NOTHING
+        if constant_of(extent) == 1:
+            return self.visit(loop.body, self.enter(loop, axis, scope, index(0), left))
+        if kind == tirx.ForKind.UNROLLED and constant_of(extent) is None:
+            kind = tirx.ForKind.SERIAL
+        var = tirx.Var(axis.name if axis else loop.loop_var.name, INDEX)
+        body = self.visit(loop.body, self.enter(loop, axis, scope, var, left))
+        width = {LANES: self.plan.lanes[axis]} if axis in self.plan.lanes else None
+        return tirx.For(var, index(0), extent, kind, body, annotations=width)
+
+    def enter(
+        self, loop: Stmt, axis: Axis | None, scope: _Scope, value: Expr, left: Expr | None
+    ) -> _Scope:
+        values = scope.values | {loop.loop_var: value}
+        if axis is None:
+            return _Scope(values, scope.left)
+        size = axis.dim.size
+        whole = left is None or (isinstance(size, int) and size % axis.unit == 0)
+        inside = None if whole else left - value * axis.unit
+        return _Scope(values, scope.left | {axis: inside})

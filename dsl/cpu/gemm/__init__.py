@@ -1,0 +1,1 @@
+"""Rewriting a contraction as stages over register tiles."""

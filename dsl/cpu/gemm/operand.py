@@ -1,0 +1,92 @@
+"""One factor of a contraction, in the form that a dot instruction takes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilewright.dsl.contraction import Factor
+from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
+from tilewright.dsl.cpu.intrinsics.words import code_type
+from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.expr import Expr, Var, as_read, cast, guarded, substitute
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.spaces.cpu.dots import BF16, Code
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A factor at the position `at`, as `code`s.
+
+    Integers that the code's sign does not suit are shifted, and their zero point with them.
+    """
+
+    memory: Memory
+    factor: Factor
+    at: Mapping[Var, Expr]
+    code: Code
+
+    def __post_init__(self) -> None:
+        narrow = self.code.bits < 32
+        if (narrow and self.factor.type is None) or (
+            self.code.kind != "float" and not self.factor.is_integer
+        ):
+            raise UnsupportedError(
+                f"a factor computed as {self.factor.codes.ty} cannot be multiplied as"
+                f" {code_type(self.code)}; declare it over f32 arguments"
+            )
+
+    @property
+    def shift(self) -> int:
+        type = self.factor.type
+        if type is None or self.code.bits != 8:
+            return 0
+        if type is DType.S4:  # unsigned nibbles unpack with one mask
+            return 8
+        return {(DType.S8, "uint"): 128, (DType.U8, "int"): -128}.get((type, self.code.kind), 0)
+
+    @property
+    def zero(self) -> Expr | None:
+        if self.factor.zero is None:
+            return tirx.const(self.shift, "int32") if self.shift else None
+        return self._here(self.factor.zero) + self.shift
+
+    @property
+    def scale(self) -> Expr | None:
+        return None if self.factor.scale is None else self._here(self.factor.scale)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether memory holds the very codes."""
+        type = self.factor.type
+        return type is not None and type.bits == self.code.bits and self._has_kind(type)
+
+    def element(self) -> Expr:
+        """The load of the element, as it is stored."""
+        found = as_read(self._here(self.factor.codes))
+        assert found is not None, "only an argument's own elements are stored"
+        return self.memory.bits(found[0].name, found[1])
+
+    def codes(self) -> Expr:
+        """The code; where the factor is padded, the one that stands for zero."""
+        value = (
+            self.element()
+            if self.is_stored
+            else self._encode(self._here(self.factor.codes), self.shift)
+        )
+        if self.factor.inside is None:
+            return value
+        padding = None if self.zero is None else self._encode(self.zero, 0)
+        return guarded(self._here(self.factor.inside), value, padding)
+
+    def _encode(self, value: Expr, shift: int) -> Expr:
+        if self.code == BF16:
+            return round_to_bf16(cast(value, "float32"))
+        return cast(value + shift, code_type(self.code))
+
+    def _has_kind(self, type: DType) -> bool:
+        return type is DType.BF16 if self.code == BF16 else carrier(type) == code_type(self.code)
+
+    def _here(self, value: Expr) -> Expr:
+        return substitute(value, self.at)

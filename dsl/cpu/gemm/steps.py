@@ -1,0 +1,121 @@
+"""The named steps of a contraction's schedule."""
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.gemm.tiles import Tiles
+from tilewright.dsl.cpu.intrinsics.vector import vector_dot
+from tilewright.dsl.cpu.memory import LINE
+from tilewright.dsl.cpu.nest import Stage
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.expr import operations_in, substitute
+from tilewright.spaces.cpu.sizes import ceil_div
+
+LIGHT_EPILOGUE = 12
+"""The most operations that are worth repeating for every register of a tile."""
+
+
+def _vectorize_row(p: Plan, t: Tiles, stage: Stage) -> None:
+    p.unroll(stage, t.v)
+    p.vectorize(stage, t.lane, t.frame.lanes)
+
+
+def load_operands(p: Plan, t: Tiles) -> None:
+    """Load a step's weights once for all the rows of the tile, and a row's word for all vectors.
+
+    for u:
+        wei[v] = ...
+        for r:
+            src = ...
+            part[r, v] += src . wei[v]
+    """
+    p.compute_at(t.wei, t.part, t.u)
+    p.compute_at(t.src, t.part, t.r)
+    p.keep_in_registers(t.src, t.wei)
+    _vectorize_row(p, t, t.wei)
+
+
+def stage_src(p: Plan, t: Tiles, at: Axis) -> None:
+    """Copy the rows that one step of `at` reads, if they are copied, and add up a task's rows."""
+    if t.src_copy:
+        per_line = LINE * 8 // t.frame.dot.left.bits
+        p.compute_at(t.src_copy, t.part, at)
+        p.skew(t.src_copy, (t.row or [t.r])[0], per_line)
+        p.vectorize(t.src_copy, t.k, t.frame.lanes * t.frame.dot.depth)
+
+
+def stage_wei(p: Plan, t: Tiles, at: Axis) -> None:
+    """Make the panel that one step of `at` reads, if one is kept."""
+    if t.wei_panel:
+        p.compute_at(t.wei_panel, t.part, at)
+        p.unroll(t.wei_panel, t.u)
+        _vectorize_row(p, t, t.wei_panel)
+    if t.turned:
+        t.turned.place(p, t.wei_panel or t.part, t.s)
+
+
+def fuse_epilogue(p: Plan, t: Tiles, outer: Axis, inner: Axis) -> None:
+    """Walk a block's tiles in this order, and finish each as soon as its sum is complete.
+
+    for outer, inner:                 for ko, outer, inner, g:
+        for g: total += part              total += part
+        result = f(total)             for outer, inner:           (if there are several ko)
+                                          result = f(total)
+
+    A light epilogue on a single tile works straight from the registers. A heavy one would need
+    them for itself, so it loops over rows that wait in L1.
+    """
+    fused = t.ko.extent == 1
+    if fused:
+        p.reorder(t.result, outer, inner)
+    p.compute_at(t.total, t.result, inner if fused else t.no)
+    if not fused:
+        p.reorder(t.total, outer, inner)
+    for stage in filter(None, (t.spilled, t.part)):
+        p.compute_at(stage, t.total, t.g)
+    if t.row_sums:
+        p.compute_at(t.row_sums, t.result, t.no)
+        p.vectorize(t.row_sums, t.summed)
+    p.unroll(t.total, t.r)
+    for stage in (t.total, t.result):
+        _vectorize_row(p, t, stage)
+    if fused and operations_in(t.frame.op.epilogue) <= LIGHT_EPILOGUE:
+        p.unroll(t.result, t.r)
+        p.keep_in_registers(t.total)
+
+
+def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None:
+    """Ask for packed weights `distance` bytes ahead, and share out the next panel among tiles."""
+    if t.packed is None:
+        return
+    frame, packed = t.frame, t.packed
+    stored, depth, columns = (
+        packed.stored(frame.weight_set()),
+        frame.depth.index,
+        frame.columns.index,
+    )
+    word = frame.dot.total.bits // 8
+    pass_bytes = t.s.unit // (frame.dot.depth * packed.ratio) * packed.width * word
+
+    def ahead(element: object, offset: object) -> object:
+        return tirx.BufferLoad(
+            element.source, [*element.indices[:-1], element.indices[-1] + offset // word]
+        )
+
+    if distance:
+        lines = [ahead(stored, distance + at) for at in range(0, pass_bytes, LINE)]
+        p.prefetch(t.wei_panel or t.part, t.s, lines)
+    if next_panel:
+        share = ceil_div(ceil_div(pass_bytes, LINE), t.mt.extent)
+        following = substitute(stored, {columns: columns + packed.width})
+        lines = [
+            ahead(following, (t.mt.var * share + at) * LINE % pass_bytes) for at in range(share)
+        ]
+        p.prefetch(t.part, t.s, lines, level=2)
+
+
+def multiply_in_registers(p: Plan, t: Tiles) -> None:
+    """Unroll the tile, and give each of its registers to the dot instruction."""
+    p.keep_in_registers(t.part)
+    p.unroll(t.part, t.u, t.r, t.v)
+    p.tensorize(t.part, t.lane, vector_dot(t.frame.dot, t.frame.lanes))

@@ -1,0 +1,187 @@
+"""A contraction as stages over blocks and register tiles.
+
+    src_copy    a block of rows, as codes                          (optional)
+    wei_panel   a panel of weights, as words                       (optional)
+    src, wei    the words of one step, in registers
+    part        the dot products over one group of the depth       the inner loop
+    total       the parts, with their zero points and scales
+    result      the declaration's epilogue, rounded and stored
+
+Zero points leave the inner loop by sum((a - za)(w - zw)) = sum(aw) - zw sum(a) - za sum(w - zw).
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.weights import (
+    PackedWeights,
+    Transposed,
+    gathered_word,
+    lies_along_depth,
+)
+from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of, word_at, word_of
+from tilewright.dsl.cpu.nest import Nest, Stage
+from tilewright.dsl.expr import Expr, cast, guarded, index, substitute, type_of, variables
+from tilewright.spaces.cpu.sizes import round_up
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Sizes in elements, but for `unroll`, which counts words."""
+
+    rows: int
+    columns: int
+    unroll: int
+    m_block: int
+    n_block: int
+    k_block: int
+
+
+class Tiles:
+    """The stages, and their axes: blocks mo, no, ko; tiles mt, nt; groups g; steps s of words u;
+    a tile's rows r, and its vectors v of `lane`s. With a matrix instruction, r and u count its
+    operand tiles, and `row` and `word` run within one.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        sizes: Blocking,
+        packed: PackedWeights | None,
+        copy_src: bool,
+        keep_panel: bool,
+        transpose: bool,
+    ) -> None:
+        self.frame, self.nest, self.packed = frame, Nest(frame.memory), packed
+        dot, step = frame.dot, sizes.unroll * frame.dot.depth
+        self.b, self.taps = frame.batch, frame.taps
+        self.mo, self.mt, self.r = frame.rows.split(
+            "mt", mo=sizes.m_block, mt=sizes.rows, r=dot.rows
+        )
+        self.no, self.nt, self.v = frame.columns.split(
+            "nt", no=sizes.n_block, nt=sizes.columns, v=frame.lanes
+        )
+        self.ko, self.g, self.s, self.u = frame.depth.split(
+            "s", ko=sizes.k_block, g=frame.group or sizes.k_block, s=step, u=dot.depth * dot.words
+        )
+        self.lane = self.v.lanes()
+        self.row = [self.r.within("row")] if dot.on_tiles else []
+        self.word = [self.u.within("word", dot.depth, grain=dot.words)] if dot.on_tiles else []
+        self.steps = [self.g, *self.taps, self.s, self.u]
+
+        self.src_copy: Stage | None = None
+        self.wei_panel: Stage | None = None
+        self.row_sums: Stage | None = None
+        self.turned: Transposed | None = None
+        self.src = self._src(copy_src)
+        self.wei = self._wei(keep_panel, transpose)
+        tile = [self.b, self.mo, self.no, self.ko, self.mt, self.nt]
+        registers = [self.r, self.v, *self.row, *self.word, self.lane]
+        self.part = self.nest.reduction(
+            "part",
+            [*tile, *self.steps, *registers],
+            [*self.steps[1:], *self.word],
+            product(dot, self.src(), self.wei()),
+        )
+        self.spilled = self.nest.stage("spilled", self.part.held, self.part()) if self.row else None
+        self.total, self.result = self._finish(self.spilled or self.part)
+
+    def _src(self, copy: bool) -> Stage:
+        frame, left, depth = self.frame, self.frame.left, self.frame.dot.depth
+        outer = [self.b, self.mo, self.ko, self.mt]
+        if copy:
+            padded = depth * frame.dot.words
+            self.k = self.g.within("k", grain=padded)
+            inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
+            axes = [*outer, self.r, *self.row, self.g, *self.taps, self.k]
+            self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, left.codes()))
+            at = self.src_copy({self.k: frame.depth.position([self.s, self.u, *self.word])})
+            word = word_at(self.src_copy.buffer, at.indices, depth)
+        elif left.is_stored and lies_along_depth(frame, left) and frame.depth.bound % depth == 0:
+            element = left.element()
+            word = word_at(element.source, element.indices, depth)
+        else:
+            codes = [
+                guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)
+            ]
+            word = word_of(codes, left.code.bits)
+        return self.nest.stage("src", [*outer, *self.steps, self.r, *self.row, *self.word], word)
+
+    def _wei(self, keep_panel: bool, transpose: bool) -> Stage:
+        frame = self.frame
+        outer = [self.b, self.no, self.ko, self.nt]
+        axes = [*outer, *self.steps, self.v, *self.word, self.lane]
+        innermost = (self.word or [self.u])[0]
+        if self.packed:
+            word = self.packed.word(frame.weight_set())
+        elif transpose:
+            square = [*outer, *self.steps[: None if self.word else -1], self.v]
+            self.turned = Transposed(self.nest, frame, frame.right, square, innermost, self.lane)
+            word = self.turned.words()
+        else:
+            word = gathered_word(frame, frame.right, innermost, self.lane)
+        if keep_panel:
+            self.wei_panel = self.nest.stage("wei_panel", axes, word)
+            word = self.wei_panel()
+        return self.nest.stage("wei", axes, word)
+
+    def _finish(self, part: Stage) -> tuple[Stage, Stage]:
+        """Zero points and scales that change along the depth go with each part, others last."""
+        frame, op = self.frame, self.frame.op
+        scales = [s for s in (frame.left.scale, frame.right.scale) if s is not None]
+        grouped = [s for s in scales if frame.depth.index in variables(s)]
+        term = part()
+        if frame.group:
+            term = self._scaled(
+                self._centred(term, self.ko.var * self.g.extent + self.g.var), grouped
+            )
+        blocks = [self.ko, self.g]
+        if self.ko.extent * self.g.extent > 1:
+            total = self.nest.reduction("total", part.held, blocks, term)
+        else:
+            total = self.nest.stage("total", part.held, term)
+        value = total(dict.fromkeys(blocks, index(0)))
+        if not frame.group:
+            value = self._centred(value, index(0))
+        value = self._scaled(value, [s for s in scales if frame.depth.index not in variables(s)])
+        at = [substitute(i, frame.at) for i in op.at]
+        store = frame.memory.store(op.output, at, substitute(op.finish(value), frame.at))
+        axes = [axis for axis in part.held if axis not in blocks]
+        return total, self.nest.output("result", axes, store, self.lane.inside())
+
+    def _scaled(self, value: Expr, scales: list[Expr]) -> Expr:
+        if not scales:
+            return value
+        type = type_of(self.frame.op.total)
+        return cast(value, type) * guarded(self.lane.inside(), cast(reduce(tirx.Mul, scales), type))
+
+    def _centred(self, value: Expr, group: Expr) -> Expr:
+        frame, type = self.frame, type_of(value)
+        left, right = (
+            None if zero is None else guarded(self.lane.inside(), cast(zero, type))
+            for zero in (frame.left.zero, frame.right.zero)
+        )
+        if right is not None:
+            value -= right * self._row_sum(group)
+        if left is not None:
+            assert self.packed is not None, "only packing adds up the columns"
+            column = self.packed.column_sum(frame.weight_set(), group)
+            value -= left * (
+                column if right is None else column - right * (frame.group or frame.terms)
+            )
+        return value
+
+    def _row_sum(self, group: Expr) -> Expr:
+        frame, left = self.frame, self.frame.left
+        length = frame.group or frame.depth.bound
+        count = round_up(frame.depth.bound, self.ko.unit) // length if frame.group else 1
+        groups = Axis("gg", frame.depth, None, length, count)
+        self.summed = groups.within("gk")
+        axes = [self.b, self.mo, self.mt, self.r, *self.row, groups, *self.taps, self.summed]
+        term = cast(value_of(left.code, left.codes()), code_type(frame.dot.total))
+        self.row_sums = self.nest.reduction("row_sums", axes, [*self.taps, self.summed], term)
+        return self.row_sums({groups: group})

@@ -1,0 +1,50 @@
+"""Lowering: replace operations and transcendentals by what the target does best."""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tilewright.dsl.cpu import math
+from tilewright.dsl.cpu.intrinsics import avx2, avx512  # noqa: F401 - they register instructions
+from tilewright.dsl.cpu.intrinsics.operation import LLVM_HELPERS, OPERATIONS, join, part
+from tilewright.dsl.expr import TRANSCENDENTALS, Expr, Stmt, called, lanes_of, let, type_of
+from tilewright.spaces.target import Target
+
+_POLYNOMIALS = {name: getattr(math, name) for name in TRANSCENDENTALS}
+
+
+def _named(values: list[Expr], body: Any) -> Expr:
+    if not values:
+        return body()
+    return let(values[0], lambda x: _named(values[1:], lambda *rest: body(x, *rest)))
+
+
+def _from_libm(name: str, x: Expr) -> Expr:
+    lanes = range(lanes_of(x))
+    return join([tirx.call_pure_extern("float64", name, part(x, lane, 1)) for lane in lanes])
+
+
+def select_instructions(body: Stmt, target: Target) -> Stmt:
+    helpers: dict[str, str] = {}
+
+    def visit(call: Expr, mutator: Any) -> Expr:
+        call = mutator.default_mutate(call)
+        name = called(call)
+        if name in _POLYNOMIALS:
+            if type_of(call).startswith("float64"):
+                return let(call.args[0], lambda x: _from_libm(name, x))
+            return let(call.args[0], lambda x: mutator.mutate(_POLYNOMIALS[name](x)))
+        if name == "call_pure_extern":
+            name, operands = call.args[0].value, list(call.args[1:])
+            if name in OPERATIONS:
+                lower = OPERATIONS[name].lower
+                return _named(operands, lambda *xs: mutator.mutate(lower(target, *xs)))
+            if name in LLVM_HELPERS:
+                helpers[name] = LLVM_HELPERS[name]
+        return call
+
+    body = tvm_ffi.structural_mutate(body, (ir.Call, visit))
+    for source in helpers.values():
+        body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body)
+    return body

@@ -1,0 +1,16 @@
+"""AVX2, and the same instructions on 512 bits."""
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.intrinsics.operation import llvm
+from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
+from tilewright.dsl.expr import Expr, lanes_of, type_of
+
+
+@dot_instruction("vpmaddwd")
+def _vpmaddwd(totals: Expr, left: Expr, right: Expr) -> Expr:
+    """Exact for 8-bit codes, where the byte form (vpmaddubsw) would saturate at 16 bits."""
+    lanes = lanes_of(totals)
+    name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[lanes]
+    pairs = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (left, right))
+    return totals + llvm(name, type_of(totals), *pairs)

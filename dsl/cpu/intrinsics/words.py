@@ -1,0 +1,60 @@
+"""Words: the codes that one lane of a dot instruction takes, side by side."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.codecs import bits_as
+from tilewright.dsl.cpu.memory import Buffer
+from tilewright.dsl.expr import Expr, cast, index, type_of
+from tilewright.spaces.cpu.dots import BF16, Code, Dot
+
+
+def code_type(code: Code) -> str:
+    return "uint16" if code == BF16 else f"{code.kind}{code.bits}"
+
+
+def word_type(dot: Dot) -> str:
+    return "int32" if dot.depth > 1 else code_type(dot.left)
+
+
+def word_of(fields: Sequence[Expr], bits: int) -> Expr:
+    """Integers of `bits` bits in one word, the first lowest."""
+    if len(fields) == 1:
+        return fields[0]
+    mask = (1 << bits) - 1
+    placed = ((cast(field, "int32") & mask) << bits * at for at, field in enumerate(fields))
+    return reduce(operator.or_, placed)
+
+
+def field_of(word: Expr, shift: Expr | int, bits: int, signed: bool = False) -> Expr:
+    return (word << 32 - bits - shift) >> 32 - bits if signed else (word >> shift) & (1 << bits) - 1
+
+
+def word_at(source: Buffer, at: Sequence[Expr], depth: int) -> Expr:
+    """The word made of `depth` elements, from this one on, in a single load."""
+    if depth == 1:
+        return tirx.BufferLoad(source, list(at))
+    run = tirx.Ramp(at[-1], index(1), depth)
+    return tirx.reinterpret("int32", tirx.BufferLoad(source, [*at[:-1], run]))
+
+
+def value_of(code: Code, bits: Expr) -> Expr:
+    """A code as a number of the total's type."""
+    if code == BF16:
+        return bits_as("float32", cast(bits, "int32") << 16)
+    return bits if type_of(bits).startswith("float") else cast(bits, "int32")
+
+
+def product(dot: Dot, left: Expr, right: Expr) -> Expr:
+    """What an instruction adds to a total for one word of each operand."""
+    if dot.depth == 1:
+        return left * right
+
+    def value(code: Code, word: Expr, at: int) -> Expr:
+        return value_of(code, field_of(word, at * code.bits, code.bits, code.kind == "int"))
+
+    terms = (value(dot.left, left, at) * value(dot.right, right, at) for at in range(dot.depth))
+    return reduce(operator.add, terms)

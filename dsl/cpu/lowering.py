@@ -1,0 +1,91 @@
+"""From a scheduled phase to a function that LLVM can take, with the signature of `image.Phase`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from tilewright.dsl.cpu.edges import trim
+from tilewright.dsl.cpu.instructions import select_instructions
+from tilewright.dsl.cpu.linearize import linearize
+from tilewright.dsl.cpu.memory import OWN, SHARED, Buffer, Memory, buffer
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.storage import Storage
+from tilewright.dsl.cpu.vectorize import vectorize
+from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, index, variables
+from tilewright.spaces.target import Target
+
+
+class LoweredPhase:
+    """Without a plan, the phase does nothing."""
+
+    def __init__(self, plan: Plan | None, memory: Memory, target: Target) -> None:
+        self._part, self._parts = tirx.Var("part", INDEX), tirx.Var("parts", INDEX)
+        self.storage = Storage(memory)
+        self.threads = 1
+        self._body = tirx.Evaluate(0)
+        if plan is not None:
+            body = self.storage.flatten(_plain_loops(plan))
+            body, tasks = trim(body, plan, self._part, self._parts)
+            self.threads = min(plan.threads, tasks or plan.threads)
+            enter = [i.enter() for i in plan.intrinsics if i.enter]
+            leave = [i.leave() for i in plan.intrinsics if i.leave]
+            body = vectorize(body, target.lanes)
+            self._body = linearize(select_instructions(tirx.stmt_seq(*enter, body, *leave), target))
+        used = variables(self._body) if memory.symbols else set()
+        self._symbols = {var: name for var, name in memory.symbols.items() if var in used}
+
+    @property
+    def bases(self) -> list[str]:
+        """The arguments and kinds of scratch memory that it touches."""
+        return [*(at.base for at in self.storage.places.values() if at), *self._symbols.values()]
+
+    def function(self, symbol: str, arguments: Sequence[str]) -> Any:
+        table, shared, own = (_pointer(name) for name in ("arguments", "shared", "own"))
+        addresses = buffer([len(arguments) + 1], "uint64", "addresses")
+        pointers = {n: tirx.reinterpret("handle", addresses[i]) for i, n in enumerate(arguments)}
+        pointers |= {SHARED: shared, OWN: own}
+        prologue = [_view(addresses, table, 0)]
+        for held, at in self.storage.places.items():
+            prologue.append(
+                _view(held, pointers[at.base], at.offset) if at else tirx.AllocBuffer(held)
+            )
+        for var, name in self._symbols.items():
+            cell = buffer([1], INDEX, name)
+            prologue += [_view(cell, pointers[name], 0), tirx.Bind(var, cell[0])]
+        parameters = [table, shared, own, self._part, self._parts]
+        function = tirx.PrimFunc(parameters, tirx.stmt_seq(*prologue, self._body))
+        return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
+
+
+def _plain_loops(plan: Plan) -> Stmt:
+    """Loops without blocks, each buffer shrunk to what one step of its enclosing loop needs."""
+
+    def keep(loop: Stmt) -> Stmt:  # an annotation saves a loop of one step from removal
+        marks = {"axis": 1} if loop.loop_var in plan.axis_of else None
+        body = tirx.stmt_seq(*plan.prologues.get(loop.loop_var, []), loop.body)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, None, marks)
+
+    module = plan.module
+    for step in (
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation,
+        s_tir.transform.ConvertBlocksToOpaque,
+        s_tir.transform.CompactBufferAllocation,
+        s_tir.transform.LowerMatchBuffer,
+    ):
+        module = step()(module)
+    function = module["main"]
+    marked = function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, keep)))
+    return s_tir.transform.LowerOpaqueBlock()(tvm.IRModule({"main": marked}))["main"].body
+
+
+def _pointer(name: str) -> Var:
+    return tirx.Var(name, ir.PointerType(ir.PrimType("uint8")))
+
+
+def _view(held: Buffer, base: Expr, offset: int) -> Stmt:
+    address = tirx.handle_add_byte_offset(base, index(offset))
+    typed = ir.Call("tirx.reinterpret", [address], ret_ty=tirx.buffer_data_pointer_type(held))
+    return tirx.DeclBuffer(held, data=typed)

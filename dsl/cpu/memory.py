@@ -1,0 +1,93 @@
+"""The memory that a kernel is given: its arguments, packed constants and shared scratch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+from tvm import DataType, tirx
+
+from tilewright.deploy.image import PACKED
+from tilewright.dsl.cpu.codecs import carrier, decode, encode
+from tilewright.dsl.cpu.dims import UNBOUNDED
+from tilewright.dsl.expr import INDEX, Expr, Stmt, Tensor, Var, cast, index, map_reads, simplify
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+
+Buffer: TypeAlias = Any
+
+SHARED, OWN = "shared scratch", "own scratch"
+LINE = 64
+
+
+def buffer(shape: Sequence[int], type: str, name: str, scope: str = "global") -> Buffer:
+    return tirx.decl_buffer([index(size) for size in shape], type, name, scope=scope, layout=None)
+
+
+def size_of(held: Buffer) -> int:
+    """Bytes, in whole cache lines."""
+    size = prod(int(extent) for extent in held.shape) * DataType(str(held.dtype)).itemsize
+    return int(-(-size // LINE) * LINE)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An offset in bytes from an argument, or from scratch memory."""
+
+    base: str
+    offset: int = 0
+
+
+class Memory:
+    """Turns reads of logical elements into loads, by each argument's layout and type."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.specs: dict[str, TensorSpec] = {**problem.inputs, **problem.outputs}
+        self.places: dict[Buffer, Place] = {}
+        self.used = {PACKED: 0, SHARED: 0}
+        self.symbols: dict[Var, str] = {}
+        self._arguments: dict[str, Buffer] = {}
+
+    def symbol(self, name: str) -> Var:
+        """A size that each call gives, as an argument that points to one int64."""
+        var = tirx.Var(name, INDEX)
+        self.symbols[var] = name
+        return var
+
+    def argument(self, name: str) -> Buffer:
+        """All of an argument's storage, flat."""
+        if name not in self._arguments:
+            self._arguments[name] = buffer([UNBOUNDED], carrier(self.specs[name].type), name)
+            self.places[self._arguments[name]] = Place(name)
+        return self._arguments[name]
+
+    def reserve(self, name: str, shape: Sequence[int], type: str, base: str = SHARED) -> Buffer:
+        """Room that outlives a phase: in shared scratch, or with `base=PACKED` between calls."""
+        reserved = buffer(shape, type, name)
+        self.places[reserved] = Place(base, self.used[base])
+        self.used[base] += size_of(reserved)
+        return reserved
+
+    def offset(self, name: str, at: Sequence[Expr]) -> Expr:
+        return simplify(self.specs[name].layout.offset(at))
+
+    def bits(self, name: str, at: Sequence[Expr]) -> Expr:
+        """An element as it is stored."""
+        offset = self.offset(name, at)
+        if self.specs[name].type.bits == 4:
+            return (self.argument(name)[offset // 2] >> cast(offset % 2 * 4, "uint8")) & 15
+        return self.argument(name)[offset]
+
+    def resolve(self, node: Any) -> Any:
+        """Replace every read of an argument by the load and decoding that it stands for."""
+
+        def load(tensor: Tensor, at: list[Expr]) -> Expr:
+            return decode(self.specs[tensor.name].type, self.bits(tensor.name, at))
+
+        return map_reads(node, load)
+
+    def store(self, name: str, at: Sequence[Expr], value: Expr) -> Stmt:
+        """Round a value to an output's type, of a byte or more, and write it."""
+        bits = encode(self.specs[name].type, value)
+        return tirx.BufferStore(self.argument(name), bits, [self.offset(name, at)])

@@ -1,0 +1,74 @@
+"""From scheduled phases to object code that needs nothing of TVM at run time."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tilewright.deploy.image import PACKED, Image, Phase, Routine
+from tilewright.dsl.cpu.lowering import LoweredPhase
+from tilewright.dsl.cpu.memory import OWN, SHARED, Memory
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.spaces.space import Config
+from tilewright.spaces.target import Target
+
+_LLVM = {
+    "x86_64": {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64-v3"},
+    "aarch64": {"mtriple": "aarch64-unknown-linux-gnu", "mcpu": "generic"},
+}
+
+
+@dataclass(frozen=True)
+class CpuProgram:
+    """The phases that run on each call, and those that pack constants beforehand."""
+
+    target: Target
+    memory: Memory
+    instructions: str
+    run: Sequence[Plan]
+    pack: Sequence[Plan] = ()
+
+    def script(self) -> str:
+        return "\n\n".join(plan.module["main"].script() for plan in (*self.pack, *self.run))
+
+    def assembly(self) -> str:
+        return str(self._build("kernel")[0].inspect_source("asm"))
+
+    def compile(self, config: Config, prefix: str) -> Image:
+        module, run, pack = self._build(prefix)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.o")
+            module.write_to_file(str(path))
+            code = path.read_bytes()
+        problem, packed = self.memory.problem, self.memory.used[PACKED]
+        return Image(problem, self.target, config, self.instructions, code, run, pack, packed)
+
+    def _build(self, prefix: str) -> tuple[Any, Routine, Routine | None]:
+        functions: dict[str, Any] = {}
+        run = self._routine(self.run, f"{prefix}_run", functions)
+        pack = self._routine(self.pack, f"{prefix}_pack", functions) if self.pack else None
+        features = [f"+{feature}" for feature in sorted(self.target.features)]
+        options = {"kind": "llvm", **_LLVM[self.target.architecture], "mattr": features}
+        target = tvm.target.Target(options | {"opt-level": 2})
+        module = tirx.transform.BindTarget(target)(tvm.IRModule(functions))
+        module = tirx.transform.UnrollLoop()(module)
+        module = tirx.transform.ConvertSSA()(module)
+        module = tirx.transform.LowerIntrin()(module)
+        return tvm.get_global_func("target.build.llvm")(module, target), run, pack
+
+    def _routine(self, plans: Sequence[Plan], prefix: str, functions: dict[str, Any]) -> Routine:
+        lowered = [LoweredPhase(plan, self.memory, self.target) for plan in plans or [None]]
+        bases = dict.fromkeys(base for phase in lowered for base in phase.bases)
+        arguments = tuple(base for base in bases if base not in (SHARED, OWN))
+        phases = []
+        for position, phase in enumerate(lowered):
+            symbol = f"{prefix}{position}"
+            functions[symbol] = phase.function(symbol, arguments)
+            phases.append(Phase(symbol, phase.threads))
+        shared = self.memory.used[SHARED] if SHARED in bases else 0
+        own = max(phase.storage.own_bytes for phase in lowered)
+        return Routine(arguments, tuple(phases), shared, own)

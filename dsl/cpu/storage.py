@@ -1,0 +1,61 @@
+"""Lowering: give every buffer a place, and every access one flat index."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tilewright.dsl.cpu.memory import OWN, Buffer, Memory, Place, buffer, size_of
+from tilewright.dsl.expr import Expr, Stmt, index, simplify
+
+
+class Storage:
+    """The flat buffers of one phase. Those without a place are on the stack, bound for registers."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.places: dict[Buffer, Place | None] = {}
+        self.own_bytes = 0
+        self._memory = memory
+        self._flat: dict[Buffer, Buffer] = {}
+
+    def flatten(self, body: Stmt) -> Stmt:
+        def load(node: Expr, mutator: Any) -> Expr:
+            at = _offset(node.source, [mutator.mutate(i) for i in node.indices])
+            return tirx.BufferLoad(self._flattened(node.source), [at])
+
+        def store(node: Stmt, mutator: Any) -> Stmt:
+            at = _offset(node.buffer, [mutator.mutate(i) for i in node.indices])
+            return tirx.BufferStore(self._flattened(node.buffer), mutator.mutate(node.value), [at])
+
+        def allocation(node: Stmt, _: Any) -> Stmt:
+            return tirx.Evaluate(0)
+
+        callbacks = [
+            (ir.TensorLoad, load),
+            (tirx.BufferStore, store),
+            (tirx.AllocBuffer, allocation),
+        ]
+        return tvm_ffi.structural_mutate(body, callbacks)
+
+    def _flattened(self, held: Buffer) -> Buffer:
+        if held not in self._flat:
+            size = int(held.shape[0]) * _strides(held)[0]
+            flat = self._flat[held] = buffer([size], str(held.dtype), held.name, held.scope())
+            self.places[flat] = self._memory.places.get(held)
+            if self.places[flat] is None and held.scope() == "global":
+                self.places[flat] = Place(OWN, self.own_bytes)
+                self.own_bytes += size_of(flat)
+        return self._flat[held]
+
+
+def _strides(held: Buffer) -> list[int]:
+    shape = [int(extent) for extent in held.shape]
+    return [int(s) for s in held.strides] or [prod(shape[d + 1 :]) for d in range(len(shape))]
+
+
+def _offset(held: Buffer, at: Sequence[Expr]) -> Expr:
+    *outer, last = at
+    start = sum((i * stride for i, stride in zip(outer, _strides(held), strict=False)), index(0))
+    return simplify(start + last)

@@ -1,0 +1,253 @@
+"""Lowering: loops marked as vectorized become vector code, with masks where lanes differ.
+
+TVM's own pass gives up, and leaves a scalar loop, at a guard that differs between lanes unless
+every access under it has the guard's own index. Ragged edges, padding and broadcast operands all
+break that rule.
+"""
+
+from functools import reduce
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from tilewright.dsl.cpu.edges import LANES, NOTHING
+from tilewright.dsl.cpu.intrinsics.operation import part
+from tilewright.dsl.cpu.memory import buffer
+from tilewright.dsl.cpu.nest import identity_of
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Stmt,
+    Var,
+    all_of,
+    called,
+    constant_of,
+    find,
+    index,
+    lanes_of,
+    let,
+    substitute,
+    type_of,
+    variables,
+    vector_type,
+)
+
+
+def vectorize(body: Stmt, lanes: int) -> Stmt:
+    analyzer = sym.Analyzer()
+
+    def visit(loop: Stmt, mutator: Any) -> Stmt:
+        if loop.kind == tirx.ForKind.VECTORIZED:
+            return _strip_mine(loop, int(loop.annotations.get(LANES, lanes)), analyzer)
+        if constant_of(loop.min) == 0:
+            analyzer.bind(loop.loop_var, ir.Range(index(0), loop.extent))
+        return mutator.default_mutate(loop)
+
+    return tvm_ffi.structural_mutate(body, (tirx.For, visit))
+
+
+def _strip_mine(loop: Stmt, lanes: int, analyzer: Any) -> Stmt:
+    """Whole vectors, then a masked one."""
+    extent, body = loop.extent, loop.body
+    if (length := constant_of(extent)) is not None:
+        lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
+    before, after = [], []
+    reducing = isinstance(body, tirx.BufferStore) and loop.loop_var not in variables(body.indices)
+    lane, chunk = tirx.Var("lane", INDEX), tirx.Var("chunk", INDEX)
+    analyzer.bind(lane, ir.Range(index(0), index(lanes)))
+    if reducing:
+        before, body, after = _by_lanes(body, lane, lanes)
+
+    def vector(start: Expr, mask: Expr | None) -> Stmt:
+        widener = _Widener(lane, lanes, analyzer)
+        moved = substitute(body, {loop.loop_var: start + lane})
+        return widener.statement(moved, None if mask is None else widener.visit(mask, None))
+
+    whole, rest = extent // lanes, extent % lanes
+    pieces = []
+    if constant_of(whole) == 1:
+        pieces.append(vector(index(0), None))
+    elif constant_of(whole) != 0:
+        analyzer.bind(chunk, ir.Range(index(0), whole))
+        serial = tirx.ForKind.SERIAL
+        pieces.append(tirx.For(chunk, index(0), whole, serial, vector(chunk * lanes, None)))
+    if constant_of(analyzer.simplify(rest)) != 0:
+        tail = vector(whole * lanes, lane < rest)
+        pieces.append(tail if length is not None else tirx.IfThenElse(rest > 0, tail, None))
+    return tirx.stmt_seq(*before, *pieces, *after)
+
+
+def _by_lanes(update: Stmt, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:
+    """Turn `x = x op term` into a partial result for each lane, combined as a tree at the end."""
+    reducer, type = update.value.__class__, type_of(update.value)
+    partial, all_lanes = buffer([lanes], type, "partial", "local"), [_ramp(index(0), 1, lanes)]
+
+    def fold(vector: Expr) -> Expr:
+        half = lanes_of(vector) // 2
+        if not half:
+            return vector
+        return let(vector, lambda v: fold(reducer(part(v, 0, half), part(v, half, half))))
+
+    start = tirx.BufferStore(partial, tirx.Broadcast(identity_of(reducer, type), lanes), all_lanes)
+    step = tirx.BufferStore(partial, reducer(partial[lane], update.value.b), [lane])
+    total = reducer(update.value.a, fold(tirx.BufferLoad(partial, all_lanes)))
+    end = tirx.BufferStore(update.buffer, total, update.indices)
+    return [tirx.AllocBuffer(partial), start], step, [end]
+
+
+def _ramp(base: Expr, stride: int, lanes: int) -> Expr:
+    return base if lanes == 1 else tirx.Ramp(base, index(stride), lanes)
+
+
+class _Widener:
+    """Rewrites code for one `lane` as code for all of them. A mask of None is all lanes."""
+
+    def __init__(self, lane: Var, lanes: int, analyzer: Any) -> None:
+        self.lane, self.lanes, self.analyzer = lane, lanes, analyzer
+        self.names: dict[Var, Expr] = {lane: _ramp(index(0), 1, lanes)}
+
+    def wide(self, value: Expr) -> Expr:
+        return tirx.Broadcast(value, self.lanes) if lanes_of(value) == 1 else value
+
+    def alike(self, values: list[Expr]) -> list[Expr]:
+        return [self.wide(v) for v in values] if any(lanes_of(v) > 1 for v in values) else values
+
+    def guard(self, condition: Expr, mask: Expr | None) -> tuple[Expr | None, Expr | None]:
+        """The parts of a condition that are the same in every lane, and those that are not."""
+        if isinstance(condition, tirx.And):
+            a, b = self.guard(condition.a, mask), self.guard(condition.b, mask)
+            return all_of((a[0], b[0])), all_of((a[1], b[1]))
+        if not find(condition, ir.TensorLoad) and self.analyzer.can_prove(condition):
+            return None, None
+        condition = self.visit(condition, mask)
+        return (condition, None) if lanes_of(condition) == 1 else (None, condition)
+
+    def statement(self, node: Stmt, mask: Expr | None) -> Stmt:
+        if isinstance(node, tirx.IfThenElse):
+            uniform, varying = self.guard(node.condition, mask)
+            body = self.statement(node.then_case, all_of((mask, varying)))
+            return body if uniform is None else tirx.IfThenElse(uniform, body, None)
+        if isinstance(node, tirx.Evaluate):
+            return NOTHING
+        value, (at,) = self.wide(self.visit(node.value, mask)), node.indices
+        base, offsets = self.pattern(at)
+        if offsets != list(range(self.lanes)):
+            return self.scatter(node, value, mask)
+        at = _ramp(base, 1, self.lanes)
+        if mask is not None and node.buffer.scope() == "local":  # a masked store is not a register
+            value, mask = tirx.Select(mask, value, tirx.BufferLoad(node.buffer, [at])), None
+        if mask is None:
+            return tirx.BufferStore(node.buffer, value, [at])
+        return tirx.Evaluate(tirx.op.masked_store(node.buffer, value, at, mask))
+
+    def scatter(self, store: Stmt, value: Expr, mask: Expr | None) -> Stmt:
+        name = tirx.Var("scattered", value.ty)
+        pieces = [tirx.Bind(name, value)]
+        for lane in range(self.lanes):
+            at = substitute(store.indices[0], {self.lane: index(lane)})
+            write = tirx.BufferStore(store.buffer, part(name, lane, 1), [at])
+            pieces.append(
+                write if mask is None else tirx.IfThenElse(part(mask, lane, 1), write, None)
+            )
+        return tirx.SeqStmt(pieces)
+
+    def pattern(self, at: Expr) -> tuple[Expr, list[int] | None]:
+        """An index in lane 0, and how far it lies from there in each lane, if that is constant."""
+        if variables(at) & self.names.keys() - {self.lane} or find(at, ir.TensorLoad):
+            return at, None
+
+        def in_lane(lane: int) -> Expr:
+            return self.analyzer.simplify(substitute(at, {self.lane: index(lane)}))
+
+        terms = sym.detect_linear_equation(at, [self.lane])
+        if len(terms) and (stride := constant_of(self.analyzer.simplify(terms[0]))) is not None:
+            return terms[1], [stride * lane for lane in range(self.lanes)]
+        base, offsets = in_lane(0), []
+        for lane in range(self.lanes):
+            if (offset := constant_of(self.analyzer.simplify(in_lane(lane) - base))) is None:
+                return at, None
+            offsets.append(offset)
+        return base, offsets
+
+    def load(self, node: Expr, mask: Expr | None) -> Expr:
+        source, (at,) = node.source, node.indices
+        if not variables(at) & self.names.keys():
+            return tirx.BufferLoad(source, [self.visit(at, mask)])
+        base, offsets = self.pattern(at)
+        repeats = offsets.count(0) if offsets else 0
+        if repeats == self.lanes:
+            return tirx.BufferLoad(source, [base])
+        if offsets and offsets == [lane // repeats for lane in range(self.lanes)]:
+            return self.contiguous(node, base, offsets, mask)
+        gathered = self.wide(self.visit(at, mask))
+        if mask is not None:  # element 0 always exists
+            gathered = tirx.Select(mask, gathered, self.wide(index(0)))
+        elif offsets and offsets == [offsets[1] * lane for lane in range(self.lanes)]:
+            gathered = _ramp(base, offsets[1], self.lanes)
+        return tirx.BufferLoad(source, [gathered])
+
+    def contiguous(self, node: Expr, base: Expr, offsets: list[int], mask: Expr | None) -> Expr:
+        """Neighbouring elements, each of which may serve several lanes in a row."""
+        count, repeats = offsets[-1] + 1, offsets.count(0)
+        at = _ramp(base, 1, count)
+        if mask is None or node.source.scope() == "local":
+            loaded = tirx.BufferLoad(node.source, [at])
+        else:
+            if repeats > 1:
+                last = self.lanes - 1
+                sharers = (
+                    [min(i * repeats + r, last) for i in range(count)] for r in range(repeats)
+                )
+                mask = reduce(tirx.Or, (tirx.Shuffle([mask], lanes) for lanes in sharers))
+            loaded = tirx.op.masked_load(vector_type(type_of(node), count), node.source, at, mask)
+        return (
+            loaded if repeats == 1 else let(loaded, lambda x: tirx.Shuffle([x] * repeats, offsets))
+        )
+
+    def choice(self, node: Expr, mask: Expr | None) -> Expr:
+        condition, then, otherwise = node.args
+        uniform, varying = self.guard(condition, mask)
+        value = self.visit(then, all_of((mask, varying)))
+        if varying is not None:
+            other = self.visit(otherwise, all_of((mask, tirx.Not(varying))))
+            value = tirx.Select(varying, self.wide(value), self.wide(other))
+        if uniform is None:
+            return value
+        return tirx.if_then_else(uniform, *self.alike([value, self.visit(otherwise, mask)]))
+
+    def call(self, node: Expr, mask: Expr | None) -> Expr:
+        named = [a for a in node.args if isinstance(a, ir.StringImm)]
+        operands = self.alike([self.visit(a, mask) for a in node.args[len(named) :]])
+        type = vector_type(type_of(node), lanes_of(operands[0]))
+        return ir.Call(node.op, [*named, *operands], ret_ty=type)
+
+    def visit(self, node: Expr, mask: Expr | None) -> Expr:
+        if isinstance(node, tirx.IntImm | tirx.FloatImm):
+            return node
+        if isinstance(node, tirx.Var):
+            return self.names.get(node, node)
+        if isinstance(node, ir.TensorLoad):
+            return self.load(node, mask)
+        if isinstance(node, ir.Call):
+            return (
+                self.choice(node, mask) if called(node) == "if_then_else" else self.call(node, mask)
+            )
+        if isinstance(node, tirx.Let):
+            value = self.visit(node.value, mask)
+            name = self.names[node.var] = tirx.Var(node.var.name, value.ty)
+            return tirx.Let(name, value, self.visit(node.body, mask))
+        if isinstance(node, tirx.Cast):
+            value = self.visit(node.value, mask)
+            return tirx.Cast(vector_type(type_of(node), lanes_of(value)), value)
+        if isinstance(node, tirx.Select):
+            choices = (node.condition, node.true_value, node.false_value)
+            return tirx.Select(*self.alike([self.visit(choice, mask) for choice in choices]))
+        if isinstance(node, tirx.Not | tirx.BitwiseNot):
+            return type(node)(self.visit(node.a, mask))
+        if isinstance(node, tirx.FloorDiv | tirx.FloorMod) and self.lane in variables(node):
+            base, offsets = self.pattern(node)
+            if offsets is not None:
+                steps = tirx.Shuffle([index(offset) for offset in offsets], list(range(self.lanes)))
+                return tirx.Add(self.wide(base), steps)
+        return type(node)(*self.alike([self.visit(node.a, mask), self.visit(node.b, mask)]))

@@ -1,0 +1,54 @@
+"""Batch-reduce GEMM: keep a tile of sums in registers while a panel of weights streams by.
+
+for each block of rows and columns, shared among threads:
+    for each block of the depth:
+        for each panel of columns:                 (or each tile of rows first)
+            for each tile of rows:
+                for each step:  part += src x wei
+                total += part
+                result = epilogue(total)           (after the last block, if there are several)
+"""
+
+from tilewright.deploy.image import PACKED
+from tilewright.dsl.contraction import Contraction
+from tilewright.dsl.cpu.gemm import steps
+from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
+from tilewright.dsl.cpu.gemm.weights import PackedWeights
+from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.declaration import Declaration
+from tilewright.spaces.cpu.dots import DOTS
+from tilewright.spaces.cpu.gemm import Gemm
+from tilewright.spaces.space import Config
+
+
+def schedule(declaration: Declaration, space: Gemm, c: Config) -> CpuProgram:
+    memory = Memory(declaration.problem)
+    frame = Frame(Contraction.of(declaration), memory, DOTS[c.dot], space.lanes(c))
+    width = c.vectors * frame.lanes
+    packed, before, each_call = None, [], []
+    if not space.variable_weights:
+        packed = PackedWeights(frame, width, space.compression(c), PACKED)
+        before = packed.phases(space.pack_threads)
+    elif c.wei == "packed":
+        packed = PackedWeights(frame, width, 1, SHARED)
+        each_call = packed.phases(c.threads)
+    sizes = Blocking(c.rows, width, c.unroll, c.m_block, c.n_block, c.k_block)
+    tiles = Tiles(frame, sizes, packed, c.src == "copy", c.wei == "panel", space.transposes(c))
+    return CpuProgram(space.machine.target, memory, c.dot, [*each_call, plan(tiles, c)], before)
+
+
+def plan(t: Tiles, c: Config) -> Plan:
+    p = Plan(t.nest)
+    outer, inner = (t.nt, t.mt) if c.order == "columns" else (t.mt, t.nt)
+    block = t.ko if t.ko.extent > 1 else t.no
+    steps.fuse_epilogue(p, t, outer, inner)
+    steps.load_operands(p, t)
+    steps.stage_src(p, t, at=t.mt if outer is t.mt else block)
+    steps.stage_wei(p, t, at=t.nt if outer is t.nt else block)
+    p.parallelize(t.result, [t.b, t.mo, t.no], c.threads)
+    steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
+    steps.multiply_in_registers(p, t)
+    return p

@@ -1,0 +1,278 @@
+"""The knobs of the batch-reduce GEMM schedule, and the config that it has untuned."""
+
+from collections.abc import Iterable
+from math import lcm, log2
+
+from tilewright.problems.drivers.contraction import Contraction
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.spaces.cpu.dots import DOTS, Dot
+from tilewright.spaces.cpu.shape import gemm_shape
+from tilewright.spaces.cpu.sizes import ceil_div, even_blocks, round_up, thread_counts
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config, Space, Value, knob, packing_knob
+
+TILE_REGISTERS = 8
+MOST_ROWS = 16
+"""Beyond this, a tile's row addresses no longer fit the general registers and addressing modes."""
+
+WORK_PER_THREAD = 6000
+"""The instructions that a second thread must take over to pay for waking it, about 1 us."""
+
+
+class Gemm(Space):
+    name = "gemm"
+    drivers = ("matmul", "ip")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Contraction)
+        self.shape = gemm_shape(problem)
+        self.variable_weights = problem.variable_weights
+        self.types = problem.src.type, problem.wei.type
+        if not problem.operations:
+            raise UnsupportedError("an empty product has nothing to sum")
+
+    @packing_knob
+    def dot(self, c: Config) -> Iterable[Value]:
+        """The instruction. Plain multiplies are worth trying only where they save decoding."""
+        best, *others = self.shape.dots(self.machine.target)
+        few = self.shape.rows <= MOST_ROWS
+        rivals = [d for d in others if few and (d.left.kind == "float" or d.name == "vpdpbusd")]
+        return [dot.name for dot in (best, *rivals)]
+
+    @packing_knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        """The register tile's width. Few rows need a wide one to hide the latency of a sum."""
+        widest = 4 if DOTS[c.dot].on_tiles else 8 if self.shape.rows <= 4 else 6
+        widest = min(widest, self.machine.target.registers // 4)
+        return range(1, min(widest, ceil_div(self.shape.columns, self.lanes(c))) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """Its height: as many sums as leave a register for each vector and for a broadcast."""
+        dot = DOTS[c.dot]
+        if dot.on_tiles:  # a tile for each sum, and at least one for each operand
+            most = min((TILE_REGISTERS - 2) // c.vectors, 4, ceil_div(self.shape.rows, dot.rows))
+            return [dot.rows * tiles for tiles in range(1, most + 1)]
+        spare = c.vectors + (2 if dot.name in ("vpmaddwd", "mla") else 1)
+        most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
+        if self.shape.runtime_rows:  # each remainder has code of its own
+            return range(1, min(most, 8) + 1)
+        most = min(most, self.shape.rows)
+        return range(max(1, most // 2), most + 1)
+
+    @knob
+    def wei(self, c: Config) -> Iterable[Value]:
+        """Where weights become operands: at each `step` of a tile, or once for a `panel` that
+        the tiles of a block share. Weights that vary may instead be packed whole in a first pass.
+        """
+        reused = ["panel"] if self.shape.rows > c.rows else []
+        if not self.variable_weights:
+            if self.compression(c) == 1:
+                return ["step"]
+            return ["panel"] if DOTS[c.dot].on_tiles else ["step", *reused]
+        if self.needs_column_sums(c):
+            return ["packed"]
+        return ["panel", "packed"] if DOTS[c.dot].on_tiles else [*reused, "step", "packed"]
+
+    @knob
+    def src(self, c: Config) -> Iterable[Value]:
+        """Whether rows are read in `place`, or from a `copy` of a block in the operand's form."""
+        dot = DOTS[c.dot]
+        whole_words = self.shape.src_along_depth and self.shape.depth % dot.depth == 0
+        if dot.on_tiles or (dot.depth > 1 and not (self.src_is_operand(c) and whole_words)):
+            return ["copy"]
+        return ["place", "copy"]
+
+    @knob
+    def unroll(self, c: Config) -> Iterable[Value]:
+        """Words of the sum in one pass of the inner loop."""
+        dot = DOTS[c.dot]
+        least = lcm(dot.words, self.compression(c))
+        if self.transposes(c):
+            return [self.lanes(c)]
+        counts = [least * times for times in (1, 2, 4) if least * times <= max(4, 2 * least)]
+        return [n for n in counts if self.shape.group % (n * dot.depth) == 0]
+
+    @knob
+    def k_block(self, c: Config) -> Iterable[Value]:
+        """How much of the sum a tile takes before its total goes to memory."""
+        step = self.shape.group or c.unroll * DOTS[c.dot].depth
+        sizes = even_blocks(self.shape.depth, step)
+        deep = [size for size in sizes if size * self.shape.taps >= 128 * DOTS[c.dot].depth]
+        return deep or sizes[:1]
+
+    @knob
+    def threads(self, c: Config) -> Iterable[Value]:
+        return thread_counts(self.machine.threads, self.instructions(c) / WORK_PER_THREAD)
+
+    @knob
+    def n_block(self, c: Config) -> Iterable[Value]:
+        """The columns of one task."""
+        return even_blocks(self.shape.columns, c.vectors * self.lanes(c), c.threads)
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The rows of one task: so few that its scratch memory fits twice the L2 cache."""
+        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
+        row = 4 * c.n_block * (c.k_block < self.shape.depth)
+        row += self.depth_bytes(c) * (c.src == "copy")
+        return [size for size in sizes if size * row <= 2 * self.machine.l2] or sizes[-1:]
+
+    @knob
+    def order(self, c: Config) -> Iterable[Value]:
+        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
+        both = c.m_block > c.rows and c.n_block > c.vectors * self.lanes(c)
+        small = c.wei != "panel" or c.n_block * self.depth_bytes(c) <= self.machine.l2
+        return ["columns", "rows"] if both and small else ["columns"]
+
+    @knob
+    def prefetch(self, c: Config) -> Iterable[Value]:
+        """How many bytes ahead the inner loop asks for packed weights."""
+        return [0, 512, 1024, 2048, 4096] if self.streams(c) else [0]
+
+    @knob
+    def lookahead(self, c: Config) -> Iterable[Value]:
+        """Whether the tiles that share a panel fetch the next one into L2 between them."""
+        shared = c.order == "columns" and c.m_block > c.rows
+        return [0, 1] if self.streams(c) and shared else [0]
+
+    def lanes(self, c: Config) -> int:
+        return self.machine.target.vector_bits // DOTS[c.dot].total.bits
+
+    @property
+    def pack_threads(self) -> int:
+        words = self.shape.columns * self.shape.taps * self.shape.depth // 16
+        return max(1, min(self.machine.threads, words // WORK_PER_THREAD))
+
+    def compression(self, c: Config) -> int:
+        """How many operand words one packed word of weights holds."""
+        dot = DOTS[c.dot]
+        ratio = dot.right.bits // self.types[1].bits
+        plain = 1 not in (self.shape.scale_group, self.shape.zero_group)
+        fits = ratio > 1 and self.shape.group % lcm(ratio * dot.depth, dot.words * dot.depth) == 0
+        return ratio if fits and plain and not self.variable_weights and dot.total.bits == 32 else 1
+
+    def transposes(self, c: Config) -> bool:
+        """Whether the call itself turns weights that lie along the sum into panels."""
+        square = self.shape.group % (self.lanes(c) * DOTS[c.dot].depth) == 0
+        return self.variable_weights and c.wei != "packed" and self.shape.wei_along_depth and square
+
+    def src_is_operand(self, c: Config) -> bool:
+        return _is(DOTS[c.dot], self.types[0])
+
+    def needs_column_sums(self, c: Config) -> bool:
+        shifted = self.types[0] == "s8" and DOTS[c.dot].left.kind == "uint"
+        return shifted or "src_zero_points" in self.problem.inputs
+
+    def streams(self, c: Config) -> bool:
+        packed = not self.variable_weights or c.wei == "packed"
+        return packed and self.shape.columns * self.depth_bytes(c) > self.machine.l1
+
+    def depth_bytes(self, c: Config) -> int:
+        """One row or column of a block, as operands."""
+        return int(c.k_block * self.shape.taps * DOTS[c.dot].left.bits // 8)
+
+    def instructions(self, c: Config) -> float:
+        """Vector multiply-adds, with a store counted as a few of them."""
+        s, dot = self.shape, DOTS[c.dot]
+        vectors = s.batch * s.rows * ceil_div(s.columns, self.lanes(c))
+        return vectors * (s.taps * s.depth / dot.depth / (8 if dot.on_tiles else 1) + 4)
+
+    def balance(self, c: Config) -> float:
+        """The mean work of a thread over the greatest."""
+        s = self.shape
+        blocks = s.batch * ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
+        busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.rows) * min(c.n_block, s.columns)
+        return float(s.batch * s.rows * s.columns / c.threads / busiest)
+
+    def default(self) -> Config:
+        wanted: dict[str, Value] = {"unroll": 2, "prefetch": 0, "lookahead": 1}
+        if self.shape.rows < 16 and DOTS[self.nearest({}).dot].on_tiles:
+            wanted["dot"] = next(n for n in self.dot.values(self, Config({})) if n[0] != "t")
+        tiles = [
+            self.nearest(wanted | {"vectors": vectors, "rows": rows})
+            for vectors in self.vectors.values(self, self.nearest(wanted))
+            for rows in self.rows.values(self, self.nearest(wanted | {"vectors": vectors}))
+        ]
+        c = min(tiles, key=self._tile_cost)
+        wanted |= {"vectors": c.vectors, "rows": c.rows}
+        if self.compression(c) > 1 or self.variable_weights:
+            wanted["wei"] = "panel" if self.shape.rows > 3 * c.rows else "step"
+        wide = self.shape.columns > 4 * c.vectors * self.lanes(c)
+        if wide and not (self.src_is_operand(c) and self.shape.src_along_depth):
+            wanted["src"] = "copy"
+        c = self.nearest(wanted)
+        # A panel takes a quarter of L2, which leaves room for the next one and for the rows.
+        panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
+        reused = self.shape.rows > c.rows
+        depth = self.machine.l2 / 4 / panel if reused else self.shape.depth
+        blocks = ceil_div(self.shape.depth, max(1, int(depth)))
+        wanted["k_block"] = ceil_div(self.shape.depth, blocks)
+        wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))
+        c = self.nearest(wanted)
+        splits = [
+            self.nearest(wanted | {"n_block": columns, "m_block": rows})
+            for columns in self.n_block.values(self, c)
+            for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
+        ]
+        return min(splits, key=self._block_cost)
+
+    def _tile_cost(self, c: Config) -> float:
+        """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
+        dot = DOTS[c.dot]
+
+        def cycles(rows: int, vectors: int) -> float:
+            sums, loads = rows * vectors, rows + vectors
+            latency = 0 if dot.on_tiles else 6 if dot.name == "vdpbf16ps" else 4
+            return max(sums / 2, latency) + loads / 8 + vectors / 8 if sums else 0
+
+        tall, short = divmod(ceil_div(self.shape.rows, dot.rows), c.rows // dot.rows)
+        wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
+        heights, widths = ((c.rows // dot.rows, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
+        return sum(m * n * cycles(rows, vectors) for rows, m in heights for vectors, n in widths)
+
+    def _block_cost(self, c: Config) -> float:
+        """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
+        s = self.shape
+        rows, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        resident = rows * self.depth_bytes(c) <= self.machine.l2 / 2
+        traffic = 2 / rows + 2 / (columns if resident else c.vectors * self.lanes(c))
+        copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
+        return (1 + traffic + copies) / self.balance(c)
+
+    def features(self, c: Config) -> dict[str, float]:
+        s, m, dot = self.shape, self.machine, DOTS[c.dot]
+        width, depth = c.vectors * self.lanes(c), self.depth_bytes(c)
+        sums = c.rows // dot.rows * c.vectors
+        ideal = s.rows / dot.rows * s.columns / self.lanes(c) / 2
+        return {
+            "register_use": sums / (TILE_REGISTERS if dot.on_tiles else m.target.registers),
+            "loads_per_multiply": (c.rows // dot.rows + c.vectors) / sums,
+            "tile_efficiency": ideal / self._tile_cost(c),
+            "block_cost": self._block_cost(c),
+            "thread_balance": self.balance(c),
+            "thread_share": c.threads / m.threads,
+            "work_per_thread": log2(self.instructions(c) / c.threads),
+            "panel_in_l1": log2(width * depth / m.l1),
+            "rows_in_l1": log2(c.rows * depth / m.l1),
+            "row_block_in_l2": log2(c.m_block * depth / m.l2),
+            "column_block_in_l2": log2(c.n_block * depth / m.l2),
+            "result_block_in_l2": log2(4 * c.m_block * c.n_block / m.l2),
+            "weights_in_l2": log2(
+                s.batch * s.columns * s.taps * s.depth * self.types[1].bits / 8 / m.l2
+            ),
+            "panel_reuse": log2(c.m_block / c.rows),
+            "row_reuse": log2(c.n_block / width),
+            "depth_blocks": log2(ceil_div(s.depth, c.k_block)),
+            "row_aliasing": float(c.src == "place" and s.depth * self.types[0].bits % 16384 == 0),
+            "tail_waste": round_up(s.columns, self.lanes(c)) / s.columns,
+            "compression": self.compression(c),
+        }
+
+
+def _is(dot: Dot, type: str) -> bool:
+    names = {"float": "bf" if dot.left.bits == 16 else "f", "int": "s", "uint": "u"}
+    return type == f"{names[dot.left.kind]}{dot.left.bits}"

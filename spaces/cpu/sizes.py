@@ -1,0 +1,29 @@
+"""The arithmetic of cutting work into blocks."""
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def even_blocks(size: int, step: int, threads: int = 1) -> list[int]:
+    """Block sizes, largest first, that cut `size` into nearly equal multiples of `step`.
+
+    The numbers of blocks grow by about half each time, and include multiples of `threads`.
+    """
+    steps = ceil_div(size, step)
+    counts = {factor << power for power in range(steps.bit_length() + 1) for factor in (1, 3)}
+    counts |= {count * threads for count in counts} | {
+        d for d in range(1, threads) if threads % d == 0
+    }
+    return sorted({ceil_div(steps, count) * step for count in counts}, reverse=True)
+
+
+def thread_counts(available: int, useful: float) -> list[int]:
+    """The thread counts worth timing, most first, if about `useful` threads would be kept busy."""
+    counts = {available, *(1 << power for power in range(available.bit_length()))}
+    near = [n for n in sorted(counts, reverse=True) if useful / 8 <= n <= max(1, 4 * useful)]
+    return near or [available]
