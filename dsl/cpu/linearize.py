@@ -1,7 +1,7 @@
-"""Lowering: turn the `Let`s inside expressions into statements ahead of them.
+"""Lowering: keep each `Let`'s value in a cell on the stack, which LLVM makes a register again.
 
-TVM's code generator simplifies the value of every `Let` that it meets. For one inside another's
-value that happens repeatedly, which takes quadratic time and can fail.
+TVM's code generator inlines and simplifies every named value that it meets. Along a chain of
+polynomials, each of which uses its argument many times, that takes exponential time.
 """
 
 from typing import Any
@@ -10,33 +10,40 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu.memory import buffer
-from tilewright.dsl.expr import Expr, Stmt, called, find, index, type_of
+from tilewright.dsl.expr import Expr, Stmt, Var, called, find, index, type_of
 
 
 def linearize(body: Stmt) -> Stmt:
     cells: list[Stmt] = []
+    loads: dict[Var, Expr] = {}
+
+    def new_cell(value: Expr) -> Expr:
+        cell = buffer([1], type_of(value), "cell", "local")
+        cells.append(tirx.AllocBuffer(cell))
+        return cell[index(0)]
+
+    def assign(cell: Expr, value: Expr) -> Stmt:
+        return statement(tirx.BufferStore(cell.source, value, cell.indices))
 
     def statement(node: Stmt, _: Any = None) -> Stmt:
         before: list[Stmt] = []
 
         def bind(let: Expr, mutator: Any) -> Expr:
-            before.append(tirx.Bind(let.var, mutator.mutate(let.value)))
+            cell = new_cell(let.value)
+            before.append(assign(cell, let.value))
+            loads[let.var] = cell
             return mutator.mutate(let.body)
 
         def branch(call: Expr, mutator: Any) -> Expr:
             if called(call) != "if_then_else" or not find(call, tirx.Let):
                 return mutator.default_mutate(call)
-            condition, *values = call.args
-            cell = buffer([1], type_of(call), "choice", "local")
-            cells.append(tirx.AllocBuffer(cell))
-            arms = [statement(tirx.BufferStore(cell, value, [index(0)])) for value in values]
-            before.append(tirx.IfThenElse(mutator.mutate(condition), *arms))
-            return cell[index(0)]
+            (condition, *arms), cell = call.args, new_cell(call)
+            before.append(tirx.IfThenElse(mutator.mutate(condition), *(assign(cell, a) for a in arms)))
+            return cell
 
-        node = tvm_ffi.structural_mutate(node, [(tirx.Let, bind), (ir.Call, branch)])
+        callbacks = [(tirx.Let, bind), (ir.Call, branch), (tirx.Var, lambda v, _: loads.get(v, v))]
+        node = tvm_ffi.structural_mutate(node, callbacks) if loads or find(node, tirx.Let) else node
         return tirx.stmt_seq(*before, node)
 
-    body = tvm_ffi.structural_mutate(
-        body, ((tirx.BufferStore, tirx.Evaluate, tirx.Bind), statement)
-    )
+    body = tvm_ffi.structural_mutate(body, ((tirx.BufferStore, tirx.Evaluate, tirx.Bind), statement))
     return tirx.stmt_seq(*cells, body)
