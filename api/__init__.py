@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tilewright.compiler import compile as compile
+    from tilewright.constructors import attention as attention
+    from tilewright.constructors import conv as conv
+    from tilewright.constructors import layer_norm as layer_norm
+    from tilewright.constructors import linear as linear
+    from tilewright.constructors import matmul as matmul
+    from tilewright.constructors import rms_norm as rms_norm
+    from tilewright.constructors import softmax as softmax
     from tilewright.deploy.ranges import row_range as row_range
     from tilewright.problems.errors import InputError as InputError
     from tilewright.problems.errors import TilewrightError as TilewrightError
@@ -23,10 +30,17 @@ _HOMES = {
     "InputError": "problems.errors",
     "TilewrightError": "problems.errors",
     "UnsupportedError": "problems.errors",
+    "attention": "constructors",
     "compile": "compiler",
+    "conv": "constructors",
     "export": "tuner.export",
+    "layer_norm": "constructors",
+    "linear": "constructors",
+    "matmul": "constructors",
     "problem": "problems.parser:parse",
+    "rms_norm": "constructors",
     "row_range": "deploy.ranges",
+    "softmax": "constructors",
     "tune": "tuner.tune",
 }
 

@@ -101,6 +101,11 @@ class Options:
         return TensorSpec(spec.shape, spec.type, layout)
 
 
+def settings(text: str) -> dict[str, str]:
+    """Options and their values, from `name=value name=value`."""
+    return dict(item.partition("=")[::2] for item in text.split())
+
+
 def types_text(*specs: TensorSpec) -> str:
     """The value of a type option: one type if all the tensors have it."""
     types = [spec.type for spec in specs]

@@ -11,7 +11,7 @@ from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quan
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options, tag_text
 from tilewright.problems.problem import Problem
-from tilewright.problems.quantization import KINDS, ZERO_POINTS, Kind
+from tilewright.problems.quantization import KINDS, SCALES, ZERO_POINTS, Kind
 from tilewright.problems.tensor import TensorSpec
 
 ATTRIBUTE_OPTIONS = (
@@ -28,11 +28,12 @@ class Primitive(Problem):
     """A problem of one benchdnn driver.
 
     A driver gives its options with their `defaults`, `read` and `write` for its text, and its
-    `operands`. `quantized` lists the arguments that may have scales, zero points and so on.
+    `operands`. `takes_scales` and `takes_zero_points` name the arguments that may have them.
     """
 
     defaults: ClassVar[Mapping[str, str]]
-    quantized: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    takes_scales: ClassVar[tuple[str, ...]] = ()
+    takes_zero_points: ClassVar[tuple[str, ...]] = ()
     takes_post_ops: ClassVar[bool] = True
 
     src: TensorSpec
@@ -119,7 +120,8 @@ class Primitive(Problem):
 
     def quantizable(self, kind: Kind) -> dict[str, str]:
         """The arguments that take this attribute, and benchdnn's name for each."""
-        return {name: name for name in self.quantized.get(kind.field, ())}
+        names = {SCALES: self.takes_scales, ZERO_POINTS: self.takes_zero_points}.get(kind, ())
+        return {name: name for name in names}
 
     def policies(self, argument: str) -> dict[str, int]:
         """The masks that policies stand for on a quantized argument, or on a `post_op`."""

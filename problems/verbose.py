@@ -50,8 +50,12 @@ _TENSOR_OPTIONS = {
     "prelu": {"sdt": "src wei", "stag": "src wei"},
     "resampling": {"sdt": "src", "ddt": "dst", "tag": "src"},
     "sdpa": {
-        **{"dt": "query key val dst", "mdt": "msk"},
-        **{"qtag": "query", "ktag": "key", "vtag": "val", "dtag": "dst"},
+        "dt": "query key val dst",
+        "mdt": "msk",
+        "qtag": "query",
+        "ktag": "key",
+        "vtag": "val",
+        "dtag": "dst",
     },
 }
 

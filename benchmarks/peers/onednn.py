@@ -1,4 +1,4 @@
-"""oneDNN at its best: weights in the layout that it picks, packed beforehand, and our scratchpad."""
+"""oneDNN at its best: weights in the layout that it picks, packed beforehand, and user scratch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

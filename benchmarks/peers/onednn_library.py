@@ -1,4 +1,4 @@
-"""oneDNN's C API through ctypes. Its constants come from its own headers, by way of the compiler."""
+"""oneDNN's C API through ctypes. The compiler reads its constants from its headers."""
 
 import ctypes
 import re
@@ -28,7 +28,7 @@ def dims(sizes: Iterable[int]) -> Any:
 
 
 class Library:
-    """The oneDNN that is installed under `root`, on the CPU. Objects live as long as the process."""
+    """The oneDNN that is installed under `root`, on the CPU. Its objects are never freed."""
 
     def __init__(self, root: Path) -> None:
         headers = root / "include" / "oneapi" / "dnnl"

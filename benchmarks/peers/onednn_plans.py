@@ -8,18 +8,34 @@ from peers.side import NotOfferedError
 from tilewright.problems.attributes import BinaryOp, EltwiseOp, PReluOp, SelectOp, SumOp
 
 _ARGUMENTS = {
-    **{"src": "SRC", "wei": "WEIGHTS", "bia": "BIAS", "dst": "DST"},
-    **{"src0": "SRC_0", "src1": "SRC_1", "src2": "SRC_2"},
-    **{"scale": "SCALE", "shift": "SHIFT", "mean": "MEAN", "variance": "VARIANCE"},
+    "src": "SRC",
+    "wei": "WEIGHTS",
+    "bia": "BIAS",
+    "dst": "DST",
+    "src0": "SRC_0",
+    "src1": "SRC_1",
+    "src2": "SRC_2",
+    "scale": "SCALE",
+    "shift": "SHIFT",
+    "mean": "MEAN",
+    "variance": "VARIANCE",
 }
 _ALGS = {
-    **{"avg_np": "avg_exclude_padding", "avg_p": "avg_include_padding", "wino": "winograd"},
-    **{"softmax": "accurate", "logsoftmax": "log"},
-    **{"across": "across_channels", "within": "within_channel"},
+    "avg_np": "avg_exclude_padding",
+    "avg_p": "avg_include_padding",
+    "wino": "winograd",
+    "softmax": "accurate",
+    "logsoftmax": "log",
+    "across": "across_channels",
+    "within": "within_channel",
 }
 _FLAGS = {
-    **{"G": "use_global_stats", "C": "use_scale", "H": "use_shift", "M": "rms_norm"},
-    **{"R": "fuse_norm_relu", "A": "fuse_norm_add_relu"},
+    "G": "use_global_stats",
+    "C": "use_scale",
+    "H": "use_shift",
+    "M": "rms_norm",
+    "R": "fuse_norm_relu",
+    "A": "fuse_norm_add_relu",
 }
 
 

@@ -7,7 +7,7 @@ from tilewright.problems import descriptors, post_ops, tags, values
 from tilewright.problems.drivers.sources import ManySources
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.quantization import SCALES, Kind
 from tilewright.problems.tensor import TensorSpec
 
@@ -17,10 +17,7 @@ class Binary(ManySources):
     """`src0 <alg> src1`. `select` gives src0 where the s8 input `src2` is non-zero, else src1."""
 
     driver = "binary"
-    defaults = {
-        **{"sdt": "f32", "ddt": "f32", "stag": "abx:any", "dtag": "any"},
-        **{"alg": "add", "inplace": "false"},
-    }
+    defaults = settings("sdt=f32 ddt=f32 stag=abx:any dtag=any alg=add inplace=false")
 
     alg: str
 

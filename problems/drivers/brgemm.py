@@ -8,7 +8,7 @@ from tilewright.problems import descriptors, masks, values
 from tilewright.problems.attributes import SumOp
 from tilewright.problems.drivers.contraction import DEFAULTS, Contraction, has_variable_weights
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -20,10 +20,7 @@ class BatchReduceGemm(Contraction):
     """
 
     driver = "brgemm"
-    defaults = DEFAULTS | {
-        **{"bs": "1", "alpha": "1", "beta": "0"},
-        **{"ld": "", "strides": "", "brgemm-attr": "", "batch-kind": ""},
-    }
+    defaults = DEFAULTS | settings("bs=1 alpha=1 beta=0 ld= strides= brgemm-attr= batch-kind=")
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:

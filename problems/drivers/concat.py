@@ -6,14 +6,14 @@ from typing import Self
 from tilewright.problems import descriptors, values
 from tilewright.problems.drivers.sources import ManySources
 from tilewright.problems.errors import ConflictError
-from tilewright.problems.options import Options, types_text
+from tilewright.problems.options import Options, settings, types_text
 from tilewright.problems.quantization import SCALES, Kind
 
 
 @dataclass(frozen=True)
 class Concat(ManySources):
     driver = "concat"
-    defaults = {"sdt": "f32", "ddt": "f32", "stag": "abx", "dtag": "undef", "axis": "1"}
+    defaults = settings("sdt=f32 ddt=f32 stag=abx dtag=undef axis=1")
     takes_post_ops = False
 
     axis: int

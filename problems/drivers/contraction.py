@@ -1,34 +1,24 @@
 """What matmul, inner product and convolution share: weights, a bias and their types."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 from tilewright.problems import masks
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, UnsupportedError
-from tilewright.problems.options import Options, tag_text, types_text
+from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import TensorSpec
 
-DEFAULTS = {
-    "dt": "f32",
-    "bia-dt": "undef",
-    "stag": "any",
-    "wtag": "any",
-    "dtag": "any",
-    "weights": "constant",
-}
+DEFAULTS = settings("dt=f32 bia-dt=undef stag=any wtag=any dtag=any weights=constant")
 
 
 @dataclass(frozen=True)
 class Contraction(Primitive):
     """`dst = src * wei + bias`. Weights are constant unless `variable_weights` is set."""
 
-    quantized: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        "scales": ("src", "wei", "dst"),
-        "zero_points": ("src", "wei", "dst"),
-    }
+    takes_scales = ("src", "wei", "dst")
+    takes_zero_points = ("src", "wei", "dst")
 
     wei: TensorSpec
     bias: TensorSpec | None

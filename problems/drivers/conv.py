@@ -16,7 +16,7 @@ from tilewright.problems.drivers.contraction import (
 )
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.quantization import SCALES, Kind
 from tilewright.problems.tensor import Shape, TensorSpec
 
@@ -33,7 +33,7 @@ class Convolution(Contraction):
     """
 
     driver = "conv"
-    defaults = DEFAULTS | {"dir": "FWD_B", "mb": "0", "alg": "direct"}
+    defaults = DEFAULTS | settings("dir=FWD_B mb=0 alg=direct")
 
     strides: Shape
     dilations: Shape

@@ -4,17 +4,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import post_ops, values
-from tilewright.problems.options import Options, tag_text
+from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
 
 @dataclass(frozen=True)
 class Eltwise(Primitive):
     driver = "eltwise"
-    defaults = {
-        **{"dir": "FWD_D", "dt": "f32", "tag": "abx", "mb": "0", "inplace": "false"},
-        **{"alg": "relu", "alpha": "0", "beta": "0"},
-    }
+    defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 inplace=false alg=relu alpha=0 beta=0")
 
     alg: str
     alpha: float

@@ -11,7 +11,7 @@ from tilewright.problems.drivers.contraction import (
     channel_bias,
     has_variable_weights,
 )
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class InnerProduct(Contraction):
     """src [mb, ic, spatial...] and wei [oc, ic, spatial...] give dst [mb, oc]."""
 
     driver = "ip"
-    defaults = DEFAULTS | {"dir": "FWD_B", "mb": "0"}
+    defaults = DEFAULTS | settings("dir=FWD_B mb=0")
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:

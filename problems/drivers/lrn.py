@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import descriptors, values
-from tilewright.problems.options import Options, tag_text
+from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
 _ALGS = ("across", "within", "across_channels", "within_channel")
@@ -20,7 +20,7 @@ class LocalResponseNormalization(Primitive):
     """
 
     driver = "lrn"
-    defaults = {"dir": "FWD_D", "dt": "f32", "tag": "abx", "mb": "0", "alg": "across"}
+    defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=across")
     takes_post_ops = False
 
     alg: str

@@ -7,7 +7,8 @@ from typing import Self
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.drivers.contraction import DEFAULTS, Contraction, has_variable_weights
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
-from tilewright.problems.options import Options, strides_text
+from tilewright.problems.options import Options, settings, strides_text
+from tilewright.problems.quantization import REDUCTIONS, Kind
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -19,14 +20,7 @@ class Matmul(Contraction):
     """
 
     driver = "matmul"
-    defaults = DEFAULTS | {
-        "bia_mask": "2",
-        "strides": "",
-        "runtime_dims_masks": "0",
-        "encoding": "",
-        "grouped": "",
-    }
-    quantized = {**Contraction.quantized, "precomputed_reductions": ("src",)}
+    defaults = DEFAULTS | settings("bia_mask=2 strides= runtime_dims_masks=0 encoding= grouped=")
 
     runtime_dims_masks: tuple[int, int] = (0, 0)
 
@@ -72,13 +66,20 @@ class Matmul(Contraction):
     def operations(self) -> int:
         return 2 * prod(self.dst.shape) * self.src.shape[-1]
 
+    def quantizable(self, kind: Kind) -> dict[str, str]:
+        return {"src": "src"} if kind is REDUCTIONS else super().quantizable(kind)
+
     def policies(self, argument: str) -> dict[str, int]:
         if argument == "post_op":
             return masks.POLICIES
         last = 1 << len(self.dst.shape) - 1
         return {
-            **{"common": 0, "host_scalar": 0, "per_oc": last, "per_dim_1": last},
-            **{"per_ocic": last | last >> 1, "per_tensor": masks.ALL},
+            "common": 0,
+            "host_scalar": 0,
+            "per_oc": last,
+            "per_dim_1": last,
+            "per_ocic": last | last >> 1,
+            "per_tensor": masks.ALL,
         }
 
     def validate(self) -> None:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
-from tilewright.problems.options import Options, tag_text, tags_text, types_text
+from tilewright.problems.options import Options, settings, tag_text, tags_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 _EPS = "0.0625"  # benchdnn's
 _IMAGE_KEYS = ("mb", "ic", "id", "ih", "iw", "eps")
-_DEFAULTS = {"dir": "FWD_D", "dt": "f32", "tag": "abx:any", "flags": "", "inplace": "false"}
+_DEFAULTS = settings("dir=FWD_D dt=f32 tag=abx:any flags= inplace=false")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Normalization(Primitive):
     """
 
     known_flags: ClassVar[str]
-    quantized = {"scales": ("src", "dst")}
+    takes_scales: ClassVar[tuple[str, ...]] = ("src", "dst")
 
     flags: str
     eps: float
@@ -99,7 +99,7 @@ class LayerNormalization(Normalization):
     """Over the last axis. `--eps` is Tilewright's own option."""
 
     driver = "lnorm"
-    defaults = _DEFAULTS | {"stat_tag": "any", "ss_dt": "f32", "eps": _EPS}
+    defaults = _DEFAULTS | settings(f"stat_tag=any ss_dt=f32 eps={_EPS}")
     known_flags = "GCHM"
 
     affine_type: DType
@@ -146,7 +146,7 @@ class GroupNormalization(Normalization):
     """Over each sample's group of consecutive channels; statistics are [mb, groups]."""
 
     driver = "gnorm"
-    defaults = _DEFAULTS | {"mb": "0"}
+    defaults = _DEFAULTS | settings("mb=0")
     known_flags = "GCH"
 
     groups: int
@@ -173,8 +173,8 @@ class BatchNormalization(Normalization):
     """Over all but the channels; statistics are [ic]."""
 
     driver = "bnorm"
-    defaults = _DEFAULTS | {"mb": "0"}
-    quantized: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    defaults = _DEFAULTS | settings("mb=0")
+    takes_scales = ()
     known_flags = "GCHRA"
 
     @classmethod

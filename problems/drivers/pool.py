@@ -6,13 +6,14 @@ from typing import Self
 from tilewright.problems import descriptors
 from tilewright.problems.drivers import window
 from tilewright.problems.errors import ConflictError
-from tilewright.problems.options import Options, shared_tag_text, types_text
+from tilewright.problems.options import Options, settings, shared_tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape
 
 _ALGS = {
     **{name: name for name in ("max", "avg_np", "avg_p")},
-    **{"avg_exclude_padding": "avg_np", "avg_include_padding": "avg_p"},
+    "avg_exclude_padding": "avg_np",
+    "avg_include_padding": "avg_p",
 }
 
 
@@ -21,7 +22,7 @@ class Pooling(Primitive):
     """`avg_np` divides by the taps inside the image, and `avg_p` by all the kernel's taps."""
 
     driver = "pool"
-    defaults = {"dir": "FWD_D", "dt": "f32", "tag": "abx", "mb": "0", "alg": "max"}
+    defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=max")
 
     kernel: Shape
     strides: Shape

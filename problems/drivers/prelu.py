@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.errors import InputError
-from tilewright.problems.options import Options, tags_text
+from tilewright.problems.options import Options, settings, tags_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import TensorSpec
 
@@ -15,7 +15,7 @@ class PRelu(Primitive):
     """The slopes, `wei`, have the rank of src and broadcast over it."""
 
     driver = "prelu"
-    defaults = {"dir": "FWD_D", "sdt": "f32", "stag": "abx:any"}
+    defaults = settings("dir=FWD_D sdt=f32 stag=abx:any")
     takes_post_ops = False
 
     wei: TensorSpec

@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.errors import ConflictError, InputError
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.primitive import Primitive
 
 _NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
@@ -19,10 +19,7 @@ class Reduction(Primitive):
     """
 
     driver = "reduction"
-    defaults = {
-        **{"sdt": "f32", "ddt": "f32", "stag": "abx", "dtag": "any"},
-        **{"alg": "sum", "p": "1", "eps": "0"},
-    }
+    defaults = settings("sdt=f32 ddt=f32 stag=abx dtag=any alg=sum p=1 eps=0")
 
     alg: str
     p: float = 1.0

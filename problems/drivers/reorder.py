@@ -8,7 +8,7 @@ from tilewright.problems import masks, values
 from tilewright.problems.attributes import SumOp
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, UnsupportedError
-from tilewright.problems.options import Options, strides_text, tag_text
+from tilewright.problems.options import Options, settings, strides_text, tag_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import TensorSpec
 
@@ -22,11 +22,11 @@ class Reorder(Primitive):
     """
 
     driver = "reorder"
-    defaults = {
-        **{"sdt": "f32", "ddt": "f32", "stag": "abx", "dtag": "abx", "strides": ""},
-        **{"oflag": "", "runtime-dim-mask": "0", "cross-engine": "none"},
-    }
-    quantized = {"scales": ("src", "dst"), "zero_points": ("src", "dst")}
+    defaults = settings(
+        "sdt=f32 ddt=f32 stag=abx dtag=abx strides= oflag= runtime-dim-mask=0 cross-engine=none"
+    )
+    takes_scales = ("src", "dst")
+    takes_zero_points = ("src", "dst")
 
     compensations: tuple[tuple[str, int], ...]
     runtime_dim_mask: int

@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.problems import descriptors
 from tilewright.problems.errors import InputError
-from tilewright.problems.options import Options, shared_tag_text
+from tilewright.problems.options import Options, settings, shared_tag_text
 from tilewright.problems.primitive import Primitive
 
 
@@ -17,10 +17,7 @@ class Resampling(Primitive):
     """
 
     driver = "resampling"
-    defaults = {
-        **{"dir": "FWD_D", "sdt": "f32", "ddt": "f32"},
-        **{"tag": "abx", "mb": "0", "alg": "nearest"},
-    }
+    defaults = settings("dir=FWD_D sdt=f32 ddt=f32 tag=abx mb=0 alg=nearest")
 
     alg: str
 
@@ -41,8 +38,11 @@ class Resampling(Primitive):
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {
-            **{"dir": "FWD_I", "sdt": self.src.type, "ddt": self.dst.type},
-            **{"tag": shared_tag_text(self.src, self.dst), "alg": self.alg},
+            "dir": "FWD_I",
+            "sdt": self.src.type,
+            "ddt": self.dst.type,
+            "tag": shared_tag_text(self.src, self.dst),
+            "alg": self.alg,
         }
         src, dst = self.src.shape, self.dst.shape
         return options, f"mb{src[0]}ic{src[1]}{descriptors.spatial_text(i=src[2:], o=dst[2:])}"

@@ -7,7 +7,7 @@ from typing import Self
 from tilewright.problems import descriptors, masks
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
-from tilewright.problems.options import Options, tag_text, types_text
+from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.values import dims_text
@@ -28,11 +28,12 @@ class Attention(Primitive):
     """
 
     driver = "sdpa"
-    defaults = {
-        **{"dir": "FWD_I", "dt": "f32", **dict.fromkeys(_TAGS, "abx")},
-        **{"mask": "none", "mdt": "f32", "scale": "library", "alg": "softmax_accurate"},
-    }
-    quantized = {"scales": ("key", "value"), "zero_points": ("key", "value")}
+    defaults = settings(
+        "dir=FWD_I dt=f32 qtag=abx ktag=abx vtag=abx dtag=abx mask=none mdt=f32 scale=library "
+        "alg=softmax_accurate"
+    )
+    takes_scales = ("key", "value")
+    takes_zero_points = ("key", "value")
     takes_post_ops = False
 
     keys: TensorSpec

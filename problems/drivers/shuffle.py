@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.problems import values
 from tilewright.problems.errors import ConflictError
-from tilewright.problems.options import Options, tag_text
+from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
 
@@ -14,7 +14,7 @@ class Shuffle(Primitive):
     """Along an axis of size C, `dst[j * (C // group) + i] = src[i * group + j]`."""
 
     driver = "shuffle"
-    defaults = {"dir": "FWD_D", "dt": "f32", "tag": "abx", "group": "1", "axis": "1"}
+    defaults = settings("dir=FWD_D dt=f32 tag=abx group=1 axis=1")
     takes_post_ops = False
 
     axis: int
@@ -34,7 +34,10 @@ class Shuffle(Primitive):
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {
-            **{"dir": "FWD_I", "dt": self.src.type, "tag": tag_text(self.src)},
-            **{"group": str(self.group), "axis": str(self.axis)},
+            "dir": "FWD_I",
+            "dt": self.src.type,
+            "tag": tag_text(self.src),
+            "group": str(self.group),
+            "axis": str(self.axis),
         }
         return options, values.dims_text(self.src.shape)

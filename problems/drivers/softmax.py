@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import values
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.primitive import Primitive
 
 _ALGS = {
     **{name: name for name in ("softmax", "logsoftmax", "softmax_inf_as_zero")},
-    **{"softmax_accurate": "softmax", "softmax_log": "logsoftmax"},
+    "softmax_accurate": "softmax",
+    "softmax_log": "logsoftmax",
     "softmax_accurate_inf_as_zero": "softmax_inf_as_zero",
 }
 
@@ -19,11 +20,10 @@ class Softmax(Primitive):
     """Under `softmax_inf_as_zero`, a row that is all -inf gives zeros."""
 
     driver = "softmax"
-    defaults = {
-        **{"dir": "FWD_D", "sdt": "f32", "ddt": "f32", "stag": "abx", "dtag": "any", "mb": "0"},
-        **{"alg": "softmax", "axis": "1", "inplace": "false"},
-    }
-    quantized = {"scales": ("src", "dst")}
+    defaults = settings(
+        "dir=FWD_D sdt=f32 ddt=f32 stag=abx dtag=any mb=0 alg=softmax axis=1 inplace=false"
+    )
+    takes_scales = ("src", "dst")
 
     alg: str
     axis: int

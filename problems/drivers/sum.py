@@ -6,7 +6,7 @@ from typing import Self
 from tilewright.problems import values
 from tilewright.problems.drivers.sources import ManySources
 from tilewright.problems.dtypes import DType
-from tilewright.problems.options import Options
+from tilewright.problems.options import Options, settings
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -15,10 +15,7 @@ class Sum(ManySources):
     """Every source has an input `src<i>_scales`, whose default is in `scales`."""
 
     driver = "sum"
-    defaults = {
-        **{"sdt": "f32:f32", "ddt": "f32", "stag": "abx", "dtag": "undef"},
-        **{"scales": "1", "inplace": "false"},
-    }
+    defaults = settings("sdt=f32:f32 ddt=f32 stag=abx dtag=undef scales=1 inplace=false")
     takes_post_ops = False
 
     scales: tuple[float, ...]

@@ -24,7 +24,7 @@ class _Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """One entry for each spatial axis. A dilation of 1 has no gaps; right padding may be negative."""
+    """An entry for each spatial axis. Dilation 1 has no gaps; right padding may be negative."""
 
     input: Shape
     output: Shape
@@ -73,7 +73,7 @@ def _axis(found: Mapping[str, str], axis: str, driver: str) -> _Axis:
         output = (size - 1) * stride + covered - 2 * left
         if output <= 0:
             raise InputError(
-                f"padding of 2 x {left} leaves nothing of {output + 2 * left} outputs on axis {axis}"
+                f"padding of 2 x {left} leaves none of {output + 2 * left} outputs on axis {axis}"
             )
     elif not has_output:
         output = _truncated(size - covered + 2 * left, stride) + 1
@@ -89,8 +89,9 @@ def _axis(found: Mapping[str, str], axis: str, driver: str) -> _Axis:
     least = -stride if driver == "pool" else 1 - stride
     if left < 0 or total - left < least:
         raise ConflictError(
-            f"i{axis}{size} and o{axis}{output} do not fit a kernel that covers {covered} at stride "
-            f"{stride}: padding would be {left} and {total - left}, but must be 0 and {least} or more"
+            f"i{axis}{size} and o{axis}{output} do not fit a kernel that covers {covered} at "
+            f"stride {stride}: padding would be {left} and {total - left}, "
+            f"but must be at least 0 and {least}"
         )
     return _Axis(size, output, kernel, stride, gaps + 1, (left, total - left))
 

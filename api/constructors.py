@@ -1,0 +1,193 @@
+"""Problems from shapes, with PyTorch's conventions. Each is the same as one written as text."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.problems import Problem, parse, values
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError
+from tilewright.problems.tensor import Shape
+
+Sizes = int | Sequence[int]
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "relu6": "clip:0:6",
+    "leaky_relu": "relu:0.01",
+    "elu": "elu:1",
+    "gelu": "gelu_erf",
+    "gelu_tanh": "gelu_tanh",
+    "silu": "swish:1",
+    "sigmoid": "logistic",
+    "tanh": "tanh",
+    "mish": "mish",
+    "softplus": "soft_relu:1",
+    "hardsigmoid": f"hardsigmoid:{1 / 6}:0.5",
+    "hardswish": f"hardswish:{1 / 6}:0.5",
+}
+_TYPES = {name: type for type in DType for name in (type.value, type.numpy.name)}
+
+
+def matmul(
+    src: Sequence[int],
+    wei: Sequence[int],
+    *,
+    dtype: Any = "f32",
+    bias: bool = False,
+    activation: str | None = None,
+) -> Problem:
+    """`src @ wei`, whose batch dimensions broadcast as in NumPy. The bias has one value a column.
+
+    The shorter shape gains leading 1s, and so must its array. `dtype` is a type of oneDNN, NumPy or
+    PyTorch, or a tuple of three for src, wei and dst.
+    """
+    first, second = _shape("src", src), _shape("wei", wei)
+    rank = max(len(first), len(second))
+    shapes = ((1,) * (rank - len(shape)) + shape for shape in (first, second))
+    options = _layer_options(dtype, bias, activation)
+    return parse(f"matmul {options} --bia_mask={1 << rank - 1} {values.dims_text(*shapes)}")
+
+
+def linear(
+    src: Sequence[int],
+    wei: Sequence[int],
+    *,
+    dtype: Any = "f32",
+    bias: bool = False,
+    activation: str | None = None,
+) -> Problem:
+    """`src @ wei.T`, for src [rows, in] and wei [out, in] as `torch.nn.Linear` keeps it."""
+    (rows, inputs), (outputs, depth) = _shape("src", src, 2), _shape("wei", wei, 2)
+    if inputs != depth:
+        raise InputError(f"src has {inputs} features, but wei [{outputs}, {depth}] takes {depth}")
+    options = _layer_options(dtype, bias, activation)
+    return parse(f"ip --dir=FWD_I {options} mb{rows}ic{inputs}oc{outputs}")
+
+
+def conv(
+    src: Sequence[int],
+    wei: Sequence[int],
+    *,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    dtype: Any = "f32",
+    bias: bool = False,
+    activation: str | None = None,
+    channels_last: bool = True,
+) -> Problem:
+    """A convolution of src [N, C, ...] by wei [OC, C / groups, kernel...], as in `conv2d`.
+
+    With several groups, the kernel takes its weights as [groups, OC / groups, C / groups, ...].
+    """
+    image = _shape("src", src)
+    if not 3 <= len(image) <= 5:
+        raise InputError(f"src must be [N, C] and one to three spatial sizes, not {list(image)}")
+    batch, channels, *sizes = image
+    outputs, depth, *kernel = _shape("wei", wei, len(image))
+    (groups,) = _per_axis("groups", groups, 1, least=1)
+    if depth * groups != channels:
+        raise InputError(f"src has {channels} channels, but wei takes {groups} x {depth}")
+    strides = _per_axis("stride", stride, len(sizes), least=1)
+    pads = _per_axis("padding", padding, len(sizes), least=0)
+    dilations = _per_axis("dilation", dilation, len(sizes), least=1)
+    descriptor = f"g{groups}" * (groups > 1) + f"mb{batch}ic{channels}oc{outputs}"
+    for a, i, k, s, p, d in zip(
+        "dhw"[-len(sizes) :], sizes, kernel, strides, pads, dilations, strict=True
+    ):
+        if (covered := (k - 1) * d + 1) > i + 2 * p:
+            raise InputError(f"the kernel covers {covered}, but the padded input only {i + 2 * p}")
+        descriptor += f"i{a}{i}k{a}{k}s{a}{s}p{a}{p}d{a}{d - 1}"
+    tag, options = "axb" if channels_last else "abx", _layer_options(dtype, bias, activation)
+    return parse(f"conv --dir=FWD_I {options} --stag={tag} --dtag={tag} {descriptor}")
+
+
+def attention(
+    query: Sequence[int],
+    key: Sequence[int],
+    value: Sequence[int],
+    *,
+    dtype: Any = "f32",
+    is_causal: bool = False,
+) -> Problem:
+    """`scaled_dot_product_attention` on shapes [batch, heads, length, size].
+
+    The kernel takes `key.transpose(-2, -1)`, which it reads in place.
+    """
+    batch, heads, length, size = _shape("key", key, 4)
+    shapes = _shape("query", query, 4), (batch, heads, size, length), _shape("value", value, 4)
+    mask = "causal_top_left" if is_causal else "none"
+    return parse(f"sdpa --dt={_type(dtype)} --ktag=abdc --mask={mask} {values.dims_text(*shapes)}")
+
+
+def softmax(src: Sequence[int], dim: int = -1, *, dtype: Any = "f32") -> Problem:
+    shape, type = _shape("src", src), _type(dtype)
+    (axis,) = _per_axis("dim", dim, 1, least=-len(shape))
+    axis += len(shape) if axis < 0 else 0
+    return parse(f"softmax --sdt={type} --ddt={type} --axis={axis} {values.dims_text(shape)}")
+
+
+def layer_norm(src: Sequence[int], *, eps: float = 1e-5, dtype: Any = "f32") -> Problem:
+    """Over the last dimension, with a `scale` and a `shift` of the type of src."""
+    return _normalization("CH", src, eps, dtype)
+
+
+def rms_norm(src: Sequence[int], *, eps: float = 1e-6, dtype: Any = "f32") -> Problem:
+    """Over the last dimension, with a `scale` of the type of src."""
+    return _normalization("CM", src, eps, dtype)
+
+
+def _normalization(flags: str, src: Sequence[int], eps: float, dtype: Any) -> Problem:
+    type, shape = _type(dtype), values.dims_text(_shape("src", src))
+    number = values.real_text(values.real(str(eps)))
+    return parse(
+        f"lnorm --dir=FWD_I --dt={type} --ss_dt={type} --flags={flags} --eps={number} {shape}"
+    )
+
+
+def _layer_options(dtype: Any, bias: bool, activation: str | None) -> str:
+    types = [_type(each) for each in (dtype if isinstance(dtype, tuple | list) else [dtype] * 3)]
+    if len(types) != 3:
+        raise InputError(f"dtype must be one type or three (src, wei, dst), not {len(types)}")
+    src, wei, dst = types
+    options = f"--dt={src}:{wei}:{dst}"
+    if bias:
+        options += f" --bia-dt={DType.F32 if src.is_integer else src}"
+    if wei.is_integer and not src.is_integer:
+        options += f" --attr-fpmath={src if src in (DType.BF16, DType.F16) else 'strict'}:true"
+    if activation is not None:
+        with values.context("activation"):
+            options += (
+                f" --attr-post-ops={_ACTIVATIONS[values.word(str(activation), _ACTIVATIONS)]}"
+            )
+    return options
+
+
+def _type(dtype: Any) -> DType:
+    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.generic)
+    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")
+    if name not in _TYPES:
+        raise InputError(f"dtype {values.quote(name)} is not one of {', '.join(DType)}")
+    return _TYPES[name]
+
+
+def _shape(name: str, sizes: Sequence[int], rank: int | None = None) -> Shape:
+    try:
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise InputError(f"{name} must be a shape, such as (2, 3) or array.shape") from None
+    if not shape or min(shape) < 0 or rank not in (None, len(shape)):
+        raise InputError(f"{name} must have {rank or 'some'} sizes, none negative: {list(shape)}")
+    return shape
+
+
+def _per_axis(name: str, given: Any, count: int, least: int) -> Shape:
+    numbers = list(given) if isinstance(given, tuple | list) else [given] * count
+    if len(numbers) != count:
+        raise InputError(f"{name} must be one number or {count}, not {len(numbers)}")
+    with values.context(name):
+        return tuple(values.integer(str(number), least) for number in numbers)
