@@ -11,7 +11,7 @@ from tilewright.deploy.portable import misses
 from tilewright.deploy.records import FilePath, Records, Task, Trial, identity, staleness
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import host, space_of, spaces_for
+from tilewright.spaces import for_target, host, space_of, spaces_for
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space
 from tilewright.spaces.target import Target
@@ -51,6 +51,7 @@ def query(
     problem = parse(problem)
     with Records(db) as records:
         wanted = _wanted(records, target, machine, threads)
+        problem = for_target(problem, wanted.target)
         if match := _exact(records, problem, wanted):
             return match
         misses.note(problem.text)
@@ -63,7 +64,7 @@ def winners(
     db: FilePath, problem: Problem | str, target: Target, threads: int | None = None
 ) -> list[Match]:
     """The exact match of every machine that has one for the target, the most threads first."""
-    problem = parse(problem)
+    problem = for_target(parse(problem), target)
     with Records(db) as records:
         machines = dict.fromkeys(task.machine for task in records.tasks(problem.key).values())
         matches = (

@@ -51,12 +51,14 @@ def measure(
         setup.call("roof", problem, problem, machine, objective, image.instructions)
     )
     threads = max((phase.threads for phase in image.run.phases), default=0)
+    share, limit = roofline.share(problem, roof, timing.seconds) or (None, "")
     return Measurement(
         image.instructions,
         timing.seconds,
         timing.spread,
         error,
-        *(roofline.share(problem, roof, timing.seconds) or (None, "")),
+        share,
+        limit,
         creation,
         len(image.code),
         image.packed_bytes,

@@ -114,7 +114,8 @@ def _padded_shape(spec: TensorSpec) -> list[int]:
 
 def _load(spec: TensorSpec, data: Array) -> Array:
     padded = _blocked_view(spec, _elements(spec, data)).reshape(_padded_shape(spec))
-    return padded[(*map(slice, spec.shape), ...)].view(spec.dtype)
+    inside = tuple(slice(size) for size in spec.shape)
+    return padded[*inside, ...].view(spec.dtype)
 
 
 def _store(spec: TensorSpec, data: Array, values: Array) -> None:

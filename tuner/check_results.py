@@ -1,6 +1,5 @@
 """Comparing a stored output with its reference."""
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.kernels.bounds import Array, Bounds
@@ -9,6 +8,7 @@ from tilewright.problems.tensor import TensorSpec
 from tilewright.tuner.errors import WrongResultError
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+_LARGEST_E4M3 = 448
 _LAST_FLOAT_IN_S32 = 2**31 - 128
 
 
@@ -76,14 +76,14 @@ class Expectation:
 def _rounded(values: Array, type: DType) -> Array:
     """Values as the type would store them, held in a float type that has them all."""
     if type.is_integer:
-        whole = np.clip(np.rint(values), *map(float, type.limits))
+        least, greatest = type.limits
+        whole = np.clip(np.rint(values), float(least), float(greatest))
         return np.asarray(whole, np.float32 if type.bits <= 8 else np.float64)
     if type is DType.F64:
         return np.array(values)
     single = values.astype(np.float32)
     if type is DType.F8_E4M3:
-        largest = float(ml_dtypes.finfo(type.numpy).max)
-        single = np.asarray(np.clip(single, -largest, largest))
+        single = np.asarray(np.clip(single, -_LARGEST_E4M3, _LARGEST_E4M3))
     return single.astype(type.numpy, copy=False).astype(np.float32, copy=False)
 
 

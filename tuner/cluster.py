@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -178,12 +179,12 @@ class _Coordinator:
                     future = self._client.submit(*arguments, workers=[address], pure=False)
                     self._flights[future] = _Flight(address, station, batch, time.monotonic())
         staffed = {identity(station.machine) for station in self._stations.values()}
-        for kind in self._plans.keys() - staffed:
-            if not self._queued[kind] and (batch := self._plans[kind].next_batch()):
-                self._queued[kind].append(batch)
+        for idle in self._plans.keys() - staffed:
+            if not self._queued[idle] and (batch := self._plans[idle].next_batch()):
+                self._queued[idle].append(batch)
 
     def _collect(self, progress: Progress) -> None:
-        with contextlib.suppress(TimeoutError, distributed.client.CancelledError):
+        with contextlib.suppress(TimeoutError, CancelledError):
             distributed.wait(list(self._flights), _POLL_SECONDS, "FIRST_COMPLETED")
         for future, flight in list(self._flights.items()):
             if not future.done():

@@ -46,12 +46,14 @@ def export_lines(records: Records, keep: int | None = None) -> Iterator[str]:
 
 
 def sample(trials: Iterable[Trial], count: int) -> list[Trial]:
+    """The winner, the yardstick and the runners-up for a third; then the rest at even steps."""
     ranked = sorted(trials, key=lambda trial: trial.rank, reverse=True)
-    best = -(-count // 3)
+    ranked[1:] = sorted(ranked[1:], key=lambda trial: trial.speedup != 1)
+    best = min(count, max(2, count // 3))
     rest, room = ranked[best:], count - best
-    return ranked[:best] + (
-        rest if len(rest) <= room else [rest[i * len(rest) // room] for i in range(room)]
-    )
+    if len(rest) > room:
+        rest = [rest[i * len(rest) // room] for i in range(room)]
+    return ranked[:best] + rest
 
 
 def import_file(database: Database, path: Path) -> int:
@@ -138,4 +140,6 @@ def _checked(name: str, value: Any, kind: type, least: float) -> Any:
         raise InputError(f"{name} is {value!r}, not of type {kind.__name__}")
     if kind in (int, float) and not least <= value < 2**63:
         raise InputError(f"{name} is {value!r}, which is out of range")
+    if kind is str and not value.isprintable():
+        raise InputError(f"{name} is {value!r}, which is not printable")
     return float(value) if kind is float else value

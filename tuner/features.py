@@ -17,9 +17,9 @@ Row = dict[str, float]
 class Describer:
     """Describes the configs of one problem's spaces."""
 
-    def __init__(self, spaces: Sequence[Space], objective: Objective) -> None:
+    def __init__(self, spaces: Sequence[Space], objective: Objective, default: Config) -> None:
         self._spaces = {space.name: space for space in spaces}
-        self._defaults = {space.name: self._own(space.default()) for space in spaces}
+        self._usual = self._own(default)
         self._rows: dict[Config, Row] = {}
         problem, machine = spaces[0].problem, spaces[0].machine
         size = footprint(problem)
@@ -38,7 +38,7 @@ class Describer:
 
     def __call__(self, config: Config) -> Row:
         if config not in self._rows:
-            own, usual = self._own(config), self._defaults[str(config["schedule"])]
+            own, usual = self._own(config), self._usual
             changes = {
                 f"change of {name}": math.asinh(8 * value) - math.asinh(8 * usual.get(name, 0))
                 for name, value in own.items()

@@ -73,12 +73,10 @@ def _examples(source: Records, number: int, task: Task, schedules: set[str]) -> 
         spaces = spaces_for(problem, task.machine)
     except UnsupportedError:
         return []
-    wanted = [space for space in spaces if space.name in schedules]
-    if not wanted:
+    if schedules.isdisjoint(space.name for space in spaces):
         return []
-    describe = Describer(spaces, task.objective)
-    return [
-        (describe(trial.config), trial.speedup or 0)
-        for trial in sample(source.trials(number), _EXAMPLES_A_TASK)
-        if any(trial.config in space for space in wanted)
-    ]
+    trials = sample(source.trials(number), _EXAMPLES_A_TASK)
+    trials = [trial for trial in trials if any(trial.config in space for space in spaces)]
+    yardstick = next((trial.config for trial in trials if trial.speedup == 1), None)
+    describe = Describer(spaces, task.objective, yardstick or spaces[0].default())
+    return [(describe(trial.config), trial.speedup or 0) for trial in trials]

@@ -93,7 +93,7 @@ class Lab:
         self._pool.close()
 
     def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
-        """Each trial as it ends. Finalists, and a first yardstick, come with their roof."""
+        """Each trial as it ends. The winner, and a first yardstick, come with their roof."""
         problem, yardstick = batch.problem, batch.yardstick
         built = self._build(problem, [*filter(None, [yardstick]), *batch.configs])
         for config, result in built.items():
@@ -151,8 +151,10 @@ class Lab:
             for binary in list(errors)[1:] or errors:
                 yield self._failed(problem, binary.image.config, timings), None
             return
+        fastest = min(timings, key=lambda timing: timing.seconds)
         for (binary, error), timing in zip(errors.items(), timings, strict=True):
-            yield replace(self._passed(binary, error, timing), confirmed=True), self._roof(binary)
+            trial = replace(self._passed(binary, error, timing), confirmed=True)
+            yield trial, self._roof(binary) if timing is fastest else None
 
     def _roof(self, binary: Binary) -> Roof | None:
         problem, instructions = binary.image.problem, binary.image.instructions

@@ -58,7 +58,7 @@ def differences(old: Records, new: Records) -> Iterator[tuple[Task, Trial | None
             task = each.task
             sides[task.problem, identity(task.machine), task.objective][side] = each
     for pair in sides.values():
-        before, after = (each and each.best for each in pair)
+        before, after = (each.best if each else None for each in pair)
         if (before and before.config) != (after and after.config):
             yield next(filter(None, pair)).task, before, after
 

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from tilewright.deploy.records import Objective, Roof, Task, Trial, staleness
 from tilewright.problems import Problem
@@ -101,6 +101,7 @@ class Plan:
         self._out: dict[Problem, int] = defaultdict(int)
         self._exhausted: set[Problem] = set()
         self._closed: set[Problem] = set()
+        self._ending = False
         for search in self._searches.values():
             self._resume(search)
 
@@ -142,7 +143,7 @@ class Plan:
         search.trials[trial.config] = trial
         if roof:
             known = self._roofs[batch.problem]
-            self._roofs[batch.problem] = replace(roof, peak=max(roof.peak, known.peak))
+            self._roofs[batch.problem] = Roof(*map(max, astuple(roof), astuple(known)))
 
     def finish(self, batch: Batch, seconds: float) -> None:
         search = self._searches[batch.problem]
@@ -176,7 +177,8 @@ class Plan:
                 affordable = left / len(searches) > 2 * self._cost[search.problem]
                 return self._batch(search, self._width if affordable else 1)
         candidates = [s for s in searches if self._is_ready(s) and self._is_open(s)]
-        if candidates and left > 0:
+        self._ending |= left <= 0
+        if candidates and not self._ending:
             search = max(candidates, key=self._promise)
             return self._batch(search, min(_BATCH, 1 + int(left / self._cost[search.problem])))
         return next(filter(None, map(self._final, searches)), None)
@@ -186,7 +188,7 @@ class Plan:
             size = max(size, self._width)
         if self._budget.trials is not None:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
-        if size > 1 and len(search.trials) < 2 * _BATCH:
+        if size > 1 and not search.hints:
             search.hints = self._knowledge.hints(search.problem, self.machine)
         yardstick, working = search.yardstick, search.working
         return Batch(

@@ -37,7 +37,7 @@ class Failure:
 class _Worker:
     def __init__(self, cores: Iterable[int], environment: Mapping[str, str]) -> None:
         self.connection, theirs = Pipe()
-        self.deadline, self._grace = 0.0, _START_SECONDS
+        self.deadline, self.starting = 0.0, True
         self._log = open(os.memfd_create("worker"), "a+b", buffering=0)  # noqa: SIM115
         numbers = map(str, (theirs.fileno(), os.getpid(), *cores))
         with theirs:
@@ -52,7 +52,7 @@ class _Worker:
             )
 
     def send(self, call: Call) -> None:
-        self.deadline, self._grace = time.monotonic() + call.timeout + self._grace, 0
+        self.deadline = time.monotonic() + (_START_SECONDS if self.starting else call.timeout)
         self._log.truncate(0)
         with contextlib.suppress(OSError):  # If it has died, receiving will tell.
             self.connection.send((call.function, call.arguments))
@@ -138,8 +138,15 @@ class Pool:
             result = self._workers[slot].connection.recv()
         except (EOFError, OSError):
             status, reason = self._workers[slot].last_words()
+            killed = status in (-signal.SIGKILL, -signal.SIGTERM)
+            if self._workers[slot].starting and not killed:
+                raise TilewrightError(f"cannot start a worker: {reason}") from None
             self._replace(slot)
-            return slot, Failure("crashed", reason), status in (-signal.SIGKILL, -signal.SIGTERM)
+            return slot, Failure("crashed", reason), killed
+        if self._workers[slot].starting:  # Its first message says that its imports are done.
+            self._workers[slot].starting = False
+            self._workers[slot].deadline = time.monotonic() + running[slot][1].timeout
+            return self._next_result(running)
         if isinstance(result, OSError):
             raise TilewrightError(f"a worker cannot go on: {result}")
         if isinstance(result, Failure) and result.status == "crashed":

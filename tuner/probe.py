@@ -1,10 +1,9 @@
-"""A CPU's peak arithmetic and bandwidth, measured by probe.c once for each machine."""
+"""A CPU's peak arithmetic and bandwidth, measured by probe.c."""
 
 import ctypes
 import json
 import re
 import tempfile
-from collections.abc import Callable
 from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from tilewright.spaces.machine import Machine
 from tilewright.spaces.target import Target
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_SAMPLES = 20
+_SAMPLES = 6
 _LARGEST_FOOTPRINT = 256 << 20
 
 # What the names of an instruction's forms start with; its operations for each 32-bit lane of the
@@ -26,18 +25,24 @@ _INSTRUCTIONS = {
     "vfmadd": (2, "vfmadd231ps {a}, {b}, {c}"),
     "vdpbf16ps": (4, "vdpbf16ps {a}, {b}, {c}"),
     "vpdpbusd": (8, "vpdpbusd {a}, {b}, {c}"),
-    "vpdpwssd": (4, "vpdpwssd {a}, {b}, {c}"),
+    "vpmulld": (2, "vpmulld {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
     "vpmaddwd": (4, "vpmaddwd {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
     "tdpbf16ps": (16 * 64, "tdpbf16ps %%tmm6, %%tmm7, %%tmm\\i"),
     "tdpb": (16 * 128, "tdpbusd %%tmm6, %%tmm7, %%tmm\\i"),
     "fmla": (2, "fmla v\\i\\().4s, v0.4s, v1.4s"),
-    "smlal": (2, "smlal v\\i\\().4s, v0.4h, v1.4h"),
+    "mla": (2, "mla v\\i\\().4s, v0.4s, v1.4s"),
 }
+_ON_X86 = {"fma": "vfmadd", "mla": "vpmulld"}
+_ON_AARCH64 = {"fma": "fmla"}
 
 
 def peak(machine: Machine, instructions: str) -> float:
     """Operations a second of the first of the instructions that has a probe, or 0."""
     words = re.findall(r"\w+", instructions)
+    if machine.target.architecture == "x86_64":
+        words = [_ON_X86.get(word, word) for word in words]
+    else:
+        words = [_ON_AARCH64.get(word, word) for word in words]
     name = next((name for word in words for name in _INSTRUCTIONS if word.startswith(name)), None)
     if name is None:
         return 0.0
@@ -46,25 +51,18 @@ def peak(machine: Machine, instructions: str) -> float:
         machine.threads * len(_accumulators(target, name)) * target.lanes * _INSTRUCTIONS[name][0]
     )
     rounds = 20_000 if name.startswith("tdp") else 200_000
-
-    def measure() -> float:
-        run = _library(target, name).arithmetic
-        return float(work * rounds / min(run(machine.threads, rounds) for _ in range(_SAMPLES)))
-
-    return _remembered(f"peak {name}", machine, measure)
+    run = _library(target, name).arithmetic
+    seconds = min(run(machine.threads, rounds) for _ in range(_SAMPLES))
+    return _best_yet(f"peak {name}", machine, work * rounds / seconds)
 
 
 def bandwidth(machine: Machine, footprint: int) -> float:
     """Bytes a second in reading the power of two at or below `footprint`, again and again."""
     size = min(1 << max(footprint, 4096 * machine.threads).bit_length() - 1, _LARGEST_FOOTPRINT)
     passes = max(1, (64 << 20) // size)
-
-    def measure() -> float:
-        data, run = _filled(size), _library(machine.target).stream
-        times = (run(machine.threads, address(data), size, passes) for _ in range(_SAMPLES // 2))
-        return float(size * passes / min(times))
-
-    return _remembered(f"bandwidth {size}", machine, measure)
+    data, run = _filled(size), _library(machine.target).stream
+    seconds = min(run(machine.threads, address(data), size, passes) for _ in range(_SAMPLES))
+    return _best_yet(f"bandwidth {size}", machine, size * passes / seconds)
 
 
 def empty_caches(machine: Machine) -> None:
@@ -82,12 +80,13 @@ def _filled(size: int) -> Array:
 _ballast = cache(_filled)
 
 
-def _remembered(what: str, machine: Machine, measure: Callable[[], float]) -> float:
+def _best_yet(what: str, machine: Machine, rate: float) -> float:
+    """A shared machine can run at half speed for seconds, so its best on record stands."""
     key = f"{what} {machine.model} {machine.target} {machine.threads} {_SOURCE.read_text()}"
-    if (stored := disk.read(key)) is None:
-        stored = repr(measure()).encode()
-        disk.write(key, stored)
-    return float(stored)
+    if rate <= (known := float(disk.read(key) or 0)):
+        return known
+    disk.write(key, repr(rate).encode())
+    return rate
 
 
 def _accumulators(target: Target, name: str) -> range:

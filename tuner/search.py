@@ -37,13 +37,14 @@ class Search:
     ) -> None:
         self.problem, self.task = problem, task
         self.spaces = list(spaces) or spaces_for(problem, task.machine)
-        self.default = self.spaces[0].default()
+        self._defaults = {space.name: space.default() for space in self.spaces}
+        self.default = self._defaults[self.spaces[0].name]
         self.trials: dict[Config, Trial] = {}
         self.pending: dict[Config, float | None] = {}
         """Configs that are being tried, each with the model's score against the default's."""
         self.hints: list[Config] = []
         """What won for like problems, the most alike first."""
-        self._model, self._describe = model, Describer(self.spaces, task.objective)
+        self._model, self._describe = model, Describer(self.spaces, task.objective, self.default)
         self._rng = random.Random(f"{seed} {task.problem}")
         self._sources = itertools.cycle(_MIX)
 
@@ -126,7 +127,7 @@ class Search:
         parents = [trial.config for trial in self.working[:_PARENTS]] or [self.default]
         neighbours = self._space(parents[0]).neighbours(parents[0])
         samples = [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)]
-        known = [*(space.default() for space in self.spaces), *self.hints, *self._crossed(parents)]
+        known = [*self._defaults.values(), *self.hints, *self._crossed(parents)]
         pool = [*neighbours, *known, *self._mutants(parents, steps=2)]
         scores: dict[Config, float] = {}
 
@@ -166,7 +167,7 @@ class Search:
     def _crossed(self, parents: Sequence[Config]) -> Iterator[Config]:
         """The best config with what each runner-up changed: gains from different knobs add up."""
         space = self._space(parents[0])
-        usual = space.default()
+        usual = self._defaults[space.name]
         for other in parents[1:]:
             if other["schedule"] == space.name and (self.trials[other].speedup or 0) > _GAIN:
                 changed = {name: value for name, value in other.items() if value != usual[name]}

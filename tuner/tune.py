@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from tilewright.deploy.records import FilePath, Objective
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import spaces_for
+from tilewright.spaces import for_target, spaces_for
 from tilewright.tuner.lab import Setup
 from tilewright.tuner.plan import Budget, Result
 from tilewright.tuner.session import Session
@@ -34,10 +35,10 @@ def tune(
     problem and counts those already stored, and `time` is seconds for all. `cluster` is a Dask
     scheduler's address or a client; there is then a result for each kind of machine.
     """
-    _require("trials", trials, int, 0)
-    _require("time", time, float, 0)
-    _require("instances", instances, int, 1)
-    weights = _weights(problems)
+    _require("trials", trials, Integral, 0)
+    _require("time", time, Real, 0)
+    _require("instances", instances, Integral, 1)
+    weights = _weights(problems, target)
     setup = Setup(target, threads, Objective(bool(cold_cache), instances), tuple(sorted({*cores})))
     session = Session(weights, db, setup, Budget.of(trials, time), seed, progress)
     if cluster is not None:
@@ -53,7 +54,7 @@ def tune(
     return session.run_here()
 
 
-def _weights(problems: Any) -> dict[Problem, float]:
+def _weights(problems: Any, target: str) -> dict[Problem, float]:
     """The weight of each key, as the problem that the key parses to."""
     if isinstance(problems, Problem | str):
         problems = [problems]
@@ -62,13 +63,13 @@ def _weights(problems: Any) -> dict[Problem, float]:
     weights: dict[Problem, float] = {}
     pairs = problems.items() if isinstance(problems, Mapping) else ((p, 1) for p in problems)
     for given, weight in pairs:
-        _require(f"the weight of {given}", weight, float, 0)
-        problem = parse(parse(given).key)
+        _require(f"the weight of {given}", weight, Real, 0)
+        problem = parse(for_target(parse(given), target).key)
         weights[problem] = weights.get(problem, 0) + weight
     return weights
 
 
-def _require(name: str, value: Any, kind: type, least: int) -> None:
-    if value is not None and not (isinstance(value, int | kind) and least <= value < math.inf):
-        what = "a whole number" if kind is int else "a number"
+def _require(name: str, value: Any, kind: Any, least: int) -> None:
+    if value is not None and not (isinstance(value, kind) and least <= value < math.inf):
+        what = "a whole number" if kind is Integral else "a number"
         raise InputError(f"{name} is {value!r}; use {what} from {least} up")

@@ -1,8 +1,10 @@
 """Quantities as people read them."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tilewright.spaces.machine import Machine
+if TYPE_CHECKING:  # `--help` comes through here, and should not wait for NumPy.
+    from tilewright.spaces.machine import Machine
 
 
 def duration(seconds: float | None) -> str:
@@ -25,7 +27,7 @@ def share(value: float | None, limit: str) -> str:
     return "-" if value is None else f"{value:.0%} of {limit}"
 
 
-def machine_name(machine: Machine) -> str:
+def machine_name(machine: "Machine") -> str:
     threads = "" if machine.target.is_gpu else f", {counted(machine.threads, 'thread')}"
     return f"{machine.model}, {machine.target}{threads}"
 

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tilewright.problems.errors import TilewrightError, UnsupportedError
+from tilewright.spaces.cuda.driver import CudaError
 from tilewright.tuner.errors import BrokenDeviceError, WrongResultError
 from tilewright.tuner.pool import Failure
 
@@ -26,6 +27,7 @@ def main(descriptor: int, parent: int, *cores: int) -> None:
         os.sched_setaffinity(0, cores)
     pkgutil.resolve_name(f"{__package__}.jobs")  # Import TVM now, while the coordinator plans.
     connection: Connection[Any, Any] = Connection(descriptor)
+    connection.send(None)
     while True:
         connection.send(_answer(*connection.recv()))
 
@@ -40,6 +42,7 @@ def _answer(function: str, arguments: tuple[Any, ...]) -> Any:
             WrongResultError: "wrong",
             UnsupportedError: "unsupported",
             BrokenDeviceError: "crashed",
+            CudaError: "crashed",
         }
         status = next((s for kind, s in statuses.items() if isinstance(error, kind)), "failed")
         ours = isinstance(error, TilewrightError)

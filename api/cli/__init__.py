@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from tilewright.cli import bench, check, db, export, info, listing, query, report, show, tune
-from tilewright.problems.errors import InputError, TilewrightError
 
 
 class _Commands(click.Group):
     """Turns errors into a line and an exit status, and warnings into a line."""
 
     def invoke(self, context: click.Context) -> Any:
+        from tilewright.problems.errors import InputError, TilewrightError
+
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: click.echo(f"warning: {text}", err=True)
             try:

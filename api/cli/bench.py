@@ -42,7 +42,7 @@ def command(
     from tilewright.tuner.pool import Pool
 
     setup = Setup(target, threads, Objective(cold_cache, instances), cores)
-    machine, selection = setup.machine(), Selection.read(problems)
+    machine, selection = setup.machine(), Selection.read(problems, target=setup.target)
     selection.keep_supported(machine)
     configs = {problem: config_for(db, problem, machine) for problem in selection.announce(strict)}
     if not as_json:

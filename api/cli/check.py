@@ -58,7 +58,7 @@ def command(
             else:
                 click.echo(f"{status:7} {problem}: {reason or f'error {error:.2g}'}")
 
-    selection = Selection.read(problems, by_key=False)
+    selection = Selection.read(problems, by_key=False, target=target)
     if sample is not None:
         _keep_sample(selection, sample, seed)
     try:

@@ -1,5 +1,6 @@
 """`tilewright db`."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.cli import options, output
-from tilewright.problems.errors import InputError
 from tilewright.tuner import units
 
 if TYPE_CHECKING:
@@ -46,7 +46,9 @@ def list_tasks(db: Path, as_json: bool) -> None:
                 winner = {name: getattr(best, name, None) for name in names}
                 output.json_line(**_fields(each.task), **counts, **winner, staleness=each.why)
                 continue
-            speed = units.duration(best and best.seconds), units.ratio(best and best.speedup)
+            speed = (
+                (units.duration(best.seconds), units.ratio(best.speedup)) if best else ("-", "-")
+            )
             problem = each.task.problem + (f" (stale: {each.why})" if each.why else "")
             tables.setdefault(_heading(each.task), []).append((*counts.values(), *speed, problem))
     for heading, lines in tables.items():
@@ -109,7 +111,7 @@ def export(db: Path, keep: int | None, path: Path | None) -> None:
         if path:
             write_whole(path, lines, source=db)
         else:
-            click.get_text_stream("stdout").writelines(lines)
+            sys.stdout.writelines(lines)
 
 
 @command.command("import")
@@ -133,6 +135,7 @@ def import_files(db: Path, files: Sequence[Path]) -> None:
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 def prune(db: Path, stale: bool, keep: int | None, machine: str | None, dry_run: bool) -> None:
     """Remove trials, and give their space back."""
+    from tilewright.problems.errors import InputError
     from tilewright.tuner.maintenance import summaries, surplus
 
     if not stale and keep is None and machine is None:

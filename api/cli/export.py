@@ -50,7 +50,7 @@ def command(
     from tilewright.spaces import host
     from tilewright.tuner.export import export
 
-    selection = Selection.read(problems, rows)
+    selection = Selection.read(problems, rows, target=targets[0] if targets else "host")
     selection.keep_supported(
         *(host.resolve(t, threads, runnable=False) for t in targets or ["host"])
     )

@@ -36,7 +36,7 @@ def command(
     from tilewright.deploy.lookup import query
     from tilewright.spaces import host
 
-    selection, failed = Selection.read(problems, rows), False
+    selection, failed = Selection.read(problems, rows, target=target), False
     if machine is None:
         selection.keep_supported(host.resolve(target, threads, runnable=False))
     for problem in selection.announce(strict):

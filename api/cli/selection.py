@@ -1,7 +1,7 @@
 """From the words of a command line to the problems that a command goes on with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -11,7 +11,7 @@ from tilewright.deploy.ranges import row_range
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.workload import Skipped
-from tilewright.spaces import default_config, spaces_for
+from tilewright.spaces import default_config, for_target, spaces_for
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 
@@ -23,9 +23,15 @@ class Selection:
 
     @classmethod
     def read(
-        cls, words: Sequence[str], rows: tuple[int, int] | None = None, by_key: bool = True
+        cls,
+        words: Sequence[str],
+        rows: tuple[int, int] | None = None,
+        by_key: bool = True,
+        target: str = "host",
     ) -> "Selection":
         workload = read_workload(words)
+        entries = [replace(e, problem=for_target(e.problem, target)) for e in workload.entries]
+        workload = replace(workload, entries=entries)
         selection = cls({}, list(workload.skipped))
         for entry in workload.by_key() if by_key else workload.entries:
             ranged = rows is not None and entry.problem.driver == "matmul"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.cli import options
-from tilewright.problems.errors import InputError
 
 if TYPE_CHECKING:
     from tilewright.spaces.space import Config, Space
@@ -37,7 +36,8 @@ def command(
 
     if not any(parts.values()):
         parts |= {"knobs": True, "expression": True, "ir": True}
-    machine, selection = host.resolve(target, threads, runnable=False), Selection.read(problems)
+    machine = host.resolve(target, threads, runnable=False)
+    selection = Selection.read(problems, target=target)
     selection.keep_supported(machine)
     for problem in selection.announce(strict=False):
         config, kind = config_for(db, problem, machine)
@@ -58,6 +58,8 @@ def command(
 
 
 def _changed(config: "Config", changes: str, spaces: "Sequence[Space]") -> "Config":
+    from tilewright.problems.errors import InputError
+
     pairs = (change.partition("=") for change in changes.replace(",", " ").split())
     wanted = {name: int(value) if value.isdecimal() else value for name, _, value in pairs}
     schedule = wanted.pop("schedule", config["schedule"])

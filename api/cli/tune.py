@@ -43,7 +43,7 @@ def command(
     from tilewright.spaces import host
     from tilewright.tuner.tune import tune
 
-    selection = Selection.read(problems, rows)
+    selection = Selection.read(problems, rows, target=how["target"])
     if how["cluster"] is None:
         selection.keep_supported(host.resolve(how["target"], how["threads"]))
     results = tune(selection.announce(strict), db, **how)

@@ -6,7 +6,7 @@ import pytest
 
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces import host, spaces_for
+from tilewright.spaces import for_target, host, spaces_for
 from tilewright.spaces.target import CPU_TARGETS
 
 
@@ -26,7 +26,7 @@ def assert_right(text, target="host", config=None, inputs=None, threads=None, se
     replaces some of the random inputs, and is broadcast; with it, the scales and zero points that
     are left out take the values written in the text.
     """
-    problem, machine = parse(text), machine_or_skip(target, threads)
+    problem, machine = for_target(parse(text), target), machine_or_skip(target, threads)
     spaces = {space.name: space for space in spaces_for(problem, machine)}
     config = dict(config or {})
     space = spaces[config.pop("schedule", next(iter(spaces)))]
@@ -42,7 +42,7 @@ def assert_right(text, target="host", config=None, inputs=None, threads=None, se
 
 def assert_sampled_configs_right(text, count, target="host", threads=None, seed=0):
     """Check `count` random configs of each schedule that takes the problem."""
-    problem, machine = parse(text), machine_or_skip(target, threads)
+    problem, machine = for_target(parse(text), target), machine_or_skip(target, threads)
     case, rng = _case(problem, seed), random.Random(f"{seed} {problem}")
     for space in spaces_for(problem, machine):
         for config in dict.fromkeys(space.sample(rng) for _ in range(count)):

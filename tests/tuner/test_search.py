@@ -1,0 +1,155 @@
+"""The search and the budget, on real spaces whose timings are simulated."""
+
+import itertools
+import math
+import random
+import statistics
+from types import SimpleNamespace
+
+import pytest
+
+from tilewright.deploy.records import Objective, Roof, Task, Trial
+from tilewright.problems import parse
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Space, knob
+from tilewright.spaces.target import CPU_TARGETS
+from tilewright.tuner import plan as planning
+from tilewright.tuner.database import MemoryDatabase
+from tilewright.tuner.exchange import export_lines
+from tilewright.tuner.knowledge import Knowledge
+from tilewright.tuner.model import CostModel
+from tilewright.tuner.plan import Budget, Plan
+from tilewright.tuner.search import Search
+
+MACHINE = Machine("simulated", CPU_TARGETS["avx512"], 4)
+
+
+class Toy(Space):
+    """A tile should divide the rows and fill the cache; one other knob matters, and two do not."""
+
+    name, drivers, version = "toy", ("matmul",), 1
+    rows = knob(lambda space, c: range(1, 17))
+    depth = knob(lambda space, c: [2**n for n in range(2, 12)])
+    unroll = knob(lambda space, c: (1, 2, 4, 8))
+    order = knob(lambda space, c: "abcd")
+    idle = knob(lambda space, c: range(8))
+
+    def default(self):
+        return self.nearest({"rows": 16, "depth": 16})
+
+    def features(self, c):
+        total = self.problem.inputs["src"].shape[0]
+        return {"waste": -total % c.rows / total, "cache": c.rows * c.depth / 2048}
+
+    def seconds(self, c):
+        f = self.features(c)
+        return (1 + f["waste"] + 1 / c.rows) * (
+            1 + abs(math.log2(f["cache"])) / 9 + (c.unroll != 4) / 9
+        )
+
+
+@pytest.fixture
+def toy_spaces(monkeypatch):
+    monkeypatch.setattr("tilewright.spaces.cpu.SPACES", (Toy,))
+
+
+def trial_of(space, config, scale=1.0, **fields):
+    speedup = space.seconds(space.default()) / space.seconds(config)
+    return Trial(config, 1, seconds=scale / speedup, speedup=speedup, **fields)
+
+
+def searched(rows, trials, model):
+    problem = parse(f"matmul {rows}x64:64x64")
+    search = Search(problem, Task(problem.key, MACHINE), model)
+    while len(search.trials) < trials:
+        for config in search.propose(8):
+            search.trials[config] = trial_of(search.spaces[0], config)
+        search.teach()
+    return search
+
+
+def test_a_model_of_other_problems_beats_random_search_and_no_model(toy_spaces):
+    model, shares = CostModel(), {"model": [], "no model": [], "random": []}
+    for rows in (20, 27, 44):
+        searched(rows, 48, model)
+    for rows in (22, 26, 30, 39, 50):
+        search = searched(rows, 8, model)
+        space, rng = search.spaces[0], random.Random(rows)
+        grid = itertools.product(range(1, 17), (2**n for n in range(2, 12)))
+        best = min(
+            space.seconds(space.nearest({"rows": r, "depth": d, "unroll": 4})) for r, d in grid
+        )
+        shares["model"].append(best / space.seconds(search.winner.config))
+        shares["no model"].append(best / space.seconds(searched(rows, 8, None).winner.config))
+        shares["random"].append(best / min(space.seconds(space.sample(rng)) for _ in range(24)))
+    mean = {name: statistics.fmean(found) for name, found in shares.items()}
+    assert mean["model"] > max(0.95, mean["no model"], mean["random"])
+
+
+@pytest.mark.parametrize("text", ["matmul --dt=bf16 100x300:300x200", "eltwise 64x64"])
+def test_proposals_are_legal_new_and_start_with_the_default(text):
+    problem = parse(text)
+    search = Search(problem, Task(problem.key, MACHINE), CostModel())
+    configs = search.propose(8) + search.propose(8)
+    assert configs[0] == search.spaces[0].default() and len(set(configs)) == len(configs)
+    assert all(any(config in space for space in search.spaces) for config in configs)
+
+
+def run_plan(monkeypatch, weights, trials=None, seconds=None, database=None, roof=None, logs=()):
+    """Each trial takes 0.1 s of a simulated clock. Gives the results, and the batches."""
+    clock, batches = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    database = database or MemoryDatabase()
+    weights = {parse(text): weight for text, weight in weights.items()}
+    knowledge, budget = Knowledge(database, logs), Budget.of(trials, seconds)
+    plan = Plan(weights, MACHINE, Objective(), database, knowledge, budget, 2, 0)
+    while batch := plan.next_batch():
+        batches.append(batch)
+        space = Toy(batch.problem, MACHINE)
+        for config in batch.configs:
+            clock.now += 0.1
+            stamp = database._rows("SELECT coalesce(max(measured), 0) + 1 FROM trials")[0][0]
+            trial = trial_of(space, config, 1e-3, confirmed=batch.final, measured=stamp)
+            plan.record(batch, trial, roof)
+        plan.finish(batch, 0.1 * len(batch.configs))
+    return plan.results(), batches
+
+
+def test_time_goes_to_the_heavy_problem_and_is_kept(toy_spaces, monkeypatch):
+    weights = {"matmul 20x64:64x64": 1, "matmul 27x64:64x64": 200}
+    (light, heavy), batches = run_plan(monkeypatch, weights, seconds=8)
+    assert heavy.trials > 3 * light.trials > 0
+    assert 70 <= sum(len(batch.configs) for batch in batches) <= 82
+    assert [batch.final for batch in batches[-3:]] == [False, True, True]
+
+
+def test_a_rerun_resumes_and_a_finished_run_does_nothing(toy_spaces, monkeypatch):
+    weights, database = {"matmul 20x64:64x64": 1}, MemoryDatabase()
+    [first], _ = run_plan(monkeypatch, weights, trials=10, database=database)
+    assert run_plan(monkeypatch, weights, trials=10, database=database) == ([first], [])
+    [second], batches = run_plan(monkeypatch, weights, trials=13, database=database)
+    assert (first.trials, second.trials, len(batches[0].configs)) == (10, 13, 3)
+    assert first.config in batches[-1].configs
+
+
+@pytest.mark.parametrize("budget", [{"trials": 0}, {"seconds": 0}])
+def test_a_budget_of_zero_measures_the_default(toy_spaces, monkeypatch, budget):
+    [result], _ = run_plan(monkeypatch, {"matmul 20x64:64x64": 1}, **budget)
+    assert (result.trials, result.speedup) == (1, 1)
+
+
+def test_with_no_budget_it_stops_at_the_limit_or_when_gains_dry_up(toy_spaces, monkeypatch):
+    text = "matmul 20x64:64x64"
+    [dried], _ = run_plan(monkeypatch, {text: 1})
+    [limited], _ = run_plan(monkeypatch, {text: 1}, roof=Roof(parse(text).operations / 1e-3, 0))
+    assert limited.trials <= 2 and 32 < dried.trials < 200
+
+
+def test_logs_guide_the_first_batch_but_are_never_taken_as_results(
+    toy_spaces, monkeypatch, tmp_path
+):
+    weights, earlier = {"matmul 20x64:64x64": 1}, MemoryDatabase()
+    [known], _ = run_plan(monkeypatch, weights, trials=40, database=earlier)
+    (tmp_path / "log.jsonl").write_text("\n".join(export_lines(earlier)))
+    [result], batches = run_plan(monkeypatch, weights, trials=3, logs=[tmp_path / "log.jsonl"])
+    assert result.trials == 3 and known.config in batches[0].configs
