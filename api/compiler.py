@@ -15,7 +15,7 @@ from tilewright.deploy.portable.kernel import Kernel
 from tilewright.deploy.records import COMPILER, FilePath
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import default_config, host, space_of
+from tilewright.spaces import default_config, for_target, host, space_of
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Value
 
@@ -33,7 +33,7 @@ def compile(
 
     `config` forces one instead. Knobs that it leaves out stay as near their defaults as is legal.
     """
-    problem, machine = parse(problem), host.resolve(target, threads)
+    problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = _completed(problem, machine, config), "given"
     elif db is not None and (found := query(db, problem, machine=machine, strict=True).config):

@@ -39,9 +39,9 @@ def nominal_rows(problem: Problem) -> int:
     return problem.inputs["src"].shape[-2]
 
 
-def family(problem: Problem) -> str:
+def family(problem: Problem | str) -> str:
     """A matmul's text with `ANY_ROWS` for M."""
-    return _ROWS.sub(ANY_ROWS, problem.text, 1)
+    return _ROWS.sub(ANY_ROWS, str(problem), 1)
 
 
 def fixed_text(text: str) -> str:

@@ -34,6 +34,7 @@ def signature(problem: Problem, any_rows: bool = False) -> list[dict[str, Any]]:
                 "default": _default_bits(spec),
                 "loose": name.rstrip("0123456789") not in _EXACT_SHAPES and not spec.layout.blocks,
                 "row_strides": row_strides,
+                "in_place": problem.inplace and not fields,
             }
         )
     return fields

@@ -35,7 +35,7 @@ def resolve(target: str = "host", threads: int | None = None, runnable: bool = T
         raise InputError(f"threads is {threads!r}; use a whole number from 1 to {MAX_THREADS}")
     name = str(target).lower()
     if name.partition(":")[0] == "cuda":
-        gpu: Machine = import_module("tilewright.spaces.cuda.host").resolve(name)
+        gpu: Machine = import_module("tilewright.spaces.cuda.host").resolve(name, runnable)
         return gpu
     if name != "host" and name not in CPU_TARGETS:
         raise InputError(f"unknown target {target!r}; use host, {', '.join(CPU_TARGETS)} or cuda")

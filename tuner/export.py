@@ -18,6 +18,7 @@ from tilewright.deploy.records import COMPILER, FilePath
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.parser import tokens
+from tilewright.spaces import for_target
 from tilewright.tuner import export_files
 from tilewright.tuner.export_packing import packing
 from tilewright.tuner.export_plan import Exported, Plan, bases, plan
@@ -52,6 +53,8 @@ def export(
     models = _listed(machines)
     defaults = bases(db, _listed(targets), models, threads)
     target = defaults[0].target
+    spellings = {for_target(parse(text), target).text: each for text, each in spellings.items()}
+    parsed = [for_target(problem, target) for problem in parsed]
     architecture = platform.machine() if target.is_gpu else target.architecture
     with export_files.replacing(Path(directory)) as folder:
         plans = plan(parsed, defaults, db, models, threads, name)

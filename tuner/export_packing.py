@@ -31,12 +31,13 @@ def packing(plan: Plan, variant: Variant) -> Packing:
     formats = [_format(part) for part in variant]
     images = {form: part.image for form, part in zip(formats, variant, strict=True) if form}
     read = {name for part in variant for name in part.image.run.arguments}
-    end, sections, copies = _HEADER, [], {}
+    on_host = not variant[0].image.target.is_gpu  # Device memory has no header and no copies.
+    end, sections, copies = _HEADER * on_host, [], {}
     for image in images.values():
         sections.append((image, end))
         end += _whole_lines(image.packed_bytes)
     for name in plan.packed:
-        if name in read:
+        if name in read and on_host:
             copies[name] = end
             end += _whole_lines(plan.problem.inputs[name].nbytes)
     problem = ranges.family(plan.problem) if plan.has_rows else plan.problem.text

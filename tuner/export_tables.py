@@ -8,6 +8,8 @@ from tilewright.deploy.image import PACKED, Routine
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.kernel import ROWS
 from tilewright.deploy.signature import specs_of
+from tilewright.problems import Problem, parse
+from tilewright.problems.errors import InputError
 from tilewright.tuner.export_packing import Packing, packing
 from tilewright.tuner.export_plan import Part, Plan, Variant, level
 from tilewright.tuner.export_probes import probe
@@ -46,10 +48,11 @@ def tables(
 
 def _kernel(plan: Plan, spellings: Mapping[str, list[str]]) -> str:
     problem, specs = plan.problem, specs_of(plan.problem)
-    texts = [problem.text]
-    if plan.has_rows:
-        texts += [ranges.family(problem), ranges.fixed_text(ranges.family(problem))]
+    texts = _usual_spellings(problem)
     texts += [text for each in plan.problems for text in spellings.get(each.text, [])]
+    if plan.has_rows:
+        families = [ranges.family(text) for text in texts]
+        texts = [problem.text, *families, *map(ranges.fixed_text, families)]
     dims = [size for spec in _leading(specs) for size in spec]
     if plan.has_rows:
         dims[len(specs["src"].shape) - 2] = _ANY_ROWS
@@ -59,18 +62,37 @@ def _kernel(plan: Plan, spellings: Mapping[str, list[str]]) -> str:
     probes = [] if plan.variants[0][0].image.target.is_gpu else _probes(plan)
     return _struct(
         spellings=_array("char *const", [*map(_text, dict.fromkeys(texts)), 0]),
-        key=_text(problem.key),
         driver=_text(problem.driver),
         dims=_array("int64_t", dims),
         dim_count=len(dims),
         arguments=_array("tw_tensor", arguments),
         argument_count=len(arguments),
         has_rows=int(plan.has_rows),
+        in_place=int(problem.inplace),
         variants=_array("tw_variant", [_variant(plan, variant) for variant in plan.variants]),
         variant_count=len(plan.variants),
         probes=_array("tw_probe", probes),
         probe_count=len(probes),
     )
+
+
+def _usual_spellings(problem: Problem) -> list[str]:
+    """C has no parser. So list the text, and it with defaults left out or types written in full."""
+    texts = [problem.text]
+    for word in problem.text.split()[1:-1]:
+        others = [""]
+        if word.startswith("--dt=") and ":" not in word:
+            others.append(f" {word}" + 2 * word.replace("--dt=", ":"))
+        edits = [text.replace(f" {word} ", f"{other} ") for text in texts for other in others]
+        texts += [text for text in edits if _means(text, problem)]
+    return texts
+
+
+def _means(text: str, problem: Problem) -> bool:
+    try:
+        return parse(text).text == problem.text
+    except InputError:
+        return False
 
 
 def _leading(specs: Mapping[str, Any]) -> list[tuple[int, ...]]:

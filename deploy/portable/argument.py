@@ -17,6 +17,7 @@ class Argument:
     `type` is NumPy's name and `strides` count elements. `default` is the bit pattern that fills
     an argument left out. A `loose` shape may differ by dimensions of size 1. `row_strides`, of an
     argument whose second-to-last dimension is set at run time, are added to `strides` for each row.
+    The output may be the very memory of an `in_place` input.
     """
 
     def __init__(
@@ -30,17 +31,18 @@ class Argument:
         default: int | None = None,
         loose: bool = False,
         row_strides: Sequence[int] | None = None,
+        in_place: bool = False,
     ) -> None:
         self.name, self.type, self.shape, self.strides = name, type, tuple(shape), tuple(strides)
         self.read, self.written, self.default, self.loose = read, written, default, loose
-        self.row_strides = row_strides
+        self.row_strides, self.in_place = row_strides, in_place
         self.dtype = numpy_type(type)
-        self._four_bit = type in FOUR_BIT
+        self.four_bit = type in FOUR_BIT
         self._itemsize = self.dtype.itemsize
         self._byte_strides = tuple(stride * self._itemsize for stride in strides)
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._span = 0 if 0 in shape else last + 1
-        self.nbytes = (self._span + 1) // 2 if self._four_bit else self._span * self._itemsize
+        self.nbytes = (self._span + 1) // 2 if self.four_bit else self._span * self._itemsize
 
     def with_rows(self, rows: int) -> "Argument":
         if self.row_strides is None:
@@ -58,11 +60,11 @@ class Argument:
             and value.shape == self.shape
             and value.strides == self._byte_strides
             and (value.flags.behaved if self.written else value.flags.aligned)
-            and not self._four_bit
+            and not self.four_bit
         ):
             return value, None
         array = self._checked(value)
-        if self._four_bit:
+        if self.four_bit:
             if array.shape != self.shape:
                 nibbles = np.ascontiguousarray(array)
                 return nibbles, None if nibbles is array else array
@@ -84,7 +86,7 @@ class Argument:
 
     def encode(self, array: Array) -> Array:
         """A copy in the kernel's memory format."""
-        if not self._four_bit:
+        if not self.four_bit:
             copy = self.empty()
             copy[...] = array
             return copy
@@ -94,7 +96,7 @@ class Argument:
 
     def decode(self, memory: Array, array: Array) -> None:
         """Copy what the kernel wrote into the caller's array."""
-        if not self._four_bit or array.shape != self.shape:
+        if not self.four_bit or array.shape != self.shape:
             array[...] = memory
             return
         values = self._view(np.stack([memory & 15, memory >> 4], axis=-1))
@@ -117,7 +119,7 @@ class Argument:
             raise InputError(f"{self.name} is read-only, but the kernel writes to it")
         if self.written and array.size and 0 in array.squeeze().strides:
             raise InputError(f"{self.name} is a broadcast view; an output needs its own memory")
-        if self._four_bit and array.dtype == np.uint8 and array.shape in self._nibble_shapes():
+        if self.four_bit and array.dtype == np.uint8 and array.shape in self._nibble_shapes():
             return array
         array = self._typed(array, carried)
         if array.shape == self.shape:
@@ -127,14 +129,14 @@ class Argument:
         raise self._unlike(f"shape {array.shape}", self.shape)
 
     def _unlike(self, given: str, wanted: object) -> InputError:
-        nibbles = f", or uint8 nibbles of {self._nibble_shapes()[0]}" if self._four_bit else ""
+        nibbles = f", or uint8 nibbles of {self._nibble_shapes()[0]}" if self.four_bit else ""
         return InputError(f"{self.name} has {given}; expected {wanted}{nibbles}")
 
     def _typed(self, array: Array, carried: str | None) -> Array:
-        if not carried and array.dtype == self.dtype and not self._four_bit:
+        if not carried and array.dtype == self.dtype and not self.four_bit:
             return array
         given = carried or array.dtype.name
-        if self._four_bit and given == CARRIERS[self.type]:
+        if self.four_bit and given == CARRIERS[self.type]:
             least, greatest = FOUR_BIT[self.type]
             if array.size and not least <= array.min() <= array.max() <= greatest:
                 raise InputError(f"{self.name} has values outside {least} to {greatest}")

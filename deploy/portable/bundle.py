@@ -80,7 +80,7 @@ class Bundle:
         run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
         unpacked = Entry([None, *names], run)
         if not (packed := entry["packed"]):
-            return Kernel(about, arguments, unpacked)
+            return Kernel(about, arguments, unpacked, unpacked=unpacked)
         return Kernel(
             about,
             arguments,

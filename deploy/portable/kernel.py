@@ -19,7 +19,7 @@ from tilewright.problems.errors import InputError
 PACKED = "packed"
 ROWS = "rows"
 
-_thread = threading.local()
+_kept = threading.local()
 
 
 class Entry:
@@ -52,7 +52,7 @@ class Kernel:
         packed_bytes: int = 0,
         unpacked: Entry | None = None,
     ) -> None:
-        """`unpacked` makes a table with which `run` packs the weights itself, if it can."""
+        """A bundle's `run` also takes the table of `unpacked`, and sees to overlaps itself."""
         self.problem: str = about["problem"]
         self.target: str = about["target"]
         self.instructions: str = about["instructions"]
@@ -141,11 +141,12 @@ class Kernel:
             argument = arguments[name]
             if name in addresses:
                 results.append(given[name])
-                _separate(argument, arguments, addresses, keep)
+                if not self._unpacked:
+                    _separate(argument, arguments, addresses, keep)
                 continue
             result = argument.empty()
-            memory, original = argument.memory(result)
-            if original is not None:
+            memory = argument.encode(result) if argument.four_bit else result
+            if argument.four_bit:
                 copies.append((argument, memory, result))
             keep.append(memory)
             addresses[name] = address(memory)
@@ -207,6 +208,8 @@ def _separate(
     for name, other in arguments.items():
         at = addresses.get(name)
         if at and -other.nbytes < at - start < output.nbytes and other is not output:
+            if other.in_place and at == start:
+                continue
             if other.written:
                 raise InputError(f"the outputs {output.name} and {name} overlap")
             keep.append(duplicate(at, other.nbytes))
@@ -215,9 +218,9 @@ def _separate(
 
 def _passing_buffer(size: int) -> Array:
     """Room for weights that are packed for one call. Each thread reuses its largest."""
-    if not hasattr(_thread, "buffer") or _thread.buffer.size < size:
-        _thread.buffer = lasting(size)
-    buffer: Array = _thread.buffer
+    if not hasattr(_kept, "buffer") or _kept.buffer.size < size:
+        _kept.buffer = lasting(size)
+    buffer: Array = _kept.buffer
     return buffer
 
 

@@ -35,7 +35,8 @@ static inline bundle_status run_step(const tw_variant *variant, const tw_step *s
     if (options->scratch) {
         size_t needed = tw_scratch_size(&step->routine, team.threads);
         if (options->scratch_bytes < needed || !is_aligned(options->scratch))
-            return fail(BUNDLE_BAD_ARGUMENT, "scratch must be 64-byte aligned and have %zu bytes", needed);
+            return fail(BUNDLE_BAD_ARGUMENT, "scratch must be 64-byte aligned and have %zu bytes",
+                        needed);
     }
     if (tw_execute(&step->routine, table, &team, options->scratch))
         return fail(BUNDLE_NO_MEMORY, "no memory for scratch");
@@ -57,7 +58,8 @@ static size_t scratch_of(const tw_variant *variant, const bundle_options *option
 }
 
 size_t bundle_scratch_bytes(const bundle_kernel *kernel, const bundle_options *options) {
-    return kernel && kernel->chosen ? scratch_of(kernel->chosen, options ? options : &all_unset) : 0;
+    if (!kernel || !kernel->chosen) return 0;
+    return scratch_of(kernel->chosen, options ? options : &all_unset);
 }
 
 static inline bundle_status take(const bundle_argument *argument, void *given, int64_t rows,
@@ -71,7 +73,8 @@ static bundle_status check_call(const bundle_kernel *kernel, void *const *argume
                                 const void *packed) {
     if (!kernel || !kernel->chosen) return require_variant(kernel);
     if (!arguments) return fail(BUNDLE_BAD_ARGUMENT, "the array of arguments is NULL");
-    return is_aligned(packed) ? BUNDLE_OK : fail(BUNDLE_BAD_ARGUMENT, "packed is not 64-byte aligned");
+    if (!is_aligned(packed)) return fail(BUNDLE_BAD_ARGUMENT, "packed is not 64-byte aligned");
+    return BUNDLE_OK;
 }
 
 /* ---- Packing ---- */
@@ -106,7 +109,8 @@ bundle_status bundle_pack(const bundle_kernel *kernel, void *const *arguments, v
 }
 
 static inline bundle_status check_layout(const bundle_info *info, const void *packed) {
-    if (!info->packed_bytes || !memcmp(packed, &info->layout, sizeof info->layout)) return BUNDLE_OK;
+    if (!info->packed_bytes || !memcmp(packed, &info->layout, sizeof info->layout))
+        return BUNDLE_OK;
     return fail(BUNDLE_WRONG_LAYOUT, "these weights were not packed for %s on %s; pack them again",
                 info->problem, info->target);
 }
@@ -129,36 +133,45 @@ static inline int is_overwritten(const bundle_kernel *kernel, void *const *point
     uintptr_t start = (uintptr_t)pointers[input], end = start + bytes_of(&all[input], rows);
     for (int i = kernel->argument_count - kernel->has_rows - 1; all[i].written && i > input; i--) {
         uintptr_t output = (uintptr_t)pointers[i];
+        if (output == start && input == 0 && kernel->in_place) continue;
         if (output < end && start < output + bytes_of(&all[i], rows)) return 1;
     }
     return 0;
 }
 
-/* The slower way, for a call that needs memory: for weights that it packs, or for such copies. */
-static __attribute__((noinline)) bundle_status
+/* For a call that needs more than scratch: one block holds copies of the overwritten inputs, then
+   any weights that it packs, then the scratch. */
+__attribute__((noinline)) static bundle_status
 run_with_copies(const bundle_kernel *kernel, const tw_variant *variant, void **pointers,
                 int64_t rows, const char *packed, bundle_options options) {
     const tw_part *part = part_for(variant, rows);
     int packs = part->pack && !packed;
-    size_t at[MOST_ARGUMENTS], bytes = LINE;
-    if (ON_DEVICE)
-        return fail(BUNDLE_BAD_ARGUMENT, packs ? "pack the weights first" : "an output overlaps an input");
+    if (ON_DEVICE) return fail(BUNDLE_BAD_ARGUMENT, packs ? "pack first" : "tensors overlap");
+    size_t copies[MOST_ARGUMENTS] = {0}, total = 0;
     for (int i = 0; i < kernel->argument_count; i++) {
-        at[i] = is_overwritten(kernel, pointers, rows, i) ? bytes : 0;
-        if (at[i] && kernel->arguments[i].written)
-            return fail(BUNDLE_BAD_ARGUMENT, "%s overlaps another output", kernel->arguments[i].name);
-        if (at[i]) bytes += round_up(bytes_of(&kernel->arguments[i], rows), LINE);
+        const bundle_argument *argument = &kernel->arguments[i];
+        if (!is_overwritten(kernel, pointers, rows, i)) continue;
+        if (argument->written) return fail(BUNDLE_BAD_ARGUMENT, "two outputs overlap");
+        copies[i] = bytes_of(argument, rows);
+        total += round_up(copies[i], LINE);
     }
-    size_t weights = bytes, scratch = weights + (packs ? part->info->packed_bytes : 0);
-    size_t scratch_bytes = options.scratch ? 0 : scratch_of(variant, &options);
-    block *borrowed = borrow(scratch + scratch_bytes);
-    if (!borrowed) return fail(BUNDLE_NO_MEMORY, "no memory for %zu bytes", scratch + scratch_bytes);
-    if (!options.scratch) options.scratch = borrowed->data + scratch, options.scratch_bytes = scratch_bytes;
-    for (int i = 0; i < kernel->argument_count; i++)
-        if (at[i])
-            pointers[i] = memcpy(borrowed->data + at[i], pointers[i], bytes_of(&kernel->arguments[i], rows));
+    if (packs) total += part->info->packed_bytes;
+    if (!options.scratch) total += options.scratch_bytes = scratch_of(variant, &options);
+    block *borrowed = borrow(total);
+    if (!borrowed) return fail(BUNDLE_NO_MEMORY, "no memory for %zu bytes", total);
+
+    char *next = borrowed->data;
+    for (int i = 0; i < kernel->argument_count; i++) {
+        if (copies[i]) pointers[i] = memcpy(next, pointers[i], copies[i]);
+        next += round_up(copies[i], LINE);
+    }
+    if (packs) {
+        packed = next;
+        next += part->info->packed_bytes;
+    }
+    if (!options.scratch) options.scratch = next;
     bundle_status status = BUNDLE_OK;
-    if (packs) status = run_step(variant, part->pack, pointers, packed = borrowed->data + weights, &options);
+    if (packs) status = run_step(variant, part->pack, pointers, packed, &options);
     if (!status) status = run_step(variant, &part->run, pointers, packed, &options);
     give_back(borrowed);
     return status;
@@ -198,15 +211,18 @@ bundle_status bundle_run(const bundle_kernel *kernel, void *const *arguments, co
     if (kernel->has_rows) {
         const int64_t *given = arguments[kernel->argument_count - 1];
         if (!given || *given < 0)
-            return fail(BUNDLE_BAD_ARGUMENT, "the argument rows must point to a count of 0 or more");
+            return fail(BUNDLE_BAD_ARGUMENT,
+                        "the argument rows must point to a count of 0 or more");
         if (!(rows = *given)) return BUNDLE_OK;
     }
     double start = verbose ? milliseconds() : 0;
-    status = run_variant(kernel, kernel->chosen, arguments, rows, packed, options ? options : &all_unset);
+    status = run_variant(kernel, kernel->chosen, arguments, rows, packed,
+                         options ? options : &all_unset);
     if (verbose && !status) {
         const bundle_info *info = bundle_describe(kernel, rows);
-        fprintf(stderr, "tilewright_verbose,%s # %s %s %s match=%s%s %.4f ms\n", info->problem, info->target,
-                info->instructions, info->config, info->match, host_note, milliseconds() - start);
+        fprintf(stderr, "tilewright_verbose,%s # %s %s %s match=%s%s %.4f ms\n", info->problem,
+                info->target, info->instructions, info->config, info->match, host_note,
+                milliseconds() - start);
     }
     return status;
 }

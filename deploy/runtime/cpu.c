@@ -49,7 +49,8 @@ static void name_model(void) {
     unsigned family = id >> 8 & 15, model = id >> 4 & 15;
     if (family >= 6) model |= id >> 12 & 0xf0;
     if (family == 15) family += id >> 20 & 255;
-    snprintf(host_model, sizeof host_model, "%.*s (family %u model %u)", length, name, family, model);
+    snprintf(host_model, sizeof host_model, "%.*s (family %u model %u)", length, name, family,
+             model);
 }
 
 #elif defined(__aarch64__)

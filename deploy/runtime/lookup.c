@@ -11,8 +11,8 @@ enum { KERNELS = sizeof all_kernels / sizeof *all_kernels, MESSAGE = 1024 };
 static pthread_key_t message_key;
 static int has_messages, verbose;
 
-__attribute__((cold, format(printf, 2, 3)))
-static bundle_status fail(bundle_status status, const char *format, ...) {
+__attribute__((cold, format(printf, 2, 3))) static bundle_status fail(bundle_status status,
+                                                                      const char *format, ...) {
     char *message = has_messages ? pthread_getspecific(message_key) : NULL;
     if (has_messages && !message) pthread_setspecific(message_key, message = malloc(MESSAGE));
     va_list values;
@@ -57,9 +57,10 @@ __attribute__((constructor(102))) static void choose_variants(void) {
 static bundle_status require_variant(const bundle_kernel *kernel) {
     if (!kernel) return fail(BUNDLE_BAD_ARGUMENT, "the kernel is NULL");
     if (kernel->chosen) return BUNDLE_OK;
-    return fail(BUNDLE_UNSUPPORTED_CPU, "%s needs %s at least, but %s runs %s%s; export it for that",
-                problem_of(kernel), kernel->variants[kernel->variant_count - 1].parts->info->target,
-                host_model, host_level < 0 ? "no target" : target_names[host_level], host_note);
+    return fail(BUNDLE_UNSUPPORTED_CPU,
+                "%s needs %s at least, but %s runs %s%s; export it for that", problem_of(kernel),
+                kernel->variants[kernel->variant_count - 1].parts->info->target, host_model,
+                host_level < 0 ? "no target" : target_names[host_level], host_note);
 }
 
 static inline const tw_part *part_for(const tw_variant *variant, int64_t rows) {
@@ -83,7 +84,8 @@ const bundle_info *bundle_describe(const bundle_kernel *kernel, int64_t rows) {
 }
 
 const bundle_argument *bundle_argument_at(const bundle_kernel *kernel, int index) {
-    return kernel && index >= 0 && index < kernel->argument_count ? &kernel->arguments[index] : NULL;
+    return kernel && index >= 0 && index < kernel->argument_count ? &kernel->arguments[index]
+                                                                  : NULL;
 }
 
 int bundle_argument_index(const bundle_kernel *kernel, const char *name) {
@@ -103,7 +105,8 @@ static const char *next_word(const char *word) {
 
 static int same_word(const char *pattern, const char *word, int64_t *rows) {
     for (; *pattern && *pattern != ' '; pattern++) {
-        if (*pattern == '*' && isdigit((unsigned char)*word)) *rows = strtoll(word, (char **)&word, 10);
+        if (*pattern == '*' && isdigit((unsigned char)*word))
+            *rows = strtoll(word, (char **)&word, 10);
         else if (tolower((unsigned char)*pattern) != tolower((unsigned char)*word++)) return 0;
     }
     return strchr(SPACES, *word) != NULL;
@@ -153,11 +156,12 @@ bundle_status bundle_find(const char *problem, int flags, const bundle_kernel **
     int64_t rows = 0;
     for (int i = 0; i < KERNELS; i++)
         for (const char *const *spelling = all_kernels[i].spellings; *spelling; spelling++)
-            if (spells(*spelling, problem, &rows)) return answer(&all_kernels[i], rows, flags, kernel);
+            if (spells(*spelling, problem, &rows))
+                return answer(&all_kernels[i], rows, flags, kernel);
     note_miss(problem);
     for (int i = 0; i < KERNELS; i++)
-        if (spells(all_kernels[i].key, problem, &rows))
-            return fail(BUNDLE_NOT_FOUND, "the bundle has %s only with other weights or defaults: %s",
+        if (strstr(problem, strrchr(problem_of(&all_kernels[i]), ' ')))
+            return fail(BUNDLE_NOT_FOUND, "the bundle has no kernel for %s; a similar one is %s",
                         problem, problem_of(&all_kernels[i]));
     return fail(BUNDLE_NOT_FOUND, "the bundle has no kernel for %s; manifest.json lists its %d",
                 problem, KERNELS);
@@ -183,7 +187,8 @@ bundle_status bundle_find_dims(const char *driver, const int64_t *dims, int coun
     for (const bundle_kernel *each = all_kernels; each < all_kernels + KERNELS; each++) {
         if (strcmp(each->driver, driver) || !has_dims(each, dims, count, &rows)) continue;
         if (found && found->has_rows == each->has_rows)
-            return fail(BUNDLE_AMBIGUOUS, "both %s and %s have these dimensions; find one by its text",
+            return fail(BUNDLE_AMBIGUOUS,
+                        "both %s and %s have these dimensions; find one by its text",
                         problem_of(found), problem_of(each));
         if (!found) found = each;
     }

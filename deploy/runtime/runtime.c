@@ -40,7 +40,8 @@ static block *borrow(size_t bytes) {
     if (!kept || kept->lent || kept->bytes < bytes) {
         if (!(found = allocate(sizeof(block) + bytes))) return NULL;
         found->bytes = bytes;
-        if (can_keep && !(kept && kept->lent) && !pthread_setspecific(kept_block, found)) free(kept);
+        if (can_keep && !(kept && kept->lent) && !pthread_setspecific(kept_block, found))
+            free(kept);
     }
     found->lent = 1;
     return found;
@@ -136,8 +137,12 @@ static __attribute__((noinline)) int execute_large(const tw_routine *routine,
         scratch = borrowed->data;
     }
     int64_t parts = least(routine->threads, team->threads);
-    work w = {NULL, arguments, scratch, scratch + spaced(routine->shared_bytes, parts),
-              spaced(routine->own_bytes, parts), 0};
+    work w = {NULL,
+              arguments,
+              scratch,
+              scratch + spaced(routine->shared_bytes, parts),
+              spaced(routine->own_bytes, parts),
+              0};
     if (parts > 1 && team->parallel_for) run_on_pool(routine, w, team);
     else if (parts > 1 && !serial) run_on_openmp(routine, w, team);
     else run_serially(routine, arguments, scratch);

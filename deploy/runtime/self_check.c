@@ -24,14 +24,16 @@ static bundle_status compare(const bundle_kernel *kernel, const tw_variant *vari
         const bundle_info *info = part_for(variant, probe->rows)->info;
         if (got < s->low || got > s->high)
             return fail(BUNDLE_WRONG_RESULT, "%s is wrong at element %lld of %s, on %s with %s",
-                        info->problem, (long long)s->offset, output->name, info->target, info->config);
+                        info->problem, (long long)s->offset, output->name, info->target,
+                        info->config);
     }
     return BUNDLE_OK;
 }
 
 static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *variant,
                                const tw_probe *probe) {
-    void *arguments[MOST_ARGUMENTS] = {0}, *packed = allocate(variant->parts->info->packed_bytes + 1);
+    void *arguments[MOST_ARGUMENTS] = {0},
+         *packed = allocate(variant->parts->info->packed_bytes + 1);
     int64_t rows = probe->rows;
     int tensors = kernel->argument_count - kernel->has_rows, allocated = packed != NULL;
     for (int i = 0; i < tensors && allocated; i++) {
@@ -40,10 +42,13 @@ static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *va
             fill(arguments[i], bytes, probe->patterns[i]);
     }
     arguments[tensors] = &rows;
+    void *output = arguments[tensors - 1];
+    if (kernel->in_place) arguments[tensors - 1] = arguments[0];
     bundle_status status = allocated ? BUNDLE_OK : fail(BUNDLE_NO_MEMORY, "no memory for a check");
     if (!status) status = pack_variant(kernel, variant, arguments, packed, &all_unset);
     if (!status) status = run_variant(kernel, variant, arguments, rows, packed, &all_unset);
     if (!status) status = compare(kernel, variant, probe, arguments);
+    arguments[tensors - 1] = output;
     for (int i = 0; i < tensors; i++) free(arguments[i]);
     free(packed);
     return status;
@@ -56,7 +61,8 @@ bundle_status bundle_self_check(void) {
     for (const bundle_kernel *kernel = all_kernels; kernel < all_kernels + KERNELS; kernel++) {
         if (!kernel->chosen) support = require_variant(kernel);
         for (int v = 0; v < kernel->variant_count; v++)
-            for (int p = 0; p < kernel->probe_count && kernel->variants[v].level <= host_level; p++) {
+            for (int p = 0; p < kernel->probe_count && kernel->variants[v].level <= host_level;
+                 p++) {
                 bundle_status status = try_probe(kernel, &kernel->variants[v], &kernel->probes[p]);
                 if (status) return status;
             }

@@ -53,11 +53,12 @@ typedef struct {
 
 struct bundle_kernel {
     const char *const *spellings; /* NULL ends them; `*` stands for any number of rows */
-    const char *key, *driver;
+    const char *driver;
     const int64_t *dims;
     int dim_count;
     const bundle_argument *arguments;
     int argument_count, has_rows;
+    int in_place; /* the output may be the very memory of the first input */
     const tw_variant *variants; /* the highest target first */
     int variant_count;
     const tw_probe *probes;

@@ -1,0 +1,81 @@
+"""What a bundle costs beyond its kernels: size, loading, and a call from C and from Python.
+
+python benchmarks/deploy.py
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import tilewright as tw
+from tilewright import deploy, schedules
+from tilewright.problems import read_workload
+from tilewright.spaces import host
+
+HERE = Path(__file__).parent
+TINY = "matmul 8x8:8x8"
+LOADERS = {
+    "the bundle's package": "import bundle",
+    "deploy.load": "from tilewright import deploy; deploy.load(sys.argv[1])",
+}
+
+
+def output(*command: str | Path, **environment: str) -> str:
+    return subprocess.check_output(command, env=os.environ | environment, text=True)
+
+
+def size_and_loading(folder: Path) -> None:
+    log = read_workload([str(HERE / "workloads/bert-base-bf16.log")]).problems
+    problems = [problem for problem in log if problem.driver in ("matmul", "ip", "eltwise")]
+    tw.export(problems, folder)
+    shared = (folder / "libbundle.so").stat().st_size
+    whole = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    print(f"BERT, {len(problems)} kernels: library {shared / 1e3:.0f} kB, all {whole / 1e3:.0f} kB")
+    for label, load in LOADERS.items():
+        code = f"import numpy, sys, time; t = time.perf_counter(); {load}"
+        command = sys.executable, "-c", f"{code}; print(time.perf_counter() - t)", folder
+        environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+        first, *later = (1e3 * float(output(*command, **environment)) for _ in range(12))
+        print(f"load through {label}: {median(later):.1f} ms ({first:.1f} ms the first time)")
+
+
+def call_from_c(folder: Path) -> None:
+    [choice] = tw.export(TINY, folder, threads=1)
+    image = schedules.build(choice.problem, choice.machine, choice.config)
+    [phase] = image.run.phases
+    (folder / "bare.o").write_bytes(image.code)
+    macros = f"-DPHASE={phase.symbol}", f"-DARGUMENTS={','.join(image.run.arguments)}"
+    linked = folder / "bare.o", f"-I{folder}", f"-L{folder}", "-lbundle", f"-Wl,-rpath,{folder}"
+    output("cc", "-O2", *macros, HERE / "deploy_call.c", *linked, "-o", folder / "call")
+    through, bare = np.median(np.loadtxt(output(folder / "call").splitlines()), axis=0)
+    print(f"from C: {through:.1f} ns a call, {through - bare:.1f} ns over the bare kernel")
+
+
+def calls_from_python(folder: Path) -> None:
+    src, wei, dst = np.ones((3, 8, 8), np.float32)
+    for label, kernel in (
+        ("bundle", deploy.load(folder).kernel(TINY)),
+        ("compile", tw.compile(TINY)),
+    ):
+        names = {"kernel": kernel, "layer": kernel.bind(wei=wei), "a": src, "w": wei, "out": dst}
+        for call in ("layer(src=a, dst=out)", "layer(src=a)", "kernel(src=a, wei=w, dst=out)"):
+            seconds = median(timeit.repeat(call, globals=names, number=5000, repeat=11)) / 5000
+            print(f"from Python, {label}: {call} {1e6 * seconds:.2f} us")
+
+
+def main() -> None:
+    print(f"{host.model()}, {host.best_target()}")
+    with tempfile.TemporaryDirectory() as temporary:
+        size_and_loading(Path(temporary, "bert"))
+        call_from_c(Path(temporary, "tiny"))
+        calls_from_python(Path(temporary, "tiny"))
+
+
+if __name__ == "__main__":
+    main()
