@@ -34,7 +34,7 @@ def programs(bundle, run, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scenario", re.findall(r" SCENARIO\((\w+)\)(?! if)", (HERE / "interface.c").read_text())
+    "scenario", re.findall(r"(?<!define )SCENARIO\((\w+)\)", (HERE / "interface.c").read_text())
 )
 def test_scenario(programs, run, scenario):
     run(programs / "interface", scenario)
