@@ -13,6 +13,7 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
+    all_of,
     as_read,
     called,
     cast,
@@ -24,6 +25,8 @@ from tilewright.dsl.expr import (
     inline,
     is_reduction,
     map_reads,
+    simplify,
+    substitute,
     type_of,
     unflatten,
     variables,
@@ -86,11 +89,14 @@ class Contraction:
     `at` holds the output's axes. Only `right` varies along `columns` (at most one axis), only
     `left` along `rows`; the others are `batch`. In `epilogue`, the variable `total` is the sum.
     Expressions read arguments only: everything computed between has been inlined.
+
+    An output axis that reads the sum by quotient and remainder, as channels in groups do, stands
+    as two axes. If they overshoot its end, an output exists only `where` a condition holds.
     """
 
     problem: Problem
     output: str
-    at: Sequence[Var]
+    at: Sequence[Expr]
     batch: Axes
     rows: Axes
     columns: Axes
@@ -99,6 +105,7 @@ class Contraction:
     right: Factor
     total: Var
     epilogue: Expr
+    where: Expr | None = None
 
     @classmethod
     def of(cls, declaration: Declaration) -> "Contraction":
@@ -124,16 +131,20 @@ class Contraction:
             raise UnsupportedError(f"{sums[0].name} is not a sum that the output reads")
         if any(str(other) != str(sum_at[0]) for other in sum_at):
             raise UnsupportedError(f"the output reads more than one element of {sums[0].name}")
+        sizes = dict(zip(at, (int(size) for size in output.shape), strict=True))
+        extents, pairs, where = _split_axes(sizes, sum_at[0])
+        if pairs:
+            at, epilogue = [pairs.get(var, var) for var in at], substitute(epilogue, pairs)
+            sum_at = [[simplify(substitute(i, pairs), extents) for i in sum_at[0]]]
         summed = element(sums[0], sum_at[0])
         depth = Axes({axis.var: int(axis.dom.extent) for axis in summed.axis})
         left, right = _factors(inline(summed.source[0]), depth, problem)
 
-        extents = dict(zip(at, (int(size) for size in output.shape), strict=True))
         in_left, in_right = variables(left.value()), variables(right.value())
-        moving = [var for var in at if extents[var] != 1]
+        moving = [var for var in extents if extents[var] != 1]
         columns = [var for var in moving if var not in in_left][-1:]
         rows = [var for var in moving if var in in_left and var not in in_right]
-        batch = [var for var in at if var not in {*rows, *columns}]
+        batch = [var for var in extents if var not in {*rows, *columns}]
         roles = (Axes({var: extents[var] for var in role}) for role in (batch, rows, columns))
         batch_axes, row_axes, column_axes = roles
         return cls(
@@ -148,6 +159,7 @@ class Contraction:
             right,
             total,
             epilogue,
+            where,
         )
 
     def run_of(self, *values: Expr | None) -> int:
@@ -157,6 +169,23 @@ class Contraction:
     def finish(self, total: Expr) -> Expr:
         """The output's value, given the sum."""
         return tirx.Let(self.total, cast(total, type_of(self.total)), self.epilogue)
+
+
+def _split_axes(
+    sizes: Mapping[Var, int], indices: Sequence[Expr]
+) -> tuple[dict[Var, int], dict[Var, Expr], Expr | None]:
+    """The axes once those that the indices divide are split, what those become, and their ends."""
+    divisors = {i.a: int(i.b) for i in indices if isinstance(i, tirx.FloorDiv) and i.a in sizes}
+    extents, pairs, ends = {}, {}, []
+    for var, size in sizes.items():
+        if divisor := divisors.get(var):
+            outer, inner = (tirx.Var(f"{var.name}{part}", INDEX) for part in "qr")
+            extents |= {outer: -(-size // divisor), inner: divisor}
+            pairs[var] = outer * divisor + inner
+            ends.append(pairs[var] < size if size % divisor else None)
+        else:
+            extents[var] = size
+    return extents, pairs, all_of(ends)
 
 
 def _run(value: Expr, depth: Axes) -> int:
