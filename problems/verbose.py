@@ -185,8 +185,10 @@ def _tensor_options(driver: str, tensors: dict[str, list[_Tensor]]) -> dict[str,
 
 
 def _attribute_options(text: str) -> dict[str, str]:
+    # Before version 2.3 the form was `scratchpad_mode:user;post_ops:'sum;eltwise_relu;';`.
+    text = re.sub(r"post_ops:'(.*?);?'", lambda m: "attr-post-ops:" + m[1].replace(";", "+"), text)
     options = {}
-    for item in text.split():
+    for item in text.replace("scratchpad_mode:", "attr-scratchpad:").replace(";", " ").split():
         name, _, value = item.partition(":")
         if name in ("attr-scales", "attr-zero-points", "attr-precomputed-reductions"):
             value = "+".join(_quantizer(entry, name) for entry in values.entries(value))

@@ -1,0 +1,132 @@
+"""Logs of oneDNN, new and old, and Tilewright's own."""
+
+import tracemalloc
+
+import pytest
+
+from tilewright.problems import parse, read_workload
+
+NEW = "onednn_verbose,v1,primitive,exec,cpu,"
+MATMUL = (
+    NEW
+    + "matmul,brg_matmul:avx512_core,undef,src:f32::blocked:ab::f0 wei:f32:a:blocked:BA16a64b::f0 "
+    "dst:f32::blocked:ab::f0,attr-scratchpad:user,,8x16:16x32,0.01"
+)
+
+LINES = {
+    NEW + "matmul,brg,undef,src:u8::blocked:abc:640x80x1:f0 wei:s4::blocked:acb::f0 "
+    "bia:f32::blocked:abc::f0_mask4 dst:f8_e4m3::blocked:abc::f0,"
+    "attr-scales:src0:0:f16+wei:6:bf16:32x1 attr-zero-points:src0:0:s32 "
+    "attr-post-ops:eltwise_clip:0:3.40282e+38+binary_add:f32:6:abc,runtime_dims_masks:2:0,"
+    "2x8x64:1x64x4,0.2": (
+        "matmul --dt=u8:s4:f8_e4m3 --strides=640x80x1:: --wtag=acb --bia-dt=f32 --bia_mask=4 "
+        "--attr-scales=src:common:1:f16+wei:per_ocic:bf16:32x1 --attr-zero-points=src:common "
+        "--attr-post-ops=clip:0:3.40282e38+add:f32:6 --runtime_dims_masks=2:0 2x8x64:1x64x4"
+    ),
+    "onednn_verbose,v1,1693533460193.346924,primitive,exec,cpu,convolution,jit,forward_training,"
+    "src:bf16:a:blocked:aBcd16b::f0 wei:bf16:a:blocked:Abcde16a::f0 bia:undef::undef::: "
+    "dst:bf16:a:blocked:aBcd16b::f0,,alg:convolution_direct,"
+    "g32mb1_ic32oc32_ih9oh7kh3sh1dh0ph0_iw9ow7kw3sw1dw0pw0,0.3": (
+        "conv --dir=FWD_I --dt=bf16 g32mb1ic32oc32ih9kh3"
+    ),
+    "onednn_verbose,primitive,exec,cpu,inner_product,gemm,forward_inference,"
+    "src_f32::blocked:ab::f0 "
+    "wei_f32::blocked:ab::f0 bia_f32::blocked:a::f0 dst_f32::blocked:ab::f0,,,mb4ic8oc2,0.1": (
+        "ip mb4ic8oc2"
+    ),
+    "onednn_verbose,exec,cpu,matmul,gemm:jit,undef,src_f32::blocked:abc:f0 wei_f32::blocked:abc:f0 "
+    "dst_f32::blocked:abc:f0,,,6x20x16:6x16x20:6x20x20,0.1": "matmul 6x20x16:6x16x20",
+    "dnnl_verbose,exec,cpu,convolution,jit:avx2,forward_training,src_f32::blocked:aBcd8b:f0 "
+    "wei_f32::blocked:abcd:f0 bia_undef::undef::f0 dst_f32::blocked:aBcd8b:f0,"
+    "scratchpad_mode:user;post_ops:'sum;eltwise_relu;';,alg:convolution_direct,"
+    "mb2_ic16oc16_ih7oh7kh5sh1dh0ph2_iw7ow7kw5sw1dw0pw2,0.02": (
+        "conv --dir=FWD_I --stag=nChw8c --dtag=nChw8c --attr-post-ops=sum+relu ic16oc16ih7kh5ph2"
+    ),
+    "mkldnn_verbose,exec,cpu,eltwise,jit:avx2,forward_training,data_f32::blocked:acdb:f0 "
+    "diff_undef::undef::f0,,alg:eltwise_relu alpha:0.5 beta:0,2x16x7x7,0.01": (
+        "eltwise --tag=axb --alpha=0.5 2x16x7x7"
+    ),
+    NEW + "pooling,jit,forward_training,src:f32::blocked:acdb::f0 dst:f32:a:blocked:acdb::f0 "
+    "ws:undef::undef:::,,alg:pooling_avg_exclude_padding,"
+    "mb1ic8_ih8oh4kh2sh2dh0ph0_iw8ow4kw2sw2dw0pw0,0.1": (
+        "pool --tag=axb --alg=avg_np mb1ic8ih8kh2sh2"
+    ),
+    NEW + "layer_normalization,jit,forward_inference,src:bf16::blocked:ab::f0 "
+    "dst:bf16::blocked:ab::f0 stats:undef::undef::: scale:bf16::blocked:a::f0,,flags:CM,4x8,0.1": (
+        "lnorm --dir=FWD_I --dt=bf16 --ss_dt=bf16 --flags=CM 4x8"
+    ),
+    NEW + "binary,jit,undef,src:f32::blocked:ab::f0 src:bf16::blocked:ab::f0 "
+    "src:s8::blocked:ab::f0 dst:f32::blocked:ab::f0,,alg:binary_select,4x8:1x8:4x8,0.1": (
+        "binary --sdt=f32:bf16 --alg=select 4x8:1x8"
+    ),
+    NEW
+    + "reorder,jit,undef,src:f32::blocked:ab::f0 dst:s8:p:blocked:Ab16a::f9:s8m1:zpm1,,,4x8,0.1": (
+        "reorder --ddt=s8 --dtag=Ab16a --oflag=s8s8_comp:1+zp_comp:1 4x8"
+    ),
+    NEW + "sdpa,ocl,forward_inference,query:f16::blocked:abcd::f0 key:s8::blocked:abdc::f0 "
+    "val:f16::blocked:abcd::f0 msk:f16::blocked:abcd::f0 dst:f16::blocked:abcd::f0,"
+    "attr-scales:key:0:f16,alg:softmax_accurate msk:1d scl:div:f16:device,"
+    "1x2x4x8:1x2x8x6:1x2x6x8,0.1": (
+        "sdpa --dt=f16:s8:f16:f16 --ktag=abdc --mask=buffer_1d --mdt=f16 "
+        "--attr-scales=key:common:1:f16 1x2x4x8:1x2x8x6:1x2x6x8"
+    ),
+    "tilewright_verbose,matmul --dt=bf16 2x3:3x4 # avx512 rows=6,vectors=4 0.01 ms": (
+        "matmul --dt=bf16 2x3:3x4"
+    ),
+}
+
+
+def read(tmp_path, *lines):
+    path = tmp_path / "run.log"
+    path.write_bytes(b"\r\n".join(x if isinstance(x, bytes) else x.encode() for x in lines))
+    return read_workload([str(path)])
+
+
+@pytest.mark.parametrize(("line", "text"), LINES.items(), ids=LINES.values())
+def test_a_line_is_the_problem_that_one_would_type(tmp_path, line, text):
+    assert read(tmp_path, line).problems == [parse(text)]
+
+
+def test_only_calls_count_among_other_programs_lines(tmp_path):
+    workload = read(
+        tmp_path,
+        "\ufeffLoading the model",
+        b"caf\xe9 \xff",
+        "onednn_verbose,v1,info,cpu,isa:Intel AVX-512",
+        "onednn_verbose,v1,primitive,create:dispatch,matmul,cpu,matmul,bad, very bad,file.cpp:1",
+        "onednn_verbose,v1,graph,exec,cpu,100,matmul_post_ops,a;b,,,,,,0.1",
+        MATMUL.replace("exec", "create:cache_miss"),
+        MATMUL,
+        " 40%|####      | " + MATMUL.replace("0.01", "0.02"),
+    )
+    assert [(entry.problem, entry.weight) for entry in workload.entries] == [
+        (parse("matmul 8x16:16x32"), 2)
+    ]
+    assert not workload.skipped
+
+
+def test_creations_count_in_a_log_without_calls(tmp_path):
+    assert len(read(tmp_path, MATMUL.replace("exec", "create:cache_miss")).entries) == 1
+
+
+def test_the_rest_go_on_past_unsupported_and_damaged_lines(tmp_path):
+    backward = MATMUL.replace("matmul", "inner_product").replace("undef", "backward_data")
+    unknown = MATMUL.replace("matmul", "gated_mlp")
+    workload = read(tmp_path, backward, backward, unknown, MATMUL, MATMUL[:-9])
+    assert len(workload.entries) == 1
+    assert [(s.reason, s.where[-1], s.rejected, s.weight) for s in workload.skipped] == [
+        ("backward propagation of ip is not supported", "1", False, 2),
+        ("the primitive 'gated_mlp' is not supported", "3", False, 1),
+        ("the line is cut short, or mixed with other output", "5", True, 1),
+    ]
+
+
+def test_a_log_is_streamed(tmp_path):
+    path = tmp_path / "long.log"
+    path.write_text("".join(f"{MATMUL}{call}\n" for call in range(20_000)))
+    tracemalloc.start()
+    (entry,) = read_workload([str(path)]).entries
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert entry.weight == 20_000
+    assert peak < path.stat().st_size / 10
