@@ -5,8 +5,14 @@ from collections.abc import Mapping
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.spaces import cpu, cuda
+from tilewright.spaces.cuda.problems import on_gpu
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value
+
+
+def for_target(problem: Problem, target: object) -> Problem:
+    """The problem that kernels and records of a target, or of one by that name, are for."""
+    return on_gpu(problem) if str(target).lower().startswith("cuda") else problem
 
 
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:

@@ -93,6 +93,11 @@ def _check_name(name: str) -> None:
         raise InputError(f"{name!r} cannot name a bundle: Python or C already uses that name")
 
 
+def _from_python(problem: Problem) -> list[object]:
+    """What a Python caller must know of the arguments. Strides are converted as need be."""
+    return [(spec.layout.blocks, spec.default) for spec in problem.inputs.values()]
+
+
 def _entry(kernel: Plan) -> dict[str, Any]:
     variants = []
     for variant in kernel.variants:
@@ -122,6 +127,7 @@ def _entry(kernel: Plan) -> dict[str, Any]:
     return {
         "problem": kernel.problem.text,
         "key": kernel.problem.key,
+        "called_as_key": _from_python(kernel.problem) == _from_python(parse(kernel.problem.key)),
         "rows": [ranges.nominal_rows(p) for p in kernel.problems] if kernel.has_rows else None,
         "arguments": kernel.arguments,
         "packed": kernel.packed,

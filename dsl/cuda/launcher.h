@@ -1,0 +1,236 @@
+/* Launches the grids of one cubin through the CUDA driver, which is opened at the first call.
+ * A kernel's host object is this file followed by its tables (see launcher.py). */
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+
+enum { MAX_DEVICES = 64, MAX_PARAMETERS = 160, MAX_MAPS = 8, VECTOR_BYTES = 16 };
+
+typedef struct {
+    size_t bytes;
+    int aligned; /* is accessed in vectors, so is copied if it does not start on one */
+    int written;
+} Argument;
+
+typedef struct {
+    int argument; /* one past the last argument is scratch memory */
+    size_t offset;
+} Address;
+
+typedef struct {
+    Address address;
+    CUtensorMapDataType type;
+    CUtensorMapSwizzle swizzle;
+    cuuint32_t rank;
+    cuuint64_t sizes[5], strides[4];
+    cuuint32_t box[5], steps[5];
+    int windowed, lower[3], upper[3]; /* im2col: the box is channels by pixels */
+} Map;
+
+typedef struct {
+    const char* name;
+    unsigned blocks, threads, cluster, shared_bytes;
+    int persistent; /* takes any number of clusters, and gets no more than fit at once */
+    int overlaps;   /* may start before the grid ahead of it ends, and waits by itself */
+    int address_count, map_count;
+    const Address* addresses;
+    const Map* maps;
+    struct {
+        CUfunction function;
+        unsigned blocks;
+    } on[MAX_DEVICES];
+} Grid;
+
+typedef struct {
+    const void* cubin;
+    int argument_count, grid_count;
+    const Argument* arguments;
+    Grid* grids;
+    size_t scratch_bytes;
+    CUcontext contexts[MAX_DEVICES]; /* set once the routine is loaded there */
+} Routine;
+
+#define DRIVER_FUNCTIONS(X)                                                                     \
+    X(cuInit) X(cuPointerGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent)          \
+    X(cuCtxPopCurrent) X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData)                 \
+    X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuOccupancyMaxActiveClusters)                \
+    X(cuDeviceGetDefaultMemPool) X(cuMemPoolGetAttribute) X(cuMemPoolSetAttribute)              \
+    X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpyDtoDAsync) X(cuTensorMapEncodeTiled)         \
+    X(cuTensorMapEncodeIm2col) X(cuLaunchKernelEx)
+
+/* cuda.h renames functions to their current versions, so names are expanded before quoting. */
+#define QUOTE(name) #name
+#define DECLARE(name) __typeof__(name)* name;
+#define LOOK_UP(name) \
+    if (!(driver.name = dlsym(library, QUOTE(name)))) return;
+#define TRY(call)                    \
+    do {                             \
+        CUresult failure = (call);   \
+        if (failure) return failure; \
+    } while (0)
+
+static struct {
+    DRIVER_FUNCTIONS(DECLARE)
+} driver;
+static CUresult driver_status = CUDA_ERROR_NO_DEVICE;
+static pthread_once_t driver_once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+
+static void open_driver(void) {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return;
+    driver_status = CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
+    DRIVER_FUNCTIONS(LOOK_UP)
+    driver_status = driver.cuInit(0);
+}
+
+static CUlaunchConfig configure(const Grid* grid, unsigned blocks, CUlaunchAttribute* attributes) {
+    CUlaunchConfig config = {blocks, 1, 1, grid->threads, 1, 1, grid->shared_bytes, 0, attributes};
+    if (grid->overlaps)
+        attributes[config.numAttrs++] = (CUlaunchAttribute){
+            .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            .value.programmaticStreamSerializationAllowed = 1};
+    attributes[config.numAttrs] = (CUlaunchAttribute){
+        .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {grid->cluster, 1, 1}};
+    config.numAttrs += grid->cluster > 1;
+    return config;
+}
+
+static CUresult load_grid(Grid* grid, CUmodule module, int device) {
+    CUfunction function;
+    TRY(driver.cuModuleGetFunction(&function, module, grid->name));
+    TRY(driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                  grid->shared_bytes));
+    unsigned blocks = grid->blocks;
+    if (grid->persistent) {
+        CUlaunchAttribute attributes[2];
+        CUlaunchConfig config = configure(grid, blocks, attributes);
+        config.numAttrs += grid->cluster == 1; /* the query needs a cluster size, even of 1 */
+        int clusters;
+        TRY(driver.cuOccupancyMaxActiveClusters(&clusters, function, &config));
+        if (clusters * grid->cluster < blocks) blocks = clusters * grid->cluster;
+    }
+    grid->on[device].function = function;
+    grid->on[device].blocks = blocks;
+    return CUDA_SUCCESS;
+}
+
+/* The default pool gives its memory up at each synchronization, unless told to keep some. */
+static CUresult keep_scratch(size_t bytes, int device) {
+    CUmemoryPool pool;
+    cuuint64_t kept, wanted = bytes + (32 << 20);
+    TRY(driver.cuDeviceGetDefaultMemPool(&pool, device));
+    TRY(driver.cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept));
+    if (kept >= wanted) return CUDA_SUCCESS;
+    return driver.cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &wanted);
+}
+
+static CUresult load_grids(Routine* routine, int device) {
+    CUmodule module; /* never unloaded: a captured graph may outlive its kernel */
+    TRY(driver.cuModuleLoadData(&module, routine->cubin));
+    for (int i = 0; i < routine->grid_count; i++) TRY(load_grid(&routine->grids[i], module, device));
+    return routine->scratch_bytes ? keep_scratch(routine->scratch_bytes, device) : CUDA_SUCCESS;
+}
+
+static CUresult load(Routine* routine, int device) {
+    if (routine->contexts[device]) return CUDA_SUCCESS;
+    CUcontext context;
+    TRY(driver.cuDevicePrimaryCtxRetain(&context, device));
+    TRY(driver.cuCtxPushCurrent(context));
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED; /* a first call may be captured */
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    CUresult status = load_grids(routine, device);
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    if (!status) routine->contexts[device] = context;
+    driver.cuCtxPopCurrent(&context);
+    return status;
+}
+
+static CUresult encode(CUtensorMap* encoded, const Map* map, const CUdeviceptr* bases) {
+    void* address = (void*)(bases[map->address.argument] + map->address.offset);
+    if (map->windowed)
+        return driver.cuTensorMapEncodeIm2col(
+            encoded, map->type, map->rank, address, map->sizes, map->strides, map->lower,
+            map->upper, map->box[0], map->box[1], map->steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            map->swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return driver.cuTensorMapEncodeTiled(
+        encoded, map->type, map->rank, address, map->sizes, map->strides, map->box, map->steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+static CUresult launch(const Grid* grid, const CUdeviceptr* bases, int device, CUstream stream) {
+    CUdeviceptr addresses[MAX_PARAMETERS];
+    _Alignas(128) CUtensorMap maps[MAX_MAPS];
+    void* parameters[MAX_PARAMETERS + MAX_MAPS];
+    for (int i = 0; i < grid->address_count; i++) {
+        addresses[i] = bases[grid->addresses[i].argument] + grid->addresses[i].offset;
+        parameters[i] = &addresses[i];
+    }
+    for (int i = 0; i < grid->map_count; i++) {
+        TRY(encode(&maps[i], &grid->maps[i], bases));
+        parameters[grid->address_count + i] = &maps[i];
+    }
+    CUlaunchAttribute attributes[2];
+    CUlaunchConfig config = configure(grid, grid->on[device].blocks, attributes);
+    config.hStream = stream;
+    return driver.cuLaunchKernelEx(&config, grid->on[device].function, parameters, 0);
+}
+
+/* Fills `bases` with where the grids find each argument, and launches them. */
+static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdeviceptr* bases,
+                        int device, CUstream stream) {
+    const Argument* arguments = routine->arguments;
+    int count = routine->argument_count;
+    for (int i = 0; i < count; i++) {
+        if (arguments[i].aligned && given[i] % VECTOR_BYTES) {
+            TRY(driver.cuMemAllocAsync(&bases[i], arguments[i].bytes, stream));
+            TRY(driver.cuMemcpyDtoDAsync(bases[i], given[i], arguments[i].bytes, stream));
+        } else {
+            bases[i] = given[i];
+        }
+    }
+    if (routine->scratch_bytes)
+        TRY(driver.cuMemAllocAsync(&bases[count], routine->scratch_bytes, stream));
+    for (int i = 0; i < routine->grid_count; i++)
+        TRY(launch(&routine->grids[i], bases, device, stream));
+    for (int i = 0; i < count; i++)
+        if (arguments[i].written && bases[i] != given[i])
+            TRY(driver.cuMemcpyDtoDAsync(given[i], bases[i], arguments[i].bytes, stream));
+    return CUDA_SUCCESS;
+}
+
+/* The device is the one that holds the first output. */
+static CUresult find_device(const Routine* routine, const CUdeviceptr* given, int* device) {
+    int i = 0;
+    while (!routine->arguments[i].written) i++;
+    TRY(driver.cuPointerGetAttribute(device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, given[i]));
+    return *device < MAX_DEVICES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+/* `arguments` holds the routine's device pointers, then the stream. */
+static CUresult run(Routine* routine, void* const* arguments) {
+    int count = routine->argument_count, device;
+    if (!routine->grid_count) return CUDA_SUCCESS;
+    CUdeviceptr given[MAX_PARAMETERS] = {0}, bases[MAX_PARAMETERS] = {0};
+    for (int i = 0; i < count; i++) given[i] = (CUdeviceptr)arguments[i];
+    CUstream stream = arguments[count];
+
+    pthread_once(&driver_once, open_driver);
+    TRY(driver_status);
+    TRY(find_device(routine, given, &device));
+    pthread_mutex_lock(&loading);
+    CUresult status = load(routine, device);
+    pthread_mutex_unlock(&loading);
+    TRY(status);
+
+    CUcontext context = routine->contexts[device];
+    TRY(driver.cuCtxPushCurrent(context));
+    status = enqueue(routine, given, bases, device, stream);
+    for (int i = 0; i <= count; i++)
+        if (bases[i] && bases[i] != given[i]) driver.cuMemFreeAsync(bases[i], stream);
+    driver.cuCtxPopCurrent(&context);
+    return status;
+}

@@ -1,0 +1,94 @@
+"""The C tables that tell launcher.h how to launch a program's grids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.deploy.image import PACKED, Phase, Routine
+from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place, TensorMap
+from tilewright.problems.problem import Problem
+
+_HEAD = r"""#include "launcher.h"
+
+extern const char {prefix}_cubin[] __attribute__((visibility("hidden")));
+__asm__(".pushsection .rodata\n.balign 64\n{prefix}_cubin: .incbin \"grids.cubin\"\n.popsection");
+"""
+
+_ENTRY = """
+static Routine {name} = {table};
+
+void {symbol}(void* const* arguments, void* shared, void* own, int64_t part, int64_t parts) {{
+    if (part == 0) *(int32_t*)arguments[{status}] = run(&{name}, arguments);
+}}
+"""
+
+
+def host_source(
+    problem: Problem, routines: Mapping[str, Sequence[Grid]], sizes: Mapping[str, int], prefix: str
+) -> tuple[str, dict[str, Routine]]:
+    """`sizes` has the bytes of packed weights and of scratch memory.
+
+    A routine takes device pointers, then `stream`, then `status`, where it leaves a CUresult.
+    """
+    nbytes = {name: spec.nbytes for name, spec in {**problem.inputs, **problem.outputs}.items()}
+    nbytes |= sizes
+    source, entries = _HEAD.format(prefix=prefix), {}
+    for kind, grids in routines.items():
+        written = list(problem.outputs) if kind == "run" else [PACKED]
+        places = (p for grid in grids for p in (*grid.pointers, *(m.place for m in grid.maps)))
+        used = {place.base for place in places} | {*written}
+        names = [name for name in nbytes if name in used - {SCRATCH}]
+        aligned = {name for grid in grids for name in grid.aligned}
+        arguments = [(nbytes[name], name in aligned, name in written) for name in names]
+        table = (
+            f"{prefix}_cubin",
+            len(names),
+            len(grids),
+            _array("const Argument", arguments),
+            _array("Grid", [_grid(grid, [*names, SCRATCH]) for grid in grids]),
+            sizes[SCRATCH] if SCRATCH in used else 0,
+        )
+        symbol = f"{prefix}_{kind}"
+        source += _ENTRY.format(
+            name=f"{kind}_routine", table=_initializer(table), symbol=symbol, status=len(names) + 1
+        )
+        entries[kind] = Routine((*names, "stream", "status"), (Phase(symbol, 1),))
+    return source, entries
+
+
+def _grid(grid: Grid, bases: Sequence[str]) -> tuple[Any, ...]:
+    return (
+        f'"{grid.name}"',
+        *(grid.blocks, grid.threads, grid.cluster, grid.shared_bytes),
+        *(grid.persistent, grid.overlaps, len(grid.pointers), len(grid.maps)),
+        _array("const Address", [_address(place, bases) for place in grid.pointers]),
+        _array("const Map", [_map(map, bases) for map in grid.maps]),
+    )
+
+
+def _address(place: Place, bases: Sequence[str]) -> tuple[int, int]:
+    return bases.index(place.base), place.offset
+
+
+def _map(map: TensorMap, bases: Sequence[str]) -> tuple[Any, ...]:
+    bits = map.place.spec.type.bits
+    return (
+        _address(map.place, bases),
+        "CU_TENSOR_MAP_DATA_TYPE_" + ("TFLOAT32" if map.tf32 else f"UINT{bits}"),
+        "CU_TENSOR_MAP_SWIZZLE_" + (f"{map.swizzle}B" if map.swizzle else "NONE"),
+        len(map.sizes),
+        map.sizes,
+        tuple(stride * bits // 8 for stride in map.strides),
+        map.box,
+        map.steps,
+        *((True, *map.corners) if map.corners else ()),
+    )
+
+
+def _array(type: str, items: Sequence[tuple[Any, ...]]) -> str:
+    return f"({type}[]){_initializer(tuple(items))}" if items else "0"
+
+
+def _initializer(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "{" + ", ".join(_initializer(item) for item in value) + "}"
+    return value if isinstance(value, str) else str(int(value))

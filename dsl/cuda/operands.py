@@ -1,0 +1,157 @@
+"""The factors of a contraction as matrices that TMA can load, and what is left for the epilogue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm import ir, tirx
+
+from tilewright.dsl.contraction import Axes, Contraction, Factor
+from tilewright.dsl.cuda import wgmma
+from tilewright.dsl.cuda.evaluate import offset_of
+from tilewright.dsl.cuda.grid import Grid, Place
+from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.cuda.stages import store_elements, store_reduction
+from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, Share, Tile
+from tilewright.dsl.declaration import summed
+from tilewright.dsl.expr import (
+    Expr,
+    as_read,
+    cast,
+    compute,
+    constant_of,
+    find,
+    index,
+    read,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
+from tilewright.problems.dtypes import DType
+from tilewright.problems.tensor import TensorSpec
+from tilewright.spaces.cuda.hardware import LINE, ceil_div
+
+
+@dataclass(frozen=True)
+class Source:
+    """A factor, `depth` elements of the sum at a time. If `transposed`, lines run across it."""
+
+    matrix: Matrix
+    depth: int
+    transposed: bool = False
+
+    @property
+    def type(self) -> DType:
+        return self.matrix.place.spec.type
+
+    def tile(self, address: Expr, size: int) -> Tile:
+        """Room for `size` rows of a left factor, or columns of a right one."""
+        lines, width = (self.depth, size) if self.transposed else (size, self.depth)
+        return Tile(address, lines, width * self.matrix.itemsize)
+
+    def load(
+        self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
+    ) -> None:
+        """`at` is a batch index, a row or column, and a step along the sum."""
+        batch, outer, step = at
+        where = (step * self.depth, outer) if self.transposed else (outer, step * self.depth)
+        self.matrix.load(grid, tile, (batch, *where), barrier, share)
+
+    def operand(self, tile: Tile, first: Expr = 0) -> wgmma.Operand:
+        return wgmma.Operand(tile, self.type, self.transposed, first)
+
+
+def matrix_at(place: Place, at: Sequence[Expr], *roles: Axes) -> Matrix | None:
+    """The matrix of the elements at an index, as the batch, line and width axes vary."""
+    extents = {var: size for axes in roles for var, size in axes.extents.items()}
+    offset = simplify(offset_of(place.spec, at), extents)
+    dimensions: list[list[Dimension]] = []
+    for axes in roles:
+        strides = [(size, stride_of(offset, var)) for var, size in axes.extents.items()]
+        dimensions.append([(size, stride) for size, stride in strides if stride is not None])
+    start = constant_of(simplify(substitute(offset, dict.fromkeys(extents, index(0)))))
+    linear = sum(map(len, dimensions)) == len(extents)
+    return Matrix.find(place, *dimensions) if linear and start == 0 else None
+
+
+def is_constant(op: Contraction, value: Expr) -> bool:
+    reads = (found for call in find(value, ir.Call) if (found := as_read(call)))
+    return all(tensor.name in op.problem.constants for tensor, _ in reads)
+
+
+def source(
+    program: CudaProgram, op: Contraction, factor: Factor, outer: Axes, type: DType, depth: int
+) -> Source:
+    """A factor's codes as they lie, if TMA and wgmma can take that; otherwise a copy of them,
+    which is made once if they are constant. `outer` is the rows or the columns."""
+    found, constant = as_read(factor.codes), is_constant(op, factor.codes)
+    if found and factor.type is type and factor.inside is None and not constant:
+        place = program.places[found[0].name]
+        if matrix := matrix_at(place, found[1], op.batch, outer, op.depth):
+            return _source(matrix, depth)
+        if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.depth, outer)):
+            return _source(matrix, depth, transposed=True)
+    return copied(program, op, padded_codes(factor), outer, op.depth, type, depth)
+
+
+def copied(
+    program: CudaProgram,
+    op: Contraction,
+    codes: Expr,
+    outer: Axes,
+    inner: Axes,
+    type: DType,
+    depth: int,
+) -> Source:
+    """A source that a grid of its own fills with `codes`, in lines along the `inner` axes."""
+    batches = op.batch.size if variables(codes) & op.batch.extents.keys() else 1
+    width = ceil_div(inner.size * type.bits, 8 * LINE) * 8 * LINE // type.bits
+
+    def value(batch: Expr, line: Expr, k: Expr) -> Expr:
+        code = substitute(codes, op.batch.at(batch) | outer.at(line) | inner.at(k))
+        return code if width == inner.size else tirx.if_then_else(k < inner.size, code, 0)
+
+    shape, constant = (batches, outer.size, width), is_constant(op, codes)
+    place = program.allocate(TensorSpec.plain(shape, type), constant)
+    store_elements(program, compute(shape, value, "copy"), place, packs=constant)
+    matrix = Matrix.find(
+        place, [(batches, outer.size * width)], [(outer.size, width)], [(width, 1)]
+    )
+    assert matrix is not None
+    return _source(matrix, depth)
+
+
+def _source(matrix: Matrix, depth: int, transposed: bool = False) -> Source:
+    return Source(replace(matrix, tf32=matrix.place.spec.type is DType.F32), depth, transposed)
+
+
+def padded_codes(factor: Factor) -> Expr:
+    return replace(factor, zero=None).unscaled()
+
+
+def without_zero_points(program: CudaProgram, op: Contraction, total: Expr) -> Expr:
+    """Turn a sum of products of codes into that of (a - x)(b - y), as ab - ya - xb + xy."""
+    x, y = op.left.zero, op.right.zero
+    if y is not None:
+        total = total - y * _code_sum(program, op, op.left, op.rows)
+    if x is not None:
+        total = total - x * _code_sum(program, op, op.right, op.columns)
+    return total if x is None or y is None else total + x * y * op.depth.size
+
+
+def _code_sum(program: CudaProgram, op: Contraction, factor: Factor, outer: Axes) -> Expr:
+    axes = {**op.batch.extents, **outer.extents}
+
+    def term(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+        values = zip([*axes, *op.depth.extents], [*at[1:], *k], strict=True)
+        return substitute(padded_codes(factor), dict(values))
+
+    sums = summed((1, *axes.values()), list(op.depth.extents.values()), term, "code_sums")
+    store_reduction(program, sums)
+    return read(sums, 0, *axes)
+
+
+def scaled(total: Expr, *scales: Expr | None) -> Expr:
+    for scale in scales:
+        total = total if scale is None else cast(total, "float32") * scale
+    return total

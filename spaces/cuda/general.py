@@ -1,0 +1,39 @@
+"""The knobs of the plain schedule, which takes any declaration on any supported GPU."""
+
+from collections.abc import Iterable
+
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.spaces.cuda.hardware import capability, require_storable
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config, Space, Value, knob
+
+
+class General(Space):
+    name = "general"
+    drivers = (
+        *("binary", "bnorm", "concat", "conv", "deconv", "eltwise", "gnorm", "ip", "lnorm", "lrn"),
+        *("matmul", "pool", "prelu", "reduction", "reorder", "resampling", "sdpa", "shuffle"),
+        *("softmax", "sum"),
+    )
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_storable(problem)
+        eight_bit = any(spec.type.startswith("f8") for spec in problem.outputs.values())
+        if eight_bit and capability(machine) < 89:
+            raise UnsupportedError(f"an fp8 output needs sm_89 or later, not {machine.target}")
+
+    @knob
+    def threads(self, config: Config) -> Iterable[Value]:
+        """Threads in a block."""
+        return 128, 256, 512
+
+    @knob
+    def vectors(self, config: Config) -> Iterable[Value]:
+        """Vectors of the output that each thread computes."""
+        return 1, 2, 4
+
+    def default(self) -> Config:
+        return self.nearest({"threads": 256, "vectors": 2})
