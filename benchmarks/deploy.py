@@ -41,8 +41,8 @@ def size_and_loading(folder: Path) -> None:
         code = f"import numpy, sys, time; t = time.perf_counter(); {load}"
         command = sys.executable, "-c", f"{code}; print(time.perf_counter() - t)", folder
         environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
-        first, *later = (1e3 * float(output(*command, **environment)) for _ in range(12))
-        print(f"load through {label}: {median(later):.1f} ms ({first:.1f} ms the first time)")
+        seconds = median(float(output(*command, **environment)) for _ in range(11))
+        print(f"load through {label}: {1e3 * seconds:.1f} ms")
 
 
 def call_from_c(folder: Path) -> None:

@@ -18,7 +18,7 @@ def specs_of(problem: Problem) -> dict[str, TensorSpec]:
 
 def signature(problem: Problem, any_rows: bool = False) -> list[dict[str, Any]]:
     """For each argument, the keywords of its `portable.argument.Argument`."""
-    fields = []
+    fields: list[dict[str, Any]] = []
     for name, spec in specs_of(problem).items():
         strides, row_strides = _storage_strides(spec), None
         if any_rows and _follows_rows(problem, name, spec):

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +61,9 @@ def write_packages(folder: Path, name: str) -> None:
         imports = r"^from tilewright\.(?:deploy\.portable|problems)\.?"
         text = re.sub(imports, "from .", module.read_text(), flags=re.MULTILINE)
         (folder / name / module.name).write_text(text)
+    # Bytecode halves the time to load from a read-only folder. A new process makes it reproducibly.
+    compileall = "-ISB", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", name
+    subprocess.run([sys.executable, *compileall], cwd=folder, check=True)
 
 
 def _renamed(source: str, name: str) -> str:

@@ -14,6 +14,7 @@ from tilewright.deploy.portable.library import Library
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
 
 _ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
+_READ_AT_LOAD = ("TILEWRIGHT_MAX_TARGET", "TILEWRIGHT_VERBOSE")
 _OPTIONS_WORDS = 8
 _TEXTS = ("problem", "target", "instructions", "config", "match", "machine")
 
@@ -38,7 +39,8 @@ class Bundle:
             raise edited
         if (architecture := self._manifest["architecture"]) != os.uname().machine:
             raise UnsupportedError(f"{folder} is for {architecture}, not {os.uname().machine}")
-        self._library = _loaded(self._code, self._manifest["library"]["file"])
+        settings = tuple(map(os.environ.get, _READ_AT_LOAD))
+        self._library = _loaded(self._code, self._manifest["library"]["file"], settings)
         if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
             raise edited
         self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
@@ -47,7 +49,11 @@ class Bundle:
 
     def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
         """The kernel for a problem's text. If `strict`, only one measured on this processor."""
-        return self._kernel(str(problem), threads, strict, {})
+        text = str(problem)
+        for entry in self._entries.values() if text not in self._entries else ():
+            if entry["key"] == text and entry["called_as_key"]:
+                text = entry["problem"]
+        return self._kernel(text, threads, strict, {})
 
     def self_check(self) -> None:
         """Run all the code that this host can. Raises if a kernel is wrong or cannot run."""
@@ -117,5 +123,6 @@ def _rows(text: str) -> int:
 
 
 @cache
-def _loaded(code: bytes, name: str) -> Library:
+def _loaded(code: bytes, name: str, settings: tuple[str | None, ...]) -> Library:
+    """A library is never unloaded, so it is loaded again only to see other `settings`."""
     return Library(code, name, permanent=True)

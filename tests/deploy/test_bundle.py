@@ -85,7 +85,7 @@ def test_the_parts_of_a_range():
 def test_the_package_needs_only_numpy(bundle, run, tmp_path):
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (tmp_path / part.name).symlink_to(part)
-    tw.export("matmul --dt=bf16 2x2:2x2", tmp_path / "half", name="half")
+    tw.export("matmul --dt=bf16 --wtag=ba 2x2:2x2", tmp_path / "half", name="half")
     code = """
 import bundle, half, numpy as np
 bundle.self_check()
@@ -153,6 +153,14 @@ def test_misses_become_a_workload(bundle, monkeypatch, tmp_path):
         deploy.load(bundle).kernel(TINY)
     workload = read_workload([str(tmp_path / "misses")])
     assert list(workload.problems) == [tw.problem(untuned), tw.problem(TINY)]
+
+
+def test_verbose_lines_from_c_read_back_as_a_workload(bundle, monkeypatch, capfd, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_VERBOSE", "1")
+    deploy.load(bundle).kernel("eltwise --alg=relu 1000")(src=np.ones(1000, np.float32))
+    (tmp_path / "log").write_text(capfd.readouterr().err)
+    [problem] = read_workload([str(tmp_path / "log")]).problems
+    assert problem == tw.problem("eltwise --alg=relu 1000")
 
 
 def test_exports_are_reproducible_and_replace_only_their_own_files(run, tmp_path):
