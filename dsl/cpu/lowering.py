@@ -66,6 +66,8 @@ def _plain_loops(plan: Plan) -> Stmt:
     def keep(loop: Stmt) -> Stmt:  # an annotation saves a loop of one step from removal
         marks = {"axis": 1} if loop.loop_var in plan.axis_of else None
         body = tirx.stmt_seq(*plan.prologues.get(loop.loop_var, []), loop.body)
+        if loop.loop_var in plan.conditions:
+            body = tirx.IfThenElse(plan.conditions[loop.loop_var], body, None)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, None, marks)
 
     module = plan.module

@@ -24,6 +24,7 @@ class Plan:
         self.lanes: dict[Axis, int] = {}
         self.vector_loops: set[Var] = set()
         self.prologues: dict[Var, list[Stmt]] = {}
+        self.conditions: dict[Var, Expr] = {}
         self.intrinsics: list[TensorIntrinsic] = []
         self._schedule = s_tir.Schedule(nest.function(), enable_check=False)
         self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in nest.stages}
@@ -93,15 +94,16 @@ class Plan:
 
     def prefetch(self, stage: Stage, axis: Axis, elements: Sequence[Expr], level: int = 1) -> None:
         """At each step of a loop, ask for the cache lines of some elements. They may not exist."""
-        outer = self._order(stage)
-        outer = outer[: outer.index(axis) + 1]
-        loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
         for element in elements:
-            load = substitute(self.nest.located(element, outer), loops)
+            loop, load = self._inside(stage, axis, element)
             address = tirx.address_of(load)
             hint = (0, _PREFETCH_LOCALITY[level], 1)
             request = tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hint)
-            self.prologues.setdefault(loops[axis.var], []).append(tirx.Evaluate(request))
+            self.prologues.setdefault(loop, []).append(tirx.Evaluate(request))
+
+    def skip_unless(self, stage: Stage, axis: Axis, condition: Expr) -> None:
+        """Leave out the steps of a reduction's loop that would add nothing."""
+        loop, self.conditions[loop] = self._inside(stage, axis, condition)
 
     @cached_property
     def module(self) -> Any:
@@ -125,6 +127,13 @@ class Plan:
                 self._schedule.tensorize(loops[axis], start.register())
             else:
                 self.vector_loops.add(self._schedule.get(loops[stage.held[-1]]).loop_var)
+
+    def _inside(self, stage: Stage, axis: Axis, value: Expr) -> tuple[Var, Expr]:
+        """A loop's variable, and a value as it is at the top of that loop's body."""
+        outer = self._order(stage)
+        outer = outer[: outer.index(axis) + 1]
+        loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
+        return loops[axis.var], substitute(self.nest.located(value, outer), loops)
 
     def _order(self, stage: Stage) -> list[Axis]:
         """The axes of all the loops around a stage, outermost first."""

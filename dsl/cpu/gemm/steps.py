@@ -1,15 +1,18 @@
 """The named steps of a contraction's schedule."""
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.gemm.tiles import Tiles
+from tilewright.dsl.cpu.intrinsics.amx import TileGrid
 from tilewright.dsl.cpu.intrinsics.vector import vector_dot
 from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import operations_in, substitute
+from tilewright.dsl.expr import Expr, find, operations_in, substitute, variables
 from tilewright.spaces.cpu.sizes import ceil_div
+
+GROUPS_AHEAD = 8
 
 LIGHT_EPILOGUE = 12
 """The most operations that are worth repeating for every register of a tile."""
@@ -29,10 +32,11 @@ def load_operands(p: Plan, t: Tiles) -> None:
             src = ...
             part[r, v] += src . wei[v]
     """
-    p.compute_at(t.wei, t.part, t.u)
-    p.compute_at(t.src, t.part, t.r)
-    p.keep_in_registers(t.src, t.wei)
-    _vectorize_row(p, t, t.wei)
+    if t.src and t.wei:
+        p.compute_at(t.wei, t.part, t.u)
+        p.compute_at(t.src, t.part, t.r)
+        p.keep_in_registers(t.src, t.wei)
+        _vectorize_row(p, t, t.wei)
 
 
 def stage_src(p: Plan, t: Tiles, at: Axis) -> None:
@@ -48,13 +52,13 @@ def stage_wei(p: Plan, t: Tiles, at: Axis) -> None:
     """Make the panel that one step of `at` reads, if one is kept."""
     if t.wei_panel:
         p.compute_at(t.wei_panel, t.part, at)
-        p.unroll(t.wei_panel, t.u)
+        p.unroll(t.wei_panel, t.u, *t.word)
         _vectorize_row(p, t, t.wei_panel)
     if t.turned:
         t.turned.place(p, t.wei_panel or t.part, t.s)
 
 
-def fuse_epilogue(p: Plan, t: Tiles, outer: Axis, inner: Axis) -> None:
+def fuse_epilogue(p: Plan, t: Tiles, *order: Axis) -> None:
     """Walk a block's tiles in this order, and finish each as soon as its sum is complete.
 
     for outer, inner:                 for ko, outer, inner, g:
@@ -67,19 +71,21 @@ def fuse_epilogue(p: Plan, t: Tiles, outer: Axis, inner: Axis) -> None:
     """
     fused = t.ko.extent == 1
     if fused:
-        p.reorder(t.result, outer, inner)
-    p.compute_at(t.total, t.result, inner if fused else t.no)
+        p.reorder(t.result, *order)
+    p.compute_at(t.total, t.result, order[-1] if fused else t.no)
     if not fused:
-        p.reorder(t.total, outer, inner)
-    for stage in filter(None, (t.spilled, t.part)):
-        p.compute_at(stage, t.total, t.g)
+        p.reorder(t.total, *order)
+    for stage in (t.spilled, t.part):
+        if stage and stage is not t.total:
+            p.compute_at(stage, t.total, t.g)
     if t.row_sums:
         p.compute_at(t.row_sums, t.result, t.no)
         p.vectorize(t.row_sums, t.summed)
-    p.unroll(t.total, t.r)
-    for stage in (t.total, t.result):
-        _vectorize_row(p, t, stage)
-    if fused and operations_in(t.frame.op.epilogue) <= LIGHT_EPILOGUE:
+    _vectorize_row(p, t, t.result)
+    if t.total is not t.spilled:
+        p.unroll(t.total, t.r)
+        _vectorize_row(p, t, t.total)
+    if fused and not t.spilled and operations_in(t.frame.op.epilogue) <= LIGHT_EPILOGUE:
         p.unroll(t.result, t.r)
         p.keep_in_registers(t.total)
 
@@ -89,33 +95,50 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
     if t.packed is None:
         return
     frame, packed = t.frame, t.packed
-    stored, depth, columns = (
-        packed.stored(frame.weight_set()),
-        frame.depth.index,
-        frame.columns.index,
-    )
+    stored, columns = packed.stored(frame.weight_set()), frame.columns.index
     word = frame.dot.total.bits // 8
     pass_bytes = t.s.unit // (frame.dot.depth * packed.ratio) * packed.width * word
 
-    def ahead(element: object, offset: object) -> object:
-        return tirx.BufferLoad(
-            element.source, [*element.indices[:-1], element.indices[-1] + offset // word]
-        )
+    def ahead(element: Expr, offset: Expr | int) -> Expr:
+        *outer, last = element.indices
+        return tirx.BufferLoad(element.source, [*outer, last + offset // word])
 
     if distance:
         lines = [ahead(stored, distance + at) for at in range(0, pass_bytes, LINE)]
         p.prefetch(t.wei_panel or t.part, t.s, lines)
     if next_panel:
-        share = ceil_div(ceil_div(pass_bytes, LINE), t.mt.extent)
+        tile, tiles = t.mt.var, t.mt.extent
+        for line in t.line:
+            tile, tiles = line.var * tiles + tile, line.extent * tiles
+        share = ceil_div(ceil_div(pass_bytes, LINE), tiles)
         following = substitute(stored, {columns: columns + packed.width})
         lines = [
-            ahead(following, (t.mt.var * share + at) * LINE % pass_bytes) for at in range(share)
+            ahead(following, (tile * share + at) * LINE % pass_bytes) for at in range(share)
         ]
         p.prefetch(t.part, t.s, lines, level=2)
+
+
+def prefetch_groups(p: Plan, t: Tiles) -> None:
+    """Ask for the weights' scales and zero points early: they lie a row apart for each group."""
+    frame, width = t.frame, t.nt.unit
+    for value in filter(lambda v: v is not None, (frame.right.scale, frame.right.zero)):
+        if {frame.depth.index, frame.columns.index} <= variables(value):
+            later = frame.further(value, GROUPS_AHEAD * frame.group)
+            for load in find(frame.memory.resolve(later), ir.TensorLoad):
+                per_line = LINE * 8 // frame.memory.specs[load.source.name].type.bits
+                n = frame.columns.index
+                lines = [substitute(load, {n: n + at}) for at in [*range(0, width, per_line), width - 1]]
+                p.prefetch(t.part, t.g, lines)
 
 
 def multiply_in_registers(p: Plan, t: Tiles) -> None:
     """Unroll the tile, and give each of its registers to the dot instruction."""
     p.keep_in_registers(t.part)
     p.unroll(t.part, t.u, t.r, t.v)
-    p.tensorize(t.part, t.lane, vector_dot(t.frame.dot, t.frame.lanes))
+    if t.spilled is None:
+        p.tensorize(t.part, t.lane, vector_dot(t.frame.dot, t.frame.lanes))
+        return
+    grid = TileGrid(t.frame.dot, t.r.extent, t.v.extent)
+    p.unroll(t.spilled, t.r, t.v)
+    p.tensorize(t.part, t.row[0], grid.multiply, start=grid.zero)
+    p.tensorize(t.spilled, t.row[0], grid.store)

@@ -25,7 +25,7 @@ from tilewright.dsl.cpu.gemm.weights import (
 )
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of, word_at, word_of
 from tilewright.dsl.cpu.nest import Nest, Stage
-from tilewright.dsl.expr import Expr, cast, guarded, index, substitute, type_of, variables
+from tilewright.dsl.expr import Expr, all_of, cast, guarded, index, substitute, type_of, variables
 from tilewright.spaces.cpu.sizes import round_up
 
 
@@ -44,7 +44,8 @@ class Blocking:
 class Tiles:
     """The stages, and their axes: blocks mo, no, ko; tiles mt, nt; groups g; steps s of words u;
     a tile's rows r, and its vectors v of `lane`s. With a matrix instruction, r and u count its
-    operand tiles, and `row` and `word` run within one.
+    operand tiles, and `row` and `word` run within one. An image has its rows in `lines`: blocks lo,
+    and each `line` of one.
     """
 
     def __init__(
@@ -55,10 +56,12 @@ class Tiles:
         copy_src: bool,
         keep_panel: bool,
         transpose: bool,
+        lines: tuple[Axis, ...] = (),
     ) -> None:
         self.frame, self.nest, self.packed = frame, Nest(frame.memory), packed
         dot, step = frame.dot, sizes.unroll * frame.dot.depth
         self.b, self.taps = frame.batch, frame.taps
+        self.lo, self.line = lines[:1], lines[1:]
         self.mo, self.mt, self.r = frame.rows.split(
             "mt", mo=sizes.m_block, mt=sizes.rows, r=dot.rows
         )
@@ -77,30 +80,33 @@ class Tiles:
         self.wei_panel: Stage | None = None
         self.row_sums: Stage | None = None
         self.turned: Transposed | None = None
-        self.src = self._src(copy_src)
-        self.wei = self._wei(keep_panel, transpose)
-        tile = [self.b, self.mo, self.no, self.ko, self.mt, self.nt]
+        self.src: Stage | None = None
+        self.wei: Stage | None = None
+        left, right = self._src(copy_src), self._wei(keep_panel, transpose)
+        tile = [self.b, *self.lo, self.mo, self.no, self.ko, *self.line, self.mt, self.nt]
         registers = [self.r, self.v, *self.row, *self.word, self.lane]
         self.part = self.nest.reduction(
             "part",
             [*tile, *self.steps, *registers],
             [*self.steps[1:], *self.word],
-            product(dot, self.src(), self.wei()),
+            product(dot, left, right),
         )
         self.spilled = self.nest.stage("spilled", self.part.held, self.part()) if self.row else None
         self.total, self.result = self._finish(self.spilled or self.part)
 
-    def _src(self, copy: bool) -> Stage:
+    def _src(self, copy: bool) -> Expr:
         frame, left, depth = self.frame, self.frame.left, self.frame.dot.depth
-        outer = [self.b, self.mo, self.ko, self.mt]
+        outer = [self.b, *self.lo, self.mo, self.ko, *self.line, self.mt]
         if copy:
             padded = depth * frame.dot.words
             self.k = self.g.within("k", grain=padded)
             inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
-            axes = [*outer, self.r, *self.row, self.g, *self.taps, self.k]
+            axes = [*outer, self.r, self.g, *self.taps, *self.row, self.k]
             self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, left.codes()))
-            at = self.src_copy({self.k: frame.depth.position([self.s, self.u, *self.word])})
-            word = word_at(self.src_copy.buffer, at.indices, depth)
+            k = frame.depth.position([self.s, self.u, *self.word])
+            if self.row:  # a matrix instruction loads its own operands
+                return word_of([self.src_copy({self.k: k + d}) for d in range(depth)], left.code.bits)
+            word = word_at(self.src_copy.buffer, self.src_copy({self.k: k}).indices, depth)
         elif left.is_stored and lies_along_depth(frame, left) and frame.depth.bound % depth == 0:
             element = left.element()
             word = word_at(element.source, element.indices, depth)
@@ -109,9 +115,10 @@ class Tiles:
                 guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)
             ]
             word = word_of(codes, left.code.bits)
-        return self.nest.stage("src", [*outer, *self.steps, self.r, *self.row, *self.word], word)
+        self.src = self.nest.stage("src", [*outer, *self.steps, self.r], word)
+        return self.src()
 
-    def _wei(self, keep_panel: bool, transpose: bool) -> Stage:
+    def _wei(self, keep_panel: bool, transpose: bool) -> Expr:
         frame = self.frame
         outer = [self.b, self.no, self.ko, self.nt]
         axes = [*outer, *self.steps, self.v, *self.word, self.lane]
@@ -127,7 +134,10 @@ class Tiles:
         if keep_panel:
             self.wei_panel = self.nest.stage("wei_panel", axes, word)
             word = self.wei_panel()
-        return self.nest.stage("wei", axes, word)
+        if self.row:
+            return word
+        self.wei = self.nest.stage("wei", axes, word)
+        return self.wei()
 
     def _finish(self, part: Stage) -> tuple[Stage, Stage]:
         """Zero points and scales that change along the depth go with each part, others last."""
@@ -142,6 +152,8 @@ class Tiles:
         blocks = [self.ko, self.g]
         if self.ko.extent * self.g.extent > 1:
             total = self.nest.reduction("total", part.held, blocks, term)
+        elif self.spilled and not frame.group:
+            total = self.spilled
         else:
             total = self.nest.stage("total", part.held, term)
         value = total(dict.fromkeys(blocks, index(0)))
@@ -151,7 +163,8 @@ class Tiles:
         at = [substitute(i, frame.at) for i in op.at]
         store = frame.memory.store(op.output, at, substitute(op.finish(value), frame.at))
         axes = [axis for axis in part.held if axis not in blocks]
-        return total, self.nest.output("result", axes, store, self.lane.inside())
+        exists = None if op.where is None else substitute(op.where, frame.at)
+        return total, self.nest.output("result", axes, store, all_of([self.lane.inside(), exists]))
 
     def _scaled(self, value: Expr, scales: list[Expr]) -> Expr:
         if not scales:
@@ -180,8 +193,10 @@ class Tiles:
         length = frame.group or frame.depth.bound
         count = round_up(frame.depth.bound, self.ko.unit) // length if frame.group else 1
         groups = Axis("gg", frame.depth, None, length, count)
-        self.summed = groups.within("gk")
-        axes = [self.b, self.mo, self.mt, self.r, *self.row, groups, *self.taps, self.summed]
-        term = cast(value_of(left.code, left.codes()), code_type(frame.dot.total))
+        run, term = left.given_sums(length) or (1, value_of(left.code, left.codes()))
+        self.summed = groups.within("gk", run)
+        rows = [self.b, *self.lo, self.mo, *self.line, self.mt, self.r, *self.row]
+        axes = [*rows, groups, *self.taps, self.summed]
+        term = cast(term, code_type(frame.dot.total))
         self.row_sums = self.nest.reduction("row_sums", axes, [*self.taps, self.summed], term)
         return self.row_sums({groups: group})
