@@ -1,7 +1,7 @@
 """Reading a declaration as a contraction: an epilogue over a sum of products of two factors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import gcd, prod
 
@@ -161,6 +161,12 @@ class Contraction:
             epilogue,
             where,
         )
+
+    def along(self, row: Var) -> "Contraction":
+        """The same with this one axis for its rows, whatever its extent, and the rest as batch."""
+        others = {**self.batch.extents, **self.rows.extents}
+        extent = others.pop(row)
+        return replace(self, batch=Axes(others), rows=Axes({row: extent}))
 
     def run_of(self, *values: Expr | None) -> int:
         """Over how many steps of the summed axis all the values stay the same; 0 if over all."""

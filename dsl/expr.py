@@ -96,7 +96,7 @@ def broadcast(tensor: Tensor, shape: Sequence[int], at: Sequence[Expr]) -> Expr:
     """Read a tensor as if it had `shape`: each of its elements covers an equal group."""
     sizes = zip(at, shape_of(tensor), shape, strict=True)
     return read(
-        tensor, *(i if n == full else 0 if n == 1 else i // (full // n) for i, n, full in sizes)
+        tensor, *(0 if n == 1 else i if n == full else i // (full // n) for i, n, full in sizes)
     )
 
 

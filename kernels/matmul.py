@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr import Expr, broadcast, read
+from tilewright.dsl.expr import Expr, Tensor, broadcast, read, shape_of
 from tilewright.dsl.post_ops import biased, finished
 from tilewright.dsl.quantization import dequantized
 from tilewright.kernels import expected
@@ -16,13 +16,15 @@ from tilewright.problems.problem import Problem
 def declare(problem: Problem) -> Declaration:
     inputs = placeholders(problem)
     src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
-    *batch, rows, columns = shape = problem.outputs["dst"].shape
-    depth = problem.inputs["src"].shape[-1]
+    shape, depth = problem.outputs["dst"].shape, problem.inputs["src"].shape[-1]
 
-    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-        *b, m, n = at
-        left = broadcast(src, (*batch, rows, depth), (*b, m, *k))
-        return left * broadcast(wei, (*batch, depth, columns), (*b, *k, n))
+    def element(matrices: Tensor, batch: Sequence[Expr], i: Expr, j: Expr) -> Expr:
+        own = (b if size > 1 else 0 for b, size in zip(batch, shape_of(matrices), strict=False))
+        return read(matrices, *own, i, j)
+
+    def product(at: Sequence[Expr], over: Sequence[Expr]) -> Expr:
+        (*batch, m, n), (k,) = at, over
+        return element(src, batch, m, k) * element(wei, batch, k, n)
 
     total = summed(shape, [depth], product)
 

@@ -28,6 +28,10 @@ def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
     values: Array
     if name.endswith("_scales"):
         values = rng.uniform(0.5, 1.5, spec.shape) * _scale(problem, name)
+    elif name.endswith("_precomputed_reductions"):
+        codes = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)
+        sums = codes.reshape(*codes.shape[:-1], spec.shape[-1], -1).sum(-1, dtype=np.int64)
+        values = sums[tuple(slice(size) for size in spec.shape)]
     elif name.endswith("_condition"):
         values = rng.integers(0, 2, spec.shape) * rng.integers(1, 100, spec.shape)
     elif name == "variance":

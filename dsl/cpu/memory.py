@@ -1,18 +1,19 @@
 """The memory that a kernel is given: its arguments, packed constants and shared scratch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
 from tvm import DataType, tirx
 
 from tilewright.deploy.image import PACKED
+from tilewright.deploy.signature import signature
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.expr import INDEX, Expr, Stmt, Tensor, Var, cast, index, map_reads, simplify
 from tilewright.problems.problem import Problem
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.tensor import Layout, TensorSpec
 
 Buffer: TypeAlias = Any
 
@@ -49,11 +50,19 @@ class Memory:
         self.symbols: dict[Var, str] = {}
         self._arguments: dict[str, Buffer] = {}
 
-    def symbol(self, name: str) -> Var:
-        """A size that each call gives, as an argument that points to one int64."""
-        var = tirx.Var(name, INDEX)
-        self.symbols[var] = name
-        return var
+    def runtime_rows(self) -> Var:
+        """M as each call gives it, in the argument `rows`. The strides outside M grow with it."""
+        rows = tirx.Var("rows", INDEX)
+        self.symbols[rows] = "rows"
+        for argument in signature(self.problem, any_rows=True):
+            if argument["row_strides"]:
+                name, pairs = (
+                    argument["name"],
+                    zip(argument["strides"], argument["row_strides"], strict=True),
+                )
+                strides = tuple(fixed + rows * growing for fixed, growing in pairs)
+                self.specs[name] = replace(self.specs[name], layout=Layout(strides))
+        return rows
 
     def argument(self, name: str) -> Buffer:
         """All of an argument's storage, flat."""

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu.memory import OWN, Buffer, Memory, Place, buffer, size_of
-from tilewright.dsl.expr import Expr, Stmt, index, simplify
+from tilewright.dsl.expr import INDEX, Expr, Stmt, find, index, simplify, type_of
 
 
 class Storage:
@@ -32,7 +32,13 @@ class Storage:
         def allocation(node: Stmt, _: Any) -> Stmt:
             return tirx.Evaluate(0)
 
+        def narrowing(node: Expr, mutator: Any) -> Expr:  # where an intrinsic needs a constant
+            node = mutator.default_mutate(node)
+            is_index = type_of(node.value) == INDEX and not find(node, ir.TensorLoad)
+            return tirx.Cast(node.ty, simplify(node.value)) if is_index else node
+
         callbacks = [
+            (tirx.Cast, narrowing),
             (ir.TensorLoad, load),
             (tirx.BufferStore, store),
             (tirx.AllocBuffer, allocation),

@@ -25,8 +25,10 @@ from tilewright.spaces.space import Config
 
 
 def schedule(declaration: Declaration, space: Gemm, c: Config) -> CpuProgram:
-    memory = Memory(declaration.problem)
-    frame = Frame(Contraction.of(declaration), memory, DOTS[c.dot], space.lanes(c))
+    memory, op, rows = Memory(declaration.problem), Contraction.of(declaration), None
+    if space.shape.runtime_rows:
+        op, rows = op.along(op.at[-2]), memory.runtime_rows()
+    frame = Frame(op, memory, DOTS[c.dot], space.lanes(c), int(space.shape.taps > 1), rows)
     width = c.vectors * frame.lanes
     packed, before, each_call = None, [], []
     if not space.variable_weights:
@@ -50,5 +52,6 @@ def plan(t: Tiles, c: Config) -> Plan:
     steps.stage_wei(p, t, at=t.nt if outer is t.nt else block)
     p.parallelize(t.result, [t.b, t.mo, t.no], c.threads)
     steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
+    steps.prefetch_groups(p, t)
     steps.multiply_in_registers(p, t)
     return p

@@ -14,6 +14,8 @@ class Code(NamedTuple):
 F64, F32, BF16 = Code("float", 64), Code("float", 32), Code("float", 16)
 S32, S16, S8, U8 = Code("int", 32), Code("int", 16), Code("int", 8), Code("uint", 8)
 
+TILE_REGISTERS = 8
+
 
 @dataclass(frozen=True)
 class Dot:

@@ -6,13 +6,12 @@ from math import lcm, log2
 from tilewright.problems.drivers.contraction import Contraction
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.spaces.cpu.dots import DOTS, Dot
+from tilewright.spaces.cpu.dots import DOTS, TILE_REGISTERS, Dot
 from tilewright.spaces.cpu.shape import gemm_shape
 from tilewright.spaces.cpu.sizes import ceil_div, even_blocks, round_up, thread_counts
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob, packing_knob
 
-TILE_REGISTERS = 8
 MOST_ROWS = 16
 """Beyond this, a tile's row addresses no longer fit the general registers and addressing modes."""
 
@@ -22,7 +21,7 @@ WORK_PER_THREAD = 6000
 
 class Gemm(Space):
     name = "gemm"
-    drivers = ("matmul", "ip")
+    drivers = ("matmul", "ip", "brgemm")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -33,6 +32,8 @@ class Gemm(Space):
         self.types = problem.src.type, problem.wei.type
         if not problem.operations:
             raise UnsupportedError("an empty product has nothing to sum")
+        if self.shape.runtime_rows and (problem.src.layout.blocks or problem.dst.layout.blocks):
+            raise UnsupportedError("a run-time M needs plain layouts for src and dst")
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
@@ -53,8 +54,11 @@ class Gemm(Space):
     def rows(self, c: Config) -> Iterable[Value]:
         """Its height: as many sums as leave a register for each vector and for a broadcast."""
         dot = DOTS[c.dot]
-        if dot.on_tiles:  # a tile for each sum, and at least one for each operand
-            most = min((TILE_REGISTERS - 2) // c.vectors, 4, ceil_div(self.shape.rows, dot.rows))
+        if dot.on_tiles:  # a register for each sum, each vector of weights, and the rows
+            most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
+            if self.shape.runtime_rows:  # each remainder has code of its own
+                return [dot.rows]
+            most = min(most, ceil_div(self.shape.rows, dot.rows))
             return [dot.rows * tiles for tiles in range(1, most + 1)]
         spare = c.vectors + (2 if dot.name in ("vpmaddwd", "mla") else 1)
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
@@ -226,7 +230,9 @@ class Gemm(Space):
 
         def cycles(rows: int, vectors: int) -> float:
             sums, loads = rows * vectors, rows + vectors
-            latency = 0 if dot.on_tiles else 6 if dot.name == "vdpbf16ps" else 4
+            if dot.on_tiles:  # a tile takes about as long to come from L2 as to be multiplied
+                return (sums + loads) / 2 if sums else 0
+            latency = 6 if dot.name == "vdpbf16ps" else 4
             return max(sums / 2, latency) + loads / 8 + vectors / 8 if sums else 0
 
         tall, short = divmod(ceil_div(self.shape.rows, dot.rows), c.rows // dot.rows)

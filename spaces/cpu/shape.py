@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import singledispatch
 from math import gcd, prod
 
+from tilewright.problems.drivers.brgemm import BatchReduceGemm
 from tilewright.problems.drivers.contraction import Contraction
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.matmul import Matmul
@@ -123,4 +124,21 @@ def _(problem: InnerProduct) -> GemmShape:
         zero_group=groups["zero_group"],
         src_along_depth=problem.src.order[0] == 0 and not problem.src.layout.blocks,
         wei_along_depth=problem.wei.order[0] == 0,
+    )
+
+
+@gemm_shape.register
+def _(problem: BatchReduceGemm) -> GemmShape:
+    blocks, _, depth = problem.src.shape
+    groups = runs(problem, {"src": [0, 2], "wei": [0, 1]})
+    return GemmShape(
+        problem,
+        1,
+        *problem.dst.shape,
+        depth=depth,
+        taps=blocks,
+        scale_group=groups["scale_group"],
+        zero_group=groups["zero_group"],
+        src_along_depth=problem.src.layout.strides[2] == 1 and not problem.src.layout.blocks,
+        wei_along_depth=problem.wei.layout.strides[1] == 1 < problem.wei.layout.strides[2],
     )

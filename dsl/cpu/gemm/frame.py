@@ -37,7 +37,11 @@ class Frame:
         self.terms = op.depth.size
         self.at = {
             **op.batch.at(self.batch.dim.index),
-            **op.rows.at(self.rows.index),
+            **(
+                op.rows.at(self.rows.index)
+                if runtime_rows is None
+                else dict.fromkeys(op.rows.extents, self.rows.index)
+            ),
             **op.columns.at(self.columns.index),
             **depth_axes.at(self.depth.index),
             **{var: tap.dim.index for var, tap in zip(tap_axes.extents, self.taps, strict=True)},

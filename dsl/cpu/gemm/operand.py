@@ -9,7 +9,8 @@ from tilewright.dsl.contraction import Factor
 from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
 from tilewright.dsl.cpu.intrinsics.words import code_type
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.expr import Expr, Var, as_read, cast, guarded, substitute
+from tilewright.dsl.declaration import placeholders
+from tilewright.dsl.expr import Expr, Var, as_read, broadcast, cast, guarded, shape_of, substitute
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.spaces.cpu.dots import BF16, Code
@@ -79,6 +80,18 @@ class Operand:
             return value
         padding = None if self.zero is None else self._encode(self.zero, 0)
         return guarded(self._here(self.factor.inside), value, padding)
+
+    def given_sums(self, group: int) -> tuple[int, Expr] | None:
+        """The length and the sum of this run of codes, if the caller gives runs that fit `group`."""
+        found = as_read(self._here(self.factor.codes))
+        name = f"{found[0].name}_precomputed_reductions" if found else ""
+        if found is None or name not in self.memory.specs:
+            return None
+        shape, sums = shape_of(found[0]), placeholders(self.memory.problem)[name]
+        run = shape[-1] // shape_of(sums)[-1]
+        if group % run or shape_of(sums)[:-1] != shape[:-1]:
+            return None
+        return run, broadcast(sums, shape, found[1]) + self.shift * run
 
     def _encode(self, value: Expr, shift: int) -> Expr:
         if self.code == BF16:

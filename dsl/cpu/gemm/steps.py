@@ -112,9 +112,7 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
             tile, tiles = line.var * tiles + tile, line.extent * tiles
         share = ceil_div(ceil_div(pass_bytes, LINE), tiles)
         following = substitute(stored, {columns: columns + packed.width})
-        lines = [
-            ahead(following, (tile * share + at) * LINE % pass_bytes) for at in range(share)
-        ]
+        lines = [ahead(following, (tile * share + at) * LINE % pass_bytes) for at in range(share)]
         p.prefetch(t.part, t.s, lines, level=2)
 
 
@@ -127,7 +125,9 @@ def prefetch_groups(p: Plan, t: Tiles) -> None:
             for load in find(frame.memory.resolve(later), ir.TensorLoad):
                 per_line = LINE * 8 // frame.memory.specs[load.source.name].type.bits
                 n = frame.columns.index
-                lines = [substitute(load, {n: n + at}) for at in [*range(0, width, per_line), width - 1]]
+                lines = [
+                    substitute(load, {n: n + at}) for at in [*range(0, width, per_line), width - 1]
+                ]
                 p.prefetch(t.part, t.g, lines)
 
 

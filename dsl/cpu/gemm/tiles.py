@@ -105,7 +105,9 @@ class Tiles:
             self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, left.codes()))
             k = frame.depth.position([self.s, self.u, *self.word])
             if self.row:  # a matrix instruction loads its own operands
-                return word_of([self.src_copy({self.k: k + d}) for d in range(depth)], left.code.bits)
+                return word_of(
+                    [self.src_copy({self.k: k + d}) for d in range(depth)], left.code.bits
+                )
             word = word_at(self.src_copy.buffer, self.src_copy({self.k: k}).indices, depth)
         elif left.is_stored and lies_along_depth(frame, left) and frame.depth.bound % depth == 0:
             element = left.element()

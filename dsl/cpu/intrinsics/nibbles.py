@@ -2,7 +2,7 @@
 
 from tilewright.dsl.cpu.codecs import bits_as, decode
 from tilewright.dsl.cpu.intrinsics.operation import Operation, operation
-from tilewright.dsl.cpu.intrinsics.words import field_of, word_of
+from tilewright.dsl.cpu.intrinsics.words import field_of
 from tilewright.dsl.expr import Expr, cast
 from tilewright.problems.dtypes import DType
 
@@ -10,7 +10,10 @@ from tilewright.problems.dtypes import DType
 def to_bf16_pair(type: DType, word: Expr) -> Expr:
     """The lowest code of each half of a word, as bf16. Exact for types of 8 bits or fewer."""
     values = (decode(type, field_of(word, shift, type.bits)) for shift in (0, 16))
-    return word_of([bits_as("int32", cast(value, "float32")) >> 16 for value in values], 16)
+    low, high = (bits_as("uint32", cast(value, "float32")) for value in values)
+    if not type.is_integer:  # a NaN may have low bits set
+        high = high >> 16 << 16
+    return bits_as("int32", high | low >> 16)
 
 
 def _decoder(type: DType) -> Operation:

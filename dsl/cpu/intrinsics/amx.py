@@ -1,0 +1,130 @@
+"""AMX: eight tile registers of 16 rows by 64 bytes, and the instructions that multiply them.
+
+The sums of a register tile take the first registers, in the order in which they lie in their
+buffer; operands share the rest. The instructions name registers by constants, which the offset of
+a sum in its buffer becomes once the loops over it are unrolled.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.intrinsics.tensor import Operand, TensorIntrinsic
+from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of
+from tilewright.dsl.cpu.memory import Buffer, buffer
+from tilewright.dsl.expr import Expr, Stmt, cast, index
+from tilewright.spaces.cpu.dots import TILE_REGISTERS, Dot
+
+SIDE = 16
+ROW_BYTES = 64
+
+
+def _run(instruction: str, *operands: Expr) -> Stmt:
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{instruction}", *operands))
+
+
+def _register(number: Expr) -> Expr:
+    return cast(number, "uint8")
+
+
+def _place(tile: Buffer, element_bytes: int) -> tuple[Expr, Expr]:
+    """The address and the row stride of a tile in memory."""
+    first = tile[tuple(index(0) for _ in tile.shape)]
+    return tirx.address_of(first), tile.strides[0] * element_bytes
+
+
+def _configure() -> Stmt:
+    """Palette 1, with every register at its full size."""
+    fields = bytearray(64)
+    fields[0] = 1
+    fields[16 : 16 + 2 * TILE_REGISTERS : 2] = [ROW_BYTES] * TILE_REGISTERS
+    fields[48 : 48 + TILE_REGISTERS] = [SIDE] * TILE_REGISTERS
+    config = buffer([64], "uint8", "tile_config", "local")
+    constants = tirx.Shuffle([tirx.const(byte, "uint8") for byte in fields], list(range(64)))
+    fill = tirx.BufferStore(config, constants, [tirx.Ramp(index(0), index(1), 64)])
+    return tirx.SeqStmt(
+        [tirx.AllocBuffer(config), fill, _run("ldtilecfg", tirx.address_of(config[index(0)]))]
+    )
+
+
+@dataclass(frozen=True)
+class TileGrid:
+    """`height` x `width` tiles of sums, walked row by row at each step."""
+
+    dot: Dot
+    height: int
+    width: int
+
+    @property
+    def _name(self) -> str:
+        return f"{self.dot.name}_{self.height}x{self.width}"
+
+    @property
+    def _sums(self) -> Operand:
+        return Operand((SIDE, SIDE), code_type(self.dot.total))
+
+    @cached_property
+    def zero(self) -> TensorIntrinsic:
+        def meaning(sums: Buffer, row: Expr, lane: Expr) -> Stmt:
+            return tirx.BufferStore(sums, tirx.const(0, self._sums.type), [row, lane])
+
+        def lowering(sums: Buffer) -> Stmt:
+            return _run("tilezero", _register(sums.elem_offset // SIDE**2))
+
+        loops = {"row": SIDE, "lane": SIDE}
+        return TensorIntrinsic(f"{self._name}_zero", [self._sums], loops, meaning, lowering)
+
+    @cached_property
+    def multiply(self) -> TensorIntrinsic:
+        """Each operand tile is loaded just before the first product that needs it, and once."""
+        dot = self.dot
+        spare = TILE_REGISTERS - self.height * self.width
+        # Weights stay for the next row of the grid; with a single row they too can take turns.
+        for_weights = self.width if self.height > 1 else min(self.width, spare - 1)
+
+        def meaning(
+            sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
+        ) -> Stmt:
+            codes = [left[row, word * dot.depth + d] for d in range(dot.depth)]
+            term = product(dot, word_of(codes, dot.left.bits), right[word, lane])
+            return tirx.BufferStore(sums, sums[row, lane] + term, [row, lane])
+
+        def lowering(sums: Buffer, left: Buffer, right: Buffer) -> Stmt:
+            number = sums.elem_offset // SIDE**2
+            i, j = number // self.width, number % self.width
+            a = _register(TILE_REGISTERS - 1 - i % (spare - for_weights))
+            b = _register(TILE_REGISTERS - spare + j % for_weights)
+            load_left = _run("tileloadd64", a, *_place(left, dot.left.bits // 8))
+            load_right = _run("tileloadd64", b, *_place(right, 4))
+            return tirx.SeqStmt(
+                [
+                    tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
+                    tirx.IfThenElse(tirx.EQ(i, index(0)), load_right, None),
+                    _run(dot.name, _register(number), a, b),
+                ]
+            )
+
+        left = Operand((SIDE, SIDE * dot.depth), code_type(dot.left), "global")
+        return TensorIntrinsic(
+            self._name,
+            [self._sums, left, Operand((SIDE, SIDE), "int32", "global")],
+            {"row": SIDE, "word": SIDE, "lane": SIDE},
+            meaning,
+            lowering,
+            reduced=("word",),
+            enter=_configure,
+            leave=lambda: _run("tilerelease"),
+        )
+
+    @cached_property
+    def store(self) -> TensorIntrinsic:
+        def meaning(memory: Buffer, sums: Buffer, row: Expr, lane: Expr) -> Stmt:
+            return tirx.BufferStore(memory, sums[row, lane], [row, lane])
+
+        def lowering(memory: Buffer, sums: Buffer) -> Stmt:
+            return _run("tilestored64", _register(sums.elem_offset // SIDE**2), *_place(memory, 4))
+
+        operands = [Operand((SIDE, SIDE), self._sums.type, "global"), self._sums]
+        loops = {"row": SIDE, "lane": SIDE}
+        return TensorIntrinsic(f"{self._name}_store", operands, loops, meaning, lowering)
