@@ -7,7 +7,7 @@ from tilewright.problems import values
 from tilewright.problems.errors import InputError
 from tilewright.problems.tensor import Shape
 
-_PAIR = re.compile(r"([a-z]+)([0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)_?")
+_PAIR = re.compile(r"([a-z]+)([0-9]{1,18}(?:\.[0-9]*)?(?:e[-+]?[0-9]{1,2})?)_?")
 
 
 def split_name(token: str) -> tuple[str, str]:
