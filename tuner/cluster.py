@@ -71,7 +71,7 @@ def _release(setup: Setup) -> None:
 
 
 def run_on_cluster(session: Session, cluster: Any) -> list[Result]:
-    with Database(session.db) as database, _client(cluster) as client:
+    with _client(cluster) as client, Database(session.db) as database:
         try:
             return _Coordinator(session, database, client).run()
         finally:

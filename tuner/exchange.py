@@ -24,6 +24,8 @@ from tilewright.tuner.database import Database
 
 FORMAT = 1
 
+Found = dict[Task, tuple[list[Trial], list[Roof]]]
+
 _STATUSES = ("ok", "wrong", "failed", "crashed", "timeout")
 _BLANK = Trial(checked_config({"schedule": ""}), 0)
 
@@ -57,8 +59,21 @@ def sample(trials: Iterable[Trial], count: int) -> list[Trial]:
 
 
 def import_file(database: Database, path: Path) -> int:
-    """Add a file's trials, and return how many were news. A bad line is lost, with a warning."""
-    found: dict[Task, tuple[list[Trial], list[Roof]]] = {}
+    """Add a file's trials, and return how many were news."""
+    return store(database, read_file(path))
+
+
+def store(database: Database, found: Found) -> int:
+    with database.transaction():
+        return sum(
+            database.add(task, trials, max(roofs, key=lambda roof: (roof.peak, roof.bandwidth)))
+            for task, (trials, roofs) in found.items()
+        )
+
+
+def read_file(path: Path) -> Found:
+    """A bad line is lost, with a warning."""
+    found: Found = {}
     faults = []
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
@@ -74,11 +89,7 @@ def import_file(database: Database, path: Path) -> int:
         raise InputError(f"{faults[0]}; expected the lines that `tilewright db export` writes")
     for fault in faults:
         warnings.warn(f"skipped {fault}", stacklevel=2)
-    with database.transaction():
-        return sum(
-            database.add(task, trials, max(roofs, key=lambda roof: (roof.peak, roof.bandwidth)))
-            for task, (trials, roofs) in found.items()
-        )
+    return found
 
 
 def _explained(error: Exception) -> str:

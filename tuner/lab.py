@@ -1,5 +1,6 @@
 """A machine's workers, which turn configs into trials: all build at once, then one times alone."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ BUILD_SECONDS = 120
 
 _MOST_WORKERS = 8
 _KEPT_BINARIES = 1024
+_DISTURBED = 1.3
+_PAUSES = (0, 0.3, 1)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ class Setup:
 class Batch:
     """Configs of one problem to try beside a yardstick; the first that works, if there is none.
 
-    `to_beat` is the best speedup so far. A `final` batch is timed together, and with care.
+    `to_beat` is the best speedup so far. A `final` batch is timed together, and with care: again,
+    if its first config takes much longer than the `usual_seconds` that it has been seen to take.
     """
 
     problem: Problem
@@ -75,6 +79,7 @@ class Batch:
     yardstick: Config | None = None
     to_beat: float = 1.0
     final: bool = False
+    usual_seconds: float = math.inf
 
 
 class Lab:
@@ -103,7 +108,7 @@ class Lab:
         if yardstick is not None and yardstick not in binaries:
             return
         if batch.final:
-            yield from self._final(problem, list(binaries.values()))
+            yield from self._final(batch, list(binaries.values()))
             return
         beside = None if yardstick is None else binaries.pop(yardstick)
         for binary in binaries.values():
@@ -130,11 +135,9 @@ class Lab:
             del kept[next(iter(kept))]
         return built
 
-    def _final(
-        self, problem: Problem, binaries: list[Binary]
-    ) -> Iterator[tuple[Trial, Roof | None]]:
+    def _final(self, batch: Batch, binaries: list[Binary]) -> Iterator[tuple[Trial, Roof | None]]:
         """The first is the yardstick. Each is checked once more, alone, to know whom to blame."""
-        errors = {}
+        problem, errors = batch.problem, {}
         for binary in binaries:
             result = self._pool.call(self.setup.call("check", problem, binary, self.machine))
             if not isinstance(result, Failure):
@@ -143,10 +146,7 @@ class Lab:
             yield self._failed(problem, binary.image.config, result), None
             if binary is binaries[0]:
                 return
-        arguments = list(errors), self.machine, self.setup.objective
-        timings = self._pool.call(
-            self.setup.call("final", problem, *arguments, kernels=len(errors))
-        )
+        timings = self._calm_timings(batch, list(errors))
         if isinstance(timings, Failure):  # One of them fails only at times, so none may win.
             for binary in list(errors)[1:] or errors:
                 yield self._failed(problem, binary.image.config, timings), None
@@ -155,6 +155,20 @@ class Lab:
         for (binary, error), timing in zip(errors.items(), timings, strict=True):
             trial = replace(self._passed(binary, error, timing), confirmed=True)
             yield trial, self._roof(binary) if timing is fastest else None
+
+    def _calm_timings(self, batch: Batch, binaries: list[Binary]) -> list[Timing] | Failure:
+        """A neighbour that takes a core slows every sample alike, yet favours fewer threads."""
+        arguments = binaries, self.machine, self.setup.objective
+        call = self.setup.call("final", batch.problem, *arguments, kernels=len(binaries))
+        attempts: list[list[Timing]] = []
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if isinstance(timings := self._pool.call(call), Failure):
+                return timings
+            attempts.append(timings)
+            if timings[0].seconds < _DISTURBED * batch.usual_seconds:
+                break
+        return min(attempts, key=lambda timings: timings[0].seconds)
 
     def _roof(self, binary: Binary) -> Roof | None:
         problem, instructions = binary.image.problem, binary.image.instructions

@@ -202,7 +202,8 @@ class Plan:
         if self._out[search.problem] or search.problem in self._closed:
             return None
         if finalists := search.finalists():
-            return Batch(search.problem, tuple(finalists), final=True)
+            usual = min((trial.seconds or 0) * (trial.speedup or 0) for trial in search.working)
+            return Batch(search.problem, tuple(finalists), final=True, usual_seconds=usual)
         self._closed.add(search.problem)
         return None
 

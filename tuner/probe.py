@@ -19,37 +19,37 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _SAMPLES = 6
 _LARGEST_FOOTPRINT = 256 << 20
 
-# What the names of an instruction's forms start with; its operations for each 32-bit lane of the
-# result; and its assembly, where {c} accumulates and {a} and {b} are read.
+# For each of `Image.instructions`: its operations for each 32-bit lane of a vector, and its
+# assembly, where {c} accumulates, {a} and {b} are read, and {t} is spare.
 _INSTRUCTIONS = {
-    "vfmadd": (2, "vfmadd231ps {a}, {b}, {c}"),
-    "vdpbf16ps": (4, "vdpbf16ps {a}, {b}, {c}"),
-    "vpdpbusd": (8, "vpdpbusd {a}, {b}, {c}"),
-    "vpmulld": (2, "vpmulld {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
-    "vpmaddwd": (4, "vpmaddwd {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
-    "tdpbf16ps": (16 * 64, "tdpbf16ps %%tmm6, %%tmm7, %%tmm\\i"),
-    "tdpb": (16 * 128, "tdpbusd %%tmm6, %%tmm7, %%tmm\\i"),
-    "fmla": (2, "fmla v\\i\\().4s, v0.4s, v1.4s"),
-    "mla": (2, "mla v\\i\\().4s, v0.4s, v1.4s"),
+    "x86_64": {
+        "fma": (2, "vfmadd231ps {a}, {b}, {c}"),
+        "fma64": (1, "vfmadd231pd {a}, {b}, {c}"),
+        "mla": (2, "vpmulld {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
+        "vpmaddwd": (4, "vpmaddwd {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
+        "vdpbf16ps": (4, "vdpbf16ps {a}, {b}, {c}"),
+        "vpdpbusd": (8, "vpdpbusd {a}, {b}, {c}"),
+        "tdpbf16ps": (16 * 64, "tdpbf16ps {a}, {b}, {c}"),
+        **{
+            name: (16 * 128, name + " {a}, {b}, {c}")
+            for name in ("tdpbusd", "tdpbssd", "tdpbuud", "tdpbsud")
+        },
+    },
+    "aarch64": {
+        "fma": (2, "fmla {c}.4s, {a}.4s, {b}.4s"),
+        "fma64": (1, "fmla {c}.2d, {a}.2d, {b}.2d"),
+        "mla": (2, "mla {c}.4s, {a}.4s, {b}.4s"),
+    },
 }
-_ON_X86 = {"fma": "vfmadd", "mla": "vpmulld"}
-_ON_AARCH64 = {"fma": "fmla"}
 
 
 def peak(machine: Machine, instructions: str) -> float:
     """Operations a second of the first of the instructions that has a probe, or 0."""
-    words = re.findall(r"\w+", instructions)
-    if machine.target.architecture == "x86_64":
-        words = [_ON_X86.get(word, word) for word in words]
-    else:
-        words = [_ON_AARCH64.get(word, word) for word in words]
-    name = next((name for word in words for name in _INSTRUCTIONS if word.startswith(name)), None)
+    target, known = machine.target, _INSTRUCTIONS[machine.target.architecture]
+    name = next((word for word in re.findall(r"\w+", instructions) if word in known), None)
     if name is None:
         return 0.0
-    target = machine.target
-    work = (
-        machine.threads * len(_accumulators(target, name)) * target.lanes * _INSTRUCTIONS[name][0]
-    )
+    work = machine.threads * len(_accumulators(target, name)) * target.lanes * known[name][0]
     rounds = 20_000 if name.startswith("tdp") else 200_000
     run = _library(target, name).arithmetic
     seconds = min(run(machine.threads, rounds) for _ in range(_SAMPLES))
@@ -93,7 +93,7 @@ def _accumulators(target: Target, name: str) -> range:
     """Enough to hide the instruction's latency, in registers that a function need not save."""
     if target.architecture == "aarch64":
         return range(16, 32)
-    return range(4) if name.startswith("tdp") else range(3, target.registers)
+    return range(2, 8) if name.startswith("tdp") else range(3, target.registers)
 
 
 def compiler_flags(target: Target, name: str = "") -> list[str]:
@@ -104,18 +104,20 @@ def compiler_flags(target: Target, name: str = "") -> list[str]:
 
     if target.architecture == "aarch64":
         start, end, flags = each(range(16, 32), "movi v\\i\\().4s, 0"), "", []
+        bank = "v"
         start += "\nmovi v0.4s, 0\nmovi v1.4s, 0"
     else:
         start, end = "vzeroall", "vzeroupper"
+        bank = "%%zmm" if target.vector_bits == 512 else "%%ymm"
         flags = ["-mavx512f" if target.vector_bits == 512 else "-mavx2"]
         if name.startswith("tdp"):
-            start, end = "ldtilecfg (%0)", "tilerelease"
+            start, end, bank = "ldtilecfg (%0)", "tilerelease", "%%tmm"
         elif target.registers == 32:
             start += "\n" + each(range(16, 32), "vpxord %%zmm\\i, %%zmm\\i, %%zmm\\i")
     step = ""
     if name:
-        mm = "%%zmm" if target.vector_bits == 512 else "%%ymm"
-        one = _INSTRUCTIONS[name][1].format(a=f"{mm}0", b=f"{mm}1", t=f"{mm}2", c=f"{mm}\\i")
+        assembly = _INSTRUCTIONS[target.architecture][name][1]
+        one = assembly.format(a=f"{bank}0", b=f"{bank}1", t=f"{bank}2", c=f"{bank}\\i\\()")
         step = each(_accumulators(target, name), one)
     macros = {"START": start, "STEP": step, "END": end, "VECTOR_BYTES": target.vector_bits // 8}
     return [*flags, *(f"-D{macro}={json.dumps(value)}" for macro, value in macros.items())]

@@ -120,11 +120,12 @@ def export(db: Path, keep: int | None, path: Path | None) -> None:
 def import_files(db: Path, files: Sequence[Path]) -> None:
     """Add trials from JSON Lines. A bad line is skipped, with a warning."""
     from tilewright.tuner.database import Database
-    from tilewright.tuner.exchange import import_file
+    from tilewright.tuner.exchange import read_file, store
 
+    contents = {path: read_file(path) for path in files}
     with Database(db) as database:
-        for path in files:
-            click.echo(f"{path}: {units.counted(import_file(database, path), 'new trial')}")
+        for path, found in contents.items():
+            click.echo(f"{path}: {units.counted(store(database, found), 'new trial')}")
 
 
 @command.command()

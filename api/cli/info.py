@@ -6,8 +6,8 @@ from tilewright.cli import options
 from tilewright.tuner import units
 
 _PEAKS = (
-    ("f32", "fma", "vfmadd231ps"),
-    ("f32", "neon", "fmla"),
+    ("f32", "fma", "fma"),
+    ("f32", "neon", "fma"),
     ("bf16", "avx512bf16", "vdpbf16ps"),
     ("int8", "avx512vnni", "vpdpbusd"),
     ("bf16", "amx-bf16", "tdpbf16ps"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,26 @@ DEFAULT_DATABASE = Path("tuning.db")
 
 def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Command]:
     """A command that takes whatever is not one of its own options as PROBLEMS."""
-    problems = click.argument("problems", nargs=-1, required=True, type=click.UNPROCESSED)
+    problems = click.argument(
+        "problems", nargs=-1, required=True, type=click.UNPROCESSED, callback=_no_misspelt_option
+    )
     command = click.command(name, context_settings={"ignore_unknown_options": True})
     return lambda function: command(problems(function))
+
+
+def _no_misspelt_option(
+    context: click.Context, _: click.Parameter, words: tuple[str, ...]
+) -> tuple[str, ...]:
+    """A benchdnn option has an `=`, so a bare one that is nearly ours was meant to be ours."""
+    ours = [name for option in context.command.params for name in option.opts]
+    for word in words:
+        if (
+            word.startswith("--")
+            and "=" not in word
+            and (close := get_close_matches(word, ours, 1, 0.8))
+        ):
+            raise click.NoSuchOption(word, possibilities=close, ctx=context)
+    return words
 
 
 def _rows(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:

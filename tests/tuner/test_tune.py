@@ -19,6 +19,7 @@ from tilewright import deploy
 from tilewright.deploy.records import Records
 from tilewright.problems import parse
 from tilewright.spaces import host
+from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.target import CPU_TARGETS
 from tilewright.tuner import probe
 from tilewright.tuner.lab import Setup
@@ -165,12 +166,11 @@ def test_the_probe_keeps_its_best_and_has_no_figure_for_the_unknown():
     assert probe.peak(machine, "abacus") == 0
 
 
-@pytest.mark.parametrize("name", ["vpmulld", "vpmaddwd", "vdpbf16ps", "tdpbf16ps", "tdpb", "mla"])
-def test_probes_assemble_for_targets_that_the_host_may_lack(name, tmp_path):
-    target = CPU_TARGETS["neon" if name == "mla" else "amx"]
+@pytest.mark.parametrize("target", [CPU_TARGETS["amx"], CPU_TARGETS["neon"]], ids=str)
+def test_every_dot_has_a_probe_that_assembles(target, tmp_path):
     if not (compiler := shutil.which(f"{target.architecture}-linux-gnu-gcc")):
         pytest.skip(f"no compiler for {target.architecture}")
-    flags = ["-O2", "-fopenmp", *probe.compiler_flags(target, name)]
     source = Path(probe.__file__).with_suffix(".c")
-    subprocess.run([compiler, "-c", source, *flags], cwd=tmp_path, check=True)
-    assert (tmp_path / "probe.o").stat().st_size > 0
+    for name in DOTS if target.name == "amx" else ("fma", "fma64", "mla"):
+        flags = ["-fopenmp", *probe.compiler_flags(target, name)]
+        assert subprocess.run([compiler, "-c", source, *flags], cwd=tmp_path).returncode == 0

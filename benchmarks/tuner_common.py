@@ -1,0 +1,31 @@
+"""What the tuner's benchmarks share."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from tilewright.problems import Problem
+from tilewright.spaces import default_config
+from tilewright.spaces.space import Config
+from tilewright.tuner.lab import Batch, Lab
+
+_AT_ONCE = 8
+
+
+def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path) -> list[Path]:
+    """The logs less every problem of the same shape as one of these, whatever its options."""
+    shapes = {problem.key.split()[-1] for problem in problems}
+    lines = (line for path in logs for line in path.read_text().splitlines(keepends=True))
+    kept = (line for line in lines if json.loads(line)["problem"].split()[-1] not in shapes)
+    (folder / "prior.jsonl").write_text("".join(kept))
+    return [folder / "prior.jsonl"]
+
+
+def retime(lab: Lab, problem: Problem, configs: Iterable[Config]) -> dict[Config, float]:
+    """Speedups over the default, timed afresh so that no config keeps the luck that picked it."""
+    default = default_config(problem, lab.machine)
+    others, speedups = [c for c in dict.fromkeys(configs) if c != default], {default: 1.0}
+    for start in range(0, len(others), _AT_ONCE):
+        batch = Batch(problem, (default, *others[start : start + _AT_ONCE]), final=True)
+        speedups |= {trial.config: trial.speedup or 0.0 for trial, _ in lab.run(batch)}
+    return speedups
