@@ -75,6 +75,14 @@ def guarded(condition: Expr | None, value: Expr, otherwise: Expr | None = None) 
     return tirx.if_then_else(condition, value, zero if otherwise is None else otherwise)
 
 
+def sequence(*statements: Stmt) -> Stmt:
+    """One after another, leaving out those that do nothing."""
+    kept = [
+        s for s in statements if not (isinstance(s, tirx.Evaluate) and constant_of(s.value) == 0)
+    ]
+    return tirx.stmt_seq(*kept) if kept else tirx.Evaluate(0)
+
+
 def compute(shape: Sequence[int], value: Callable[..., Expr], name: str) -> Tensor:
     """The tensor whose element at `*at` is `value(*at)`."""
     return te.compute([index(size) for size in shape], lambda *at: value(*at), name)

@@ -14,7 +14,7 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, constant_of, index, simplify
+from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, constant_of, index, sequence, simplify
 
 LANES = "lanes"
 """The annotation that gives a vectorized loop's width."""
@@ -73,7 +73,7 @@ class _Trimmer:
                 step = tirx.truncmod(tirx.truncdiv(task, inner), extents[position])
                 bindings.append(tirx.Bind(value, step))
             scope = self.enter(loop, axis, scope, value, index(axis.dim.size))
-        body = tirx.stmt_seq(*bindings, self.visit(loops[-1].body, scope))
+        body = sequence(*bindings, self.visit(loops[-1].body, scope))
         if self.tasks == 1:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
         first, end = (tirx.truncdiv(tasks * p, self.parts) for p in (self.part, self.part + 1))
@@ -106,7 +106,7 @@ class _Trimmer:
                 here = tirx.all(left < axis.unit * axis.extent, index(size) % axis.unit == rest)
                 if constant_of(here) != 0:
                     pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
-        return tirx.stmt_seq(*pieces)
+        return sequence(*pieces)
 
     def repeat(
         self, loop: Stmt, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None

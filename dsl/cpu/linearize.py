@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu.memory import buffer
-from tilewright.dsl.expr import Expr, Stmt, Var, called, find, index, type_of
+from tilewright.dsl.expr import Expr, Stmt, Var, called, find, index, sequence, type_of
 
 
 def linearize(body: Stmt) -> Stmt:
@@ -38,12 +38,16 @@ def linearize(body: Stmt) -> Stmt:
             if called(call) != "if_then_else" or not find(call, tirx.Let):
                 return mutator.default_mutate(call)
             (condition, *arms), cell = call.args, new_cell(call)
-            before.append(tirx.IfThenElse(mutator.mutate(condition), *(assign(cell, a) for a in arms)))
+            before.append(
+                tirx.IfThenElse(mutator.mutate(condition), *(assign(cell, a) for a in arms))
+            )
             return cell
 
         callbacks = [(tirx.Let, bind), (ir.Call, branch), (tirx.Var, lambda v, _: loads.get(v, v))]
         node = tvm_ffi.structural_mutate(node, callbacks) if loads or find(node, tirx.Let) else node
-        return tirx.stmt_seq(*before, node)
+        return sequence(*before, node)
 
-    body = tvm_ffi.structural_mutate(body, ((tirx.BufferStore, tirx.Evaluate, tirx.Bind), statement))
-    return tirx.stmt_seq(*cells, body)
+    body = tvm_ffi.structural_mutate(
+        body, ((tirx.BufferStore, tirx.Evaluate, tirx.Bind), statement)
+    )
+    return sequence(*cells, body)

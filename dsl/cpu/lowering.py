@@ -14,7 +14,7 @@ from tilewright.dsl.cpu.memory import OWN, SHARED, Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, index, variables
+from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, index, sequence, variables
 from tilewright.spaces.target import Target
 
 
@@ -33,7 +33,7 @@ class LoweredPhase:
             enter = [i.enter() for i in plan.intrinsics if i.enter]
             leave = [i.leave() for i in plan.intrinsics if i.leave]
             body = vectorize(body, target.lanes)
-            self._body = linearize(select_instructions(tirx.stmt_seq(*enter, body, *leave), target))
+            self._body = linearize(select_instructions(sequence(*enter, body, *leave), target))
         used = variables(self._body) if memory.symbols else set()
         self._symbols = {var: name for var, name in memory.symbols.items() if var in used}
 
@@ -56,7 +56,7 @@ class LoweredPhase:
             cell = buffer([1], INDEX, name)
             prologue += [_view(cell, pointers[name], 0), tirx.Bind(var, cell[0])]
         parameters = [table, shared, own, self._part, self._parts]
-        function = tirx.PrimFunc(parameters, tirx.stmt_seq(*prologue, self._body))
+        function = tirx.PrimFunc(parameters, sequence(*prologue, self._body))
         return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
 
 
@@ -65,7 +65,7 @@ def _plain_loops(plan: Plan) -> Stmt:
 
     def keep(loop: Stmt) -> Stmt:  # an annotation saves a loop of one step from removal
         marks = {"axis": 1} if loop.loop_var in plan.axis_of else None
-        body = tirx.stmt_seq(*plan.prologues.get(loop.loop_var, []), loop.body)
+        body = sequence(*plan.prologues.get(loop.loop_var, []), loop.body)
         if loop.loop_var in plan.conditions:
             body = tirx.IfThenElse(plan.conditions[loop.loop_var], body, None)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, None, marks)

@@ -27,6 +27,7 @@ from tilewright.dsl.expr import (
     index,
     lanes_of,
     let,
+    sequence,
     substitute,
     type_of,
     variables,
@@ -75,7 +76,7 @@ def _strip_mine(loop: Stmt, lanes: int, analyzer: Any) -> Stmt:
     if constant_of(analyzer.simplify(rest)) != 0:
         tail = vector(whole * lanes, lane < rest)
         pieces.append(tail if length is not None else tirx.IfThenElse(rest > 0, tail, None))
-    return tirx.stmt_seq(*before, *pieces, *after)
+    return sequence(*before, *pieces, *after)
 
 
 def _by_lanes(update: Stmt, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:
