@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from tilewright.dsl.cpu import math
 from tilewright.dsl.cpu.intrinsics import avx2, avx512  # noqa: F401 - they register instructions
 from tilewright.dsl.cpu.intrinsics.operation import LLVM_HELPERS, OPERATIONS, join, part
-from tilewright.dsl.expr import TRANSCENDENTALS, Expr, Stmt, called, lanes_of, let, type_of
+from tilewright.dsl.expr import TRANSCENDENTALS, Expr, Stmt, called, cast, lanes_of, let, type_of
 from tilewright.spaces.target import Target
 
 _POLYNOMIALS = {name: getattr(math, name) for name in TRANSCENDENTALS}
@@ -25,7 +25,19 @@ def _from_libm(name: str, x: Expr) -> Expr:
     return join([tirx.call_pure_extern("float64", name, part(x, lane, 1)) for lane in lanes])
 
 
-def select_instructions(body: Stmt, target: Target) -> Stmt:
+def _hide_mask(store: Expr, positive: Expr) -> Expr:
+    """LLVM 22 turns an AVX-512 store that narrows, under a constant mask of one lane, into a
+    scalar store of the *wide* element, which overruns. So it is not told that the mask is constant.
+    """
+    *operands, mask = store.args
+    lanes = lanes_of(mask)
+    numbers = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes)
+    always = tirx.NE(numbers, tirx.Broadcast(-cast(positive, "int32"), lanes))
+    return tirx.op.masked_store(*operands, tirx.And(mask, always))
+
+
+def select_instructions(body: Stmt, target: Target, positive: Expr) -> Stmt:
+    """`positive` is any value above zero that is known only at run time."""
     helpers: dict[str, str] = {}
 
     def visit(call: Expr, mutator: Any) -> Expr:
@@ -35,6 +47,8 @@ def select_instructions(body: Stmt, target: Target) -> Stmt:
             if type_of(call).startswith("float64"):
                 return let(call.args[0], lambda x: _from_libm(name, x))
             return let(call.args[0], lambda x: mutator.mutate(_POLYNOMIALS[name](x)))
+        if name == "masked_store" and "avx512f" in target.features:
+            return _hide_mask(call, positive) if call.args[1].ty.dtype.bits < 32 else call
         if name == "call_pure_extern":
             name, operands = call.args[0].value, list(call.args[1:])
             if name in OPERATIONS:

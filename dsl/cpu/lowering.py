@@ -14,7 +14,17 @@ from tilewright.dsl.cpu.memory import OWN, SHARED, Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, index, sequence, variables
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Stmt,
+    Var,
+    constant_of,
+    find,
+    index,
+    sequence,
+    variables,
+)
 from tilewright.spaces.target import Target
 
 
@@ -33,7 +43,9 @@ class LoweredPhase:
             enter = [i.enter() for i in plan.intrinsics if i.enter]
             leave = [i.leave() for i in plan.intrinsics if i.leave]
             body = vectorize(body, target.lanes)
-            self._body = linearize(select_instructions(sequence(*enter, body, *leave), target))
+            self._body = linearize(
+                select_instructions(sequence(*enter, body, *leave), target, self._parts)
+            )
         used = variables(self._body) if memory.symbols else set()
         self._symbols = {var: name for var, name in memory.symbols.items() if var in used}
 
@@ -80,7 +92,17 @@ def _plain_loops(plan: Plan) -> Stmt:
         module = step()(module)
     function = module["main"]
     marked = function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, keep)))
-    return s_tir.transform.LowerOpaqueBlock()(tvm.IRModule({"main": marked}))["main"].body
+    body = s_tir.transform.LowerOpaqueBlock()(tvm.IRModule({"main": marked}))["main"].body
+    single = {loop.loop_var for loop in find(body, tirx.For) if constant_of(loop.extent) == 1}
+
+    def zero(var: Var, _: Any) -> Expr:
+        return index(0) if var in single else var
+
+    def inside(loop: Stmt, mutator: Any) -> Stmt:
+        body = mutator.mutate(loop.body)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+
+    return tvm_ffi.structural_mutate(body, [(tirx.For, inside), (tirx.Var, zero)])
 
 
 def _pointer(name: str) -> Var:
