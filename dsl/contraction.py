@@ -135,7 +135,8 @@ class Contraction:
         extents, pairs, where = _split_axes(sizes, sum_at[0])
         if pairs:
             at, epilogue = [pairs.get(var, var) for var in at], substitute(epilogue, pairs)
-            sum_at = [[simplify(substitute(i, pairs), extents) for i in sum_at[0]]]
+            ranges = {var: extent for var, extent in extents.items() if extent > 1}
+            sum_at = [[simplify(substitute(i, pairs), ranges) for i in sum_at[0]]]
         summed = element(sums[0], sum_at[0])
         depth = Axes({axis.var: int(axis.dom.extent) for axis in summed.axis})
         left, right = _factors(inline(summed.source[0]), depth, problem)

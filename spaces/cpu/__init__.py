@@ -1,7 +1,8 @@
 """The spaces of the CPU schedules, in order of preference for an untuned kernel."""
 
+from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = (Gemm, Elementwise)
+SPACES: tuple[type[Space], ...] = (Gemm, Conv, Elementwise)

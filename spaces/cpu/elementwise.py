@@ -15,7 +15,7 @@ ELEMENTS_PER_THREAD = 16384
 
 class Elementwise(Space):
     name = "elementwise"
-    drivers = ("eltwise", "matmul", "ip")
+    drivers = ("eltwise", "matmul", "ip", "brgemm", "conv", "deconv")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:

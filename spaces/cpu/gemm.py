@@ -7,7 +7,7 @@ from tilewright.problems.drivers.contraction import Contraction
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.spaces.cpu.dots import DOTS, TILE_REGISTERS, Dot
-from tilewright.spaces.cpu.shape import gemm_shape
+from tilewright.spaces.cpu.shape import GemmShape, gemm_shape
 from tilewright.spaces.cpu.sizes import ceil_div, even_blocks, round_up, thread_counts
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob, packing_knob
@@ -21,19 +21,22 @@ WORK_PER_THREAD = 6000
 
 class Gemm(Space):
     name = "gemm"
-    drivers = ("matmul", "ip", "brgemm")
+    drivers = ("matmul", "ip", "brgemm", "conv", "deconv")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         assert isinstance(problem, Contraction)
-        self.shape = gemm_shape(problem)
+        self.shape = self.shape_of(problem)
         self.variable_weights = problem.variable_weights
         self.types = problem.src.type, problem.wei.type
         if not problem.operations:
             raise UnsupportedError("an empty product has nothing to sum")
         if self.shape.runtime_rows and (problem.src.layout.blocks or problem.dst.layout.blocks):
             raise UnsupportedError("a run-time M needs plain layouts for src and dst")
+
+    def shape_of(self, problem: Contraction) -> GemmShape:
+        return gemm_shape(problem)
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:

@@ -51,7 +51,7 @@ class Frame:
         self.group = op.run_of(op.left.scale, op.left.zero, op.right.scale, op.right.zero)
 
         # Weights may be the same for some of the batch axes.
-        own = variables(op.right.codes)
+        own = variables(op.right.unscaled())
         self._weight_batch = Axes({v: n for v, n in op.batch.extents.items() if v in own})
         self.weight_sets = Dim("w", self._weight_batch.size).whole()
 

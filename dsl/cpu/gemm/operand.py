@@ -58,6 +58,10 @@ class Operand:
         return None if self.factor.scale is None else self._here(self.factor.scale)
 
     @property
+    def inside(self) -> Expr | None:
+        return None if self.factor.inside is None else self._here(self.factor.inside)
+
+    @property
     def is_stored(self) -> bool:
         """Whether memory holds the very codes."""
         type = self.factor.type
@@ -70,16 +74,13 @@ class Operand:
         return self.memory.bits(found[0].name, found[1])
 
     def codes(self) -> Expr:
-        """The code; where the factor is padded, the one that stands for zero."""
+        """The code; 0 where the factor is padded, even if another code stands for zero."""
         value = (
             self.element()
             if self.is_stored
             else self._encode(self._here(self.factor.codes), self.shift)
         )
-        if self.factor.inside is None:
-            return value
-        padding = None if self.zero is None else self._encode(self.zero, 0)
-        return guarded(self._here(self.factor.inside), value, padding)
+        return guarded(self.inside, value)
 
     def given_sums(self, group: int) -> tuple[int, Expr] | None:
         """The length and the sum of this run of codes, if the caller gives runs that fit `group`."""

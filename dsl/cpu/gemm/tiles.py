@@ -184,10 +184,7 @@ class Tiles:
             value -= right * self._row_sum(group)
         if left is not None:
             assert self.packed is not None, "only packing adds up the columns"
-            column = self.packed.column_sum(frame.weight_set(), group)
-            value -= left * (
-                column if right is None else column - right * (frame.group or frame.terms)
-            )
+            value -= left * self.packed.centred_sum(group, right)
         return value
 
     def _row_sum(self, group: Expr) -> Expr:
@@ -199,6 +196,6 @@ class Tiles:
         self.summed = groups.within("gk", run)
         rows = [self.b, *self.lo, self.mo, *self.line, self.mt, self.r, *self.row]
         axes = [*rows, groups, *self.taps, self.summed]
-        term = cast(term, code_type(frame.dot.total))
+        term = guarded(frame.right.inside, cast(term, code_type(frame.dot.total)))
         self.row_sums = self.nest.reduction("row_sums", axes, [*self.taps, self.summed], term)
         return self.row_sums({groups: group})

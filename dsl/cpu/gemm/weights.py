@@ -26,6 +26,7 @@ from tilewright.dsl.cpu.intrinsics.words import (
     word_of,
     word_type,
 )
+from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.nest import Nest, Stage
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import Expr, all_of, cast, guarded, let, stride_of
@@ -97,10 +98,18 @@ class PackedWeights:
         shape = [*panels, *(tap.extent for tap in frame.taps), self.steps, width]
         self.type = "int32" if ratio > 1 else word_type(dot)
         self._words = frame.memory.reserve("panels", shape, self.type, base)
-        self._sums = None
+        self._sums: Buffer = None
         if frame.left.zero is not None:
-            shape = [*panels, frame.groups()[0].extent, width]
+            shape = [*panels, *self._kinds_of_sum(), width]
             self._sums = frame.memory.reserve("column_sums", shape, code_type(dot.total), base)
+
+    def _kinds_of_sum(self) -> list[int]:
+        return [self.frame.groups()[0].extent]
+
+    def centred_sum(self, group: Expr, zero: Expr | None) -> Expr:
+        """The sum of the current column's codes, each less the weights' zero point."""
+        column = self._sum_at(self.frame.weight_set(), group)
+        return column if zero is None else column - zero * (self.frame.group or self.frame.terms)
 
     def stored(self, weight_set: Expr) -> Expr:
         """The packed word that holds the current position."""
@@ -130,9 +139,9 @@ class PackedWeights:
             )
         return (word >> shift) & sum((1 << type.bits) - 1 << at for at in places)
 
-    def column_sum(self, weight_set: Expr, group: Expr) -> Expr:
+    def _sum_at(self, weight_set: Expr, *kind: Expr) -> Expr:
         n = self.frame.columns.index
-        return tirx.BufferLoad(self._sums, [weight_set, n // self.width, group, n % self.width])
+        return tirx.BufferLoad(self._sums, [weight_set, n // self.width, *kind, n % self.width])
 
     def phases(self, threads: int) -> list[Plan]:
         return [self._pack(threads), *([] if self._sums is None else [self._add_up(threads)])]
@@ -186,7 +195,7 @@ class PackedWeights:
         sums = nest.reduction(
             "sums", [*held[:4], *frame.taps, step, *held[4:]], [*frame.taps, step], term
         )
-        place = self.column_sum(sets.dim.index, group.var)
+        place = self._sum_at(sets.dim.index, group.var)
         store = nest.output("keep", held, tirx.BufferStore(self._sums, sums(), place.indices))
 
         plan = Plan(nest)

@@ -1,0 +1,101 @@
+"""Reading a contraction as a convolution: its left factor slides along the output's axes."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from tvm import ir, tirx
+
+from tilewright.dsl.contraction import Contraction
+from tilewright.dsl.expr import (
+    Expr,
+    Var,
+    as_read,
+    constant_of,
+    find,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
+from tilewright.problems.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A spatial axis: the left factor depends only on `position * stride + tap * dilation`."""
+
+    position: Var
+    outputs: int
+    stride: int
+    tap: Var
+    taps: int
+    dilation: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """The pixels along a slide that `count` outputs read, from the output `first` on.
+
+    They are numbered from 0, leaving out those that stride and dilation both step over.
+    """
+
+    slide: Slide
+    first: Expr
+    count: int
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """How many pixels further the next output reads, and the next tap."""
+        slide = self.slide
+        stride, dilation = slide.stride * (self.count > 1), slide.dilation * (slide.taps > 1)
+        unit = gcd(stride, dilation) or 1
+        return stride // unit, dilation // unit
+
+    @property
+    def length(self) -> int:
+        return int(self.pixel(self.count - 1, self.slide.taps - 1)) + 1
+
+    def pixel(self, output: Expr, tap: Expr) -> Expr:
+        return output * self.steps[0] + tap * self.steps[1]
+
+    def reader(self, pixel: Expr) -> dict[Var, Expr]:
+        """A position and a tap, perhaps out of range, at which the left factor is that pixel."""
+        stride, dilation = self.steps
+        outputs = pow(stride, -1, dilation) if dilation else 1
+        taps = (1 - outputs * stride) // (dilation or 1)
+        return {self.slide.position: self.first + pixel * outputs, self.slide.tap: pixel * taps}
+
+    def exists(self, pixel: Expr, pixels: int) -> Expr | None:
+        """Whether one of so many pixels lies before the end of the last window; None if all do."""
+        if self.slide.outputs % self.count == 0 and pixels <= self.length:
+            return None
+        return pixel <= self.pixel(self.slide.outputs - 1 - self.first, self.slide.taps - 1)
+
+
+def slides_of(op: Contraction) -> list[Slide]:
+    """One for each summed axis but the last, which is the channel."""
+    reads = filter(None, map(as_read, find(op.left.codes, ir.Call)))
+    indices = [i for _, at in reads for i in at]
+    outputs = {**op.batch.extents, **op.rows.extents}
+    positions = outputs.keys() - variables(op.right.value())
+
+    def slide(tap: Var, taps: int) -> Slide:
+        moved = [i for i in indices if tap in variables(i)]
+        for at in moved:
+            for position in positions & variables(at):
+                stride, dilation = stride_of(at, position), stride_of(at, tap)
+                if stride and dilation and min(stride, dilation) > 0:
+                    along = {position: position + dilation, tap: tap - stride}
+                    if all(constant_of(simplify(substitute(i, along) - i)) == 0 for i in indices):
+                        return Slide(position, outputs[position], stride, tap, taps, dilation)
+        raise UnsupportedError(
+            f"{tap} is not a tap: src must be read at x * stride + tap * dilation"
+        )
+
+    return [slide(*axis) for axis in list(op.depth.extents.items())[:-1]]
+
+
+def conjuncts(condition: Expr | None) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return [*conjuncts(condition.a), *conjuncts(condition.b)]
+    return [] if condition is None else [condition]

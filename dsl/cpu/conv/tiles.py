@@ -1,0 +1,124 @@
+"""A convolution as register tiles: a tile's rows are neighbouring pixels of one line of dst.
+
+Each task first copies the `patch` of src that its windows cover: padded, channels last and in the
+instruction's codes. Every tap of every tile then reads it at constant strides, whatever the layout,
+type and padding of src. A pixel is copied once, not once for each tap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.conv.frame import ImageFrame
+from tilewright.dsl.cpu.conv.slides import Slide, Span
+from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
+from tilewright.dsl.cpu.gemm.weights import PackedWeights
+from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
+from tilewright.dsl.cpu.nest import Stage
+from tilewright.dsl.expr import Expr, Var, all_of, guarded, index
+from tilewright.spaces.cpu.sizes import ceil_div, round_up
+
+
+class _Part(NamedTuple):
+    """Some axes of the patch, where a tile reads along them, and what lies at their position."""
+
+    axes: list[Axis]
+    read: list[Expr]
+    reader: dict[Var, Expr]
+    exists: Expr | None
+
+
+class ImageTiles(Tiles):
+    frame: ImageFrame
+    patch: Stage | None = None
+
+    def __init__(
+        self, frame: ImageFrame, sizes: Blocking, line_block: int, packed: PackedWeights
+    ) -> None:
+        lines = frame.lines.split(lo=line_block, line=1)
+        super().__init__(frame, sizes, packed, False, False, False, lines)
+
+    def _src(self, copy: bool) -> Expr:
+        frame, dot = self.frame, self.frame.dot
+        if frame.merged and self.row:  # a matrix instruction needs zeros after each row's depth
+            return super()._src(copy=True)
+        walks = [(), (*self.lo, *self.line), (self.mo, self.mt, self.r, *self.row)]
+        reaches = list(map(self._reach, frame.slides, walks[-len(frame.slides) :]))
+        lines = [_line(*reach) for reach in reaches[:-1]]
+        pixels = (self._merged_pixels if frame.merged else self._pixels)(*reaches[-1])
+        parts = [*lines, pixels]
+        reader = {var: value for part in parts for var, value in part.reader.items()}
+        codes = replace(frame.left, at=frame.at | reader).codes()
+        task = [self.b, *self.lo, self.mo]
+        self.patch = self.nest.stage(
+            "patch",
+            [*task, *(axis for part in parts for axis in part.axes)],
+            guarded(all_of(part.exists for part in parts), codes),
+        )
+        *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
+        if self.row:
+            fields = [self.patch.buffer[*at, k + d] for d in range(dot.depth)]
+            return word_of(fields, dot.left.bits)
+        word = word_at(self.patch.buffer, [*at, k], dot.depth)
+        if frame.merged and dot.total.kind == "float" and frame.depth.bound % dot.depth:
+            # The last word ends in the next pixel, whose NaN no weight of zero would cancel.
+            kept = [guarded(self.u.inside(d), tirx.const(-1, "int32")) for d in range(dot.depth)]
+            word &= word_of(kept, dot.left.bits)
+        self.src = self.nest.stage(
+            "src", [*task, self.ko, *self.line, self.mt, *self.steps, self.r], word
+        )
+        return self.src()
+
+    def _reach(self, slide: Slide, walk: Sequence[Axis]) -> tuple[Span, Expr, Expr]:
+        """What a task spans of an axis that it walks along, and the current output and tap."""
+        tap = self.frame.at[slide.tap]
+        if not walk:
+            return Span(slide, self.frame.at[slide.position], 1), index(0), tap
+        block, *inner = walk
+        return Span(slide, block.var * block.unit, block.unit), block.dim.position(inner), tap
+
+    def _pixels(self, span: Span, output: Expr, tap: Expr) -> _Part:
+        """[phase of the stride][pixel][channel], so that a tile's rows follow each other."""
+        frame, stride, offset = self.frame, span.steps[0] or 1, span.pixel(0, tap)
+        phase = Dim("phase", stride).whole()
+        step = Dim("x", ceil_div(span.length, stride)).whole()
+        channel = self._run(0)
+        pixel = step.var * stride + phase.var
+        exists = [span.exists(pixel, step.extent * stride), _below(channel, frame.channels)]
+        return _Part(
+            [phase, step, channel],
+            [offset % stride, output + offset // stride, frame.depth.index],
+            span.reader(pixel) | {frame.channel: channel.var},
+            all_of(exists),
+        )
+
+    def _merged_pixels(self, span: Span, output: Expr, _: Expr) -> _Part:
+        """One run of all the pixels' channels."""
+        channels = self.frame.channels
+        run = self._run(span.pixel(span.count - 1, 0) * channels)
+        pixel = run.var // channels
+        return _Part(
+            [run],
+            [span.pixel(output, 0) * channels + self.frame.depth.index],
+            span.reader(pixel) | {self.frame.channel: run.var % channels},
+            span.exists(pixel, ceil_div(run.dim.bound, channels)),
+        )
+
+    def _run(self, start: int) -> Axis:
+        """Codes up to the last word of a sum from `start`, with room for whole blocks of it."""
+        dot, depth = self.frame.dot, self.frame.depth.bound
+        length = start + round_up(depth, dot.depth * dot.words)
+        return Axis("c", Dim("c", length), None, 1, start + round_up(depth, self.ko.unit))
+
+
+def _line(span: Span, output: Expr, tap: Expr) -> _Part:
+    line = Dim("y", span.length).whole()
+    exists = span.exists(line.var, span.length)
+    return _Part([line], [span.pixel(output, tap)], span.reader(line.var), exists)
+
+
+def _below(axis: Axis, end: int) -> Expr | None:
+    return axis.var < end if end < axis.dim.bound else None

@@ -1,0 +1,130 @@
+"""The knobs of direct convolution: those of the GEMM, whose rows are now one line of pixels."""
+
+from collections.abc import Iterable
+from math import log2
+
+from tilewright.problems.drivers.contraction import Contraction
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.errors import UnsupportedError
+from tilewright.spaces.cpu.dots import DOTS
+from tilewright.spaces.cpu.gemm import WORK_PER_THREAD, Gemm
+from tilewright.spaces.cpu.image import Image
+from tilewright.spaces.cpu.shape import GemmShape
+from tilewright.spaces.cpu.sizes import ceil_div, even_blocks
+from tilewright.spaces.space import Config, Value, knob
+
+MOST_UNROLLED_TILES = 12
+"""How many copies of the inner loop are worth their room in the instruction cache."""
+
+
+class Conv(Gemm):
+    name = "conv"
+    drivers = ("conv", "deconv")
+    version = 1
+
+    def shape_of(self, problem: Contraction) -> GemmShape:
+        assert isinstance(problem, Convolution)
+        self.image = Image.of(problem)
+        if self.image.is_pointwise:
+            raise UnsupportedError("a pointwise convolution is a matmul")
+        return self.image.shape()
+
+    @knob
+    def wei(self, c: Config) -> Iterable[Value]:
+        return ["packed" if self.variable_weights else "step"]
+
+    @knob
+    def src(self, c: Config) -> Iterable[Value]:
+        return ["patch"]
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The pixels of a line in one task: all, unless lines are long or too few to share."""
+        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
+        sizes = [size for size in sizes if self._fits(c, 1, size)] or sizes[-1:]
+        lines = self.shape.batch * ceil_div(self.shape.columns, c.n_block)
+        return [size for size in sizes if size >= 64 or size == sizes[0] or lines < 4 * c.threads]
+
+    @knob
+    def order(self, c: Config) -> Iterable[Value]:
+        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
+        return ["columns", "rows"] if c.n_block > c.vectors * self.lanes(c) else ["columns"]
+
+    @knob
+    def lookahead(self, c: Config) -> Iterable[Value]:
+        """Whether the tiles that share a panel fetch the next one into L2 between them."""
+        return [0, 1] if self.streams(c) and c.order == "columns" else [0]
+
+    @knob
+    def line_block(self, c: Config) -> Iterable[Value]:
+        """The lines of one task."""
+        sizes = even_blocks(self.image.lines, 1, c.threads)
+        return [size for size in sizes if self._fits(c, size, c.m_block)] or [1]
+
+    @knob
+    def skip(self, c: Config) -> Iterable[Value]:
+        """Which padding is left out of the sum: whole `lines`, or single `pixels` as well."""
+        copies = ceil_div(self.shape.rows, c.rows) * self.image.taps[-1]
+        short = c.m_block >= self.shape.rows and copies <= MOST_UNROLLED_TILES
+        kept = self.image.merged or DOTS[c.dot].on_tiles
+        return ["pixels", "lines"] if self.image.is_padded and short and not kept else ["lines"]
+
+    def compression(self, c: Config) -> int:
+        return 1
+
+    def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
+        pixel = self.image.channels * DOTS[c.dot].left.bits // 8
+        return int(self.image.patch_pixels(lines, pixels) * pixel)
+
+    def _fits(self, c: Config, lines: int, pixels: int) -> bool:
+        totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.depth)
+        return bool(self.patch_bytes(c, lines, pixels) + totals <= self.machine.l2)
+
+    def balance(self, c: Config) -> float:
+        s, lines = self.shape, self.image.lines
+        blocks = ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
+        blocks *= s.batch // lines * ceil_div(lines, c.line_block)
+        task = c.line_block * min(c.m_block, s.rows) * min(c.n_block, s.columns)
+        return float(s.batch * s.rows * s.columns / c.threads / ceil_div(blocks, c.threads) / task)
+
+    def default(self) -> Config:
+        tiles = [
+            self.nearest({"vectors": vectors, "rows": rows})
+            for vectors in self.vectors.values(self, self.nearest({}))
+            for rows in self.rows.values(self, self.nearest({"vectors": vectors}))
+        ]
+        c = min(tiles, key=self._tile_cost)
+        panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
+        wanted: dict[str, Value] = {
+            "vectors": c.vectors,
+            "rows": c.rows,
+            "unroll": 2,
+            "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 // 3)),
+            "threads": max(1, int(self.instructions(c) / WORK_PER_THREAD)),
+            "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2 / 2),
+        }
+        blocks = [self.nearest(wanted)]
+        for name in ("n_block", "m_block", "line_block"):
+            sizes = self.knobs[name].values
+            blocks = [self.nearest({**c, name: size}) for c in blocks for size in sizes(self, c)]
+        return min(blocks, key=self._block_cost)
+
+    def _block_cost(self, c: Config) -> float:
+        """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
+        s, l2 = self.shape, self.machine.l2
+        pixels, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        outputs, patch = c.line_block * pixels, self.patch_bytes(c, c.line_block, pixels)
+        column = s.taps * s.depth * DOTS[c.dot].left.bits / 8
+        copies = 8 * patch / (outputs * columns * column)
+        weights = 2 / outputs if s.columns * column > l2 / 2 else 0.25 / outputs
+        return float((1 + copies + weights + 0.05 * patch / l2) / self.balance(c))
+
+    def features(self, c: Config) -> dict[str, float]:
+        outputs, l2 = c.line_block * c.m_block, self.machine.l2
+        return super().features(c) | {
+            "row_block_in_l2": log2(self.patch_bytes(c, c.line_block, c.m_block) / l2),
+            "result_block_in_l2": log2(4 * outputs * c.n_block / l2),
+            "weights_in_l2": log2(self.problem.inputs["wei"].nbytes / l2),
+            "panel_reuse": log2(outputs / c.rows),
+            "skipped_share": (c.skip == "pixels") / self.shape.rows,
+        }

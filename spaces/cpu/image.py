@@ -1,0 +1,111 @@
+"""What a space needs to know of a convolution, worked out without its tensor expression."""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.tensor import Shape
+from tilewright.spaces.cpu.shape import GemmShape, gemm_shape, runs
+from tilewright.spaces.cpu.sizes import ceil_div
+
+FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Image:
+    """A convolution's spatial axes. A deconvolution is `phases` convolutions of stride 1."""
+
+    problem: Convolution
+    outputs: Shape
+    taps: Shape
+    strides: Shape
+    dilations: Shape
+    phases: int = 1
+
+    @classmethod
+    def of(cls, problem: Convolution) -> "Image":
+        if problem.depthwise:
+            raise UnsupportedError("a dw post-op makes two convolutions")
+        outputs, strides, dilations = problem.dst.shape[2:], problem.strides, problem.dilations
+        if problem.driver == "conv":
+            return cls(problem, outputs, problem.kernel, strides, dilations)
+        common = list(map(gcd, strides, dilations))
+        return cls(
+            problem,
+            tuple(map(ceil_div, outputs, strides)),
+            tuple(
+                ceil_div(k, s // g) for k, s, g in zip(problem.kernel, strides, common, strict=True)
+            ),
+            (1,) * len(strides),
+            tuple(d // g for d, g in zip(dilations, common, strict=True)),
+            prod(strides),
+        )
+
+    @property
+    def channels(self) -> int:
+        """The input channels of one group."""
+        return self.problem.src.shape[1] // self.problem.groups
+
+    @property
+    def lines(self) -> int:
+        return self.outputs[-2] if len(self.outputs) > 1 else 1
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether some window reaches past an end of a line."""
+        if self.problem.driver == "deconv":
+            return self.taps[-1] > 1
+        return max(self.problem.padding[-1]) > 0
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output is a product with one pixel, which makes it a matmul."""
+        widths = [width for pair in self.problem.padding for width in pair]
+        inside = max(widths) <= 0 if self.problem.driver == "conv" else not any(widths)
+        return prod(self.problem.kernel) == self.phases == 1 and inside
+
+    @property
+    def merged(self) -> bool:
+        """Whether a line of taps is summed as one run, since a pixel alone is too short a one."""
+        dense = self.problem.groups == 1 and self.dilations[-1] == 1 < self.taps[-1]
+        return dense and self.channels <= FEW_CHANNELS
+
+    def patch_pixels(self, lines: int, pixels: int) -> int:
+        """How many pixels of src a block of outputs reads."""
+        counts = (1, lines, pixels)[-len(self.outputs) :]
+        total = 1
+        for count, taps, stride, dilation in zip(
+            counts, self.taps, self.strides, self.dilations, strict=True
+        ):
+            unit = gcd(stride * (count > 1), dilation * (taps > 1)) or 1
+            total *= ((count - 1) * stride + (taps - 1) * dilation) // unit + 1
+        return total
+
+    def shape(self) -> GemmShape:
+        """The rows are all the pixels if it is pointwise, and otherwise those of one line."""
+        problem, src = self.problem, self.problem.src
+        rank = len(src.shape)
+        groups = runs(problem, {"src": list(range(1, rank)), "wei": list(range(1 - rank, 0))})
+        pixels = src.shape[0] * prod(self.outputs) * self.phases
+        rows = pixels if self.is_pointwise else self.outputs[-1]
+        line = self.taps[-1] if self.merged else 1
+        return GemmShape(
+            problem,
+            batch=problem.groups * pixels // max(rows, 1),
+            rows=rows,
+            columns=problem.dst.shape[1] // problem.groups,
+            depth=self.channels * line,
+            taps=prod(self.taps) // line,
+            scale_group=groups["scale_group"],
+            zero_group=groups["zero_group"],
+            src_along_depth=src.layout.strides[1] == 1 and not src.layout.blocks,
+        )
+
+
+@gemm_shape.register
+def _(problem: Convolution) -> GemmShape:
+    image = Image.of(problem)
+    if not image.is_pointwise:
+        raise UnsupportedError("only a pointwise convolution is a matmul")
+    return image.shape()
