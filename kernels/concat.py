@@ -1,0 +1,40 @@
+"""Tensors joined along one axis."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import numpy as np
+from tvm import tirx
+
+from tilewright.dsl.declaration import Declaration, placeholders
+from tilewright.dsl.expr import Expr, cast, compute, guarded, read, shape_of
+from tilewright.dsl.quantization import dequantized
+from tilewright.kernels import expected
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.drivers.concat import Concat
+
+
+def declare(problem: Concat) -> Declaration:
+    inputs, axis = placeholders(problem), problem.axis
+    parts = [dequantized(inputs, f"src{i}") for i in range(len(problem.sources))]
+    parts = [part for part in parts if shape_of(part)[axis]] or parts[:1]
+    starts = [0, *accumulate(shape_of(part)[axis] for part in parts)]
+    types = {str(part.dtype) for part in parts}
+    type = min(types & {"float64"} or types)  # a float, if any part is one
+
+    def among(first: int, end: int, at: tuple[Expr, ...]) -> Expr:
+        if end - first == 1:
+            place = (*at[:axis], at[axis] - starts[first], *at[axis + 1 :])
+            return cast(read(parts[first], *place), type)
+        middle = (first + end) // 2
+        before = tirx.LT(at[axis], tirx.const(starts[middle], "int64"))
+        return guarded(before, among(first, middle, at), among(middle, end, at))
+
+    result = compute(problem.dst.shape, lambda *at: among(0, len(parts), at), "result")
+    return Declaration(problem, {"dst": result})
+
+
+def reference(problem: Concat, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    parts = [expected.dequantized(inputs, f"src{i}") for i in range(len(problem.sources))]
+    exact = not problem.attributes.scales and len({spec.type for spec in problem.sources}) == 1
+    return {"dst": Bounds.around(np.concatenate(parts, problem.axis)).widened(0 if exact else 2)}
