@@ -7,7 +7,7 @@ from html import escape
 Point = tuple[float, float]
 
 _WIDTH, _HEIGHT = 520, 330
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 14, 12, 44
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 24, 12, 44
 
 
 class Axis:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -114,8 +115,9 @@ def _padded_shape(spec: TensorSpec) -> list[int]:
 
 def _load(spec: TensorSpec, data: Array) -> Array:
     padded = _blocked_view(spec, _elements(spec, data)).reshape(_padded_shape(spec))
-    inside = tuple(slice(size) for size in spec.shape)
-    return padded[*inside, ...].view(spec.dtype)
+    inside: Any = (*map(slice, spec.shape), ...)
+    values: Array = padded[inside].view(spec.dtype)
+    return values
 
 
 def _store(spec: TensorSpec, data: Array, values: Array) -> None:

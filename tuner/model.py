@@ -20,6 +20,7 @@ Scores = NDArray[np.float32]
 
 _MOST_EXAMPLES = 8000
 _LEVELS = 31
+_GRADE = 0.03
 _SETTINGS = {
     "objective": "rank:pairwise",
     "lambdarank_pair_method": "mean",
@@ -27,12 +28,12 @@ _SETTINGS = {
     "lambdarank_normalization": False,
     "base_score": 0,
     "max_bin": 64,
-    "colsample_bytree": 0.5,
+    "colsample_bytree": 0.3,
     "nthread": 1,
     "verbosity": 0,
 }
-_GENERAL = {"max_depth": 6, "eta": 0.2, "min_child_weight": 2, "rounds": 80}
-_LOCAL = {"max_depth": 3, "eta": 0.2, "min_child_weight": 0.2, "lambda": 3, "rounds": 30}
+_GENERAL = {"max_depth": 6, "eta": 0.1, "lambda": 10, "rounds": 120}
+_LOCAL = {"max_depth": 3, "eta": 0.15, "min_child_weight": 0.2, "lambda": 3, "rounds": 30}
 
 
 class _Trees:
@@ -59,10 +60,10 @@ class _Trees:
 
 
 def _relevance(group: Examples) -> Scores:
-    """Grades that are fine near the best, where the order matters, and coarse far from it."""
-    speedups = np.array([speedup for _, speedup in group])
-    loss = 1 - speedups / max(speedups.max(), 1e-9)
-    return np.asarray(np.rint(_LEVELS * (1 - np.sqrt(loss + 0.01))).clip(0), np.float32)
+    """Grades down from the best. Trials within noise of each other share one, and teach nothing."""
+    speedups = np.array([speedup for _, speedup in group]).clip(1e-9)
+    steps = np.rint(np.log(speedups.max() / speedups) / _GRADE)
+    return np.asarray((_LEVELS - steps).clip(0), np.float32)
 
 
 class CostModel:

@@ -127,7 +127,7 @@ def _roofline(tuned: Sequence[_Tuned]) -> str:
         chart.dot((intensity, speed), "best", f"{each.problem.key}: {units.rate(speed * 1e9)}")
     caption = "Tuned (filled) and default (hollow) kernels under the measured peaks"
     slope = (
-        f"The slope is {units.rate(bandwidth * 1e9, 'B')}, the most that any problem's data allows."
+        f"The slope is {units.rate(bandwidth * 1e9, 'B')}, for the data that is nearest the core."
     )
     return _figure("Roofline", f"{caption}. {slope if bandwidth else ''}", chart.svg())
 

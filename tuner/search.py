@@ -1,8 +1,10 @@
 """The search for one problem's best config: what has been tried, and what to try next."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +15,12 @@ from tilewright.spaces.space import Config, Space
 from tilewright.tuner.features import Describer
 from tilewright.tuner.model import CostModel
 
+Scorer = Callable[[Sequence[Config]], list[float]]
+Queue = dict[Config, float]
+"""Candidates, each with its promise in standard deviations of the model's scores."""
+
+_CURIOSITY = 0.5
+_JITTER = 0.1
 _PARENTS = 4
 _CLIMBS = 3
 _MUTANTS = 64
@@ -86,24 +94,23 @@ class Search:
 
     def propose(self, count: int) -> list[Config]:
         """Up to `count` untried configs, the default first. None once the space is used up."""
-        chosen: dict[Config, float | None] = {}
-        if self._is_new(self.default):
-            chosen[self.default] = None
+        chosen = [self.default] if self._is_new(self.default) else []
+        self.pending |= dict.fromkeys(chosen)
         if count > len(chosen):
             score = self._scorer()
             queues = self._queues(score)
             for source in itertools.islice(self._sources, count - len(chosen)):
-                offered = itertools.chain(queues[source], *queues.values())
-                if config := next(
-                    (c for c in offered if self._is_new(c) and c not in chosen), None
-                ):
-                    chosen[config] = None
+                picks = (self._pick(queues[name]) for name in (source, *queues))
+                if config := next(filter(None, picks), None):
+                    chosen.append(config)
+                    self.pending[config] = None
             if score and chosen:
                 usual, *scores = score([self.default, *chosen])
-                chosen = {c: round(s - usual, 3) for c, s in zip(chosen, scores, strict=True)}
+                self.pending |= {
+                    c: round(s - usual, 3) for c, s in zip(chosen, scores, strict=True)
+                }
             self._describe.forget()
-        self.pending |= chosen
-        return list(chosen)
+        return chosen
 
     def teach(self) -> None:
         """Give the model this problem's trials."""
@@ -114,16 +121,13 @@ class Search:
     def _is_new(self, config: Config) -> bool:
         return config not in self.trials and config not in self.pending
 
-    def _scorer(self) -> Callable[[Sequence[Config]], list[float]] | None:
+    def _scorer(self) -> Scorer | None:
         scorer = self._model.scorer(self.task) if self._model else None
         if scorer is None:
             return None
         return lambda configs: scorer([self._describe(c) for c in configs]).tolist()
 
-    def _queues(
-        self, score: Callable[[Sequence[Config]], list[float]] | None
-    ) -> dict[str, list[Config]]:
-        """Candidates from each source, the most promising first."""
+    def _queues(self, score: Scorer | None) -> dict[str, Queue]:
         parents = [trial.config for trial in self.working[:_PARENTS]] or [self.default]
         neighbours = self._space(parents[0]).neighbours(parents[0])
         samples = [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)]
@@ -135,23 +139,35 @@ class Search:
             fresh = [config for config in dict.fromkeys(configs) if self._is_new(config)]
             if unscored := [config for config in fresh if config not in scores]:
                 values = score(unscored) if score else [self._rng.random() for _ in unscored]
-                # A little noise breaks the ties among knobs that the trees know nothing of.
-                noise = 0.1 * float(np.std(values)) + 1e-6
-                scores.update(
-                    zip(unscored, (self._rng.gauss(v, noise) for v in values), strict=True)
-                )
+                scores.update(zip(unscored, values, strict=True))
             return sorted(fresh, key=lambda config: -scores[config])
 
+        def queue(configs: Iterable[Config]) -> Queue:
+            return {c: scores[c] / deviation + self._rng.gauss(0, _JITTER) for c in ranked(configs)}
+
+        ranked(pool)
+        deviation = float(np.std([*scores.values()] or [0])) or 1.0
         if score:
             pool += samples
             for _ in range(_CLIMBS):
                 pool += self._mutants(ranked(pool)[: 2 * _PARENTS], steps=1)
         return {
-            "model": ranked(pool),
-            "known": known,
-            "neighbour": ranked(neighbours),
-            "explore": [*ranked(samples[:8]), *samples],
+            "model": queue(pool),
+            "known": {config: -10.0 * place for place, config in enumerate(dict.fromkeys(known))},
+            "neighbour": queue(neighbours),
+            "explore": queue(samples[:8]) or queue(samples),
         }
+
+    def _pick(self, queue: Queue) -> Config | None:
+        """The most promising, with a bonus for trying what no trial has: the model cannot know
+        that it is good, and its favourites tend to differ only in what does not matter.
+        """
+        seen = {trait for config in (*self.trials, *self.pending) for trait in _traits(config)}
+
+        def merit(config: Config) -> float:
+            return queue[config] + _CURIOSITY * min(len(_traits(config) - seen), 2)
+
+        return max(filter(self._is_new, queue), key=merit, default=None)
 
     def _space(self, config: Config) -> Space:
         return next(space for space in self.spaces if space.name == config["schedule"])
@@ -172,3 +188,12 @@ class Search:
             if other["schedule"] == space.name and (self.trials[other].speedup or 0) > _GAIN:
                 changed = {name: value for name, value in other.items() if value != usual[name]}
                 yield space.nearest({**parents[0], **changed})
+
+
+@lru_cache(maxsize=4096)
+def _traits(config: Config) -> frozenset[tuple[str, object]]:
+    """Its knobs' values, with large numbers known only by their power of two."""
+    return frozenset(
+        (name, 2 ** round(math.log2(value)) if isinstance(value, int) and value > 8 else value)
+        for name, value in config.items()
+    )
