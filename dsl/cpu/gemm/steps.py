@@ -10,7 +10,7 @@ from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import Expr, find, operations_in, substitute, variables
-from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.spaces.cpu.sizes import ceil_div, round_up
 
 GROUPS_AHEAD = 8
 
@@ -106,13 +106,15 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
     if distance:
         lines = [ahead(stored, distance + at) for at in range(0, pass_bytes, LINE)]
         p.prefetch(t.wei_panel or t.part, t.s, lines)
-    if next_panel:
+    if next_panel:  # each tile asks for one unbroken share, which memory serves best
+        start = {columns: columns + packed.width, frame.depth.index: t.ko.var * t.ko.unit}
         tile, tiles = t.mt.var, t.mt.extent
         for line in t.line:
             tile, tiles = line.var * tiles + tile, line.extent * tiles
-        share = ceil_div(ceil_div(pass_bytes, LINE), tiles)
-        following = substitute(stored, {columns: columns + packed.width})
-        lines = [ahead(following, (tile * share + at) * LINE % pass_bytes) for at in range(share)]
+        share = round_up(ceil_div(pass_bytes, tiles), word)
+        passes = (tile * t.g.extent + t.g.var) * t.s.extent + t.s.var
+        following = substitute(stored, start)
+        lines = [ahead(following, passes * share + at) for at in range(0, share, LINE)]
         p.prefetch(t.part, t.s, lines, level=2)
 
 
