@@ -6,6 +6,7 @@ for mt in range(33):                for mt in range(32):
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -62,7 +63,8 @@ class _Trimmer:
         assert not any(axis.parent or axis.is_edge for axis in axes), "only blocks run in parallel"
         extents = [(index(axis.dim.size) + axis.unit - 1) // axis.unit for axis in axes]
         tasks = prod(extents, start=index(1))
-        self.tasks = constant_of(tasks)
+        count = constant_of(tasks)
+        self.tasks = count and self.tasks and max(count, self.tasks)
         task = tirx.Var("task", INDEX)
         bindings = []
         for position, (loop, axis) in enumerate(zip(loops, axes, strict=True)):
@@ -74,7 +76,7 @@ class _Trimmer:
                 bindings.append(tirx.Bind(value, step))
             scope = self.enter(loop, axis, scope, value, index(axis.dim.size))
         body = sequence(*bindings, self.visit(loops[-1].body, scope))
-        if self.tasks == 1:
+        if count == 1:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
         first, end = (tirx.truncdiv(tasks * p, self.parts) for p in (self.part, self.part + 1))
         return tirx.For(task, first, end - first, tirx.ForKind.SERIAL, body)
@@ -111,17 +113,27 @@ class _Trimmer:
     def repeat(
         self, loop: Stmt, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None
     ) -> Stmt:
+        interior, length = self.plan.interiors.get(loop.loop_var), constant_of(extent)
+        if interior is None or length is None:
+            return self.steps(loop, axis, scope, 0, extent, left)
+        cuts = [step for step in range(length) if step not in interior[1:]]
+        runs = pairwise([*cuts, length])
+        return sequence(*(self.steps(loop, axis, scope, a, index(b - a), left) for a, b in runs))
+
+    def steps(
+        self, loop: Stmt, axis: Axis | None, scope: _Scope, first: int, extent: Expr, left: Expr | None
+    ) -> Stmt:
         kind = tirx.ForKind(loop.kind)
         if loop.loop_var in self.plan.vector_loops:
             kind = tirx.ForKind.VECTORIZED
         if constant_of(extent) == 0:
             return NOTHING
         if constant_of(extent) == 1:
-            return self.visit(loop.body, self.enter(loop, axis, scope, index(0), left))
+            return self.visit(loop.body, self.enter(loop, axis, scope, index(first), left))
         if kind == tirx.ForKind.UNROLLED and constant_of(extent) is None:
             kind = tirx.ForKind.SERIAL
         var = tirx.Var(axis.name if axis else loop.loop_var.name, INDEX)
-        body = self.visit(loop.body, self.enter(loop, axis, scope, var, left))
+        body = self.visit(loop.body, self.enter(loop, axis, scope, var + first, left))
         width = {LANES: self.plan.lanes[axis]} if axis in self.plan.lanes else None
         return tirx.For(var, index(0), extent, kind, body, annotations=width)
 

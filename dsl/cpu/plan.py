@@ -25,6 +25,7 @@ class Plan:
         self.vector_loops: set[Var] = set()
         self.prologues: dict[Var, list[Stmt]] = {}
         self.conditions: dict[Var, Expr] = {}
+        self.interiors: dict[Var, range] = {}
         self.intrinsics: list[TensorIntrinsic] = []
         self._schedule = s_tir.Schedule(nest.function(), enable_check=False)
         self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in nest.stages}
@@ -57,13 +58,17 @@ class Plan:
 
     def parallelize(self, stage: Stage, axes: Iterable[Axis], threads: int) -> None:
         """Share these, the outermost loops, among threads: each takes one run of their steps."""
-        self.threads = threads
+        self.threads = max(self.threads, threads)
         for axis in axes:
             self._schedule.parallel(self._loops[stage][axis])
 
     def unroll(self, stage: Stage, *axes: Axis) -> None:
         for axis in axes:
             self._schedule.unroll(self._loops[stage][axis])
+
+    def peel(self, stage: Stage, axis: Axis, interior: range) -> None:
+        """Unroll the steps before and after `interior`, in a loop whose length is constant."""
+        self.interiors[self._schedule.get(self._loops[stage][axis]).loop_var] = interior
 
     def vectorize(self, stage: Stage, axis: Axis, lanes: int | None = None) -> None:
         """Run an innermost loop of any length `lanes` steps at a time (default: a register).

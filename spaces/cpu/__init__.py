@@ -1,8 +1,11 @@
 """The spaces of the CPU schedules, in order of preference for an untuned kernel."""
 
 from tilewright.spaces.cpu.conv import Conv
+from tilewright.spaces.cpu.depthwise import Depthwise
 from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
+from tilewright.spaces.cpu.rows import Rows
+from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = (Gemm, Conv, Elementwise)
+SPACES: tuple[type[Space], ...] = (Gemm, Conv, Depthwise, Window, Rows, Elementwise)

@@ -13,8 +13,7 @@ from tilewright.spaces.cpu.shape import GemmShape
 from tilewright.spaces.cpu.sizes import ceil_div, even_blocks
 from tilewright.spaces.space import Config, Value, knob
 
-MOST_UNROLLED_TILES = 12
-"""How many copies of the inner loop are worth their room in the instruction cache."""
+LONG_LINE = 64
 
 
 class Conv(Gemm):
@@ -25,9 +24,12 @@ class Conv(Gemm):
     def shape_of(self, problem: Contraction) -> GemmShape:
         assert isinstance(problem, Convolution)
         self.image = Image.of(problem)
-        if self.image.is_pointwise:
-            raise UnsupportedError("a pointwise convolution is a matmul")
+        self.require_fit()
         return self.image.shape()
+
+    def require_fit(self) -> None:
+        if self.image.is_pointwise or self.image.is_depthwise:
+            raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
 
     @knob
     def wei(self, c: Config) -> Iterable[Value]:
@@ -35,15 +37,22 @@ class Conv(Gemm):
 
     @knob
     def src(self, c: Config) -> Iterable[Value]:
-        return ["patch"]
+        """Whether src is read in `place`, which needs all padding skipped, or from a `patch`."""
+        whole_words = self.shape.src_along_depth and self.shape.depth % DOTS[c.dot].depth == 0
+        ready = self.src_is_operand(c) and whole_words and self._skips_pixels(c)
+        return ["place", "patch"] if ready else ["patch"]
 
     @knob
     def m_block(self, c: Config) -> Iterable[Value]:
         """The pixels of a line in one task: all, unless lines are long or too few to share."""
         sizes = even_blocks(self.shape.rows, c.rows, c.threads)
+        if c.src == "place" and self.image.border and self.shape.rows < 4 * LONG_LINE:
+            return sizes[:1]
         sizes = [size for size in sizes if self._fits(c, 1, size)] or sizes[-1:]
         lines = self.shape.batch * ceil_div(self.shape.columns, c.n_block)
-        return [size for size in sizes if size >= 64 or size == sizes[0] or lines < 4 * c.threads]
+        return [
+            size for size in sizes if size >= LONG_LINE or size == sizes[0] or lines < 4 * c.threads
+        ]
 
     @knob
     def order(self, c: Config) -> Iterable[Value]:
@@ -64,10 +73,16 @@ class Conv(Gemm):
     @knob
     def skip(self, c: Config) -> Iterable[Value]:
         """Which padding is left out of the sum: whole `lines`, or single `pixels` as well."""
-        copies = ceil_div(self.shape.rows, c.rows) * self.image.taps[-1]
-        short = c.m_block >= self.shape.rows and copies <= MOST_UNROLLED_TILES
-        kept = self.image.merged or DOTS[c.dot].on_tiles
-        return ["pixels", "lines"] if self.image.is_padded and short and not kept else ["lines"]
+        if c.src == "place":
+            return ["pixels"]
+        gains = self.image.border and c.m_block >= self.shape.rows and self._skips_pixels(c)
+        return ["pixels", "lines"] if gains else ["lines"]
+
+    def _skips_pixels(self, c: Config) -> bool:
+        """Whether the padding of a line lies in a few tiles, and the same for every task."""
+        image = self.image
+        fixed = image.border <= 2 * c.rows and (image.phases == 1 or not image.border)
+        return fixed and not image.merged and not DOTS[c.dot].on_tiles
 
     def compression(self, c: Config) -> int:
         return 1
@@ -78,7 +93,9 @@ class Conv(Gemm):
 
     def _fits(self, c: Config, lines: int, pixels: int) -> bool:
         totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.depth)
-        return bool(self.patch_bytes(c, lines, pixels) + totals <= self.machine.l2)
+        return bool(
+            self.patch_bytes(c, lines, pixels) * (c.src == "patch") + totals <= self.machine.l2
+        )
 
     def balance(self, c: Config) -> float:
         s, lines = self.shape, self.image.lines
@@ -88,26 +105,32 @@ class Conv(Gemm):
         return float(s.batch * s.rows * s.columns / c.threads / ceil_div(blocks, c.threads) / task)
 
     def default(self) -> Config:
+        first = self.nearest(
+            {"threads": max(1, int(self.instructions(self.nearest({})) / WORK_PER_THREAD))}
+        )
         tiles = [
-            self.nearest({"vectors": vectors, "rows": rows})
-            for vectors in self.vectors.values(self, self.nearest({}))
+            self.nearest({"threads": first.threads, "vectors": vectors, "rows": rows})
+            for vectors in self.vectors.values(self, first)
             for rows in self.rows.values(self, self.nearest({"vectors": vectors}))
         ]
-        c = min(tiles, key=self._tile_cost)
+        blocks = []
+        for tile in sorted(tiles, key=self._tile_cost)[:3]:
+            wanted = {name: tile[name] for name in ("threads", "vectors", "rows")}
+            found = [wanted | self.preferences(tile)]
+            for name in ("n_block", "m_block", "line_block"):
+                sizes = self.knobs[name].values
+                found = [w | {name: size} for w in found for size in sizes(self, self.nearest(w))]
+            blocks += map(self.nearest, found)
+        return min(blocks, key=lambda c: self._tile_cost(c) * self._block_cost(c))
+
+    def preferences(self, c: Config) -> dict[str, Value]:
+        """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
-        wanted: dict[str, Value] = {
-            "vectors": c.vectors,
-            "rows": c.rows,
+        return {
             "unroll": 2,
-            "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 // 3)),
-            "threads": max(1, int(self.instructions(c) / WORK_PER_THREAD)),
-            "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2 / 2),
+            "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 * 5 // 8)),
+            "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2),
         }
-        blocks = [self.nearest(wanted)]
-        for name in ("n_block", "m_block", "line_block"):
-            sizes = self.knobs[name].values
-            blocks = [self.nearest({**c, name: size}) for c in blocks for size in sizes(self, c)]
-        return min(blocks, key=self._block_cost)
 
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
@@ -115,7 +138,7 @@ class Conv(Gemm):
         pixels, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
         outputs, patch = c.line_block * pixels, self.patch_bytes(c, c.line_block, pixels)
         column = s.taps * s.depth * DOTS[c.dot].left.bits / 8
-        copies = 8 * patch / (outputs * columns * column)
+        copies = (8 if c.src == "patch" else 2) * patch / (outputs * columns * column)
         weights = 2 / outputs if s.columns * column > l2 / 2 else 0.25 / outputs
         return float((1 + copies + weights + 0.05 * patch / l2) / self.balance(c))
 

@@ -230,18 +230,18 @@ class Gemm(Space):
     def _tile_cost(self, c: Config) -> float:
         """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
         dot = DOTS[c.dot]
-
-        def cycles(rows: int, vectors: int) -> float:
-            sums, loads = rows * vectors, rows + vectors
-            if dot.on_tiles:  # a tile takes about as long to come from L2 as to be multiplied
-                return (sums + loads) / 2 if sums else 0
-            latency = 6 if dot.name == "vdpbf16ps" else 4
-            return max(sums / 2, latency) + loads / 8 + vectors / 8 if sums else 0
-
         tall, short = divmod(ceil_div(self.shape.rows, dot.rows), c.rows // dot.rows)
         wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
         heights, widths = ((c.rows // dot.rows, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
-        return sum(m * n * cycles(rows, vectors) for rows, m in heights for vectors, n in widths)
+        tiles = ((m * n, rows, vectors) for rows, m in heights for vectors, n in widths)
+        return sum(count * self._cycles(dot, *tile) for count, *tile in tiles if all(tile))
+
+    def _cycles(self, dot: Dot, rows: int, vectors: int) -> float:
+        sums, loads = rows * vectors, rows + vectors
+        if dot.on_tiles:  # a tile takes about as long to come from L2 as to be multiplied
+            return (sums + loads) / 2
+        latency = 6 if dot.name == "vdpbf16ps" else 4
+        return max(sums / 2, latency) + loads / 8 + vectors / 8
 
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""

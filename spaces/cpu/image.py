@@ -52,18 +52,24 @@ class Image:
         return self.outputs[-2] if len(self.outputs) > 1 else 1
 
     @property
-    def is_padded(self) -> bool:
-        """Whether some window reaches past an end of a line."""
+    def border(self) -> int:
+        """About how many windows reach past the ends of a line."""
         if self.problem.driver == "deconv":
-            return self.taps[-1] > 1
-        return max(self.problem.padding[-1]) > 0
+            return (self.taps[-1] - 1) * self.dilations[-1]
+        return sum(ceil_div(max(width, 0), self.strides[-1]) for width in self.problem.padding[-1])
 
     @property
     def is_pointwise(self) -> bool:
         """Whether each output is a product with one pixel, which makes it a matmul."""
         widths = [width for pair in self.problem.padding for width in pair]
         inside = max(widths) <= 0 if self.problem.driver == "conv" else not any(widths)
-        return prod(self.problem.kernel) == self.phases == 1 and inside
+        return prod(self.problem.kernel) == self.phases == 1 and inside and not self.is_depthwise
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether a vector is better filled across groups than within one."""
+        groups = self.problem.groups
+        return groups > 1 == self.channels and self.problem.dst.shape[1] < FEW_CHANNELS * groups
 
     @property
     def merged(self) -> bool:
@@ -90,11 +96,12 @@ class Image:
         pixels = src.shape[0] * prod(self.outputs) * self.phases
         rows = pixels if self.is_pointwise else self.outputs[-1]
         line = self.taps[-1] if self.merged else 1
+        apart = 1 if self.is_depthwise else problem.groups
         return GemmShape(
             problem,
-            batch=problem.groups * pixels // max(rows, 1),
+            batch=apart * pixels // max(rows, 1),
             rows=rows,
-            columns=problem.dst.shape[1] // problem.groups,
+            columns=problem.dst.shape[1] // apart,
             depth=self.channels * line,
             taps=prod(self.taps) // line,
             scale_group=groups["scale_group"],

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilewright.dsl.contraction import Axes, Contraction
-from tilewright.dsl.cpu.conv.slides import slides_of
+from tilewright.dsl.cpu.conv.slides import Borders, slides_of
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.memory import Memory
@@ -18,6 +18,7 @@ class ImageFrame(Frame):
 
     def __init__(self, op: Contraction, memory: Memory, dot: Dot, lanes: int, merged: bool) -> None:
         self.slides, self.merged = slides_of(op), merged
+        self.borders = [Borders.of(op, slide) for slide in self.slides]
         *_, (self.channel, self.channels) = op.depth.extents.items()
         tiled = {slide.position for slide in self.slides[-2:]}
         outputs = {**op.rows.extents, **op.batch.extents}

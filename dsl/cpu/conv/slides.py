@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import gcd
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.expr import (
@@ -12,6 +12,7 @@ from tilewright.dsl.expr import (
     as_read,
     constant_of,
     find,
+    index,
     simplify,
     stride_of,
     substitute,
@@ -70,6 +71,40 @@ class Span:
         if self.slide.outputs % self.count == 0 and pixels <= self.length:
             return None
         return pixel <= self.pixel(self.slide.outputs - 1 - self.first, self.slide.taps - 1)
+
+
+@dataclass(frozen=True)
+class Borders:
+    """The outputs from `first` to `last` have all their taps, and count as one kind."""
+
+    slide: Slide
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, op: Contraction, slide: Slide) -> "Borders":
+        analyzer = sym.Analyzer()
+        for var, extent in {**op.batch.extents, **op.depth.extents}.items():
+            analyzer.bind(var, ir.Range(index(0), index(extent)))
+        bounds = [c for c in conjuncts(op.left.inside) if slide.position in variables(c)]
+
+        def is_whole(x: int) -> bool:
+            return all(
+                analyzer.can_prove(substitute(c, {slide.position: index(x)})) for c in bounds
+            )
+
+        outputs = range(slide.outputs)
+        return cls(slide, *(next(filter(is_whole, xs), 0) for xs in (outputs, outputs[::-1])))
+
+    @property
+    def kinds(self) -> int:
+        return self.slide.outputs - (self.last - self.first)
+
+    def kind(self, position: Expr) -> Expr:
+        return tirx.min(position, self.first) + tirx.max(position - self.last, 0)
+
+    def position(self, kind: Expr) -> Expr:
+        return tirx.Select(kind > self.first, kind + (self.last - self.first), kind)
 
 
 def slides_of(op: Contraction) -> list[Slide]:

@@ -1,11 +1,25 @@
 """The named steps that a convolution's schedule adds to a contraction's."""
 
+from tilewright.dsl.cpu.conv.frame import ImageFrame
 from tilewright.dsl.cpu.conv.slides import conjuncts
 from tilewright.dsl.cpu.conv.tiles import ImageTiles
-from tilewright.dsl.cpu.gemm.steps import stage_src
+from tilewright.dsl.cpu.gemm.steps import fuse_epilogue, stage_src
+from tilewright.dsl.cpu.gemm.tiles import Tiles
 from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import all_of, variables
+from tilewright.spaces.cpu.sizes import ceil_div
+
+MOST_BORDER_TILES, MOST_COPIES = 4, 36
+"""How many tiles, and lines of taps in them, are worth their own copy of the inner loop."""
+
+
+def share_image(p: Plan, t: Tiles, order: str, threads: int) -> None:
+    """Give each thread a band of lines; a task keeps a panel of `columns` or a tile of `rows`."""
+    tasks, tiles = [*t.lo, t.mo, t.b, t.no], [*t.line, t.mt]
+    p.reorder(t.result, *tasks)
+    fuse_epilogue(p, t, *([t.nt, *tiles] if order == "columns" else [*tiles, t.nt]))
+    p.parallelize(t.result, tasks, threads)
 
 
 def stage_patch(p: Plan, t: ImageTiles) -> None:
@@ -21,22 +35,38 @@ def stage_patch(p: Plan, t: ImageTiles) -> None:
     p.vectorize(t.patch, run, t.frame.lanes * t.frame.dot.depth)
 
 
-def skip_padding(p: Plan, t: ImageTiles, by_row: bool) -> None:
+def skip_padding(p: Plan, t: Tiles, frame: ImageFrame, by_row: bool) -> None:
     """Leave out the taps at which a whole tile is padding, and if `by_row`, those of single rows.
 
-    for mt, kh, kw, r:                 for mt in unrolled, kh:
-        part[r] += src . wei    ->         if kh is inside:
+    for mt, kh, kw, r:                 for mt in (first, the interior, last):
+        part[r] += src . wei    ->         for kh, if it is inside:
                                                for kw, r in unrolled:
                                                    if (mt, kw, r) is inside: ...      # a constant
     """
-    frame = t.frame
     waiting = [*conjuncts(frame.left.inside), *conjuncts(frame.right.inside)]
-    loops = [*t.taps, t.r] if by_row else t.taps
     unknown = {frame.depth.index, frame.rows.index, *(tap.dim.index for tap in t.taps)}
-    for axis in loops:
+    for axis in [*t.taps, t.r] if by_row else t.taps:
         unknown.remove(axis.dim.index)
         if known := [c for c in waiting if not variables(c) & unknown]:
             p.skip_unless(t.part, axis, all_of(known))
         waiting = [c for c in waiting if variables(c) & unknown]
-    if by_row:
-        p.unroll(t.part, t.mt, t.taps[-1])
+    if not by_row:
+        return
+    borders, rows = frame.borders[-1], t.mt.unit
+    interior = range(ceil_div(borders.first, rows), (borders.last + 1) // rows)
+    pieces = 1
+    if t.mo.extent == 1 and borders.kinds > 1 and t.mt.extent - len(interior) <= MOST_BORDER_TILES:
+        p.peel(t.part, t.mt, interior)
+        pieces = t.mt.extent - len(interior[1:])
+    if pieces * t.taps[-1].extent <= MOST_COPIES:
+        p.unroll(t.part, t.taps[-1])
+
+
+def multiply_by_lanes(p: Plan, t: Tiles) -> None:
+    """Unroll a tile in which every lane has operands of its own."""
+    assert t.src is not None
+    p.keep_in_registers(t.part)
+    p.unroll(t.part, t.r)
+    for stage in (t.src, t.part):
+        p.unroll(stage, t.v)
+        p.vectorize(stage, t.lane, t.frame.lanes)

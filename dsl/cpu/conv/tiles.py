@@ -1,6 +1,6 @@
 """A convolution as register tiles: a tile's rows are neighbouring pixels of one line of dst.
 
-Each task first copies the `patch` of src that its windows cover: padded, channels last and in the
+A src that already lies as the instruction needs it may be read in place. Otherwise each task first copies the `patch` of src that its windows cover: padded, channels last and in the
 instruction's codes. Every tap of every tile then reads it at constant strides, whatever the layout,
 type and padding of src. A pixel is copied once, not once for each tap.
 """
@@ -36,15 +36,20 @@ class ImageTiles(Tiles):
     patch: Stage | None = None
 
     def __init__(
-        self, frame: ImageFrame, sizes: Blocking, line_block: int, packed: PackedWeights
+        self,
+        frame: ImageFrame,
+        sizes: Blocking,
+        line_block: int,
+        packed: PackedWeights,
+        patch: bool,
     ) -> None:
         lines = frame.lines.split(lo=line_block, line=1)
-        super().__init__(frame, sizes, packed, False, False, False, lines)
+        super().__init__(frame, sizes, packed, patch, False, False, lines)
 
     def _src(self, copy: bool) -> Expr:
         frame, dot = self.frame, self.frame.dot
-        if frame.merged and self.row:  # a matrix instruction needs zeros after each row's depth
-            return super()._src(copy=True)
+        if not copy or (frame.merged and self.row):  # matrix operands need zeros after each row
+            return super()._src(copy)
         walks = [(), (*self.lo, *self.line), (self.mo, self.mt, self.r, *self.row)]
         reaches = list(map(self._reach, frame.slides, walks[-len(frame.slides) :]))
         lines = [_line(*reach) for reach in reaches[:-1]]

@@ -1,0 +1,38 @@
+"""Depthwise convolution: a tile of neighbouring pixels by vectors of channels, read in place.
+
+for each block of lines and channels, shared among threads:
+    for each line, each tile of its pixels, and each panel of channels:
+        for each tap that is not padding:  part += src * wei
+        result = epilogue(part)
+"""
+
+from tilewright.dsl.contraction import Contraction
+from tilewright.dsl.cpu.conv.depthwise import DepthwiseTiles, across_groups
+from tilewright.dsl.cpu.conv.frame import ImageFrame
+from tilewright.dsl.cpu.conv.steps import multiply_by_lanes, share_image, skip_padding
+from tilewright.dsl.cpu.gemm.steps import load_operands
+from tilewright.dsl.cpu.gemm.tiles import Blocking
+from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.declaration import Declaration
+from tilewright.schedules.cpu.conv import packed_weights, program
+from tilewright.spaces.cpu.depthwise import Depthwise
+from tilewright.spaces.cpu.dots import DOTS
+from tilewright.spaces.space import Config
+
+
+def schedule(declaration: Declaration, space: Depthwise, c: Config) -> CpuProgram:
+    op = across_groups(Contraction.of(declaration))
+    frame = ImageFrame(op, Memory(declaration.problem), DOTS[c.dot], space.lanes(c), merged=False)
+    packed = packed_weights(frame, space, c)
+    sizes = Blocking(c.rows, packed.width, 1, c.m_block, c.n_block, 1)
+    lines = frame.lines.split(lo=c.line_block, line=1)
+    t = DepthwiseTiles(frame, sizes, packed, False, False, False, lines)
+
+    p = Plan(t.nest)
+    share_image(p, t, c.order, c.threads)
+    load_operands(p, t)
+    skip_padding(p, t, frame, by_row=True)
+    multiply_by_lanes(p, t)
+    return program(space, c, packed, p)
