@@ -52,6 +52,5 @@ def plan(t: Tiles, c: Config) -> Plan:
     steps.stage_wei(p, t, at=t.nt if outer is t.nt else block)
     p.parallelize(t.result, [t.b, t.mo, t.no], c.threads)
     steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
-    steps.prefetch_groups(p, t)
     steps.multiply_in_registers(p, t)
     return p

@@ -154,6 +154,10 @@ class Gemm(Space):
         words = self.shape.columns * self.shape.taps * self.shape.depth // 16
         return max(1, min(self.machine.threads, words // WORK_PER_THREAD))
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.problem.inputs["wei"].nbytes
+
     def compression(self, c: Config) -> int:
         """How many operand words one packed word of weights holds."""
         dot = DOTS[c.dot]
@@ -196,18 +200,25 @@ class Gemm(Space):
         return float(s.batch * s.rows * s.columns / c.threads / busiest)
 
     def default(self) -> Config:
-        wanted: dict[str, Value] = {"unroll": 2, "prefetch": 0, "lookahead": 1}
+        wanted: dict[str, Value] = {"unroll": 2, "lookahead": 1}
         if self.shape.rows < 16 and DOTS[self.nearest({}).dot].on_tiles:
             wanted["dot"] = next(n for n in self.dot.values(self, Config({})) if n[0] != "t")
+        # Weights that come from beyond L2 arrive no faster in a wider panel.
+        distant = self.weight_bytes > self.machine.l2
         tiles = [
             self.nearest(wanted | {"vectors": vectors, "rows": rows})
-            for vectors in self.vectors.values(self, self.nearest(wanted))
+            for vectors in list(self.vectors.values(self, self.nearest(wanted)))[
+                : 4 if distant else 8
+            ]
             for rows in self.rows.values(self, self.nearest(wanted | {"vectors": vectors}))
         ]
         c = min(tiles, key=self._tile_cost)
         wanted |= {"vectors": c.vectors, "rows": c.rows}
         if self.compression(c) > 1 or self.variable_weights:
             wanted["wei"] = "panel" if self.shape.rows > 3 * c.rows else "step"
+        if self.shape.rows <= 2 and self.transposes(c):  # each column is a stream of its own
+            wanted["vectors"] = 1
+        wanted["prefetch"] = 4096 if distant and self.shape.rows <= c.rows else 0
         wide = self.shape.columns > 4 * c.vectors * self.lanes(c)
         if wide and not (self.src_is_operand(c) and self.shape.src_along_depth):
             wanted["src"] = "copy"
@@ -234,7 +245,11 @@ class Gemm(Space):
         wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
         heights, widths = ((c.rows // dot.rows, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
         tiles = ((m * n, rows, vectors) for rows, m in heights for vectors, n in widths)
-        return sum(count * self._cycles(dot, *tile) for count, *tile in tiles if all(tile))
+        cost = sum(count * self._cycles(dot, *tile) for count, *tile in tiles if all(tile))
+        # Decoding in the loop keeps the packed words in registers too, and its constants.
+        decodes = self.compression(c) > 1 and not dot.on_tiles and self.shape.rows <= 3 * c.rows
+        spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
+        return cost * (1.25 if spills else 1)
 
     def _cycles(self, dot: Dot, rows: int, vectors: int) -> float:
         sums, loads = rows * vectors, rows + vectors
@@ -270,9 +285,7 @@ class Gemm(Space):
             "row_block_in_l2": log2(c.m_block * depth / m.l2),
             "column_block_in_l2": log2(c.n_block * depth / m.l2),
             "result_block_in_l2": log2(4 * c.m_block * c.n_block / m.l2),
-            "weights_in_l2": log2(
-                s.batch * s.columns * s.taps * s.depth * self.types[1].bits / 8 / m.l2
-            ),
+            "weights_in_l2": log2(self.weight_bytes / m.l2),
             "panel_reuse": log2(c.m_block / c.rows),
             "row_reuse": log2(c.n_block / width),
             "depth_blocks": log2(ceil_div(s.depth, c.k_block)),

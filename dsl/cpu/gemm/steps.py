@@ -1,6 +1,6 @@
 """The named steps of a contraction's schedule."""
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.gemm.tiles import Tiles
@@ -9,10 +9,8 @@ from tilewright.dsl.cpu.intrinsics.vector import vector_dot
 from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import Expr, find, operations_in, substitute, variables
+from tilewright.dsl.expr import Expr, operations_in, substitute
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
-
-GROUPS_AHEAD = 8
 
 LIGHT_EPILOGUE = 12
 """The most operations that are worth repeating for every register of a tile."""
@@ -116,21 +114,6 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
         following = substitute(stored, start)
         lines = [ahead(following, passes * share + at) for at in range(0, share, LINE)]
         p.prefetch(t.part, t.s, lines, level=2)
-
-
-def prefetch_groups(p: Plan, t: Tiles) -> None:
-    """Ask for the weights' scales and zero points early: they lie a row apart for each group."""
-    frame, width = t.frame, t.nt.unit
-    for value in filter(lambda v: v is not None, (frame.right.scale, frame.right.zero)):
-        if {frame.depth.index, frame.columns.index} <= variables(value):
-            later = frame.further(value, GROUPS_AHEAD * frame.group)
-            for load in find(frame.memory.resolve(later), ir.TensorLoad):
-                per_line = LINE * 8 // frame.memory.specs[load.source.name].type.bits
-                n = frame.columns.index
-                lines = [
-                    substitute(load, {n: n + at}) for at in [*range(0, width, per_line), width - 1]
-                ]
-                p.prefetch(t.part, t.g, lines)
 
 
 def multiply_in_registers(p: Plan, t: Tiles) -> None:

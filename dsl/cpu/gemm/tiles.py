@@ -172,12 +172,16 @@ class Tiles:
         if not scales:
             return value
         type = type_of(self.frame.op.total)
-        return cast(value, type) * guarded(self.lane.inside(), cast(reduce(tirx.Mul, scales), type))
+        return cast(value, type) * self._per_lane(reduce(tirx.Mul, scales), type)
+
+    def _per_lane(self, value: Expr, type: str) -> Expr:
+        value = self.packed.groups.read(value) if self.packed else value
+        return guarded(self.lane.inside(), cast(value, type))
 
     def _centred(self, value: Expr, group: Expr) -> Expr:
         frame, type = self.frame, type_of(value)
         left, right = (
-            None if zero is None else guarded(self.lane.inside(), cast(zero, type))
+            None if zero is None else self._per_lane(zero, type)
             for zero in (frame.left.zero, frame.right.zero)
         )
         if right is not None:

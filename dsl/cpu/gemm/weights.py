@@ -16,6 +16,7 @@ from tvm import tirx
 from tilewright.dsl.cpu.codecs import decode
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.groups import PackedGroups
 from tilewright.dsl.cpu.gemm.operand import Operand
 from tilewright.dsl.cpu.intrinsics.nibbles import NIBBLES_TO_BF16, to_bf16_pair
 from tilewright.dsl.cpu.intrinsics.vector import word_transpose
@@ -98,6 +99,7 @@ class PackedWeights:
         shape = [*panels, *(tap.extent for tap in frame.taps), self.steps, width]
         self.type = "int32" if ratio > 1 else word_type(dot)
         self._words = frame.memory.reserve("panels", shape, self.type, base)
+        self.groups = PackedGroups(frame, width, base)
         self._sums: Buffer = None
         if frame.left.zero is not None:
             shape = [*panels, *self._kinds_of_sum(), width]
@@ -144,7 +146,8 @@ class PackedWeights:
         return tirx.BufferLoad(self._sums, [weight_set, n // self.width, *kind, n % self.width])
 
     def phases(self, threads: int) -> list[Plan]:
-        return [self._pack(threads), *([] if self._sums is None else [self._add_up(threads)])]
+        sums = [] if self._sums is None else [self._add_up(threads)]
+        return [self._pack(threads), *sums, *self.groups.phases(self._columns(), threads)]
 
     def _columns(self) -> tuple[Axis, Axis, Axis, Axis]:
         w, lanes = self.width, self.frame.lanes
