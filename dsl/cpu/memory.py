@@ -11,7 +11,18 @@ from tilewright.deploy.image import PACKED
 from tilewright.deploy.signature import signature
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Tensor, Var, cast, index, map_reads, simplify
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Stmt,
+    Tensor,
+    Var,
+    as_read,
+    cast,
+    index,
+    map_reads,
+    simplify,
+)
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 
@@ -78,6 +89,24 @@ class Memory:
         self.used[base] += size_of(reserved)
         return reserved
 
+    def keep(self, name: str, spec: TensorSpec, base: str) -> None:
+        """Reserve room for a computed tensor, which is then read and stored like an argument."""
+        assert name not in self.specs, f"two tensors are called {name}"
+        self.specs[name] = spec
+        self._arguments[name] = self.reserve(name, [spec.span], carrier(spec.type), base)
+
+    def view(self, name: str, spec: TensorSpec) -> str:
+        """Another name for an argument's storage, under another spec with the same carrier."""
+        alias = f"{name} as {spec.type}"
+        self.specs[alias], self._arguments[alias] = spec, self.argument(name)
+        return alias
+
+    def codes(self, name: str) -> Buffer:
+        """Where a 4-bit output waits, an element a byte, since threads cannot share bytes."""
+        if (waiting := f"{name}_codes") not in self._arguments:
+            self._arguments[waiting] = self.reserve(waiting, [self.specs[name].span], "uint8")
+        return self._arguments[waiting]
+
     def offset(self, name: str, at: Sequence[Expr]) -> Expr:
         return simplify(self.specs[name].layout.offset(at))
 
@@ -97,6 +126,10 @@ class Memory:
         return map_reads(node, load)
 
     def store(self, name: str, at: Sequence[Expr], value: Expr) -> Stmt:
-        """Round a value to an output's type, of a byte or more, and write it."""
-        bits = encode(self.specs[name].type, value)
-        return tirx.BufferStore(self.argument(name), bits, [self.offset(name, at)])
+        """Round a value to an output's type and write it. A mere copy keeps every bit."""
+        type, copied = self.specs[name].type, as_read(value)
+        source = self.specs.get(copied[0].name) if copied else None
+        is_copy = copied and source and source.type is type
+        bits = self.bits(copied[0].name, copied[1]) if copied and is_copy else encode(type, value)
+        target = self.codes(name) if type.bits == 4 else self.argument(name)
+        return tirx.BufferStore(target, bits, [self.offset(name, at)])

@@ -1,6 +1,6 @@
 """Stages over tile space: a declaration, rewritten for one config, before it is scheduled."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,17 +22,7 @@ from tilewright.dsl.expr import (
     substitute,
     type_of,
 )
-
-Reducer = Callable[[Expr, Expr], Expr]
-
-
-def identity_of(reducer: Reducer, type: str) -> Expr:
-    """The value that a reduction by tirx.Add, Mul, Min or Max starts from."""
-    if reducer in (tirx.Add, tirx.Mul):
-        return tirx.const(int(reducer is tirx.Mul), type)
-    if type.startswith("float"):
-        return tirx.const(float("inf" if reducer is tirx.Min else "-inf"), type)
-    return tirx.max_value(type) if reducer is tirx.Min else tirx.min_value(type)
+from tilewright.dsl.reductions import Reducer, identity_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +52,13 @@ class Nest:
         self.axis_of: dict[Var, Axis] = {}
         self._loops: list[Stmt] = []
 
-    def stage(self, name: str, axes: Sequence[Axis], value: Expr) -> Stage:
-        """`name[axes] = value`."""
+    def stage(
+        self, name: str, axes: Sequence[Axis], value: Expr, also: Sequence[Stmt] = ()
+    ) -> Stage:
+        """`name[axes] = value`, with any stores that are `also` to be made wherever it goes."""
         stage = Stage(name, tuple(axes), tuple(axes), _buffer(name, axes, value))
-        return self._add(stage, tirx.BufferStore(stage.buffer, value, list(stage().indices)))
+        store = tirx.BufferStore(stage.buffer, value, list(stage().indices))
+        return self._add(stage, tirx.stmt_seq(*also, store))
 
     def reduction(
         self,
@@ -76,7 +69,8 @@ class Nest:
         reducer: Reducer = tirx.Add,
     ) -> Stage:
         """The terms combined along `over`, which are among `axes`."""
-        summed = set(over)
+        if not (summed := set(over)):
+            return self.stage(name, axes, term)
         held = tuple(axis for axis in axes if axis not in summed)
         stage = Stage(name, tuple(axes), held, _buffer(name, held, term))
         at = list(stage().indices)

@@ -13,8 +13,7 @@ from tvm import ir, sym, tirx
 
 from tilewright.dsl.cpu.edges import LANES, NOTHING
 from tilewright.dsl.cpu.intrinsics.operation import part
-from tilewright.dsl.cpu.memory import buffer
-from tilewright.dsl.cpu.nest import identity_of
+from tilewright.dsl.cpu.memory import LINE, buffer
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -33,6 +32,7 @@ from tilewright.dsl.expr import (
     variables,
     vector_type,
 )
+from tilewright.dsl.reductions import identity_of
 
 
 def vectorize(body: Stmt, lanes: int) -> Stmt:
@@ -40,7 +40,7 @@ def vectorize(body: Stmt, lanes: int) -> Stmt:
 
     def visit(loop: Stmt, mutator: Any) -> Stmt:
         if loop.kind == tirx.ForKind.VECTORIZED:
-            return _strip_mine(loop, int(loop.annotations.get(LANES, lanes)), analyzer)
+            return _strip_mine(loop, int(loop.annotations.get(LANES, lanes)), lanes, analyzer)
         if constant_of(loop.min) == 0:
             analyzer.bind(loop.loop_var, ir.Range(index(0), loop.extent))
         return mutator.default_mutate(loop)
@@ -48,9 +48,11 @@ def vectorize(body: Stmt, lanes: int) -> Stmt:
     return tvm_ffi.structural_mutate(body, (tirx.For, visit))
 
 
-def _strip_mine(loop: Stmt, lanes: int, analyzer: Any) -> Stmt:
-    """Whole vectors, then a masked one."""
-    extent, body = loop.extent, loop.body
+def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
+    """Whole vectors, then narrower ones down to a `register`, of which the last is masked."""
+    statements = list(loop.body.seq) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
+    hints = [s for s in statements if isinstance(s, tirx.Evaluate) and find(s, ir.TensorLoad)]
+    extent, body = loop.extent, sequence(*statements[len(hints) :])
     if (length := constant_of(extent)) is not None:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
     before, after = [], []
@@ -60,10 +62,16 @@ def _strip_mine(loop: Stmt, lanes: int, analyzer: Any) -> Stmt:
     if reducing:
         before, body, after = _by_lanes(body, lane, lanes)
 
-    def vector(start: Expr, mask: Expr | None) -> Stmt:
-        widener = _Widener(lane, lanes, analyzer)
+    def vector(start: Expr, mask: Expr | None, width: int = lanes) -> Stmt:
+        widener = _Widener(lane, width, analyzer)
         moved = substitute(body, {loop.loop_var: start + lane})
-        return widener.statement(moved, None if mask is None else widener.visit(mask, None))
+        lines = [  # a prefetch is made once for each cache line
+            substitute(hint, {loop.loop_var: start + at})
+            for hint in hints
+            for at in range(0, width, LINE * 8 // find(hint, ir.TensorLoad)[0].ty.dtype.bits)
+        ]
+        mask = None if mask is None else widener.visit(mask, None)
+        return sequence(*lines, widener.statement(moved, mask))
 
     whole, rest = extent // lanes, extent % lanes
     pieces = []
@@ -73,9 +81,15 @@ def _strip_mine(loop: Stmt, lanes: int, analyzer: Any) -> Stmt:
         analyzer.bind(chunk, ir.Range(index(0), whole))
         serial = tirx.ForKind.SERIAL
         pieces.append(tirx.For(chunk, index(0), whole, serial, vector(chunk * lanes, None)))
-    if constant_of(analyzer.simplify(rest)) != 0:
-        tail = vector(whole * lanes, lane < rest)
-        pieces.append(tail if length is not None else tirx.IfThenElse(rest > 0, tail, None))
+    if length is not None:
+        start, width = length - length % lanes, lanes
+        while left := length - start:
+            while width > register and left <= width - register:
+                width //= 2
+            pieces.append(vector(index(start), lane < left if left < width else None, width))
+            start += min(left, width)
+    elif constant_of(analyzer.simplify(rest)) != 0:
+        pieces.append(tirx.IfThenElse(rest > 0, vector(whole * lanes, lane < rest), None))
     return sequence(*before, *pieces, *after)
 
 
@@ -131,6 +145,8 @@ class _Widener:
             return body if uniform is None else tirx.IfThenElse(uniform, body, None)
         if isinstance(node, tirx.Evaluate):
             return NOTHING
+        if isinstance(node, tirx.SeqStmt):
+            return sequence(*(self.statement(each, mask) for each in node.seq))
         value, (at,) = self.wide(self.visit(node.value, mask)), node.indices
         base, offsets = self.pattern(at)
         if offsets != list(range(self.lanes)):
@@ -155,7 +171,8 @@ class _Widener:
 
     def pattern(self, at: Expr) -> tuple[Expr, list[int] | None]:
         """An index in lane 0, and how far it lies from there in each lane, if that is constant."""
-        if variables(at) & self.names.keys() - {self.lane} or find(at, ir.TensorLoad):
+        looked_up = any(self.lane in variables(load) for load in find(at, ir.TensorLoad))
+        if variables(at) & self.names.keys() - {self.lane} or looked_up:
             return at, None
 
         def in_lane(lane: int) -> Expr:
@@ -181,6 +198,9 @@ class _Widener:
             return tirx.BufferLoad(source, [base])
         if offsets and offsets == [lane // repeats for lane in range(self.lanes)]:
             return self.contiguous(node, base, offsets, mask)
+        stride = offsets[1] if offsets and source.scope() != "local" else 0
+        if 2 <= stride <= 4 and offsets == [stride * lane for lane in range(self.lanes)]:
+            return self.strided(node, base, stride, mask)
         gathered = self.wide(self.visit(at, mask))
         if mask is not None:  # element 0 always exists
             gathered = tirx.Select(mask, gathered, self.wide(index(0)))
@@ -205,6 +225,18 @@ class _Widener:
         return (
             loaded if repeats == 1 else let(loaded, lambda x: tirx.Shuffle([x] * repeats, offsets))
         )
+
+    def strided(self, node: Expr, base: Expr, stride: int, mask: Expr | None) -> Expr:
+        """Elements a little apart: load all from the first to the last, and pick them out."""
+        count = self.lanes * stride
+        if mask is None:
+            wanted = _ramp(index(0), 1, count) < tirx.Broadcast(index(count - stride + 1), count)
+        else:
+            picks = [self.lanes if i % stride else i // stride for i in range(count)]
+            wanted = tirx.Shuffle([mask, tirx.Broadcast(tirx.const(False), self.lanes)], picks)
+        type, at = vector_type(type_of(node), count), _ramp(base, 1, count)
+        loaded = tirx.op.masked_load(type, node.source, at, wanted)
+        return tirx.Shuffle([loaded], list(range(0, count, stride)))
 
     def choice(self, node: Expr, mask: Expr | None) -> Expr:
         condition, then, otherwise = node.args

@@ -1,0 +1,1 @@
+"""The steps of schedules that stream through memory: elementwise, rows and window."""

@@ -1,0 +1,198 @@
+"""Any declaration as a series of passes over memory, each shared among all the threads.
+
+Reductions, and tables much smaller than what reads them, are stored in shared scratch by phases
+of their own. Everything else is inlined.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from tvm import ir, tirx
+
+from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.nest import Nest
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stream.outputs import finishing
+from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.walk import (
+    Extents,
+    Loops,
+    Walk,
+    shared_out,
+    step_of,
+    tidied,
+    variables_for,
+)
+from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    as_read,
+    element,
+    find,
+    index,
+    inline,
+    is_argument,
+    is_reduction,
+    shape_of,
+)
+from tilewright.dsl.reductions import Reducer, extents_of, reducer_of
+from tilewright.problems.dtypes import DType
+from tilewright.problems.tensor import Layout, Shape, TensorSpec
+from tilewright.spaces.cpu.rows import LONGEST_CHAIN, MOST_COLUMNS
+
+TABLE_REUSE = 8
+"""How often each element must be read for a table to be worth storing."""
+
+STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
+
+
+def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
+    return [found for call in find(value, ir.Call) if (found := as_read(call))]
+
+
+def main_offset(memory: Memory, value: Expr) -> Expr:
+    """Where a value reads the largest of its operands."""
+    reads = [(tensor, at) for tensor, at in reads_in(value) if tensor.name in memory.specs]
+    tensor, at = max(reads, key=lambda found: prod(shape_of(found[0])))
+    return memory.offset(tensor.name, at)
+
+
+class Passes:
+    """The phases so far, in `plans`."""
+
+    def __init__(self, memory: Memory, pace: Pace) -> None:
+        self.memory, self.pace = memory, pace
+        self.plans: list[Plan] = []
+        self._stored: set[Tensor] = set()
+        largest = max(memory.specs.values(), key=lambda spec: prod(spec.shape))
+        self._order = list(largest.order)
+        if largest.layout.blocks:
+            self._order.sort(key=lambda dim: dim == largest.layout.blocks[-1][0])
+
+    def run(self, declaration: Declaration) -> list[Plan]:
+        jobs = []
+        for name, tensor in declaration.outputs.items():
+            extents = variables_for(shape_of(tensor))
+            if size := prod(extents.values()):
+                value = self.prepared(element(tensor, list(extents)), size)
+                jobs.append(Job(name, list(extents), value, extents))
+        self.plans += sweeps(self.memory, jobs, self.pace)
+        return [*self.plans, *finishing(self.memory, self.pace)]
+
+    def prepared(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
+        """A value that is computed `uses` times, over arguments and what phases have stored."""
+
+        def is_stored(tensor: Tensor) -> bool:
+            small = prod(shape_of(tensor)) * TABLE_REUSE <= uses
+            return is_reduction(tensor) or (small and not _is_view(tensor))
+
+        value, tables = inline(value, is_stored), []
+        for tensor, _ in reads_in(value):
+            if is_argument(tensor) or tensor in self._stored or tensor in leave:
+                continue
+            self._stored.add(tensor)
+            extents = variables_for(shape_of(tensor))
+            definition = element(tensor, list(extents))
+            if is_reduction(tensor):
+                self._reduce(tensor, extents, definition)
+            else:
+                self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
+                tables.append(
+                    Job(tensor.name, list(extents), self.prepared(definition, 0), extents)
+                )
+        self.plans += sweeps(self.memory, tables, Pace(self.pace.threads, self.pace.lanes))
+        return value
+
+    def _keep(self, name: str, shape: Shape, type: str) -> None:
+        order = self._order if len(self._order) == len(shape) else None
+        self.memory.keep(
+            name, TensorSpec(shape, STORED_TYPES[type], Layout.dense(shape, order)), SHARED
+        )
+
+    def _reduce(self, tensor: Tensor, kept: Extents, reduction: Expr) -> None:
+        summed = extents_of(reduction)
+        term = self.prepared(reduction.source[0], prod(kept.values()) * prod(summed.values()))
+        self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
+        guide = tidied(main_offset(self.memory, term), {**kept, **summed})
+        place = self.memory.offset(tensor.name, list(kept))
+        self._combine(
+            tensor.name,
+            place,
+            self.memory.resolve(term),
+            guide,
+            kept,
+            summed,
+            reducer_of(reduction),
+        )
+
+    def _combine(
+        self,
+        name: str,
+        place: Expr,
+        term: Expr,
+        guide: Expr,
+        kept: Extents,
+        summed: Extents,
+        reducer: Reducer,
+    ) -> None:
+        """`name[place]` = the terms. Blocks of a long sum leave partial results to combine."""
+        terms, width = prod(summed.values()), self.pace.width
+        # A short run that lies within a kept dimension, as a group's channels do, is added last.
+        late = {
+            var: size
+            for var, size in summed.items()
+            if 1 < size < 4 * self.pace.lanes <= terms // size
+            and step_of(guide, var) == 1
+            and any(step_of(guide, other) == size for other in kept)
+        }
+        run = prod(late.values())
+        slot = place * run + next(iter(late), 0)
+        now = {var: size for var, size in summed.items() if var not in late}
+        walk = Walk.of(guide, [term, slot], {**kept, **late}, now)
+        last, threads = walk.dims[-1], self.pace.threads_for(prod(kept.values()) * terms)
+        longest = {} if last in walk.inner else {last: MOST_COLUMNS}
+        if walk.inner:
+            chief = max(walk.inner, key=lambda dim: dim.bound)
+            chain = LONGEST_CHAIN * (min(width, last.bound) if last in walk.inner else 1)
+            longest[chief] = max(1, chain * chief.bound * run // terms)
+        loops = Loops(shared_out(walk.dims, threads, {last: width}, longest))
+
+        piece, pieces = index(0), 1
+        for block in (loops.blocks[dim] for dim in walk.inner):
+            piece, pieces = piece * block.extent + block.var, pieces * block.extent
+        size, target = prod(kept.values()) * run, self.memory.argument(name)
+        if pieces * run > 1:
+            target = self.memory.reserve(f"{name}_parts", [pieces * size], str(target.dtype))
+        self._phase(walk, loops, target, piece * size + walk.nodes[1], reducer, threads)
+        if pieces * run > 1:
+            each = tirx.Var("piece", INDEX)
+            parts = each * size + slot
+            self._combine(name, place, target[parts], parts, kept, {each: pieces, **late}, reducer)
+
+    def _phase(
+        self, walk: Walk, loops: Loops, target: Expr, slot: Expr, reducer: Reducer, threads: int
+    ) -> None:
+        """Lanes run along the innermost dimension; if that is kept, its totals wait in L1."""
+        last, nest = walk.dims[-1], Nest(self.memory)
+        columns = [] if last in walk.inner else [loops.steps[last]]
+        outer = [*loops.blocks.values(), *(loops.steps[d] for d in walk.outer if d is not last)]
+        over = [loops.steps[dim] for dim in walk.inner]
+        total = nest.reduction("total", [*outer, *over, *columns], over, walk.nodes[0], reducer)
+        result = nest.output(
+            "result", [*outer, *columns], tirx.BufferStore(target, total(), [slot])
+        )
+        plan = Plan(nest)
+        plan.compute_at(total, result, outer[-1])
+        plan.parallelize(result, loops.blocks.values(), threads)
+        plan.vectorize(total, loops.steps[last], self.pace.width)
+        if columns:
+            plan.vectorize(result, *columns, self.pace.width)
+        self.plans.append(plan)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    """Whether it only renames the elements of an argument or of a reduction."""
+    value = inline(tensor(*variables_for(shape_of(tensor))))
+    return as_read(value) is not None and not find(value, tirx.FloorDiv)

@@ -1,0 +1,43 @@
+"""The knobs of the window schedule."""
+
+from collections.abc import Iterable
+from math import prod
+
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.spaces.cpu.elementwise import Streaming
+from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config, Value, knob
+
+
+class Window(Streaming):
+    """Lanes run along dst's innermost `run`, and a tile's pixels along the `line` outside it."""
+
+    name = "window"
+    drivers = ("pool", "lrn", "conv")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine, visits=3)
+        dst = problem.outputs["dst"]
+        if not dst.span:
+            raise UnsupportedError("an empty result has no windows")
+        if problem.driver == "conv":
+            taps = prod(problem.inputs["wei"].shape[2 - len(dst.shape) :])
+            if problem.operations != 2 * taps * prod(dst.shape):
+                raise UnsupportedError("a window sums over taps, and not over channels")
+        levels = [*(dst.outer_shape[d] for d in dst.order), *(n for _, n in dst.layout.blocks)]
+        *_, self.line, self.run = [1, 1, *(size for size in levels if size > 1)]
+
+    @knob
+    def pixels(self, c: Config) -> Iterable[Value]:
+        """Each has `vectors` totals, and half of the registers are left for the taps."""
+        vectors = min(c.vectors, ceil_div(self.run, self.machine.target.lanes))
+        return range(1, min(self.line, 8, self.machine.target.registers // 2 // vectors) + 1)
+
+    def default(self) -> Config:
+        weighted = "wei" in self.problem.inputs
+        return self.nearest(
+            self.usual() | ({"vectors": 2, "pixels": 7} if weighted else {"pixels": 2})
+        )
