@@ -1,6 +1,7 @@
 """What the tuner's benchmarks share."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,11 +22,15 @@ def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path
     return [folder / "prior.jsonl"]
 
 
-def retime(lab: Lab, problem: Problem, configs: Iterable[Config]) -> dict[Config, float]:
+def retime(
+    lab: Lab, problem: Problem, configs: Iterable[Config], usual: float = math.inf
+) -> dict[Config, float]:
     """Speedups over the default, timed afresh so that no config keeps the luck that picked it."""
     default = default_config(problem, lab.machine)
     others, speedups = [c for c in dict.fromkeys(configs) if c != default], {default: 1.0}
     for start in range(0, len(others), _AT_ONCE):
-        batch = Batch(problem, (default, *others[start : start + _AT_ONCE]), final=True)
+        batch = Batch(
+            problem, (default, *others[start : start + _AT_ONCE]), final=True, usual_seconds=usual
+        )
         speedups |= {trial.config: trial.speedup or 0.0 for trial, _ in lab.run(batch)}
     return speedups

@@ -3,7 +3,8 @@
     python benchmarks/tuner_search.py [--db search.db]
 
 It races the search, the search with the model off, and random sampling. The best is that of one
-long search and of all the runs, timed again. Timings are kept in the database, so that a config
+long search and of all the runs, timed again; a run's own is the best of those that it has had in
+the lead, timed again likewise. Timings are kept in the database, so that a config
 is measured once however many runs ask for it, and a stopped benchmark goes on where it was.
 """
 
@@ -11,6 +12,7 @@ import argparse
 import copy
 import random
 import tempfile
+from itertools import accumulate
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -27,7 +29,7 @@ from tilewright.tuner.features import Describer
 from tilewright.tuner.knowledge import Knowledge, shipped_logs
 from tilewright.tuner.lab import Batch, Lab, Setup
 from tilewright.tuner.model import CostModel
-from tilewright.tuner.search import Search
+from tilewright.tuner.search import Search, merits
 
 PROBLEMS = (
     "matmul --dt=f32 49x960:960x160",
@@ -89,11 +91,8 @@ class Oracle:
 
 def leaders(run: list[Trial]) -> list[Config]:
     """After each trial, the config that looked best."""
-    found, best = [], run[0]
-    for trial in run:
-        best = max(best, trial, key=lambda each: each.speedup or 0)
-        found.append(best.config)
-    return found
+    standings = (merits(run[:count]) for count in range(1, len(run) + 1))
+    return [max(merit, key=merit.get) for merit in standings]
 
 
 def race(oracle: Oracle, knowledge: Knowledge, options: argparse.Namespace) -> dict:
@@ -106,12 +105,14 @@ def race(oracle: Oracle, knowledge: Knowledge, options: argparse.Namespace) -> d
         "random": [oracle.sample(options.random, seed) for seed in seeds],
     }
     oracle.search(options.long, options.seeds, model, hints)
-    top = sorted(oracle.known.values(), key=lambda trial: -(trial.speedup or 0))[:8]
+    merit = merits(oracle.known.values())
+    top = sorted(merit, key=merit.get)[-8:]
     led = [config for found in runs.values() for run in found for config in leaders(run)]
-    speedups = retime(oracle.lab, oracle.problem, [*(trial.config for trial in top), *led])
+    usual = min(trial.seconds * trial.speedup for trial in oracle.known.values() if trial.ok)
+    speedups = retime(oracle.lab, oracle.problem, [*top, *led], usual)
     best = max(speedups.values())
     result = {
-        method: [[speedups[config] / best for config in leaders(run)] for run in found]
+        method: [list(accumulate((speedups[c] / best for c in leaders(run)), max)) for run in found]
         for method, found in runs.items()
     }
     correlation = None

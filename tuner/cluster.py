@@ -7,8 +7,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -21,6 +20,7 @@ from tilewright.tuner.plan import Plan, Result
 from tilewright.tuner.session import Progress, Session
 
 try:
+    import dask.system
     import distributed
 except ImportError:
     raise InputError("a cluster needs Dask: install tilewright[cluster]") from None
@@ -35,9 +35,9 @@ _POLL_SECONDS = 0.5
 class Station:
     """A Dask worker. Those of one `site`, a host or one of its GPUs, take turns."""
 
+    setup: Setup
     machine: Machine
     site: str
-    width: int
     release: str
 
 
@@ -47,9 +47,12 @@ _labs: dict[Setup, Lab] = {}
 
 
 def _describe(setup: Setup) -> Station:
+    # Name the cores, since Dask sets OMP_NUM_THREADS to 1 in every worker.
+    cores = setup.cores or sorted(os.sched_getaffinity(0))[: dask.system.cpu_count()]
+    setup = replace(setup, cores=tuple(cores))
     machine = setup.machine()
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if machine.target.is_gpu else ""
-    return Station(machine, f"{socket.gethostname()} {gpu}", setup.workers(), version("tilewright"))
+    return Station(setup, machine, f"{socket.gethostname()} {gpu}", version("tilewright"))
 
 
 def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
@@ -58,13 +61,13 @@ def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
     try:
         return list(_labs[setup].run(batch))
     except BaseException:
-        _release(setup)
+        _labs.pop(setup).close()
         raise
 
 
-def _release(setup: Setup) -> None:
-    if lab := _labs.pop(setup, None):
-        lab.close()
+def _release() -> None:
+    while _labs:
+        _labs.popitem()[1].close()
 
 
 # What runs on the coordinator.
@@ -76,7 +79,7 @@ def run_on_cluster(session: Session, cluster: Any) -> list[Result]:
             return _Coordinator(session, database, client).run()
         finally:
             with contextlib.suppress(OSError, RuntimeError):  # The scheduler may be what failed.
-                client.run(_release, session.setup, on_error="ignore")
+                client.run(_release, on_error="ignore")
 
 
 @contextlib.contextmanager
@@ -162,7 +165,7 @@ class _Coordinator:
         else:
             self._stations[address] = station
             if (kind := identity(station.machine)) not in self._plans:
-                plan = self._session.plan(self._database, station.machine, station.width)
+                plan = self._session.plan(self._database, station.machine, station.setup.workers())
                 self._plans[kind] = plan
                 for problem, reason in plan.refused.items():
                     warnings.warn(
@@ -175,7 +178,7 @@ class _Coordinator:
             if all(flight.station.site != station.site for flight in self._flights.values()):
                 queued = self._queued[kind]
                 if batch := queued.pop() if queued else self._plans[kind].next_batch():
-                    arguments = _run, self._session.setup, batch
+                    arguments = _run, station.setup, batch
                     future = self._client.submit(*arguments, workers=[address], pure=False)
                     self._flights[future] = _Flight(address, station, batch, time.monotonic())
         staffed = {identity(station.machine) for station in self._stations.values()}
@@ -184,8 +187,10 @@ class _Coordinator:
                 self._queued[idle].append(batch)
 
     def _collect(self, progress: Progress) -> None:
-        with contextlib.suppress(TimeoutError, CancelledError):
-            distributed.wait(list(self._flights), _POLL_SECONDS, "FIRST_COMPLETED")
+        # Not `distributed.wait`, which works only through the process's default client.
+        end = time.monotonic() + _POLL_SECONDS
+        while time.monotonic() < end and not any(future.done() for future in self._flights):
+            time.sleep(_POLL_SECONDS / 20)
         for future, flight in list(self._flights.items()):
             if not future.done():
                 continue

@@ -15,7 +15,7 @@ from tilewright.tuner import roofline
 from tilewright.tuner.database import Database
 from tilewright.tuner.knowledge import Knowledge
 from tilewright.tuner.lab import Batch
-from tilewright.tuner.search import Search
+from tilewright.tuner.search import Search, merits
 
 _BATCH = 8
 _NEAR_THE_LIMIT = 0.97
@@ -190,12 +190,12 @@ class Plan:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
         if size > 1 and not search.hints:
             search.hints = self._knowledge.hints(search.problem, self.machine)
-        yardstick, working = search.yardstick, search.working
+        yardstick = search.yardstick
         return Batch(
             search.problem,
             tuple(search.propose(size)),
             yardstick.config if yardstick else None,
-            (working[0].speedup or 1) if working else 1,
+            max(merits(search.trials.values()).values(), default=1),
         )
 
     def _final(self, search: Search) -> Batch | None:

@@ -19,6 +19,7 @@ Scorer = Callable[[Sequence[Config]], list[float]]
 Queue = dict[Config, float]
 """Candidates, each with its promise in standard deviations of the model's scores."""
 
+_CALM = 1.05
 _CURIOSITY = 0.5
 _JITTER = 0.1
 _PARENTS = 4
@@ -58,9 +59,9 @@ class Search:
 
     @property
     def working(self) -> list[Trial]:
-        """The trials that passed, the fastest first."""
-        passed = (trial for trial in self.trials.values() if trial.ok)
-        return sorted(passed, key=lambda trial: -(trial.speedup or 0))
+        """The trials that passed, the likeliest to be fastest first."""
+        merit = merits(self.trials.values())
+        return [self.trials[config] for config in sorted(merit, key=lambda config: -merit[config])]
 
     @property
     def winner(self) -> Trial | None:
@@ -74,11 +75,11 @@ class Search:
 
     @property
     def trials_since_gain(self) -> int:
-        best, count = 0.0, 0
-        for trial in self.trials.values():
+        best, count, merit = 0.0, 0, merits(self.trials.values())
+        for config in self.trials:
             count += 1
-            if (trial.speedup or 0) > best * _GAIN:
-                best, count = trial.speedup or 0, 0
+            if merit.get(config, 0) > best * _GAIN:
+                best, count = merit[config], 0
         return count
 
     def finalists(self) -> list[Config]:
@@ -89,7 +90,8 @@ class Search:
         quick = [trial for trial in working if not trial.confirmed]
         if not yardstick or (yardstick.confirmed and all(t.measured <= settled for t in quick)):
             return []
-        chosen = [yardstick, *confirmed[:2], *quick[:_NEW_FINALISTS]]
+        luckiest = sorted(quick, key=lambda trial: -(trial.speedup or 0))[:1]
+        chosen = [yardstick, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
         return list(dict.fromkeys(trial.config for trial in chosen))
 
     def propose(self, count: int) -> list[Config]:
@@ -188,6 +190,20 @@ class Search:
             if other["schedule"] == space.name and (self.trials[other].speedup or 0) > _GAIN:
                 changed = {name: value for name, value in other.items() if value != usual[name]}
                 yield space.nearest({**parents[0], **changed})
+
+
+def merits(trials: Iterable[Trial]) -> dict[Config, float]:
+    """The working trials' speedups, marked down if the yardstick beside them was unusually slow.
+
+    A neighbour does not slow all kernels alike, so the greatest speedups tend to be its doing.
+    """
+    timed = [(t, t.speedup, t.speedup * t.seconds) for t in trials if t.speedup and t.seconds]
+    yardsticks = sorted(yardstick for *_, yardstick in timed)
+    calm = _CALM * yardsticks[len(yardsticks) // 4] if timed else 0
+    return {
+        trial.config: speedup * (1 if trial.confirmed else min(1, math.sqrt(calm / yardstick)))
+        for trial, speedup, yardstick in timed
+    }
 
 
 @lru_cache(maxsize=4096)

@@ -22,19 +22,22 @@ def client(tmp_path):
     local = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
-        distributed.Client(cluster) as client,
+        distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
 
 
-def set_threads(client, *counts):
-    """Workers of one host differ in kind only by how many threads they give a kernel."""
+def set_cores(client, *counts):
+    """Workers of one host differ in kind only by how many cores they have."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < max(counts):
+        pytest.skip(f"needs {max(counts)} cores")
     for address, count in zip(client.nthreads(), counts, strict=True):
-        client.run(lambda n: os.environ.update(OMP_NUM_THREADS=n), str(count), workers=[address])
+        client.run(os.sched_setaffinity, 0, cores[:count], workers=[address])
 
 
 def test_each_kind_of_machine_is_tuned_for_itself_and_a_host_times_one_at_a_time(client, tmp_path):
-    set_threads(client, 1, 2)
+    set_cores(client, 1, 2)
     db = tmp_path / "tuning.db"
     with distributed.get_task_stream(client) as stream:
         results = tw.tune(TEXT, db, trials=2, cluster=client.scheduler.address, progress=False)
@@ -49,7 +52,7 @@ def test_each_kind_of_machine_is_tuned_for_itself_and_a_host_times_one_at_a_time
 
 
 def test_a_lost_workers_trials_are_done_again(client, tmp_path):
-    set_threads(client, 1, 1)
+    set_cores(client, 1, 1)
     pids, killed = client.run(os.getpid), []
 
     def kill_the_first_to_work():

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import statistics
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -93,6 +94,14 @@ def test_proposals_are_legal_new_and_start_with_the_default(text):
     configs = search.propose(8) + search.propose(8)
     assert configs[0] == search.spaces[0].default() and len(set(configs)) == len(configs)
     assert all(any(config in space for space in search.spaces) for config in configs)
+
+
+def test_speedups_from_a_disturbed_spell_do_not_crowd_out_the_finalists(toy_spaces):
+    search = searched(20, 24, None)
+    for place, (config, trial) in enumerate(search.trials.items()):
+        speedup, slowdown = (1.15, 1.4) if place >= 16 else (1.08 if place == 5 else 1, 1)
+        search.trials[config] = replace(trial, speedup=speedup, seconds=slowdown / speedup)
+    assert search.finalists()[:2] == [search.default, list(search.trials)[5]]
 
 
 def run_plan(monkeypatch, weights, trials=None, seconds=None, database=None, roof=None, logs=()):
