@@ -52,7 +52,6 @@ def test_each_kind_of_machine_is_tuned_for_itself_and_a_host_times_one_at_a_time
 
 
 def test_a_lost_workers_trials_are_done_again(client, tmp_path):
-    set_cores(client, 1, 1)
     pids, killed = client.run(os.getpid), []
 
     def kill_the_first_to_work():
@@ -64,7 +63,9 @@ def test_a_lost_workers_trials_are_done_again(client, tmp_path):
 
     killer = threading.Thread(target=kill_the_first_to_work)
     killer.start()
-    [result] = tw.tune(TEXT, tmp_path / "tuning.db", trials=3, cluster=client, progress=False)
+    [result] = tw.tune(
+        TEXT, tmp_path / "tuning.db", threads=1, trials=3, cluster=client, progress=False
+    )
     killer.join()
     assert killed and (result.trials, result.failures) == (3, 0)
     assert all(trial.confirmed for trial in all_trials(tmp_path / "tuning.db"))
