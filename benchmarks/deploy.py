@@ -59,14 +59,19 @@ def call_from_c(folder: Path) -> None:
 
 def calls_from_python(folder: Path) -> None:
     src, wei, dst = np.ones((3, 8, 8), np.float32)
-    for label, kernel in (
-        ("bundle", deploy.load(folder).kernel(TINY)),
-        ("compile", tw.compile(TINY)),
-    ):
-        names = {"kernel": kernel, "layer": kernel.bind(wei=wei), "a": src, "w": wei, "out": dst}
-        for call in ("layer(src=a, dst=out)", "layer(src=a)", "kernel(src=a, wei=w, dst=out)"):
-            seconds = median(timeit.repeat(call, globals=names, number=5000, repeat=11)) / 5000
-            print(f"from Python, {label}: {call} {1e6 * seconds:.2f} us")
+    kernel = deploy.load(folder).kernel(TINY)
+    names = {"np": np, "a": src, "w": wei, "out": dst, "kernel": kernel}
+    names |= {"layer": kernel.bind(wei=wei), "compiled": tw.compile(TINY).bind(wei=wei)}
+    calls = (
+        "layer(src=a, dst=out)",
+        "layer(src=a)",
+        "kernel(src=a, wei=w, dst=out)",
+        "compiled(src=a, dst=out)",
+        "np.matmul(a, w, out=out)",
+    )
+    rounds = [[timeit.timeit(c, globals=names, number=2000) for c in calls] for _ in range(51)]
+    for call, seconds in zip(calls, np.median(rounds, axis=0) / 2000, strict=True):
+        print(f"from Python: {call} {1e6 * seconds:.2f} us")
 
 
 def main() -> None:

@@ -74,7 +74,9 @@ class Executable:
         Calls take the sets in turn, carrying on from one timing to the next. Each set is converted
         and packed once, here, and gets packed weights and any outputs that it lacks of its own.
         """
-        return _Timer(self._run, [self.kernel.prepare(arguments) for arguments in argument_sets])
+        memories = [self.kernel.memory(arguments) for arguments in argument_sets]
+        sets = ({name: address(array) for name, array in each.items()} for each in memories)
+        return _Timer(self._run, [self._table(addresses) for addresses in sets], memories)
 
     def raw_timer(self, *address_sets: Mapping[str, int]) -> Callable[[int], float]:
         """`timer` over memory that the caller laid out and keeps alive, so one call is a plain run.
@@ -82,16 +84,17 @@ class Executable:
         Every argument needs an address, except that `rows` defaults to the problem's own, and
         `packed` to new memory. Constants are packed here either way.
         """
-        prepared = []
-        for given in address_sets:
-            own = {PACKED: lasting(self.image.packed_bytes)} if PACKED not in given else {}
-            if ROWS in self._entry.names:
-                own[ROWS] = np.array(self.image.problem.inputs["src"].shape[-2], np.int64)
-            addresses = {name: address(memory) for name, memory in own.items()} | dict(given)
-            if self._pack:
-                self._pack.call(self._pack.table(addresses))
-            prepared.append((self._entry.table(addresses), own))
-        return _Timer(self._run, prepared)
+        return _Timer(self._run, [self._table(addresses) for addresses in address_sets])
+
+    def _table(self, given: Mapping[str, int]) -> tuple[bytes, object]:
+        """The run routine's pointers after packing, and the new memory that they point to."""
+        own = {PACKED: lasting(self.image.packed_bytes)} if PACKED not in given else {}
+        if ROWS in self._entry.names:
+            own[ROWS] = np.array(self.image.problem.inputs["src"].shape[-2], np.int64)
+        addresses = {name: address(memory) for name, memory in own.items()} | dict(given)
+        if self._pack:
+            self._pack.call(self._pack.table(addresses))
+        return self._entry.table(addresses), own
 
 
 class _Native:
@@ -121,9 +124,11 @@ class _Native:
 
 
 class _Timer:
-    def __init__(self, native: _Native, prepared: Sequence[tuple[Any, ...]]) -> None:
-        self._native, self._prepared, self._next = native, prepared, 0
-        self._tables = (c_char_p * len(prepared))(*(table for table, *_ in prepared))
+    def __init__(
+        self, native: _Native, prepared: Sequence[tuple[bytes, object]], keep: object = None
+    ) -> None:
+        self._native, self._memory, self._next = native, (prepared, keep), 0
+        self._tables = (c_char_p * len(prepared))(*(table for table, _ in prepared))
 
     def __call__(self, calls: int) -> float:
         native, count = self._native, len(self._tables)

@@ -22,11 +22,11 @@ class _ParsingBundle(Bundle):
         from tilewright.problems.parser import parse
 
         problem = parse(problem)
-        alike = [entry for entry in self._entries.values() if entry["key"] == problem.key]
         if self._on_gpu:
             from tilewright.deploy.loader_gpu import gpu_kernel
 
-            return gpu_kernel(problem, alike, self._code, strict)
+            return gpu_kernel(problem, self._entries.values(), self._code, strict)
+        alike = [entry for entry in self._entries.values() if entry["key"] == problem.key]
         if problem.text in self._entries or not alike:
             return self._kernel(problem.text, threads, strict, {})
         # The key leaves out the values of defaults, and the layout of weights. Conversion from the

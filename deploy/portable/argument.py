@@ -10,6 +10,8 @@ from tilewright.deploy.portable.memory import LINE, Array, address
 from tilewright.deploy.portable.tensors import CARRIERS, FOUR_BIT, numpy_type, to_numpy
 from tilewright.problems.errors import InputError
 
+_SMALL = 1024  # Bytes for which aligning takes longer than it saves.
+
 
 class Argument:
     """A tensor as the caller sees it, so a blocked one has the shape of its physical array.
@@ -54,15 +56,6 @@ class Argument:
 
     def memory(self, value: Any) -> tuple[Array, Array | None]:
         """The kernel's memory for a value; and, if that is a copy, the value as an array."""
-        if (
-            type(value) is np.ndarray
-            and value.dtype is self.dtype
-            and value.shape == self.shape
-            and value.strides == self._byte_strides
-            and (value.flags.behaved if self.written else value.flags.aligned)
-            and not self.four_bit
-        ):
-            return value, None
         array = self._checked(value)
         if self.four_bit:
             if array.shape != self.shape:
@@ -73,10 +66,10 @@ class Argument:
         return self.encode(array), array
 
     def empty(self) -> Array:
-        """A new array in the argument's layout, a value an element, starting on a cache line."""
-        size = self._span * self._itemsize + LINE
-        raw = np.empty(size, np.uint8)
-        start = -address(raw) % LINE
+        """A new array in the argument's layout, a value an element, on a cache line if large."""
+        size = self._span * self._itemsize
+        raw = (np.zeros if self.four_bit else np.empty)(size + LINE, np.uint8)
+        start = -address(raw) % LINE if size > _SMALL else 0
         return np.ndarray(self.shape, self.dtype, raw, start, self._byte_strides)
 
     def filled(self) -> Array:

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tilewright.deploy.portable import manifest
@@ -84,24 +84,24 @@ class Bundle:
         names = [argument.name for argument in arguments] + [ROWS] * bool(entry["rows"])
         options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
         run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
-        unpacked = Entry([None, *names], run)
+        unpacked = Entry([*names, None], run)
         if not (packed := entry["packed"]):
             return Kernel(about, arguments, unpacked, unpacked=unpacked)
         return Kernel(
             about,
             arguments,
-            Entry([PACKED, *(None if name in packed else name for name in names)], run),
-            Entry([PACKED, *(name if name in packed else None for name in names)], pack),
+            Entry([*(None if name in packed else name for name in names), PACKED], run),
+            Entry([*(name if name in packed else None for name in names), PACKED], pack),
             info.packed_bytes,
             unpacked,
         )
 
     def _caller(self, name: str, handle: c_void_p, options: Any) -> Callable[[bytes], None]:
-        """A C function over a table of the packed weights and then the arguments."""
-        function, first = self._function(name), c_void_p.from_buffer_copy
+        """A C function over a table of the arguments and then the packed weights."""
+        function, kernel = self._function(name), c_void_p.from_param(handle.value)
 
         def call(table: bytes) -> None:
-            if status := function(handle, table[8:], first(table), options):
+            if status := function(kernel, table, _pointer(table[-8:]), options):
                 self._check(status)
 
         return call
@@ -115,6 +115,12 @@ class Bundle:
         if status:
             message = self._function("message", c_char_p)().decode(errors="replace")
             raise _ERRORS.get(status, InputError)(message)
+
+
+@lru_cache(maxsize=4096)
+def _pointer(word: bytes) -> Any:
+    """Remembered, because making one takes as long as the call that it is for."""
+    return c_void_p.from_param(int.from_bytes(word, "little"))
 
 
 def _rows(text: str) -> int:

@@ -5,7 +5,6 @@ import struct
 import threading
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -13,27 +12,46 @@ import numpy as np
 
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.memory import Array, address, duplicate, lasting
-from tilewright.deploy.portable.tensors import is_torch, to_torch
+from tilewright.deploy.portable.tensors import describe_torch, is_torch, to_torch
 from tilewright.problems.errors import InputError
 
 PACKED = "packed"
 ROWS = "rows"
 
+_MOST_ROUTES = 4096
 _kept = threading.local()
 
 
 class Entry:
-    """Native code over a table of pointers, one for each name. None stands for NULL."""
+    """Native code over a table of pointers, one for each name. None stands for NULL.
+
+    `layout(*pick(addresses))` is the table for addresses by name.
+    """
 
     def __init__(self, names: Sequence[str | None], call: Callable[[bytes], None]) -> None:
         self.names = tuple(names)
         self.call = call
-        self._pack = struct.Struct("".join("P" if name else "8x" for name in names)).pack
+        self.layout = struct.Struct("".join("P" if name else "8x" for name in names)).pack
         used = list(filter(None, names))
-        self._pick = itemgetter(*used) if len(used) > 1 else lambda at: [at[n] for n in used]
+        self.pick = itemgetter(*used) if len(used) > 1 else lambda at: [at[n] for n in used]
 
     def table(self, addresses: Mapping[str, int]) -> bytes:
-        return self._pack(*self._pick(addresses))
+        return self.layout(*self.pick(addresses))
+
+
+class _Route:
+    """All about a call but where its tensors are. Once tensors of some shapes, strides and types
+    have passed the checks and been used in place, others like them go straight through."""
+
+    arguments: dict[str, Argument]
+    held: dict[str, Array]
+    addresses: dict[str, int]
+    new_outputs: list[Argument]
+    gives_torch: bool
+    neighbours: list[tuple[str, str, int, int]]
+    """An output, another tensor, and the distances between which that overlaps the output."""
+    pack: Entry | None
+    run: Entry
 
 
 class Kernel:
@@ -52,7 +70,7 @@ class Kernel:
         packed_bytes: int = 0,
         unpacked: Entry | None = None,
     ) -> None:
-        """A bundle's `run` also takes the table of `unpacked`, and sees to overlaps itself."""
+        """A bundle has an `unpacked` entry, which packs for one call, and sees to overlaps."""
         self.problem: str = about["problem"]
         self.target: str = about["target"]
         self.instructions: str = about["instructions"]
@@ -62,12 +80,11 @@ class Kernel:
         self._run, self._pack, self._unpacked = run, pack, unpacked
         self._arguments = {argument.name: argument for argument in arguments}
         self._outputs = [argument.name for argument in arguments if argument.written]
+        self._results = _results(self._outputs)
         self._constants = set(filter(None, pack.names)) - {PACKED} if pack else set()
-        self._has_rows = any(argument.row_strides is not None for argument in arguments)
-        self._by_rows: dict[int, tuple[dict[str, Argument], dict[str, Array]]] = {}
         self._bound: frozenset[str] = frozenset()
-        self._held = {a.name: a.filled() for a in arguments if _has_fixed_default(a)}
-        self._hold()
+        self._held = _defaults([a for a in arguments if a.row_strides is None])
+        self._routes: dict[object, _Route] = {}
 
     def __repr__(self) -> str:
         knobs = " ".join(f"{name}={value}" for name, value in self.config.items())
@@ -76,154 +93,156 @@ class Kernel:
     def __call__(self, *positional: Any, **given: Any) -> Any:
         if positional:
             raise InputError(f"pass arguments by name: {', '.join(self._arguments)}")
-        table, _memory, results, copies = self.prepare(given, _passing_buffer)
-        self._run.call(table)
-        for argument, memory, array in copies:
-            argument.decode(memory, array)
-        return results[0] if len(results) == 1 else _outputs_type(*self._outputs)(*results)
+        layouts: tuple[object, ...] = ()
+        addresses: dict[str, int] = {}
+        for name, value in given.items():
+            if type(value) is not np.ndarray:
+                layouts, addresses = describe_torch(given)
+                break
+            layouts += (name, value.shape, value.strides, value.dtype, value.flags.num)
+            addresses[name] = address(value)
+        if not (route := self._routes.get(layouts)):
+            return self._first_call(given, layouts)
+        for output in route.new_outputs:
+            addresses[output.name] = address(array := output.empty())
+            given[output.name] = to_torch(array, output.type) if route.gives_torch else array
+        _launch(route, route.addresses | addresses, self.packed_bytes)
+        return self._results(given)
 
     def bind(self, **constants: Any) -> "Kernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
+        self._check_names(constants)
         bound = copy.copy(self)
-        bound._bound = self._bound | constants.keys()
+        bound._bound, bound._routes = self._bound | constants.keys(), {}
         bound._held = held = dict(self._held)
         for name, value in constants.items():
-            argument = self._arguments.get(name)
-            if argument is None or name in self._bound:
-                raise self._unexpected(name)
+            argument = self._arguments[name]
             if argument.written or argument.row_strides is not None:
                 raise InputError(f"{name} cannot be bound: it changes with each call")
             held[name] = argument.memory(value)[0]
         if self._pack and self._constants & constants.keys() and self._constants <= held.keys():
             held[PACKED] = lasting(self.packed_bytes)
-            addresses = {name: address(memory) for name, memory in held.items()}
-            self._pack.call(self._pack.table(addresses))
+            self._pack.call(self._pack.table(_addresses(held)))
             # While a call can still replace a default that was packed, it needs the originals.
             if self._constants <= bound._bound:
                 for name in self._constants.difference(self._run.names):
                     del held[name]
         for name in constants.keys() & held.keys():
             held[name] = duplicate(address(held[name]), self._arguments[name].nbytes)
-        bound._hold()
         return bound
 
-    def prepare(
-        self, given: Mapping[str, Any], allocate: Callable[[int], Array] = lasting
-    ) -> tuple[bytes, list[Any], list[Any], list[tuple[Argument, Array, Array]]]:
-        """Check, convert and pack for a call. Not public: the timer shares it with `__call__`.
+    def memory(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """Not public. The memory of every argument of a call, for one who times it."""
+        route = self._route(given)
+        return route.held | {name: pair[0] for name, pair in _convert(route, given).items()}
 
-        Gives the run routine's pointer table, the memory that must outlive it, what the call
-        returns, and the outputs that must be copied from the kernel's memory afterwards.
-        """
-        arguments, addresses = self._arguments, self._addresses.copy()
-        keep: list[Any] = [self._held]
-        results, copies = [], []
-        if self._has_rows:
-            arguments, defaults = self._sized(given)
-            keep.append(defaults)
-            for name, memory in defaults.items():
-                addresses[name] = address(memory)
-        for name, value in given.items():
-            if name not in arguments or name in self._bound:
-                raise self._unexpected(name)
-            argument = arguments[name]
-            if value is None:
-                continue
-            memory, original = argument.memory(value)
-            if original is not None and argument.written:
-                copies.append((argument, memory, original))
-            keep.append(memory)
-            addresses[name] = address(memory)
-        for name in self._required:
-            if name not in addresses:
-                raise self._missing(arguments, addresses)
+    def _first_call(self, given: dict[str, Any], layouts: object) -> Any:
+        """The call that checks and converts everything."""
+        given = {name: value for name, value in given.items() if value is not None}
+        route = self._route(given)
+        converted = _convert(route, given)
+        memories = {name: memory for name, (memory, _) in converted.items()}
+        _launch(route, route.addresses | _addresses(memories), self.packed_bytes)
         for name in self._outputs:
-            argument = arguments[name]
-            if name in addresses:
-                results.append(given[name])
-                if not self._unpacked:
-                    _separate(argument, arguments, addresses, keep)
-                continue
-            result = argument.empty()
-            memory = argument.encode(result) if argument.four_bit else result
-            if argument.four_bit:
-                copies.append((argument, memory, result))
-            keep.append(memory)
-            addresses[name] = address(memory)
-            first = given.get(self._first)
-            wants_torch = type(first) is not np.ndarray and is_torch(first)
-            results.append(to_torch(result, argument.type) if wants_torch else result)
-        if self._pack and (PACKED not in addresses or not self._constants.isdisjoint(given)):
-            if self._unpacked:
-                return self._unpacked.table(addresses), keep, results, copies
-            keep.append(allocate(self.packed_bytes))
-            addresses[PACKED] = address(keep[-1])
-            self._pack.call(self._pack.table(addresses))
-        return self._run.table(addresses), keep, results, copies
+            memory, original = converted[name]
+            if original is not None:
+                route.arguments[name].decode(memory, original)
+        if layouts and all(original is None for _, original in converted.values()):
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[layouts] = route
+        for output in route.new_outputs:
+            memory, original = converted[output.name]
+            array = memory if original is None else original
+            given[output.name] = to_torch(array, output.type) if route.gives_torch else array
+        return self._results(given)
 
-    def _hold(self) -> None:
-        """Work out, once, what the held memory leaves for each call to supply."""
-        self._addresses = {name: address(data) for name, data in self._held.items()}
-        inputs = [a for a in self._arguments.values() if a.read and a.name not in self._bound]
-        self._required = [argument.name for argument in inputs if argument.default is None]
-        self._first = inputs[0].name if inputs else ""
+    def _route(self, given: Mapping[str, Any]) -> _Route:
+        self._check_names(given)
+        arguments, held = self._arguments, self._held
+        if varying := [a for a in arguments.values() if a.row_strides is not None]:
+            rows = self._rows(given)
+            sized = {argument.name: argument.with_rows(rows) for argument in varying}
+            arguments = arguments | sized
+            held = held | _defaults(list(sized.values())) | {ROWS: np.array(rows, np.int64)}
+        needed = [a for a in arguments.values() if a.read and a.name not in self._bound]
+        if missing := [a for a in needed if a.name not in given and a.name not in held]:
+            listed = ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing)
+            raise InputError(f"missing {listed}")
+        route = _Route()
+        route.arguments, route.held, route.addresses = arguments, held, _addresses(held)
+        route.new_outputs = [arguments[name] for name in self._outputs if name not in given]
+        route.gives_torch = bool(needed) and is_torch(given.get(needed[0].name))
+        route.neighbours = [
+            (output, name, -arguments[name].nbytes, arguments[output].nbytes)
+            for output in self._outputs
+            for name in given
+            if output in given and name != output and not self._unpacked
+        ]
+        packs = PACKED not in held or not self._constants.isdisjoint(given)
+        route.pack = self._pack if packs and not self._unpacked else None
+        route.run = self._unpacked if packs and self._unpacked else self._run
+        return route
 
-    def _sized(self, given: Mapping[str, Any]) -> tuple[dict[str, Argument], dict[str, Array]]:
-        """The arguments for as many rows as `src` has, and the memory that depends on that."""
+    def _rows(self, given: Mapping[str, Any]) -> int:
         shape: Sequence[int] = getattr(given.get("src"), "shape", ())
         if len(shape) != (rank := len(self._arguments["src"].shape)):
             raise InputError(f"src must be an array of {rank} dimensions: it gives the row count")
-        rows = shape[-2]
-        if (sized := self._by_rows.get(rows)) is None:
-            arguments = {name: a.with_rows(rows) for name, a in self._arguments.items()}
-            varying = (a for a in arguments.values() if a is not self._arguments[a.name])
-            defaults = {a.name: a.filled() for a in varying if a.default is not None}
-            if len(self._by_rows) >= 1024:
-                self._by_rows.clear()
-            sized = self._by_rows[rows] = arguments, {ROWS: np.array(rows, np.int64), **defaults}
-        return sized
+        return shape[-2]
 
-    def _unexpected(self, name: str) -> InputError:
-        if name in self._bound:
-            return InputError(f"{name} is already bound; bind the original kernel to change it")
-        return InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
-
-    def _missing(self, arguments: Mapping[str, Argument], known: Mapping[Any, int]) -> InputError:
-        missing = (arguments[name] for name in self._required if name not in known)
-        return InputError("missing " + ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing))
+    def _check_names(self, given: Mapping[str, Any]) -> None:
+        for name in given:
+            if name in self._bound:
+                raise InputError(f"{name} is already bound; bind the original kernel to change it")
+            if name not in self._arguments:
+                raise InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
 
 
-def _has_fixed_default(argument: Argument) -> bool:
-    return argument.default is not None and argument.row_strides is None
+def _convert(route: _Route, given: Mapping[str, Any]) -> dict[str, tuple[Array, Array | None]]:
+    """`Argument.memory` of each tensor that was given, and of each new output."""
+    tensors = {**given, **{output.name: output.empty() for output in route.new_outputs}}
+    return {name: route.arguments[name].memory(value) for name, value in tensors.items()}
 
 
-def _separate(
-    output: Argument,
-    arguments: Mapping[str, Argument],
-    addresses: dict[str, int],
-    keep: list[Any],
-) -> None:
-    """Kernels write while they still read, so give them a copy of any input under an output."""
-    start = addresses[output.name]
-    for name, other in arguments.items():
-        at = addresses.get(name)
-        if at and -other.nbytes < at - start < output.nbytes and other is not output:
-            if other.in_place and at == start:
-                continue
+def _launch(route: _Route, addresses: dict[str, int], packed_bytes: int) -> None:
+    copies = []
+    for output, name, before, after in route.neighbours:
+        # Kernels write while they still read, so they get a copy of any input under an output.
+        if before < (distance := addresses[name] - addresses[output]) < after:
+            other = route.arguments[name]
             if other.written:
-                raise InputError(f"the outputs {output.name} and {name} overlap")
-            keep.append(duplicate(at, other.nbytes))
-            addresses[name] = address(keep[-1])
+                raise InputError(f"the outputs {output} and {name} overlap")
+            if distance or not other.in_place:
+                copies.append(duplicate(addresses[name], other.nbytes))
+                addresses[name] = address(copies[-1])
+    if route.pack:
+        addresses[PACKED] = _passing_buffer(packed_bytes)
+        route.pack.call(route.pack.table(addresses))
+    run = route.run
+    run.call(run.layout(*run.pick(addresses)))
 
 
-def _passing_buffer(size: int) -> Array:
-    """Room for weights that are packed for one call. Each thread reuses its largest."""
-    if not hasattr(_kept, "buffer") or _kept.buffer.size < size:
+def _passing_buffer(size: int) -> int:
+    """The address of room for weights packed for one call. Each thread reuses its largest."""
+    if getattr(_kept, "size", -1) < size:
         _kept.buffer = lasting(size)
-    buffer: Array = _kept.buffer
-    return buffer
+        _kept.size, _kept.address = size, address(_kept.buffer)
+    start: int = _kept.address
+    return start
 
 
-@cache
-def _outputs_type(*names: str) -> Any:
-    return namedtuple("Outputs", names)
+def _defaults(arguments: Sequence[Argument]) -> dict[str, Array]:
+    return {each.name: each.filled() for each in arguments if each.default is not None}
+
+
+def _addresses(memories: Mapping[str, Array]) -> dict[str, int]:
+    return {name: address(memory) for name, memory in memories.items()}
+
+
+def _results(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Any]:
+    """From a call's tensors to what it returns: one output bare, several as a named tuple."""
+    pick = itemgetter(*names)
+    if len(names) == 1:
+        return pick
+    outputs: Any = namedtuple("Outputs", names)  # type: ignore[misc]
+    return lambda tensors: outputs(*pick(tensors))

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -43,6 +44,19 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def describe_torch(tensors: Mapping[str, Any]) -> tuple[tuple[object, ...], dict[str, int]]:
+    """All that checks look at, and the addresses; both empty unless every tensor is PyTorch's."""
+    layouts: tuple[object, ...] = ()
+    addresses = {}
+    try:
+        for name, t in tensors.items():
+            layouts += (name, t.shape, t.stride(), t.dtype, t.is_cpu, t.is_neg(), type(t))
+            addresses[name] = t.data_ptr()
+    except (AttributeError, RuntimeError):
+        return (), {}
+    return layouts, addresses
 
 
 def to_numpy(name: str, value: Any) -> tuple[Array, str | None]:

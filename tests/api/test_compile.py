@@ -113,9 +113,10 @@ def test_pytorch_and_other_dlpack_tensors():
     kernel = tw.compile("matmul --dt=bf16 24x24:24x24")
     src, wei = torch.tensor(A).bfloat16(), torch.nn.Parameter(torch.tensor(W).bfloat16())
     expected = (A @ W.T).astype(ml_dtypes.bfloat16).astype(np.float32)
-    result = kernel(src=src, wei=wei.T)
-    assert result.dtype == torch.bfloat16
-    np.testing.assert_array_equal(result.float(), expected)
+    for weights in (wei.T, wei.T.contiguous(), wei.T.contiguous()):
+        result = kernel(src=src, wei=weights)
+        assert result.dtype == torch.bfloat16
+        np.testing.assert_array_equal(result.float(), expected)
     dst = torch.zeros_like(src)
     kernel(src=Foreign(src), wei=Foreign(wei.detach().T), dst=Foreign(dst))
     np.testing.assert_array_equal(dst.float(), expected)
@@ -145,6 +146,17 @@ def read_only(array):
 def test_a_bad_argument_is_named(kernel, change, message):
     with pytest.raises(tw.InputError, match=message):
         kernel(**{"src": A, "wei": W, "bia": B} | change)
+
+
+def test_a_repeated_call_is_still_checked(kernel):
+    src, dst = A.copy(), np.empty_like(A)
+    for sign in (1, -1):
+        kernel(src=sign * src, wei=W, bia=B, dst=dst)
+        np.testing.assert_array_equal(dst, sign * A @ W + B)
+    np.testing.assert_array_equal(kernel(src=src.T, wei=W, bia=B, dst=dst), A.T @ W + B)
+    np.testing.assert_array_equal(kernel(src=src, wei=W, bia=B, dst=src), EXPECTED)
+    with pytest.raises(tw.InputError, match="read-only"):
+        kernel(src=src, wei=W, bia=B, dst=read_only(dst))
 
 
 def test_a_forced_config_is_used_or_refused(kernel):
