@@ -6,6 +6,7 @@ docs/gpu.md describes the method.
 """
 
 import json
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -23,7 +24,7 @@ from tilewright.problems import Problem, read_workload
 from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces import host
 
-ROUNDS = 9
+ROUNDS = 21
 ROUND_SECONDS = 0.01
 MOST_SETS = 64
 OURS = "tilewright"
@@ -93,9 +94,9 @@ def compare(problem: Problem, kernels: Mapping[str, Any], rounds: int = ROUNDS) 
     calls = {name: [bound(kernel, problem, t) for t in sets] for name, kernel in kernels.items()}
     calls |= {name: [each[name] for each in theirs] for name in theirs[0]}
     sides = {name: Side(each, exact) for name, each in calls.items()}
-    order = list(sides.values())
-    for turn in range(rounds):
-        for side in order[turn % len(order) :] + order[: turn % len(order)]:
+    order = random.Random(0)  # Under a power limit, each side's clock depends on the one before.
+    for _ in range(rounds):
+        for side in order.sample(list(sides.values()), len(sides)):
             side.sample()
     return {
         name: {"seconds": statistics.median(side.samples), "error": side.error}

@@ -32,9 +32,9 @@ def peers(problem: Any, t: Tensors) -> Calls:
         torch.backends.cudnn.benchmark = True
         t["wei"] = t["wei"].contiguous(memory_format=torch.channels_last)
         operands = t["src"], t["wei"], t.get("bia"), *_window(problem)
-        return {
+        return {  # cuDNN has a wider choice of kernels when it leaves out the bias and the ReLU.
             "cudnn": partial(torch.cudnn_convolution_relu, *operands),
-            "cudnn, no relu": partial(torch.conv2d, *operands[:2], None, *operands[3:]),
+            "cudnn, sum only": partial(torch.conv2d, *operands[:2], None, *operands[3:]),
         }
     return {"pytorch": partial(_plain, problem, t)}
 

@@ -1,5 +1,6 @@
 """A kernel of a CUDA bundle, launched from Python."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -9,12 +10,14 @@ from tilewright.deploy.portable import misses
 from tilewright.deploy.portable.kernel import Kernel
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import host
+from tilewright.spaces import for_target, host
 from tilewright.spaces.space import Config
 
 
-def gpu_kernel(problem: Problem, entries: list[Any], library: bytes, strict: bool) -> Kernel:
-    """`entries` are those of the manifest that have the problem's key."""
+def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: bool) -> Kernel:
+    """`listed` are the manifest's kernels."""
+    problem = for_target(problem, "cuda")
+    entries = [entry for entry in listed if entry["key"] == problem.key]
     if not entries:
         misses.note(problem.text)
         raise InputError(f"the bundle has no kernel for {problem}; manifest.json lists them")

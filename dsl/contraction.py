@@ -139,7 +139,7 @@ class Contraction:
             sum_at = [[simplify(substitute(i, pairs), ranges) for i in sum_at[0]]]
         summed = element(sums[0], sum_at[0])
         depth = Axes({axis.var: int(axis.dom.extent) for axis in summed.axis})
-        left, right = _factors(inline(summed.source[0]), depth, problem)
+        left, right = factors_of(inline(summed.source[0]), depth, problem)
 
         in_left, in_right = variables(left.value()), variables(right.value())
         moving = [var for var in extents if extents[var] != 1]
@@ -219,7 +219,7 @@ def _scales(value: Expr, depth: Axes) -> tuple[Expr, list[Expr]]:
     return value, []
 
 
-def _factors(term: Expr, depth: Axes, problem: Problem) -> tuple[Factor, Factor]:
+def factors_of(term: Expr, depth: Axes, problem: Problem) -> tuple[Factor, Factor]:
     product, scales = _scales(term, depth)
     if not isinstance(product, tirx.Mul):
         raise UnsupportedError(

@@ -153,8 +153,8 @@ class Epilogue:
         self._offset, roles = offset_of(self._place.spec, op.at), (op.batch, op.rows, op.columns)
         self.fragments = Fragments(program.evaluator(grid), roles, transposed)
         matrix = matrix_at(self._place, op.at, *roles)
-        self._writer = None
-        if buffers and matrix and BoxWriter.takes(matrix, columns):
+        self._where, self._writer = op.where, None
+        if buffers and op.where is None and matrix and BoxWriter.takes(matrix, columns):
             self._writer = BoxWriter(grid, matrix, warps, buffers)
 
     def store(self, sums: Registers, corner: Corner) -> None:
@@ -164,9 +164,10 @@ class Epilogue:
             self._writer.write(values, corner)
             return
         for i, value in enumerate(values):
-            with when(fragments.inside(corner, i)):
-                offset = evaluate(self._offset, fragments.known(corner, i))
-                evaluate.store(self._place, offset, [value])
+            known = fragments.known(corner, i)
+            exists = True if self._where is None else evaluate(self._where, known)
+            with when(all_of(fragments.inside(corner, i), exists)):
+                evaluate.store(self._place, evaluate(self._offset, known), [value])
 
     def drain(self) -> None:
         if self._writer:

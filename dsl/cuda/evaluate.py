@@ -1,7 +1,7 @@
 """Computing a declaration's expressions in a grid, from and into device memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, sym, tirx
@@ -20,7 +20,6 @@ from tilewright.dsl.expr import (
     constant_of,
     find,
     index,
-    is_argument,
     substitute,
     variables,
 )
@@ -56,12 +55,9 @@ class Evaluator:
     Indices are narrowed to `index_type`, as 64-bit arithmetic takes several instructions.
     """
 
-    def __init__(self, grid: Grid, places: Mapping[Any, Place], index_type: str) -> None:
-        self.grid, self.index_type, self._places = grid, index_type, places
+    def __init__(self, grid: Grid, place: Callable[[Tensor], Place], index_type: str) -> None:
+        self.grid, self.index_type, self.place = grid, index_type, place
         self._vector_reads: dict[tuple[Expr, Var, int], list[Expr]] = {}
-
-    def place(self, tensor: Tensor) -> Place:
-        return self._places[tensor.name if is_argument(tensor) else tensor]
 
     def __call__(self, node: Expr, known: Known) -> Expr:
         if node in known:

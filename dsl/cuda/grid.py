@@ -32,6 +32,7 @@ class TensorMap:
     """What TMA knows of a tensor. Dimensions go innermost first; `strides` leave the first out.
 
     With `corners`, the map is im2col: its box is channels by pixels, taken `steps` apart.
+    One that `rounds` delivers float32 as tf32.
     """
 
     place: Place
@@ -39,9 +40,9 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
-    tf32: bool = False
     steps: tuple[int, ...] = (1, 1, 1, 1, 1)
     corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    rounds: bool = False
 
 
 @dataclass(eq=False)

@@ -73,7 +73,7 @@ def _map(map: TensorMap, bases: Sequence[str]) -> tuple[Any, ...]:
     bits = map.place.spec.type.bits
     return (
         _address(map.place, bases),
-        "CU_TENSOR_MAP_DATA_TYPE_" + ("TFLOAT32" if map.tf32 else f"UINT{bits}"),
+        "CU_TENSOR_MAP_DATA_TYPE_" + ("TFLOAT32" if map.rounds else f"UINT{bits}"),
         "CU_TENSOR_MAP_SWIZZLE_" + (f"{map.swizzle}B" if map.swizzle else "NONE"),
         len(map.sizes),
         map.sizes,

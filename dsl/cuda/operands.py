@@ -1,7 +1,7 @@
 """The factors of a contraction as matrices that TMA can load, and what is left for the epilogue."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tvm import ir, tirx
 
@@ -16,7 +16,6 @@ from tilewright.dsl.declaration import summed
 from tilewright.dsl.expr import (
     Expr,
     as_read,
-    cast,
     compute,
     constant_of,
     find,
@@ -32,13 +31,12 @@ from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces.cuda.hardware import LINE, ceil_div
 
 
-@dataclass(frozen=True)
 class Source:
     """A factor, `depth` elements of the sum at a time. If `transposed`, lines run across it."""
 
-    matrix: Matrix
-    depth: int
-    transposed: bool = False
+    def __init__(self, matrix: Matrix, depth: int, transposed: bool = False) -> None:
+        self.matrix, self.depth, self.transposed = matrix, depth, transposed
+        self.steps = ceil_div(matrix.lines[0] if transposed else matrix.width, depth)
 
     @property
     def type(self) -> DType:
@@ -88,9 +86,9 @@ def source(
     if found and factor.type is type and factor.inside is None and not constant:
         place = program.places[found[0].name]
         if matrix := matrix_at(place, found[1], op.batch, outer, op.depth):
-            return _source(matrix, depth)
+            return Source(matrix, depth)
         if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.depth, outer)):
-            return _source(matrix, depth, transposed=True)
+            return Source(matrix, depth, transposed=True)
     return copied(program, op, padded_codes(factor), outer, op.depth, type, depth)
 
 
@@ -118,11 +116,7 @@ def copied(
         place, [(batches, outer.size * width)], [(outer.size, width)], [(width, 1)]
     )
     assert matrix is not None
-    return _source(matrix, depth)
-
-
-def _source(matrix: Matrix, depth: int, transposed: bool = False) -> Source:
-    return Source(replace(matrix, tf32=matrix.place.spec.type is DType.F32), depth, transposed)
+    return Source(matrix, depth)
 
 
 def padded_codes(factor: Factor) -> Expr:
@@ -149,9 +143,3 @@ def _code_sum(program: CudaProgram, op: Contraction, factor: Factor, outer: Axes
     sums = summed((1, *axes.values()), list(op.depth.extents.values()), term, "code_sums")
     store_reduction(program, sums)
     return read(sums, 0, *axes)
-
-
-def scaled(total: Expr, *scales: Expr | None) -> Expr:
-    for scale in scales:
-        total = total if scale is None else cast(total, "float32") * scale
-    return total

@@ -14,7 +14,7 @@ from tilewright.dsl.cuda import launcher, nvcc
 from tilewright.dsl.cuda.evaluate import Evaluator
 from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place
 from tilewright.dsl.declaration import Declaration
-from tilewright.dsl.expr import shape_of
+from tilewright.dsl.expr import Tensor, is_argument, shape_of
 from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces.cuda.hardware import architecture, capability
 from tilewright.spaces.machine import Machine
@@ -40,6 +40,9 @@ class CudaProgram:
             *(prod(shape_of(tensor)) for tensor in declaration.tensors()),
         )
 
+    def place(self, tensor: Tensor) -> Place:
+        return self.places[tensor.name if is_argument(tensor) else tensor]
+
     def allocate(self, spec: TensorSpec, constant: bool = False) -> Place:
         """Memory that lasts for one call or, if `constant`, among the packed weights."""
         base = PACKED if constant else SCRATCH
@@ -58,7 +61,7 @@ class CudaProgram:
         (self.pack if packs else self.run).append(grid)
 
     def evaluator(self, grid: Grid) -> Evaluator:
-        return Evaluator(grid, self.places, "int32" if self._largest < _NARROW_LIMIT else "int64")
+        return Evaluator(grid, self.place, "int32" if self._largest < _NARROW_LIMIT else "int64")
 
     def script(self) -> str:
         return "\n".join(str(grid.function.script()) for grid in self._grids())

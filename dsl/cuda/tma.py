@@ -1,12 +1,13 @@
 """Tiles of shared memory, and the matrices that the tensor memory accelerator moves them from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid, Place, TensorMap
 from tilewright.dsl.cuda.ir import cast
 from tilewright.dsl.expr import Expr
+from tilewright.problems.dtypes import DType
 from tilewright.spaces.cuda.hardware import LINE, ceil_div
 
 Dimension = tuple[int, int]
@@ -61,7 +62,6 @@ class Matrix:
     width: int
     lines: Dimension
     batch: tuple[tuple[Dimension, int], ...] = ()
-    tf32: bool = False
 
     @classmethod
     def find(
@@ -103,7 +103,6 @@ class Matrix:
             tuple(stride for _, stride in outer),
             (width // self.itemsize, lines, *(1 for _ in self.batch)),
             LINE if width == LINE else 0,
-            self.tf32,
         )
 
     def load(
@@ -144,7 +143,7 @@ def fetch(
     taps: Sequence[Expr] = (),
 ) -> None:
     """Start loading one box. `taps` are the offsets within the window of an im2col map."""
-    rank = len(coordinates)
+    rank, map = len(coordinates), replace(map, rounds=map.place.spec.type is DType.F32)
     text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global"
     text += f"{'.im2col' if taps else ''}.mbarrier::complete_tx::bytes"
     operands = f"[%0], [%1, {ptx.group(3, rank)}], [%2]"

@@ -1,1 +1,126 @@
-def windowed(*a): ...
+"""A convolution's left factor, gathered by TMA from the image: no im2col matrix is ever stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+
+from tvm import tirx
+
+from tilewright.dsl.contraction import Axes, Contraction
+from tilewright.dsl.cuda import operands, tma
+from tilewright.dsl.cuda.grid import Grid, Place, TensorMap
+from tilewright.dsl.cuda.ir import unravel
+from tilewright.dsl.cuda.operands import Source
+from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.cuda.stages import store_elements
+from tilewright.dsl.cuda.tma import ALONE, Share, Tile
+from tilewright.dsl.expr import (
+    Expr,
+    Tensor,
+    as_read,
+    compute,
+    index,
+    read,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
+from tilewright.problems.dtypes import DType
+from tilewright.problems.tensor import Layout
+from tilewright.spaces.cuda.hardware import LINE, ceil_div
+
+_STRIDE_BITS = 128
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Output `o` and tap `t` read the input at `start + o * stride + t * dilation`."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    start: int
+    stride: int
+    dilation: int
+
+    @property
+    def end(self) -> int:
+        """Where the last window starts, relative to the last input."""
+        return self.start + (self.outputs - 1) * self.stride - (self.inputs - 1)
+
+
+class Windows(Source):
+    """Rows are output pixels, and a step along the sum is `depth` channels under one tap."""
+
+    def __init__(self, image: Place, axes: Sequence[_Axis], channels: int, depth: int) -> None:
+        """`channels` are those of one group; the batch index is the group."""
+        super().__init__(tma.Matrix(image, channels, (1, 0)), depth)
+        self._image, self._axes, self._channels = image, axes, channels
+        self.steps = prod(axis.taps for axis in axes) * ceil_div(channels, depth)
+
+    def load(
+        self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
+    ) -> None:
+        (group, row, step), axes, pixels = at, self._axes, tile.lines // share.count
+        image, *pixel = unravel(row + share.rank * pixels, [1, *(axis.outputs for axis in axes)])
+        blocks = ceil_div(self._channels, self.depth)
+        *taps, block = unravel(step, [*(axis.taps for axis in axes), blocks])
+        corner = [axis.start + o * axis.stride for axis, o in zip(axes, pixel, strict=True)]
+        offsets = [t * axis.dilation for axis, t in zip(axes, taps, strict=True)]
+        coordinates = [group * self._channels + block * self.depth, *corner[::-1], image]
+        target = tile.address + tile.offset(share.rank * pixels, 0)
+        tma.fetch(grid, self._map(pixels), target, coordinates, barrier, share, offsets[::-1])
+
+    def _map(self, pixels: int) -> TensorMap:
+        spec, axes = self._image.spec, self._axes[::-1]
+        outward = [*reversed(range(2, len(spec.shape))), 0]
+        return TensorMap(
+            self._image,
+            (spec.shape[1], *(spec.shape[dim] for dim in outward)),
+            tuple(spec.layout.strides[dim] for dim in outward),
+            (self.depth, pixels),
+            LINE,
+            (1, *(axis.stride for axis in axes), 1),
+            (tuple(axis.start for axis in axes), tuple(axis.end for axis in axes)),
+        )
+
+
+def windowed(
+    program: CudaProgram, op: Contraction, right: DType, depth: int
+) -> tuple[Windows, Source]:
+    """Both factors of a sum over taps and then channels. Each tap's channels fill whole steps."""
+    found = as_read(op.left.codes)
+    assert found is not None
+    (image, (_, _, *pixel)), (*taps, channel) = found, op.depth.extents
+    place, channels = _channels_last(program, image), op.depth.extents[channel]
+    outputs = program.places[op.output].spec.shape[2:]
+    axes = []
+    for dim, (x, o, t) in enumerate(zip(pixel, op.at[2:], taps, strict=True)):
+        start = int(simplify(substitute(x, dict.fromkeys(variables(x), index(0)))))
+        steps = (stride_of(x, var) or 1 for var in (o, t))
+        axes.append(
+            _Axis(place.spec.shape[2 + dim], outputs[dim], op.depth.extents[t], start, *steps)
+        )
+    padded = Axes({**op.depth.extents, channel: ceil_div(channels, depth) * depth})
+    weights = tirx.if_then_else(channel < channels, op.right.codes, 0)
+    return (
+        Windows(place, axes, channels, depth),
+        operands.copied(program, op, weights, op.columns, padded, right, depth),
+    )
+
+
+def _channels_last(program: CudaProgram, image: Tensor) -> Place:
+    """The image as it lies, if each pixel's channels start on a vector; otherwise such a copy."""
+    place = program.places[image.name]
+    spec, vector = place.spec, _STRIDE_BITS // place.spec.type.bits
+    outer, inner, *spatial = spec.layout.strides
+    if not spec.layout.blocks and inner == 1 and all(s % vector == 0 for s in (outer, *spatial)):
+        return place
+    images, channels, *size = spec.shape
+    room = (images, ceil_div(channels, vector) * vector, *size)
+    layout = Layout.dense(room, [0, *range(2, len(room)), 1])
+    copy = program.allocate(replace(spec, layout=layout))
+    store_elements(program, compute(spec.shape, partial(read, image), "channels_last"), copy)
+    return copy

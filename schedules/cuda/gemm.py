@@ -16,6 +16,7 @@ from tilewright.dsl.cuda.epilogue import Epilogue
 from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.ir import WARPGROUP, Registers, let, loop, when
 from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.cuda.reductions import scaled
 from tilewright.dsl.cuda.ring import Cursor, Ring, Roles, Turns, start
 from tilewright.dsl.cuda.tiles import Corner, Tiling, add_across_cluster
 from tilewright.dsl.cuda.tma import Tile
@@ -56,13 +57,13 @@ class _Plan:
         self.pingpong = config.team == "pingpong"
         self.depth = depth = LINE * 8 // atom.left.bits
         if space.product.windowed:
-            self.left, self.right = windowed(program, op, atom, depth)
+            self.left, self.right = windowed(program, op, atom.right, depth)
         else:
             self.left = operands.source(program, op, op.left, op.rows, atom.left, depth)
             self.right = operands.source(program, op, op.right, op.columns, atom.right, depth)
         self.tiling = Tiling(
             (op.batch.size, op.rows.size, op.columns.size),
-            *(config.rows, config.columns, space.steps),
+            *(config.rows, config.columns, self.left.steps),
             *(config.down, config.across, config.split, config.band),
         )
         # Scales that change along the sum apply to each step's products; others, to the total.
@@ -70,7 +71,7 @@ class _Plan:
         self.step_scales = [scale for scale in scales if op.run_of(scale)]
         self.total = tirx.Var("total", "float32" if space.promotes else atom.sum_type)
         total = operands.without_zero_points(program, op, self.total)
-        self.result = op.finish(operands.scaled(total, *(s for s in scales if not op.run_of(s))))
+        self.result = op.finish(scaled(total, *(s for s in scales if not op.run_of(s))))
 
     def tiles(self, address: Expr) -> tuple[Tile, Tile]:
         left = self.left.tile(address, self.config.rows)
@@ -153,7 +154,7 @@ class _Plan:
         product, partial = tirx.Var("product", self.atom.sum_type), self.atom.sums()
         with loop(*self.tiling.span(grid)) as step:
             stage, left, right = self.take(cursor, first_row)
-            term = operands.scaled(product, *self.step_scales)
+            term = scaled(product, *self.step_scales)
             term = substitute(term, self.op.depth.at(step * self.depth))
             for slab, each in enumerate(sums):
                 with wgmma.batch():

@@ -13,6 +13,7 @@ from tilewright.dsl.cuda.epilogue import Epilogue
 from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.ir import WARPGROUP, Registers, let, loop, when
 from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.cuda.reductions import scaled
 from tilewright.dsl.cuda.ring import Ring, Roles, start
 from tilewright.dsl.cuda.tiles import Corner, Tiling, add_across_cluster
 from tilewright.dsl.cuda.weights import Weights
@@ -33,7 +34,7 @@ def schedule(declaration: Declaration, space: Mixed, config: Config) -> CudaProg
     src = operands.source(program, op, op.left, op.rows, type, DEPTH)
     total = tirx.Var("total", "float32")
     last_scale = op.right.scale if weights.scale is None else None
-    result = op.finish(operands.scaled(total, op.left.scale, last_scale))
+    result = op.finish(scaled(total, op.left.scale, last_scale))
     sizes = op.batch.size, op.rows.size, op.columns.size
     tiling = Tiling(sizes, config.rows, groups * SLAB, space.steps, split=config.split, band=8)
 

@@ -21,27 +21,27 @@ from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob
 
 # Registers that a thread can spare for sums, by the number of consumer warpgroups.
-_SUM_REGISTERS = {1: 208, 2: 208, 3: 104}
+_SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES = 12
 
 # An H100's rates, in clock cycles and for one multiprocessor.
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
-_L2_BYTES_PER_CYCLE = 36
+_L2_BYTES_PER_CYCLE = 44
 _STORED_BYTES_PER_CYCLE = 64
-_TILE_CYCLES, _SPLIT_CYCLES = 500, 2000
+_TILE_CYCLES, _CLUSTER_CYCLES, _SPLIT_CYCLES = 500, 2000, 4000
 
 
 class Gemm(Space):
     """A block multiplies `rows` by `columns`, 128 bytes of the sum to a stage."""
 
     name = "gemm"
-    drivers = ("matmul", "ip")
+    drivers = ("matmul", "ip", "conv", "deconv")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        require_hopper(machine)
+        require_hopper(problem, machine)
         self.product = p = Product.of(problem)
         types, mode = {p.left, p.right}, problem.attributes.fpmath
         tf32 = types == {DType.F32} and mode in ("tf32", "bf16", "any")
@@ -58,7 +58,8 @@ class Gemm(Space):
         if p.left in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
             raise UnsupportedError("wgmma does not add fp8 products in full float32")
         wei = problem.inputs["wei"]
-        self._panelled = p.right in HALVES and wei.order[-1] == len(wei.shape) - 1
+        along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
+        self._panelled = p.right in HALVES and along_columns and not problem.constants
         self._itemsize = problem.outputs["dst"].dtype.itemsize
 
     @knob
@@ -134,14 +135,14 @@ class Gemm(Space):
 
     def default(self) -> Config:
         shapes = combinations(
-            ("cooperative", "pingpong"), (64, 128, 256), (32, 64, 96, 128, 160, 192, 256), (1, 2, 4)
+            ("cooperative", "pingpong"), (64, 128, 256), (32, 64, 96, 128, 176, 192, 256), (1, 2, 4)
         )
         wanted = (
             {"team": team, "rows": rows, "columns": columns, "split": split, "stages": 8, "band": 8}
             | {"down": down, "across": across}
             for team, rows, columns, split in shapes
             for down, across in ((1, 1), (2, 1), (1, 2))
-            if rows * columns <= (32768 if team == "cooperative" else 16384)
+            if rows * columns <= (256 * 176 if team == "cooperative" else 16384)
         )
         return min(dict.fromkeys(map(self.nearest, wanted)), key=self._cycles)
 
@@ -168,7 +169,7 @@ class Gemm(Space):
     def _waves(self, config: Config) -> int:
         """Clusters of more than two leave some multiprocessors out."""
         cluster, processors = config.down * config.across * config.split, self.machine.threads
-        usable = processors if cluster <= 2 else processors * 15 // 16
+        usable = processors if cluster <= 2 else processors * 7 // 8
         return ceil_div(self._tiles(config, config.down, config.across) * config.split, usable)
 
     def _loaded_bytes(self, config: Config) -> float:
@@ -181,9 +182,14 @@ class Gemm(Space):
         loading = self._loaded_bytes(config) / _L2_BYTES_PER_CYCLE
         summing = ceil_div(self.steps, config.split) * (max(multiplying, loading) + loading / 10)
         storing = _TILE_CYCLES + area * self._itemsize / config.split / _STORED_BYTES_PER_CYCLE
-        if config.team == "pingpong":
-            return float(self._waves(config) * max(summing, storing) + 2 * storing)
-        return float(self._waves(config) * (summing + storing + _SPLIT_CYCLES * (config.split > 1)))
+        start = (
+            _SPLIT_CYCLES
+            if config.split > 1
+            else _CLUSTER_CYCLES * (config.down * config.across > 1)
+        )
+        if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
+            return float(start + self._waves(config) * max(1.1 * summing, storing) + 2 * storing)
+        return float(start + self._waves(config) * (summing + storing))
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns

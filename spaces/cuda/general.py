@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.spaces.cuda.hardware import capability, require_storable
+from tilewright.spaces.cuda.hardware import require_storable
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob
 
@@ -12,7 +11,19 @@ from tilewright.spaces.space import Config, Space, Value, knob
 class General(Space):
     name = "general"
     drivers = (
-        *("binary", "bnorm", "concat", "conv", "deconv", "eltwise", "gnorm", "ip", "lnorm", "lrn"),
+        *(
+            "binary",
+            "bnorm",
+            "brgemm",
+            "concat",
+            "conv",
+            "deconv",
+            "eltwise",
+            "gnorm",
+            "ip",
+            "lnorm",
+            "lrn",
+        ),
         *("matmul", "pool", "prelu", "reduction", "reorder", "resampling", "sdpa", "shuffle"),
         *("softmax", "sum"),
     )
@@ -20,10 +31,7 @@ class General(Space):
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        require_storable(problem)
-        eight_bit = any(spec.type.startswith("f8") for spec in problem.outputs.values())
-        if eight_bit and capability(machine) < 89:
-            raise UnsupportedError(f"an fp8 output needs sm_89 or later, not {machine.target}")
+        require_storable(problem, machine)
 
     @knob
     def threads(self, config: Config) -> Iterable[Value]:

@@ -29,7 +29,8 @@ def capability(machine: Machine) -> int:
     return int(architecture(machine).removeprefix("sm_").rstrip("a"))
 
 
-def require_hopper(machine: Machine) -> None:
+def require_hopper(problem: Problem, machine: Machine) -> None:
+    require_storable(problem, machine)
     if architecture(machine) != HOPPER:
         raise UnsupportedError(f"wgmma needs Hopper ({HOPPER}), not {architecture(machine)}")
 
@@ -43,10 +44,14 @@ def owners(columns: int, split: int) -> int:
     return max(count for count in range(1, split + 1) if columns // 8 % count == 0)
 
 
-def require_storable(problem: Problem) -> None:
+def require_storable(problem: Problem, machine: Machine) -> None:
     """Refuse what no GPU schedule takes."""
-    if any(getattr(problem, "runtime_dims_masks", ())):
-        raise UnsupportedError("dimensions set at run time are not supported on cuda")
+    if (masks := getattr(problem, "runtime_dims_masks", None)) and (
+        masks[0] >> len(problem.inputs["src"].shape) - 2 & 1
+    ):
+        raise UnsupportedError("a number of rows set at run time is not supported on cuda")
     for name, spec in problem.outputs.items():
         if spec.type.bits == 4 or spec.type is DType.E8M0:
             raise UnsupportedError(f"a {name} of {spec.type} is not supported on cuda")
+        if spec.type.startswith("f8") and capability(machine) < 89:
+            raise UnsupportedError(f"an fp8 {name} needs sm_89 or later, not {machine.target}")

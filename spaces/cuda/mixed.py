@@ -27,7 +27,7 @@ class Mixed(Space):
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        require_hopper(machine)
+        require_hopper(problem, machine)
         self.product = p = Product.of(problem)
         if p.left not in HALVES or p.right not in (*BYTES, *FP8, DType.S4, DType.U4):
             raise UnsupportedError(f"{p.right} weights are not decoded for a src of {p.left}")
@@ -75,12 +75,13 @@ class Mixed(Space):
         return int(config.rows // 2 * (1 + self.promotes))
 
     def default(self) -> Config:
-        """Enough warpgroups to hide the decoding, with all of them running at once."""
-        config = self.nearest({"rows": 128, "warpgroups": 2})
-        wanted = 4 if self.sums(config) <= _SUM_REGISTERS[4] else 2
-        split = max(1, wanted * self.machine.threads // self._slabs(config))
-        stages = self.machine.l1 * 2 // wanted // self._stage_bytes(config) // 2
-        return self.nearest({**config, "split": split, "stages": max(4, stages)})
+        """One block to a processor, with warpgroups enough to hide the decoding."""
+        config, processors = self.nearest({"rows": 128}), self.machine.threads
+        slabs, narrow = self._slabs(config), self.product.right.bits == 4 and config.rows <= 32
+        split = max(1, (4 if narrow else 2) * processors // slabs)
+        split = split if split <= 2 else 2 if 4 * slabs > processors else 4
+        warpgroups = ceil_div(slabs * split, processors)
+        return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": 8})
 
     def features(self, config: Config) -> dict[str, float]:
         blocks = self._slabs(config) * config.split / config.warpgroups / self.machine.threads

@@ -7,11 +7,15 @@ from typing import Any
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.spaces.cuda.hardware import require_storable
+from tilewright.spaces.cuda.hardware import LINE, ceil_div
 
 HALVES = (DType.BF16, DType.F16)
 FP8 = (DType.F8_E4M3, DType.F8_E5M2)
 BYTES = (DType.S8, DType.U8)
+
+_LEAST_COLUMNS = 8
+_REACH = {1: 32767, 2: 127, 3: 15}  # of a window's corners, by the number of spatial axes
+_MAX_STRIDE = 8
 
 
 @dataclass(frozen=True)
@@ -29,28 +33,54 @@ class Product:
 
     @classmethod
     def of(cls, problem: Any) -> "Product":
-        require_storable(problem)
         src, wei, dst = problem.inputs["src"], problem.inputs["wei"], problem.outputs["dst"]
         if not problem.operations:
             raise UnsupportedError("there is nothing to multiply")
-        batch, columns = 1, dst.shape[1]
+        if problem.driver in ("conv", "deconv"):
+            return cls._of_convolution(problem)
+        batch, columns, depth = 1, dst.shape[1], prod(src.shape[1:])
         if problem.driver == "matmul":
-            batch, columns = prod(wei.shape[:-2]), dst.shape[-1]
-        rows, depth = (
-            prod(dst.shape) // batch // columns,
-            problem.operations // 2 // prod(dst.shape),
-        )
-        return cls(src.type, wei.type, batch, rows, columns, depth)
+            batch, columns, depth = prod(wei.shape[:-2]), dst.shape[-1], src.shape[-1]
+        return cls(src.type, wei.type, batch, prod(dst.shape) // batch // columns, columns, depth)
+
+    @classmethod
+    def _of_convolution(cls, conv: Any) -> "Product":
+        """Groups are the batch, as are the residues of a deconvolution's strides."""
+        (images, channels, *_), (_, outputs, *size) = conv.src.shape, conv.dst.shape
+        channels, columns, taps = channels // conv.groups, outputs // conv.groups, prod(conv.kernel)
+        if conv.depthwise or (conv.groups > 1 and columns < _LEAST_COLUMNS):
+            raise UnsupportedError("a depthwise convolution has no use for tensor cores")
+        padded = any(width > 0 for widths in conv.padding for width in widths)
+        zeros = [name for name in ("src", "wei") if f"{name}_zero_points" in conv.inputs]
+        if (zeros and conv.driver == "deconv") or ("src" in zeros and padded):
+            raise UnsupportedError("tensor cores cannot leave padding out of a zero point's sum")
+        types, rows = (conv.src.type, conv.wei.type), images * prod(size)
+        if conv.driver == "deconv":
+            residues = prod(conv.strides)
+            depth = max(1, taps // residues) * channels
+            return cls(*types, conv.groups * residues, ceil_div(rows, residues), columns, depth)
+        if _has_windows(conv, channels * conv.src.type.bits // 8):
+            return cls(*types, conv.groups, rows, columns, channels, taps, windowed=True)
+        return cls(*types, conv.groups, rows, columns, channels * taps)
+
+
+def _has_windows(conv: Any, channel_bytes: int) -> bool:
+    """Whether TMA's im2col mode is needed, takes the geometry, and moves mostly real channels."""
+    spans = [(taps - 1) * gap for taps, gap in zip(conv.kernel, conv.dilations, strict=True)]
+    widths = [abs(width) for widths in conv.padding for width in widths]
+    reach = max(spans) + max(widths) + max(conv.strides)
+    whole = channel_bytes >= LINE // 4 if conv.groups == 1 else channel_bytes % LINE == 0
+    return whole and 1 < reach <= _REACH[len(spans)] and max(conv.strides) <= _MAX_STRIDE
 
 
 def run_of(problem: Problem, *names: str) -> int:
     """Over how many steps of the sum these scales or zero points stay the same; 0 if over all."""
-    runs = []
+    runs, rank = [], len(problem.inputs["src"].shape)
     for name in filter(problem.inputs.__contains__, names):
         groups, operand = problem.inputs[name].shape, problem.inputs[name[:3]].shape
         if problem.driver == "matmul":
             dim = -1 if name.startswith("src") else -2
             runs.append(operand[dim] // groups[dim] if groups[dim] > 1 else 0)
-        elif prod(groups[1:]) > 1:
+        elif prod(groups[1 + (name.startswith("wei") and len(operand) > rank) :]) > 1:
             runs.append(1)
     return gcd(*runs)

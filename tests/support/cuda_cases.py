@@ -3,6 +3,8 @@
 INT4 = "--attr-scales=wei:per_ocic:bf16:128x1 --attr-zero-points=wei:per_ocic:u4:128x1"
 BF16, F16 = "--attr-fpmath=bf16:true", "--attr-fpmath=f16:true"
 
+_QUANTIZED = "--attr-scales=src:common+wei:per_oc --attr-zero-points=src:common"
+
 _TEAMS = [
     {"team": "cooperative", "rows": 128, "columns": 256, "split": 1, "down": 2, "across": 1},
     {"team": "cooperative", "rows": 256, "columns": 168, "split": 1, "down": 1, "across": 2},
@@ -38,6 +40,20 @@ GEMM = [
     ),
     ("matmul --dt=f8_e5m2:f8_e4m3:f8_e4m3 70x100:100x48", []),
     ("ip --dir=FWD_B --dt=bf16 mb37ic24ih3iw3oc50", []),
+    ("conv --dt=f16 --attr-post-ops=relu mb3ic72ih13iw11oc200kh3kw3ph1pw1", _TEAMS),
+    ("conv --dt=bf16 --stag=abx --dtag=abx mb2ic20ih17iw9oc24kh3kw2sh2sw3dh1ph2pw0", []),
+    ("conv --dt=bf16 mb2ic3ih20oc32kh7sh2ph3", []),
+    ("conv --dt=f16 --attr-post-ops=sum mb5ic40ih7oc48kh1", []),
+    ("conv --dt=f16 mb5ic64ih14oc48kh1sh2", []),
+    ("conv --dt=f16 g2mb2ic128iw50oc48kw5pw2", []),
+    ("conv --dt=f16 g3mb2ic30ih9oc48kh3ph1", []),
+    ("conv --attr-fpmath=tf32 mb2ic16id5ih6iw7oc16kd2kh3kw3pd0ph1pw1", []),
+    (
+        "conv --dt=u8:s8:s8 --attr-scales=wei:per_oc+dst:common --attr-zero-points=src:common "
+        "mb2ic48ih9oc32kh3ph0",
+        [],
+    ),
+    ("deconv --dt=bf16 mb2ic32ih7oc24kh3sh2ph1", []),
 ]
 
 MIXED = [
@@ -51,6 +67,35 @@ MIXED = [
     ("matmul --dt=f16:f8_e5m2:f16 --attr-scales=wei:per_oc 33x256:256x64", []),
 ]
 
+_WALKS = [
+    {"warpgroups": 2, "columns": 176, "split": 1, "team": "free"},
+    {"warpgroups": 2, "columns": 64, "split": 1, "stages": 4, "team": "pingpong"},
+    {"warpgroups": 3, "columns": 96, "split": 1, "team": "pingpong"},
+    {"warpgroups": 1, "columns": 64, "split": 3},
+]
+
+ATTENTION = [
+    ("sdpa --dt=bf16 --ktag=abdc 1x3x333x128:1x3x128x407:1x3x407x128", _WALKS),
+    ("sdpa --dt=f16 --mask=causal_top_left 2x40x600x64:2x8x64x600:2x8x600x64", _WALKS),
+    ("sdpa --dt=bf16 --mask=causal_bottom_right 1x2x300x40:1x2x40x203:1x2x203x24", _WALKS[1:]),
+    ("sdpa --dt=bf16 --ktag=abdc 3x8x1x128:3x2x128x1001:3x2x1001x128", _WALKS[3:]),
+    ("sdpa --dt=f16 --mask=causal_bottom_right --qtag=acbd 2x6x5x80:2x2x80x260:2x2x260x80", []),
+    ("sdpa --dt=bf16:bf16:bf16:f32 --mask=buffer --vtag=abdc 2x2x77x33:2x2x33x152:2x2x152x35", []),
+    (
+        "sdpa --dt=f16 --mask=buffer_1d --mdt=f16 --dtag=acbd 1x4x130x256:1x1x256x150:1x1x150x256",
+        [],
+    ),
+]
+
+ROWS = [
+    ("softmax --sdt=bf16 --ddt=bf16 --axis=1 37x4104", [{"team": 1024}, {"team": 128}]),
+    ("softmax --alg=LOGSOFTMAX --axis=2 5x7x17", [{"team": 1}, {"team": 32}]),
+    ("softmax --stag=axb --dtag=abx --ddt=u8 --attr-scales=dst:common 3x24x5x5", []),
+    ("lnorm --dir=FWD_D --dt=f16 --flags=CH 3x50x776", [{"team": 64, "threads": 512}]),
+    ("lnorm --dir=FWD_I --dt=bf16 --flags=CM --inplace=true 9x4096", []),
+    ("lnorm --dir=FWD_I --flags=GC 9x1", []),
+]
+
 GENERAL = [
     ("matmul --bia-dt=f32 --attr-post-ops=tanh 33x47:47x19", []),
     ("matmul 16x0:0x16", []),
@@ -58,6 +103,24 @@ GENERAL = [
     ("matmul --wtag=ba 2x5000:5000x3", [{"threads": 512}]),
     ("matmul --dt=f32:u4:f32 --attr-fpmath=strict:true 9x64:64x30", []),
     ("matmul --dt=f8_e4m3:f8_e4m3:f32 --attr-acc-mode=f32 20x300:300x20", []),
+    ("conv --dt=f16 g24mb2ic24ih9oc24kh3ph1", []),
+    (f"conv --dt=u8:s8:f32 {_QUANTIZED} mb2ic16ih9oc8kh3ph1", []),
+    (f"conv --dt=s8:s8:f32 {_QUANTIZED} g16mb2ic16ih5oc16kh3ph1", []),
+    ("sdpa --mask=causal_bottom_right 1x4x33x20:1x2x20x29:1x2x29x12", []),
+    (
+        "sdpa --dt=f16:s8:s8:f16 --attr-scales=key:common+value:common 1x2x9x16:1x2x16x9:1x2x9x16",
+        [],
+    ),
+    ("deconv mb2ic8ih7oc6kh3sh2ph1", []),
+    ("gnorm --dir=FWD_D --dt=f16 --tag=axb --flags=CH g32mb2ic320ih41", []),
+    ("bnorm --dir=FWD_D --flags=CHR mb3ic19ih7", []),
+    ("softmax --sdt=bf16 --ddt=bf16 --axis=1 3x1001x7", []),
+    ("softmax --sdt=f64 --ddt=f64 2x40000", []),
+    ("pool --dir=FWD_I --dt=f16 --tag=axb --alg=avg_np mb2ic24ih9oh5kh3sh2ph1", []),
+    ("reduction --alg=max --sdt=s8 --ddt=s32 5x300x77:5x1x1", []),
+    ("binary --sdt=bf16:f32 --ddt=u8 --alg=div 4x33x16:1x33x1", []),
+    ("reorder --sdt=s4 --ddt=bf16 --stag=abx --dtag=aBx8b 2x13x5x6", []),
+    ("concat --axis=1 2x5x8:2x0x8:2x7x8", []),
     ("eltwise --alg=gelu_tanh 1000x1024", [{"vectors": 4}]),
     ("eltwise --alg=swish --alpha=1.5 --inplace=true 1001x1001", []),
     ("eltwise --alg=logistic 1000x1024", []),
@@ -66,4 +129,4 @@ GENERAL = [
     ("eltwise --alg=linear --alpha=2 --beta=1 --dt=s8 64x48", []),
 ]
 
-CASES = {"gemm": GEMM, "mixed": MIXED, "general": GENERAL}
+CASES = {"gemm": GEMM, "mixed": MIXED, "attention": ATTENTION, "rows": ROWS, "general": GENERAL}
