@@ -8,10 +8,10 @@ from itertools import zip_longest
 from typing import Literal
 
 from tilewright.deploy.portable import misses
-from tilewright.deploy.records import FilePath, Records, Task, Trial, identity, staleness
+from tilewright.deploy.records import FilePath, Records, Task, Trial, identity, in_order, staleness
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import for_target, host, space_of, spaces_for
+from tilewright.spaces import for_target, host, spaces_for
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space
 from tilewright.spaces.target import Target
@@ -169,8 +169,7 @@ def _exact(records: Records, problem: Problem, machine: Machine) -> Match | None
     if not found:
         return None
     trial, task = max(found, key=lambda pair: pair[0].measured)
-    config = space_of(problem, machine, trial.config).nearest(trial.config)  # In the knobs' order.
-    return Match(key, "exact", config, trial.seconds, task.machine, key)
+    return Match(key, "exact", in_order(trial.config, spaces), trial.seconds, task.machine, key)
 
 
 def _why_not(records: Records, problem: Problem, machine: Machine) -> str:

@@ -148,6 +148,12 @@ def checked_config(values: object) -> Config:
     return Config(values)
 
 
+def in_order(config: Config, spaces: Sequence[Space]) -> Config:
+    """A stored config, whose knobs are sorted by name, in the order that they are declared."""
+    space = next(space for space in spaces if space.name == config["schedule"])
+    return Config({name: config[name] for name in ("schedule", *space.knobs)})
+
+
 def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
     """Why a trial says nothing of what its config builds today, or "" if it is current."""
     space = next((space for space in spaces if space.name == trial.config["schedule"]), None)
@@ -159,7 +165,10 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
         return f"version {trial.version} of schedule {space.name}, not {space.version}"
     if unknown := trial.config.keys() - space.knobs.keys() - {"schedule"}:
         return f"unknown knob {min(unknown)}"
-    return "" if trial.config in space else f"not a legal config of schedule {space.name}"
+    for name, knob in space.knobs.items():
+        if trial.config.get(name) not in knob.values(space, trial.config):
+            return f"not a legal value of {name}"
+    return ""
 
 
 class Records:
@@ -188,10 +197,10 @@ class Records:
         return sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
 
     def _check_format(self) -> None:
-        [(application, self.format, tables)] = self._rows(
-            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        )
+        # In this order, a writer that makes the database meanwhile cannot make it look foreign.
+        [(tables,)] = self._rows("SELECT count(*) FROM sqlite_master")
+        [(self.format,)] = self._rows("PRAGMA user_version")
+        [(application,)] = self._rows("PRAGMA application_id")
         if application != APPLICATION_ID and (application or tables or self.format):
             raise InputError(f"{self.path}: an SQLite file, but not a tuning database")
         if self.format > FORMAT:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 
-from tilewright.deploy.records import Objective, Roof, Task, Trial, staleness
+from tilewright.deploy.records import Objective, Roof, Task, Trial, in_order, staleness
 from tilewright.problems import Problem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.spaces import spaces_for
@@ -257,12 +257,9 @@ class Plan:
         if (winner := search.winner) is None or winner.seconds is None:
             return result
         share, limit = roofline.share(problem, self._roofs[problem], winner.seconds) or (None, "")
-        config = next(space for space in search.spaces if winner.config in space).nearest(
-            winner.config
-        )
         return replace(
             result,
-            config=config,
+            config=in_order(winner.config, search.spaces),
             seconds=winner.seconds,
             speedup=winner.speedup,
             share=share,
