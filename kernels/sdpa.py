@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr import Expr, broadcast, compute, read
+from tilewright.dsl.expr import Expr, broadcast, compute, guarded, index, read
 from tilewright.dsl.quantization import dequantized, real
 from tilewright.dsl.reductions import along
 from tilewright.kernels import expected
@@ -25,17 +25,21 @@ _POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
 _SCORES_AT_ONCE = 1 << 20
 
 
-def _lag(problem: Attention) -> int | None:
+def _lag(problem: Attention, keys: Expr) -> Expr | None:
     """Under a causal mask, query i sees keys up to i + lag."""
-    surplus = problem.keys.shape[3] - problem.src.shape[2]
+    surplus = keys - problem.src.shape[2]
     return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
 
 
 def declare(problem: Attention) -> Declaration:
-    inputs, lag = placeholders(problem), _lag(problem)
+    inputs = placeholders(problem)
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (*rows, depth), keys = problem.src.shape, problem.keys.shape[3]
     shape, group = (*rows, keys), rows[1] // problem.keys.shape[1]
+    length = keys
+    if problem.variable_keys:
+        length = index(tirx.min(read(inputs["key_length"], 0), keys))
+    lag, hidden = _lag(problem, length), tirx.const(-inf, "float32")
 
     def product(at: Sequence[Expr], d: Sequence[Expr]) -> Expr:
         b, h, i, j = at
@@ -46,10 +50,10 @@ def declare(problem: Attention) -> Declaration:
     def logit(*at: Expr) -> Expr:
         x = read(scores, *at) * (1 / sqrt(max(1, depth)))
         if "mask" in inputs:
-            return x + real(broadcast(inputs["mask"], shape, at))
-        return (
-            x if lag is None else tirx.Select(at[3] <= at[2] + lag, x, tirx.const(-inf, "float32"))
-        )
+            x += real(broadcast(inputs["mask"], shape, at))
+        if lag is not None:
+            x = tirx.Select(at[3] <= at[2] + lag, x, hidden)
+        return tirx.Select(at[3] < length, x, hidden) if problem.variable_keys else x
 
     peak = along(shape, [3], logit, "peak", tirx.Max)
 
@@ -63,7 +67,8 @@ def declare(problem: Attention) -> Declaration:
 
     def weighted(at: Sequence[Expr], j: Sequence[Expr]) -> Expr:
         b, h, i, e = at
-        return read(powers, b, h, i, *j) * real(read(value, b, h // group, *j, e))
+        in_use = j[0] < length if problem.variable_keys else None
+        return read(powers, b, h, i, *j) * guarded(in_use, real(read(value, b, h // group, *j, e)))
 
     sums = summed(problem.dst.shape, [keys], weighted, "sums")
 
@@ -76,8 +81,15 @@ def declare(problem: Attention) -> Declaration:
 
 def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     query, key, value = (expected.dequantized(inputs, name) for name in ("query", "key", "value"))
-    (samples, heads, queries, depth), keys, lag = query.shape, key.shape[3], _lag(problem)
+    (samples, heads, queries, depth), keys = query.shape, key.shape[3]
     mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
+    keys = int(np.clip(inputs.get("key_length", keys), 0, keys).item())
+    key, value, mask, lag = (
+        key[..., :keys],
+        value[:, :, :keys],
+        mask[..., :keys],
+        _lag(problem, keys),
+    )
     step, group = max(1, _SCORES_AT_ONCE // max(1, keys)), heads // key.shape[1]
     result, error = np.zeros((2, *problem.dst.shape))
 

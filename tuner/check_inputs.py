@@ -34,6 +34,8 @@ def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
         values = sums[tuple(slice(size) for size in spec.shape)]
     elif name.endswith("_condition"):
         values = rng.integers(0, 2, spec.shape) * rng.integers(1, 100, spec.shape)
+    elif name == "key_length":  # nearly full, since that is what gets timed
+        values = np.full(spec.shape, problem.inputs["key"].shape[-1] * 15 // 16)
     elif name == "variance":
         values = rng.uniform(0.25, 4, spec.shape)
     elif spec.type.is_integer:

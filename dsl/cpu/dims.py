@@ -9,8 +9,9 @@ rectangular and every access between stages is affine. Lowering then takes the e
 gets its own copy of the code, in which the remainder is a constant.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from math import gcd
 
 from tvm import tirx
 
@@ -24,10 +25,21 @@ class Dim:
     """`index` stands for the position along it, in whichever of its axes a stage has."""
 
     def __init__(self, name: str, size: int | Var) -> None:
-        self.size = size
+        self.size, self.multiple = size, 1
         self.bound: int = size if isinstance(size, int) else UNBOUNDED
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
+
+    def limit(self, size: Expr, multiple: int) -> None:
+        """Use only its first `size` elements: some multiple of `multiple`, known at run time."""
+        self.size, self.multiple = size, multiple
+
+    def remainders(self, unit: int) -> Sequence[int]:
+        """What may be left after the whole steps of `unit` elements."""
+        if isinstance(self.size, int):
+            return [self.size % unit] if self.size % unit else []
+        step = gcd(self.multiple, unit)
+        return range(step, unit, step)
 
     def whole(self, grain: int = 1) -> "Axis":
         """One axis over all of it."""
@@ -79,5 +91,4 @@ class Axis:
         while not edge.is_edge:
             assert edge.parent is not None, f"{self.name} does not lie under an edge axis"
             edge, position = edge.parent, position + edge.var * edge.unit
-        whole = isinstance(self.dim.size, int) and self.dim.size % edge.unit == 0
-        return None if whole else position < self.dim.rest
+        return position < self.dim.rest if self.dim.remainders(edge.unit) else None

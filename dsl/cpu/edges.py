@@ -41,6 +41,12 @@ def trim(body: Stmt, plan: Plan, part: Var, parts: Var) -> tuple[Stmt, int | Non
     return trimmer.visit(body, _Scope()), trimmer.tasks
 
 
+def shared_loop(var: Var, extent: Expr, body: Stmt, part: Expr, parts: Expr) -> Stmt:
+    """One part's run of a loop's steps."""
+    first, end = (tirx.truncdiv(extent * p, parts) for p in (part, part + 1))
+    return tirx.For(var, first, end - first, tirx.ForKind.SERIAL, body)
+
+
 class _Trimmer:
     def __init__(self, plan: Plan, part: Var, parts: Var) -> None:
         self.plan, self.part, self.parts = plan, part, parts
@@ -78,8 +84,7 @@ class _Trimmer:
         body = sequence(*bindings, self.visit(loops[-1].body, scope))
         if count == 1:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
-        first, end = (tirx.truncdiv(tasks * p, self.parts) for p in (self.part, self.part + 1))
-        return tirx.For(task, first, end - first, tirx.ForKind.SERIAL, body)
+        return shared_loop(task, tasks, body, self.part, self.parts)
 
     def loop(self, loop: Stmt, scope: _Scope) -> Stmt:
         axis = self.plan.axis_of.get(loop.loop_var)
@@ -99,15 +104,12 @@ class _Trimmer:
         size, whole = axis.dim.size, simplify(tirx.min(loop.extent, left // axis.unit))
         inner = replace(scope, values=scope.values | {axis.dim.rest: index(axis.unit)})
         pieces = [self.repeat(loop, axis, inner, whole, None)]
-        for rest in [size % axis.unit] if isinstance(size, int) else range(axis.unit):
-            if rest:
-                values = {loop.loop_var: whole, axis.dim.rest: index(rest)}
-                tail = self.visit(
-                    loop.body, _Scope(scope.values | values, scope.left | {axis: index(rest)})
-                )
-                here = tirx.all(left < axis.unit * axis.extent, index(size) % axis.unit == rest)
-                if constant_of(here) != 0:
-                    pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
+        for rest in axis.dim.remainders(axis.unit):
+            values = scope.values | {loop.loop_var: whole, axis.dim.rest: index(rest)}
+            tail = self.visit(loop.body, _Scope(values, scope.left | {axis: index(rest)}))
+            here = tirx.all(left < axis.unit * axis.extent, index(size) % axis.unit == rest)
+            if constant_of(here) != 0:
+                pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
         return sequence(*pieces)
 
     def repeat(
@@ -121,7 +123,13 @@ class _Trimmer:
         return sequence(*(self.steps(loop, axis, scope, a, index(b - a), left) for a, b in runs))
 
     def steps(
-        self, loop: Stmt, axis: Axis | None, scope: _Scope, first: int, extent: Expr, left: Expr | None
+        self,
+        loop: Stmt,
+        axis: Axis | None,
+        scope: _Scope,
+        first: int,
+        extent: Expr,
+        left: Expr | None,
     ) -> Stmt:
         kind = tirx.ForKind(loop.kind)
         if loop.loop_var in self.plan.vector_loops:
@@ -143,7 +151,6 @@ class _Trimmer:
         values = scope.values | {loop.loop_var: value}
         if axis is None:
             return _Scope(values, scope.left)
-        size = axis.dim.size
-        whole = left is None or (isinstance(size, int) and size % axis.unit == 0)
+        whole = left is None or not axis.dim.remainders(axis.unit)
         inside = None if whole else left - value * axis.unit
         return _Scope(values, scope.left | {axis: inside})

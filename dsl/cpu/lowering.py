@@ -7,9 +7,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tilewright.dsl.cpu.edges import trim
+from tilewright.dsl.cpu.edges import shared_loop, trim
 from tilewright.dsl.cpu.instructions import select_instructions
 from tilewright.dsl.cpu.linearize import linearize
+from tilewright.dsl.cpu.loops import Loop, plans_in
 from tilewright.dsl.cpu.memory import OWN, SHARED, Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.storage import Storage
@@ -31,23 +32,34 @@ from tilewright.spaces.target import Target
 class LoweredPhase:
     """Without a plan, the phase does nothing."""
 
-    def __init__(self, plan: Plan | None, memory: Memory, target: Target) -> None:
+    def __init__(self, phase: Plan | Loop | None, memory: Memory, target: Target) -> None:
         self._part, self._parts = tirx.Var("part", INDEX), tirx.Var("parts", INDEX)
         self.storage = Storage(memory)
         self.threads = 1
         self._body = tirx.Evaluate(0)
-        if plan is not None:
-            body = self.storage.flatten(_plain_loops(plan))
-            body, tasks = trim(body, plan, self._part, self._parts)
-            self.threads = min(plan.threads, tasks or plan.threads)
-            enter = [i.enter() for i in plan.intrinsics if i.enter]
-            leave = [i.leave() for i in plan.intrinsics if i.leave]
-            body = vectorize(body, target.lanes)
-            self._body = linearize(
-                select_instructions(sequence(*enter, body, *leave), target, self._parts)
-            )
+        if phase is not None:
+            body, tasks = self._loops(phase, self._part, self._parts)
+            self.threads = min(phase.threads, tasks or phase.threads)
+            intrinsics = [i for plan in plans_in(phase) for i in plan.intrinsics]
+            enter = [enter() for enter in dict.fromkeys(i.enter for i in intrinsics) if enter]
+            leave = [leave() for leave in dict.fromkeys(i.leave for i in intrinsics) if leave]
+            body = sequence(*enter, vectorize(body, target.lanes), *leave)
+            self._body = linearize(select_instructions(body, target, self._parts))
         used = variables(self._body) if memory.symbols else set()
         self._symbols = {var: name for var, name in memory.symbols.items() if var in used}
+
+    def _loops(self, step: Plan | Loop, part: Expr, parts: Expr) -> tuple[Stmt, int | None]:
+        """The code of one part, and how many tasks there are, if that is a constant."""
+        if isinstance(step, Plan):
+            return trim(self.storage.flatten(_plain_loops(step)), step, part, parts)
+        values = (tirx.Bind(var, self.storage.flatten(v)) for var, v in step.values.items())
+        body = sequence(*(self._loops(inner, index(0), index(1))[0] for inner in step.body))
+        if step.where is not None:
+            body = tirx.IfThenElse(step.where, body, None)
+        extent = self.storage.flatten(index(step.extent))
+        return shared_loop(step.var, extent, sequence(*values, body), part, parts), constant_of(
+            extent
+        )
 
     @property
     def bases(self) -> list[str]:

@@ -57,7 +57,7 @@ class Memory:
         self.problem = problem
         self.specs: dict[str, TensorSpec] = {**problem.inputs, **problem.outputs}
         self.places: dict[Buffer, Place] = {}
-        self.used = {PACKED: 0, SHARED: 0}
+        self.used = {PACKED: 0, SHARED: 0, OWN: 0}
         self.symbols: dict[Var, str] = {}
         self._arguments: dict[str, Buffer] = {}
 
@@ -83,7 +83,7 @@ class Memory:
         return self._arguments[name]
 
     def reserve(self, name: str, shape: Sequence[int], type: str, base: str = SHARED) -> Buffer:
-        """Room that outlives a phase: in shared scratch, or with `base=PACKED` between calls."""
+        """Room that outlives a plan: in scratch memory, or with `base=PACKED` between calls."""
         reserved = buffer(shape, type, name)
         self.places[reserved] = Place(base, self.used[base])
         self.used[base] += size_of(reserved)

@@ -7,7 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.expr import (
     INDEX,
@@ -100,8 +100,10 @@ class Nest:
         held = [stage.buffer for stage in self.stages if stage.buffer is not None]
         body = tirx.stmt_seq(*self._loops)
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)
-        dims: dict[Dim, None] = {axis.dim: None for stage in self.stages for axis in stage.axes}
-        parameters = [*self.memory.places, *self.memory.symbols, *(dim.rest for dim in dims)]
+        defined = {*self.axis_of, *held, *(loop.loop_var for loop in find(body, tirx.For))}
+        defined |= {name.var for name in find(body, tirx.Let)}
+        free = [var for var in dict.fromkeys(find(body, tirx.Var)) if var not in defined]
+        parameters = list(dict.fromkeys([*self.memory.places, *free]))
         function = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, root))
         return function.with_attr("s_tir", True)
 

@@ -10,6 +10,7 @@ import tvm
 from tvm import tirx
 
 from tilewright.deploy.image import PACKED, Image, Phase, Routine
+from tilewright.dsl.cpu.loops import Loop, plans_in
 from tilewright.dsl.cpu.lowering import LoweredPhase
 from tilewright.dsl.cpu.memory import OWN, SHARED, Memory
 from tilewright.dsl.cpu.plan import Plan
@@ -29,11 +30,12 @@ class CpuProgram:
     target: Target
     memory: Memory
     instructions: str
-    run: Sequence[Plan]
+    run: Sequence[Plan | Loop]
     pack: Sequence[Plan] = ()
 
     def script(self) -> str:
-        return "\n\n".join(plan.module["main"].script() for plan in (*self.pack, *self.run))
+        plans = (plan for phase in (*self.pack, *self.run) for plan in plans_in(phase))
+        return "\n\n".join(plan.module["main"].script() for plan in plans)
 
     def assembly(self) -> str:
         return str(self._build("kernel")[0].inspect_source("asm"))
@@ -60,7 +62,9 @@ class CpuProgram:
         module = tirx.transform.LowerIntrin()(module)
         return tvm.get_global_func("target.build.llvm")(module, target), run, pack
 
-    def _routine(self, plans: Sequence[Plan], prefix: str, functions: dict[str, Any]) -> Routine:
+    def _routine(
+        self, plans: Sequence[Plan | Loop], prefix: str, functions: dict[str, Any]
+    ) -> Routine:
         lowered = [LoweredPhase(plan, self.memory, self.target) for plan in plans or [None]]
         bases = dict.fromkeys(base for phase in lowered for base in phase.bases)
         arguments = tuple(base for base in bases if base not in (SHARED, OWN))

@@ -16,7 +16,7 @@ class Storage:
 
     def __init__(self, memory: Memory) -> None:
         self.places: dict[Buffer, Place | None] = {}
-        self.own_bytes = 0
+        self.own_bytes = memory.used[OWN]
         self._memory = memory
         self._flat: dict[Buffer, Buffer] = {}
 

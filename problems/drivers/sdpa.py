@@ -25,12 +25,13 @@ class Attention(Primitive):
     query (the field `src`) is [B, H, Sq, D], key [B, Hkv, D, Sk] and value [B, Hkv, Sk, Dv]. Head h
     reads head `h // (H // Hkv)`. Query i sees keys up to i under `causal_top_left`, and up to
     `i + Sk - Sq` under `causal_bottom_right`. The specs of key and value are `keys` and `values`.
+    With `variable_keys`, the input `key_length`, kept within 0 and Sk, takes the place of Sk.
     """
 
     driver = "sdpa"
     defaults = settings(
         "dir=FWD_I dt=f32 qtag=abx ktag=abx vtag=abx dtag=abx mask=none mdt=f32 scale=library "
-        "alg=softmax_accurate"
+        "alg=softmax_accurate keys=all"
     )
     takes_scales = ("key", "value")
     takes_zero_points = ("key", "value")
@@ -40,6 +41,7 @@ class Attention(Primitive):
     values: TensorSpec
     mask: str
     mask_type: DType | None
+    variable_keys: bool = False
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -54,7 +56,8 @@ class Attention(Primitive):
         shapes, types = (q, k, v, (*q[:3], v[3])), options.types("dt", 4)
         query, key, value, dst = map(options.tensor, _TAGS, shapes, types)
         mask, type = options.word("mask", _MASKS), options.type("mdt")
-        return cls(query, dst, key, value, mask, type if mask in _BUFFERS else None)
+        variable = options.word("keys", ("all", "variable")) == "variable"
+        return cls(query, dst, key, value, mask, type if mask in _BUFFERS else None, variable)
 
     def write(self) -> tuple[dict[str, str], str]:
         specs = (self.src, self.keys, self.values, self.dst)
@@ -63,6 +66,7 @@ class Attention(Primitive):
             **{name: tag_text(spec) for name, spec in zip(_TAGS, specs, strict=True)},
             "mask": "" if self.mask == "none" else self.mask,
             "mdt": self.mask_type or "",
+            "keys": "variable" if self.variable_keys else "",
         }
         return options, dims_text(*(spec.shape for spec in specs[:3]))
 
@@ -72,6 +76,8 @@ class Attention(Primitive):
         if self.mask_type:
             shape = masks.apply(_BUFFERS[self.mask], (*self.src.shape[:3], self.keys.shape[3]))
             operands["mask"] = TensorSpec.plain(shape, self.mask_type)
+        if self.variable_keys:
+            operands["key_length"] = TensorSpec.plain((1,), DType.S32)
         return operands
 
     @property

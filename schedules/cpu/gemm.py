@@ -18,6 +18,8 @@ from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.memory import SHARED, Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.cpu.stream.outputs import finishing
+from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.gemm import Gemm
@@ -39,7 +41,8 @@ def schedule(declaration: Declaration, space: Gemm, c: Config) -> CpuProgram:
         each_call = packed.phases(c.threads)
     sizes = Blocking(c.rows, width, c.unroll, c.m_block, c.n_block, c.k_block)
     tiles = Tiles(frame, sizes, packed, c.src == "copy", c.wei == "panel", space.transposes(c))
-    return CpuProgram(space.machine.target, memory, c.dot, [*each_call, plan(tiles, c)], before)
+    phases = [*each_call, plan(tiles, c), *finishing(memory, Pace(c.threads, frame.lanes))]
+    return CpuProgram(space.machine.target, memory, c.dot, phases, before)
 
 
 def plan(t: Tiles, c: Config) -> Plan:

@@ -1,5 +1,6 @@
 """The spaces of the CPU schedules, in order of preference for an untuned kernel."""
 
+from tilewright.spaces.cpu.attention import Attention
 from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.depthwise import Depthwise
 from tilewright.spaces.cpu.elementwise import Elementwise
@@ -8,4 +9,4 @@ from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = (Gemm, Conv, Depthwise, Window, Rows, Elementwise)
+SPACES: tuple[type[Space], ...] = (Gemm, Attention, Conv, Depthwise, Window, Rows, Elementwise)

@@ -2,7 +2,7 @@
 
 
 def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
+    return (size + step - 1) // step
 
 
 def round_up(size: int, step: int) -> int:

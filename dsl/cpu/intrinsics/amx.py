@@ -48,6 +48,10 @@ def _configure() -> Stmt:
     )
 
 
+def _release() -> Stmt:
+    return _run("tilerelease")
+
+
 @dataclass(frozen=True)
 class TileGrid:
     """`height` x `width` tiles of sums, walked row by row at each step."""
@@ -114,7 +118,7 @@ class TileGrid:
             lowering,
             reduced=("word",),
             enter=_configure,
-            leave=lambda: _run("tilerelease"),
+            leave=_release,
         )
 
     @cached_property

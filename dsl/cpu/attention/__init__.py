@@ -1,0 +1,1 @@
+"""Rewriting attention as two contractions around an online softmax."""

@@ -1,0 +1,77 @@
+"""Attention: two batch-reduce GEMMs around an online softmax, a strip of queries at a time.
+
+for each block of rows, shared among threads:
+    for each block of keys that it can see:
+        pack the keys and values                       (unless a single strip reads them)
+        for each strip of rows:
+            logits = queries x keys
+            powers = exp(logits - peaks)
+            sums   = sums * losses + powers x values
+    result = sums / totals
+"""
+
+from tilewright.dsl.cpu.attention.online import Blocks, Online
+from tilewright.dsl.cpu.gemm import steps
+from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
+from tilewright.dsl.cpu.gemm.weights import PackedWeights, lies_along_depth
+from tilewright.dsl.cpu.loops import Loop
+from tilewright.dsl.cpu.memory import OWN
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.cpu.stream.outputs import finishing
+from tilewright.dsl.cpu.stream.sweep import Pace
+from tilewright.dsl.declaration import Declaration
+from tilewright.spaces.cpu.attention import Attention
+from tilewright.spaces.cpu.dots import DOTS
+from tilewright.spaces.cpu.sizes import round_up
+from tilewright.spaces.space import Config
+
+
+def schedule(declaration: Declaration, space: Attention, c: Config) -> CpuProgram:
+    target = space.machine.target
+    a = Online(
+        declaration, DOTS[c.dot], target.lanes, Blocks(c.rows, c.m_block, c.k_block, c.splits)
+    )
+    pack_keys, scores = _product(a.scores(), c, c.key_vectors)
+    pack_values, weighted = _product(a.weighted(), c, c.value_vectors)
+    span = a.span_of((a.strip + 1) * c.rows - 1)
+    strips = Loop(a.strip, a.strips(), [scores, a.softmax(), weighted], span, where=a.span > 0)
+    blocks = Loop(a.block, a.blocks(), [*pack_keys, *pack_values, strips], a.span_of(c.m_block - 1))
+    if c.splits == 1:
+        phases = [Loop(a.task, a.tasks, [a.start(), blocks, a.finish(a.task)], threads=c.threads)]
+    else:
+        phases = [
+            Loop(a.task, a.tasks, [a.start(), blocks], threads=c.threads),
+            Loop(a.task, a.tasks // c.splits, [a.finish(a.task)]),
+        ]
+    padding = finishing(a.memory, Pace(c.threads, target.lanes))
+    return CpuProgram(target, a.memory, c.dot, [*phases, *padding])
+
+
+def _product(frame: Frame, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
+    """What packs a block's right operand, if it is packed, and what multiplies a strip by it."""
+    dot, width = frame.dot, vectors * frame.lanes
+    packed = PackedWeights(frame, width, 1, OWN) if c.m_block > c.rows or dot.on_tiles else None
+    transpose = packed is None and lies_along_depth(frame, frame.right)
+    unroll = frame.lanes if transpose else max(2, dot.words)
+    columns, depth = (
+        round_up(frame.columns.bound, width),
+        round_up(frame.depth.bound, unroll * dot.depth),
+    )
+    copy = dot.on_tiles or frame.depth.bound % dot.depth != 0
+    t = Tiles(
+        frame,
+        Blocking(c.rows, width, unroll, c.rows, columns, depth),
+        packed,
+        copy,
+        False,
+        transpose,
+    )
+    p = Plan(t.nest)
+    steps.fuse_epilogue(p, t, t.mt, t.nt)
+    steps.load_operands(p, t)
+    steps.stage_src(p, t, at=t.mt)
+    steps.stage_wei(p, t, at=t.nt)
+    steps.multiply_in_registers(p, t)
+    return packed.phases(threads=1) if packed else [], p
