@@ -1,5 +1,6 @@
 """A problem's arguments as plain data, which is all that a bundle knows of them."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ def signature(problem: Problem, any_rows: bool = False) -> list[dict[str, Any]]:
                 "loose": name.rstrip("0123456789") not in _EXACT_SHAPES and not spec.layout.blocks,
                 "row_strides": row_strides,
                 "in_place": problem.inplace and not fields,
+                "padded": prod(spec.storage_shape) > prod(spec.shape),
             }
         )
     return fields

@@ -32,9 +32,13 @@ def probe(problem: Problem) -> Probe | None:
     specs = {**problem.inputs, **problem.outputs}
     if any(spec.span > _MOST_ELEMENTS for spec in specs.values()):
         return None
-    patterns, inputs = {}, {}
+    patterns: dict[str, bytes] = {}
+    inputs: dict[str, Array] = {}
     for i, (name, spec) in enumerate(problem.inputs.items()):
-        patterns[name] = _pattern(problem, name, _PERIODS[i % len(_PERIODS)])
+        if name == "src_precomputed_reductions":
+            patterns[name] = _reductions(inputs["src"], spec)
+        else:
+            patterns[name] = _pattern(problem, name, _PERIODS[i % len(_PERIODS)])
         buffer = Buffer(spec, 0, guarded=False)
         buffer.data[:] = np.resize(np.frombuffer(patterns[name], np.uint8), spec.nbytes)
         inputs[name] = buffer.read()
@@ -49,6 +53,14 @@ def _pattern(problem: Problem, name: str, period: int) -> bytes:
         return values[:period].tobytes()
     nibbles = np.resize(values.view(np.uint8), 2 * period)
     return bytes(nibbles[::2] & 15 | nibbles[1::2] << 4)
+
+
+def _reductions(src: Array, spec: TensorSpec) -> bytes:
+    """These must be the sums of `src`. Those of a row-major one repeat as it does."""
+    grouped = src.astype(np.int64).reshape(*src.shape[:-1], spec.shape[-1], -1).sum(axis=-1)
+    sums = grouped[tuple(map(slice, spec.shape))].astype(spec.dtype).ravel()
+    repeats = np.array_equal(sums, np.resize(sums[: _PERIODS[0]], sums.size))
+    return bytes(sums[: _PERIODS[0]] if repeats else sums)
 
 
 def _samples(name: str, spec: TensorSpec, bounds: Bounds) -> list[tuple[str, int, int, int]]:

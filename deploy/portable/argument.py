@@ -19,7 +19,7 @@ class Argument:
     `type` is NumPy's name and `strides` count elements. `default` is the bit pattern that fills
     an argument left out. A `loose` shape may differ by dimensions of size 1. `row_strides`, of an
     argument whose second-to-last dimension is set at run time, are added to `strides` for each row.
-    The output may be the very memory of an `in_place` input.
+    The output may be the very memory of an `in_place` input. Blocks may leave it `padded`.
     """
 
     def __init__(
@@ -34,12 +34,14 @@ class Argument:
         loose: bool = False,
         row_strides: Sequence[int] | None = None,
         in_place: bool = False,
+        padded: bool = False,
     ) -> None:
         self.name, self.type, self.shape, self.strides = name, type, tuple(shape), tuple(strides)
         self.read, self.written, self.default, self.loose = read, written, default, loose
         self.row_strides, self.in_place = row_strides, in_place
         self.dtype = numpy_type(type)
         self.four_bit = type in FOUR_BIT
+        self._allocate = np.zeros if padded or self.four_bit else np.empty
         self._itemsize = self.dtype.itemsize
         self._byte_strides = tuple(stride * self._itemsize for stride in strides)
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -68,7 +70,7 @@ class Argument:
     def empty(self) -> Array:
         """A new array in the argument's layout, a value an element, on a cache line if large."""
         size = self._span * self._itemsize
-        raw = (np.zeros if self.four_bit else np.empty)(size + LINE, np.uint8)
+        raw = self._allocate(size + LINE, np.uint8)
         start = -address(raw) % LINE if size > _SMALL else 0
         return np.ndarray(self.shape, self.dtype, raw, start, self._byte_strides)
 

@@ -42,13 +42,15 @@ static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *va
             fill(arguments[i], bytes, probe->patterns[i]);
     }
     arguments[tensors] = &rows;
-    void *output = arguments[tensors - 1];
-    if (kernel->in_place) arguments[tensors - 1] = arguments[0];
+    int dst = 0;
+    while (!kernel->arguments[dst].written) dst++;
+    void *output = arguments[dst];
+    if (kernel->in_place) arguments[dst] = arguments[0];
     bundle_status status = allocated ? BUNDLE_OK : fail(BUNDLE_NO_MEMORY, "no memory for a check");
     if (!status) status = pack_variant(kernel, variant, arguments, packed, &all_unset);
     if (!status) status = run_variant(kernel, variant, arguments, rows, packed, &all_unset);
     if (!status) status = compare(kernel, variant, probe, arguments);
-    arguments[tensors - 1] = output;
+    arguments[dst] = output;
     for (int i = 0; i < tensors; i++) free(arguments[i]);
     free(packed);
     return status;

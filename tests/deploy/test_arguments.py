@@ -56,6 +56,12 @@ def test_a_blocked_tensor_is_its_physical_array():
         argument(text, "src").memory(np.zeros((2, 11, 3, 3), np.float32))
 
 
+def test_a_new_output_has_zeros_in_the_padding_of_its_blocks():
+    dst = argument("eltwise --alg=relu --tag=aBcd8b 2x11x3x3", "dst")
+    dst.empty().fill(1)
+    assert not dst.empty()[:, 1, :, :, 3:].any()
+
+
 def test_matching_strides_are_used_in_place_and_others_converted():
     src = argument("matmul --strides=10x1:: 4x6:6x2", "src")
     wide = np.arange(41, dtype=np.float32)[1:].reshape(4, 10)

@@ -40,12 +40,39 @@ def test_a_kernel_without_weights_in_place(bundle):
     np.testing.assert_array_equal(values, np.maximum(np.arange(-500, 500), 0))
 
 
+@pytest.mark.parametrize("tag", ["ab", "ba"])
+def test_the_self_check_takes_grouped_four_bit_weights_and_reductions(tmp_path, tag):
+    text = (
+        f"matmul --dt=s8:u4:f32 --stag={tag} --attr-zero-points=wei:3:u4:32x1 "
+        "--attr-precomputed-reductions=src:3:s32:1x32 70x64:64x10"
+    )
+    tw.export(text, tmp_path)
+    src, wei = RNG.integers(-99, 99, (70, 64), np.int8), RNG.integers(0, 16, (64, 10), np.uint8)
+    dst = deploy.load(tmp_path).kernel(text)(
+        src=src,
+        wei=wei,
+        wei_zero_points=np.full((2, 10), 3, np.uint8),
+        src_precomputed_reductions=src.reshape(70, 2, 32).sum(axis=2, dtype=np.int32),
+    )
+    np.testing.assert_array_equal(dst, src.astype(int) @ (wei.astype(int) - 3))
+
+
 def test_an_in_place_problem_is_applied_once(tmp_path):
     text = "eltwise --alg=linear --alpha=2 --inplace=true 7x13"
     tw.export(text, tmp_path)
     for kernel in (deploy.load(tmp_path).kernel(text), tw.compile(text)):
         values = np.ones((7, 13), np.float32)
         assert (kernel(src=values, dst=values) == 2).all()
+
+
+def test_several_outputs_come_as_a_named_tuple(tmp_path):
+    text = "lnorm --dir=FWD_D --inplace=true 3x4"
+    tw.export(text, tmp_path)
+    src = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for kernel in (deploy.load(tmp_path).kernel(text), tw.compile(text)) * 2:
+        outputs = kernel(src=src)
+        assert outputs._fields == ("dst", "mean", "variance")
+        np.testing.assert_array_equal(outputs.mean.ravel(), [1.5, 5.5, 9.5])
 
 
 def test_pytorch_and_a_bundle_share_their_threads(bundle, run):
