@@ -5,15 +5,18 @@ from functools import partial
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, read, shape_of
 from tilewright.dsl.post_ops import biased, finished
 from tilewright.dsl.quantization import dequantized
 from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.window import Padding
+
+WINOGRAD_TILE, WINOGRAD_ULPS = 4, 64
 
 
 def declare(problem: Convolution) -> Declaration:
@@ -78,8 +81,21 @@ def expected_sum(problem: Convolution, inputs: Mapping[str, Array]) -> Bounds:
     terms = prod(problem.wei.shape[-per_output:])
     axes = range(1, rank), range(-per_output, 0)
     total = expected.contracted(problem, inputs, partial(_correlate, problem), terms, axes)
+    if problem.may_use_winograd:
+        total = total.widened(1, _winograd_error(problem, inputs))
     bias = inputs.get("bia")
     return expected.plus(total, None if bias is None else bias.reshape(-1, *[1] * (rank - 2)))
+
+
+def _winograd_error(problem: Convolution, inputs: Mapping[str, Array]) -> Array:
+    """Every pixel under a tile goes through the sums of all its outputs, before it cancels."""
+    src, wei = (expected.dequantized(inputs, name) ** 2 for name in ("src", "wei"))
+    for axis, stride in enumerate(problem.strides, 2):
+        reach = (WINOGRAD_TILE - 1) * stride + 2
+        widths = [(reach, reach) if d == axis else (0, 0) for d in range(src.ndim)]
+        src = sliding_window_view(np.pad(src, widths), 2 * reach + 1, axis).max(-1)
+    size = np.sqrt(_correlate(problem, src, wei))
+    return WINOGRAD_ULPS * EPSILON * size
 
 
 def _correlate(problem: Convolution, src: Array, wei: Array) -> Array:

@@ -20,7 +20,7 @@ from tilewright.problems.drivers.conv import Deconvolution
 
 @dataclass(frozen=True)
 class _Axis:
-    """A residue's taps lie `step` apart in the kernel, and are walked from the last to the first."""
+    """A residue's taps lie `step` apart in the kernel, and are walked backwards."""
 
     inputs: int
     outputs: int

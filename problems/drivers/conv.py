@@ -83,6 +83,14 @@ class Convolution(Contraction):
         return len(self.wei.shape) > len(self.src.shape)
 
     @property
+    def may_use_winograd(self) -> bool:
+        """Whether the algorithm allows it, with its wider error, and the problem suits it."""
+        dense = self.groups == 1 and self.dilations == (1, 1) and max(self.strides) <= 2
+        types = self.src.type is self.wei.type is DType.F32
+        asked = self.driver == "conv" and self.alg != "direct"
+        return asked and dense and types and self.kernel == (3, 3)
+
+    @property
     def operations(self) -> int:
         return 2 * self.dst.shape[0] * prod(self.dst.shape[2:]) * prod(self.wei.shape)
 

@@ -17,12 +17,17 @@ from tilewright.dsl.cpu.conv.tiles import ImageTiles
 from tilewright.dsl.cpu.conv.weights import ImageWeights
 from tilewright.dsl.cpu.gemm import steps
 from tilewright.dsl.cpu.gemm.tiles import Blocking
+from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.memory import SHARED, Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.cpu.stream.outputs import finishing
+from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
 from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.dots import DOTS
+from tilewright.spaces.cpu.gemm import Gemm
+from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Config
 
 
@@ -48,8 +53,10 @@ def packed_weights(frame: ImageFrame, space: Conv, c: Config) -> ImageWeights:
     return ImageWeights(frame, c.vectors * frame.lanes, 1, base)
 
 
-def program(space: Conv, c: Config, packed: ImageWeights, plan: Plan) -> CpuProgram:
+def program(space: Gemm | Winograd, c: Config, packed: PackedWeights, plan: Plan) -> CpuProgram:
     """Weights that vary are packed by each call."""
+    memory, target = plan.nest.memory, space.machine.target
     packing = packed.phases(space.pack_threads)
-    phases = ([*packing, plan], []) if space.variable_weights else ([plan], packing)
-    return CpuProgram(space.machine.target, plan.nest.memory, c.dot, *phases)
+    run = [plan, *finishing(memory, Pace(c.threads, target.lanes))]
+    phases = ([*packing, *run], []) if space.variable_weights else (run, packing)
+    return CpuProgram(target, memory, packed.frame.dot.name, *phases)

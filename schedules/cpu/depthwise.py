@@ -9,8 +9,12 @@ for each block of lines and channels, shared among threads:
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.conv.depthwise import DepthwiseTiles, across_groups
 from tilewright.dsl.cpu.conv.frame import ImageFrame
-from tilewright.dsl.cpu.conv.steps import multiply_by_lanes, share_image, skip_padding
-from tilewright.dsl.cpu.gemm.steps import load_operands
+from tilewright.dsl.cpu.conv.steps import (
+    load_by_lanes,
+    multiply_by_lanes,
+    share_image,
+    skip_padding,
+)
 from tilewright.dsl.cpu.gemm.tiles import Blocking
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
@@ -23,16 +27,16 @@ from tilewright.spaces.space import Config
 
 
 def schedule(declaration: Declaration, space: Depthwise, c: Config) -> CpuProgram:
-    op = across_groups(Contraction.of(declaration))
+    op = across_groups(Contraction.of(declaration), DOTS[c.dot])
     frame = ImageFrame(op, Memory(declaration.problem), DOTS[c.dot], space.lanes(c), merged=False)
     packed = packed_weights(frame, space, c)
-    sizes = Blocking(c.rows, packed.width, 1, c.m_block, c.n_block, 1)
+    sizes = Blocking(c.rows, packed.width, 1, c.m_block, c.n_block, c.k_block)
     lines = frame.lines.split(lo=c.line_block, line=1)
     t = DepthwiseTiles(frame, sizes, packed, False, False, False, lines)
 
     p = Plan(t.nest)
     share_image(p, t, c.order, c.threads)
-    load_operands(p, t)
+    load_by_lanes(p, t)
     skip_padding(p, t, frame, by_row=True)
     multiply_by_lanes(p, t)
     return program(space, c, packed, p)

@@ -7,6 +7,7 @@ from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.cpu.window import Window
+from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = (Gemm, Attention, Conv, Depthwise, Window, Rows, Elementwise)
+SPACES: tuple[type[Space], ...] = (Gemm, Window, Attention, Winograd, Conv, Depthwise, Rows, Elementwise)

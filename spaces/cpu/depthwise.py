@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.spaces.cpu.conv import Conv
-from tilewright.spaces.cpu.dots import Dot
+from tilewright.spaces.cpu.dots import DOTS, Dot
 from tilewright.spaces.cpu.gemm import MOST_ROWS
-from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.spaces.cpu.sizes import ceil_div, round_up
 from tilewright.spaces.space import Config, Value, knob, packing_knob
 
 
@@ -16,11 +17,11 @@ class Depthwise(Conv):
 
     def require_fit(self) -> None:
         if not self.image.is_depthwise:
-            raise UnsupportedError("a depthwise convolution has one input channel in each group")
+            raise UnsupportedError("its groups are too large to share a vector")
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
-        return [dot.name for dot in self.shape.dots(self.machine.target) if dot.depth == 1]
+        return [dot.name for dot in self.shape.dots(self.machine.target) if self._takes(dot)]
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[Value]:
@@ -45,6 +46,18 @@ class Depthwise(Conv):
     def skip(self, c: Config) -> Iterable[Value]:
         return ["pixels"]
 
+    @knob
+    def k_block(self, c: Config) -> Iterable[Value]:
+        return [round_up(self.shape.depth, DOTS[c.dot].depth)]
+
+    def _takes(self, dot: Dot) -> bool:
+        """Narrow codes must be whole words as they lie, or single, and leave no sums of src."""
+        src, wei = self.types
+        stored = src.bits == dot.left.bits and (src.is_integer or src is DType.BF16)
+        words = self.shape.depth == 1 or (stored and self.shape.depth % dot.depth == 0)
+        centred = wei is not DType.U8 and "wei_zero_points" not in self.problem.inputs
+        return dot.depth == 1 or (words and centred and wei is not DType.S4 and not dot.on_tiles)
+
     def streams(self, c: Config) -> bool:
         return False
 
@@ -58,7 +71,7 @@ class Depthwise(Conv):
     def _cycles(self, dot: Dot, rows: int, vectors: int) -> float:
         """For one line of taps."""
         taps, stride = self.image.taps[-1], self.image.strides[-1]
-        latency = 4 if dot.total.kind == "float" else 1
+        latency = 6 if dot.name == "vdpbf16ps" else 4
         loads = vectors * (min(rows * taps, (rows - 1) * stride + taps) + taps)
         return taps * max(rows * vectors / 2, latency) + loads / 2 + 2
 

@@ -68,8 +68,12 @@ class Image:
     @property
     def is_depthwise(self) -> bool:
         """Whether a vector is better filled across groups than within one."""
-        groups = self.problem.groups
-        return groups > 1 == self.channels and self.problem.dst.shape[1] < FEW_CHANNELS * groups
+        groups, layout = self.problem.groups, self.problem.src.layout
+        outputs = self.problem.dst.shape[1] // groups
+        if self.channels == 1:
+            return groups > 1 and outputs < FEW_CHANNELS
+        adjacent = layout.strides[1] == 1 and not layout.blocks
+        return groups > 1 and adjacent and self.channels <= outputs and outputs in (2, 4, 8)
 
     @property
     def merged(self) -> bool:

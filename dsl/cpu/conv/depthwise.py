@@ -1,40 +1,98 @@
-"""A depthwise convolution as register tiles: each lane has a group, and so a src, of its own.
+"""Depthwise convolution, and small groups: a vector's lanes lie in several groups.
 
-There is one product for each tap, so nothing is gained by dot instructions or by a patch. Operands
-are plain values, read in place; neighbouring taps of a tile's rows share their loads.
+Each lane then has a src word of its own, where a dense tile broadcasts one. They are read in
+place, and the neighbouring taps of a tile's rows share their loads.
 """
 
 from dataclasses import replace
+from functools import cache
+
+from tvm import tirx
 
 from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.conv.frame import ImageFrame
+from tilewright.dsl.cpu.dims import UNBOUNDED
+from tilewright.dsl.cpu.gemm.operand import Operand
 from tilewright.dsl.cpu.gemm.tiles import Tiles
-from tilewright.dsl.expr import Expr, guarded, variables
+from tilewright.dsl.cpu.intrinsics import tensor
+from tilewright.dsl.cpu.intrinsics.vector import _INSTRUCTIONS
+from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of, word_type
+from tilewright.dsl.cpu.memory import Buffer, buffer
+from tilewright.dsl.cpu.nest import Stage
+from tilewright.dsl.expr import Expr, Stmt, guarded, index, substitute, variables
+from tilewright.spaces.cpu.dots import Dot
 
 
-def across_groups(op: Contraction) -> Contraction:
-    """The same sum with every channel of dst as a column, and zero points within the factors."""
+def across_groups(op: Contraction, dot: Dot) -> Contraction:
+    """The same sum with every channel of dst as a column. Wide codes take in their zero points."""
+
+    def centred(factor: Factor) -> Factor:
+        if factor.zero is None or dot.depth > 1:
+            return factor
+        return replace(factor, codes=factor.codes - factor.zero, zero=None, type=None)
+
     extents = {**op.batch.extents, **op.columns.extents}
-    channels = {var: n for var, n in extents.items() if var in variables(op.at[1])}
-    batch = {var: n for var, n in extents.items() if var not in channels}
-    left, right = _centred(op.left), _centred(op.right)
-    return replace(op, batch=Axes(batch), columns=Axes(channels), left=left, right=right)
-
-
-def _centred(factor: Factor) -> Factor:
-    if factor.zero is None:
-        return factor
-    return replace(factor, codes=factor.codes - factor.zero, zero=None, type=None)
+    columns = Axes({var: n for var, n in extents.items() if var in variables(op.at[1])})
+    batch = Axes({var: n for var, n in extents.items() if var not in columns.extents})
+    return replace(op, batch=batch, columns=columns, left=centred(op.left), right=centred(op.right))
 
 
 class DepthwiseTiles(Tiles):
-    """Its loads are not guarded: the schedule must skip every tap that is padding."""
+    """Its loads are not guarded: the schedule must skip every tap that is padding.
+
+    If a group has several channels, `words` are those of a vector's groups as they lie in memory,
+    and `src` spreads each over the lanes of its group.
+    """
 
     frame: ImageFrame
+    words: Stage | None = None
 
     def _src(self, copy: bool) -> Expr:
-        left = replace(self.frame.left, factor=replace(self.frame.left.factor, inside=None))
+        frame, lane, depth = self.frame, self.lane, self.frame.dot.depth
+        left = replace(frame.left, factor=replace(frame.left.factor, inside=None))
         tile = [self.b, *self.lo, self.mo, self.no, self.ko, *self.line, self.mt, self.nt]
-        axes = [*tile, *self.steps, self.r, self.v, self.lane]
-        self.src = self.nest.stage("src", axes, guarded(self.lane.inside(), left.codes()))
+        axes = [*tile, *self.steps, self.r, self.v, lane]
+        if frame.channels == 1:
+            word = word_of([left.codes(), *[tirx.const(0, "int32")] * (depth - 1)], left.code.bits)
+            word = guarded(lane.inside(), word)
+        else:
+            outputs, apart = list(frame.op.columns.extents.values())[-1], frame.channels // depth
+            first = {frame.columns.index: frame.columns.position([self.no, self.nt, self.v])}
+            word = substitute(self._word(left, lane.var), first)
+            if (inside := lane.inside()) is not None:
+                reader = (lane.var + apart - 1) // apart * outputs
+                word = guarded(substitute(inside, {lane.var: reader}), word)
+            self.words = self.nest.stage("words", axes, word)
+            word = self.words({lane: lane.var // outputs * apart})
+        self.src = self.nest.stage("src", axes, word)
         return self.src()
+
+    def _word(self, left: Operand, further: Expr) -> Expr:
+        """The operand word so many words along the channels, into the groups that follow."""
+        frame, depth = self.frame, self.frame.dot.depth
+        if depth == 1:
+            return frame.further(left.codes(), further)
+        element = left.element()
+        words = buffer([UNBOUNDED], "int32", "src_words")
+        frame.memory.places[words] = frame.memory.places[element.source]
+        word = words[element.indices[0] // depth + further]
+        return word ^ word_of([tirx.const(left.shift, "int32")] * depth, 8) if left.shift else word
+
+
+@cache
+def lanewise_dot(dot: Dot, lanes: int) -> tensor.TensorIntrinsic:
+    """totals[lane] += left[lane] . right[lane]."""
+
+    def meaning(totals: Buffer, left: Buffer, right: Buffer, lane: Expr) -> Stmt:
+        term = product(dot, left[lane], right[lane])
+        return tirx.BufferStore(totals, totals[lane] + term, [lane])
+
+    def lowering(*registers: Buffer) -> Stmt:
+        every = [tirx.Ramp(index(0), index(1), lanes)]
+        added = _INSTRUCTIONS[dot](*(tirx.BufferLoad(held, every) for held in registers))
+        return tirx.BufferStore(registers[0], added, every)
+
+    types = code_type(dot.total), word_type(dot), word_type(dot)
+    operands = [tensor.Operand((lanes,), type) for type in types]
+    name = f"lanewise_{dot.name}_x{lanes}"
+    return tensor.TensorIntrinsic(name, operands, {"lane": lanes}, meaning, lowering)

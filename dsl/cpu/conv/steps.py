@@ -1,5 +1,6 @@
 """The named steps that a convolution's schedule adds to a contraction's."""
 
+from tilewright.dsl.cpu.conv.depthwise import DepthwiseTiles, lanewise_dot
 from tilewright.dsl.cpu.conv.frame import ImageFrame
 from tilewright.dsl.cpu.conv.slides import conjuncts
 from tilewright.dsl.cpu.conv.tiles import ImageTiles
@@ -62,11 +63,20 @@ def skip_padding(p: Plan, t: Tiles, frame: ImageFrame, by_row: bool) -> None:
         p.unroll(t.part, t.taps[-1])
 
 
-def multiply_by_lanes(p: Plan, t: Tiles) -> None:
-    """Unroll a tile in which every lane has operands of its own."""
-    assert t.src is not None
+def load_by_lanes(p: Plan, t: DepthwiseTiles) -> None:
+    """Load both operands as vectors, with a line's taps innermost so that they share loads."""
+    p.reorder(t.part, t.s, t.u, t.taps[-1])
+    for stage, axis in ((t.wei, t.taps[-1]), (t.src, t.r), (t.words, t.r)):
+        if stage:
+            p.compute_at(stage, t.part, axis)
+            p.keep_in_registers(stage)
+            p.unroll(stage, t.v)
+            p.vectorize(stage, t.lane, t.frame.lanes)
+    if t.words:  # only some lanes are read, but they need a whole register
+        p.skew(t.words, t.v, t.frame.lanes)
+
+
+def multiply_by_lanes(p: Plan, t: DepthwiseTiles) -> None:
     p.keep_in_registers(t.part)
-    p.unroll(t.part, t.r)
-    for stage in (t.src, t.part):
-        p.unroll(stage, t.v)
-        p.vectorize(stage, t.lane, t.frame.lanes)
+    p.unroll(t.part, t.r, t.v)
+    p.tensorize(t.part, t.lane, lanewise_dot(t.frame.dot, t.frame.lanes))

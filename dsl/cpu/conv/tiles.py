@@ -1,8 +1,8 @@
 """A convolution as register tiles: a tile's rows are neighbouring pixels of one line of dst.
 
-A src that already lies as the instruction needs it may be read in place. Otherwise each task first copies the `patch` of src that its windows cover: padded, channels last and in the
-instruction's codes. Every tap of every tile then reads it at constant strides, whatever the layout,
-type and padding of src. A pixel is copied once, not once for each tap.
+A src that lies as the instruction needs it may be read in place. Otherwise each task first copies
+the `patch` that its windows cover: padded, channels last and in the instruction's codes. Every tap
+then reads it at constant strides. A pixel is copied once, not once for each tap.
 """
 
 from collections.abc import Sequence

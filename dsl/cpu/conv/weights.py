@@ -4,7 +4,6 @@ A zero point of src leaves the inner loop as `za * sum(w - zw)`, over the taps t
 Those differ near a border, so each border position has sums of its own; the interior shares one.
 """
 
-
 from tvm import tirx
 
 from tilewright.dsl.cpu.conv.frame import ImageFrame
