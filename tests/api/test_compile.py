@@ -192,13 +192,14 @@ def test_verbose_lines_read_back_as_a_workload(monkeypatch, capsys, tmp_path):
     assert (entry.problem, entry.weight) == (tw.problem(LAYER), 2)
 
 
-def test_a_second_start_needs_neither_tvm_nor_a_compiler(kernel):
+def test_a_second_start_needs_neither_tvm_nor_a_compiler():
     code = f"""
 import sys, numpy as np, tilewright as tw
 one = np.ones((24, 24), "f")
 dst = tw.compile({LAYER!r})(src=one, wei=one, bia=one[0])
 print(dst.min(), {{"tvm", "xgboost"}} & set(sys.modules))
 """
+    python(code)
     assert python(code, PATH="").stdout == "25.0 set()\n"
 
 
