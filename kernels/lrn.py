@@ -31,7 +31,7 @@ def declare(problem: LocalResponseNormalization) -> Declaration:
         inside = all_of(tirx.And(place[d] >= 0, place[d] < shape[d]) for d in dims)
         return guarded(inside, let(real(read(src, *place)), lambda x: x * x))
 
-    window = reduced(shape, [2 * reach + 1] * len(dims), square, "window")
+    window = reduced(shape, [2 * reach + 1] * len(dims) or [1], square, "window")
 
     def value(*at: Expr) -> Expr:
         x = real(read(src, *at))

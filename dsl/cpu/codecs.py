@@ -24,12 +24,19 @@ def _half(bits: Expr) -> Expr:
     return cast(bits_as("float16", cast(bits, "uint16")), "float32")
 
 
+@operation("float32")
+def widen_bf16(bits: Expr) -> Expr:
+    return bits_as("float32", cast(bits, "int32") << 16)
+
+
 def decode(type: DType, bits: Expr) -> Expr:
     """The value of an element, given as any integer with nothing above the element's bits."""
     if type in (DType.F32, DType.F64):
         return bits
     if type is DType.F16:
         return _half(bits)
+    if type is DType.BF16 and type_of(bits) == "uint16":
+        return widen_bf16(bits)
     x = cast(bits, "int32")
     match type:
         case DType.BF16:
@@ -83,6 +90,11 @@ def _round_to_minifloat(x: Expr, exponent: int, fraction: int, overflow: int, na
     return cast(sign | let(bits_as("int32", tirx.abs(x)), code), "uint8")
 
 
+@operation("int32")
+def round_to_int32(x: Expr) -> Expr:
+    return cast(tirx.nearbyint(x), "int32")
+
+
 def _saturate(type: DType, x: Expr) -> Expr:
     least, greatest = type.limits
     if type_of(x) == "int32":
@@ -92,7 +104,9 @@ def _saturate(type: DType, x: Expr) -> Expr:
     def limit(value: float) -> Expr:
         return tirx.const(value, type_of(x))
 
-    whole = cast(tirx.nearbyint(tirx.Min(tirx.Max(x, limit(least)), limit(greatest))), "int32")
+    is_double = type_of(x).startswith("float64")
+    within = tirx.Min(tirx.Max(x, limit(least)), limit(greatest))
+    whole = round_to_int32.meaning(within) if is_double else round_to_int32(within)
     # 2^31 - 1 is not a float32, and rounds to a value that the conversion cannot take.
     return tirx.Select(x >= limit(greatest), greatest, whole) if type.bits >= 32 else whole
 

@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu import math
-from tilewright.dsl.cpu.intrinsics import avx2, avx512  # noqa: F401 - they register instructions
+from tilewright.dsl.cpu.intrinsics import avx2, avx512, avx512_math  # noqa: F401 - they register
 from tilewright.dsl.cpu.intrinsics.operation import LLVM_HELPERS, OPERATIONS, join, part
 from tilewright.dsl.expr import TRANSCENDENTALS, Expr, Stmt, called, cast, lanes_of, let, type_of
 from tilewright.spaces.target import Target

@@ -13,9 +13,10 @@ from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.cpu.intrinsics.operation import operation
 from tilewright.dsl.expr import Expr, cast, lanes_of, let, type_of
 
-_LOG2_E = 1.44269504
+LOG2_E = 1.44269504
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a multiple of the first is exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+EXP_RANGE = -104.0, 89.0  # beyond it, e^x is zero or infinite
 
 _EXP = (1.0, 1.0, 0.499999934, 0.166665203, 0.0416683919, 0.00836875629, 0.0013814518)
 _LOG = (
@@ -42,7 +43,7 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return ir.Call("tirx.fma", [a, b, c], ret_ty=a.ty)
 
 
-def _clamp(x: Expr, low: float, high: float) -> Expr:
+def clamp(x: Expr, low: float, high: float) -> Expr:
     return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
 
 
@@ -59,7 +60,7 @@ def _odd_rational(fit: Sequence[Sequence[float]], x: Expr, limit: float) -> Expr
     def ratio(x: Expr) -> Expr:
         return let(x * x, lambda t: x * _polynomial(fit[0], t) / _polynomial(fit[1], t))
 
-    return let(_clamp(x, -limit, limit), ratio)
+    return let(clamp(x, -limit, limit), ratio)
 
 
 @operation("float32")
@@ -71,21 +72,26 @@ def times_power_of_two(x: Expr, n: Expr) -> Expr:
         first, second = (bits_as("float32", (half + 127) << 23) for half in halves)
         return x * first * second
 
-    return let(bits_as("int32", n + _ROUNDER) - 0x4B400000, scaled)
+    return let(bits_as("int32", n + ROUNDER) - 0x4B400000, scaled)
 
 
+def less_logs_of_two(x: Expr, n: Expr) -> Expr:
+    """x - n ln(2), without the error of a rounded ln(2)."""
+    return fma(n, like(x, -_LN2_LOW), fma(n, like(x, -_LN2_HIGH), x))
+
+
+@operation("float32")
 def exp(x: Expr) -> Expr:
     """e^x = 2^n e^r, with r within ln(2) / 2 of zero."""
 
     def reduced(x: Expr, n: Expr) -> Expr:
-        r = fma(n, like(x, -_LN2_LOW), fma(n, like(x, -_LN2_HIGH), x))
-        return times_power_of_two(let(r, lambda r: _polynomial(_EXP, r)), n)
+        return times_power_of_two(let(less_logs_of_two(x, n), lambda r: _polynomial(_EXP, r)), n)
 
     def clamped(x: Expr) -> Expr:
-        n = fma(x, like(x, _LOG2_E), like(x, _ROUNDER)) - _ROUNDER
+        n = fma(x, like(x, LOG2_E), like(x, ROUNDER)) - ROUNDER
         return let(n, lambda n: reduced(x, n))
 
-    return let(_clamp(x, -104.0, 89.0), clamped)
+    return let(clamp(x, *EXP_RANGE), clamped)
 
 
 def log(x: Expr) -> Expr:
@@ -118,9 +124,10 @@ def log1p(x: Expr) -> Expr:
     return let(x + 1.0, corrected)
 
 
+@operation("float32")
 def erf(x: Expr) -> Expr:
     return _odd_rational(_ERF, x, 3.953125)  # where the fit gives exactly 1
 
 
 def tanh(x: Expr) -> Expr:
-    return _clamp(_odd_rational(_TANH, x, 9.125), -1.0, 1.0)
+    return clamp(_odd_rational(_TANH, x, 9.125), -1.0, 1.0)

@@ -233,7 +233,7 @@ class _Widener:
             wanted = _ramp(index(0), 1, count) < tirx.Broadcast(index(count - stride + 1), count)
         else:
             picks = [self.lanes if i % stride else i // stride for i in range(count)]
-            wanted = tirx.Shuffle([mask, tirx.Broadcast(tirx.const(False), self.lanes)], picks)
+            wanted = tirx.Shuffle([mask, tirx.Broadcast(tirx.const(False), count)], picks)
         type, at = vector_type(type_of(node), count), _ramp(base, 1, count)
         loaded = tirx.op.masked_load(type, node.source, at, wanted)
         return tirx.Shuffle([loaded], list(range(0, count, stride)))

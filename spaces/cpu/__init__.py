@@ -10,4 +10,13 @@ from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Space
 
-SPACES: tuple[type[Space], ...] = (Gemm, Window, Attention, Winograd, Conv, Depthwise, Rows, Elementwise)
+SPACES: tuple[type[Space], ...] = (
+    Gemm,
+    Window,
+    Attention,
+    Winograd,
+    Conv,
+    Depthwise,
+    Rows,
+    Elementwise,
+)

@@ -68,4 +68,4 @@ class Elementwise(Streaming):
             raise UnsupportedError("a reduction is not elementwise")
 
     def default(self) -> Config:
-        return self.nearest(self.usual() | {"vectors": 2})
+        return self.nearest(self.usual())

@@ -103,7 +103,7 @@ class Rows(Streaming):
             tile = max(machine.target.lanes, min(self.run, room, ceil_div(self.count, threads)))
             scattered = tile < min(self.run, 256) and self.row_bytes * tile > machine.l2 // 4
         else:
-            tile = max(1, min(machine.l1 // 8 // self.row_bytes, self.count // threads))
+            tile = max(1, min(machine.l1 // 20 // self.length, self.count // threads))
             scattered = self.run < min(self.length, 2 * machine.target.lanes)
         tasks = ceil_div(max(1, self.count), min(tile, self.run) if self.side_by_side else 1)
         idle = ceil_div(tasks, threads) * threads > 1.25 * tasks
@@ -111,7 +111,7 @@ class Rows(Streaming):
         return self.nearest(
             wanted
             | {"rows": "split" if scattered or idle else "keep", "tile": tile}
-            | {"prefetch": 1 if streams and not once else 0}
+            | {"prefetch": int(streams and isinstance(self.problem, Softmax))}
         )
 
     def features(self, config: Config) -> dict[str, float]:

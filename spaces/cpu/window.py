@@ -27,6 +27,10 @@ class Window(Streaming):
             taps = prod(problem.inputs["wei"].shape[2 - len(dst.shape) :])
             if problem.operations != 2 * taps * prod(dst.shape):
                 raise UnsupportedError("a window sums over taps, and not over channels")
+            if dst.layout.blocks or dst.layout.strides[1] == 1:
+                raise UnsupportedError(
+                    "with channels innermost, the depthwise schedule does better"
+                )
         levels = [*(dst.outer_shape[d] for d in dst.order), *(n for _, n in dst.layout.blocks)]
         *_, self.line, self.run = [1, 1, *(size for size in levels if size > 1)]
 

@@ -2,9 +2,15 @@
 
 from tvm import tirx
 
+from tilewright.dsl.cpu.codecs import round_to_int32
 from tilewright.dsl.cpu.intrinsics.operation import llvm
 from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
 from tilewright.dsl.expr import Expr, lanes_of, type_of
+
+
+@round_to_int32.instruction("avx2", lanes=8)
+def _vcvtps2dq(x: Expr) -> Expr:
+    return llvm("x86.avx.cvt.ps2dq.256", "int32x8", x)
 
 
 @dot_instruction("vpmaddwd")

@@ -3,12 +3,12 @@
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.cpu.codecs import round_to_bf16
+from tilewright.dsl.cpu.codecs import round_to_bf16, round_to_int32, widen_bf16
 from tilewright.dsl.cpu.intrinsics.nibbles import NIBBLES_TO_BF16
-from tilewright.dsl.cpu.intrinsics.operation import llvm, llvm_helper
+from tilewright.dsl.cpu.intrinsics.operation import join, llvm, llvm_helper
 from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
 from tilewright.dsl.cpu.math import times_power_of_two
-from tilewright.dsl.expr import Expr
+from tilewright.dsl.expr import Expr, let
 from tilewright.problems.dtypes import DType
 
 
@@ -34,7 +34,22 @@ define linkonce_odr <16 x float> @vdpbf16ps(<16 x float> %c, <16 x i32> %a, <16 
     )
 )
 
-# Unlike the portable form, the instruction takes denormals for zero.
+# Unlike the portable form, these instructions take denormals for zero.
+round_to_bf16.instruction("avx512bf16", lanes=32)(
+    llvm_helper(
+        "vcvtne2ps2bf16",
+        "uint16x32",
+        """
+define linkonce_odr <32 x i16> @vcvtne2ps2bf16(<32 x float> %x) alwaysinline {
+  %low = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 0)
+  %high = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 16)
+  %rounded = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(
+      <16 x float> %high, <16 x float> %low)
+  %bits = bitcast <32 x bfloat> %rounded to <32 x i16>
+  ret <32 x i16> %bits
+}""",
+    )
+)
 round_to_bf16.instruction("avx512bf16", lanes=16)(
     llvm_helper(
         "vcvtneps2bf16",
@@ -47,6 +62,26 @@ define linkonce_odr <16 x i16> @vcvtneps2bf16(<16 x float> %x) {
 }""",
     )
 )
+
+
+@widen_bf16.instruction("avx512bw", lanes=32)
+def _interleave_zeros(bits: Expr) -> Expr:
+    """One permutation for each half, where widening and shifting would be two instructions."""
+    zeros = tirx.Broadcast(tirx.const(0, "uint16"), 32)
+    halves = ([32 + at + i // 2 if i % 2 else 0 for i in range(32)] for at in (0, 16))
+    return let(
+        bits,
+        lambda x: join(
+            [tirx.reinterpret("float32x16", tirx.Shuffle([zeros, x], h)) for h in halves]
+        ),
+    )
+
+
+@round_to_int32.instruction("avx512f", lanes=16)
+def _vcvtps2dq(x: Expr) -> Expr:
+    unused = tirx.Broadcast(tirx.const(0, "int32"), 16)
+    every_lane, current_rounding = tirx.const(-1, "int16"), tirx.const(4, "int32")
+    return llvm("x86.avx512.mask.cvtps2dq.512", "int32x16", x, unused, every_lane, current_rounding)
 
 
 @times_power_of_two.instruction("avx512f", lanes=16)

@@ -37,7 +37,7 @@ class Operation:
 
     def lower(self, target: Target, *operands: Expr) -> Expr:
         total = lanes_of(operands[0])
-        for feature, lanes, lowering in self.instructions:
+        for feature, lanes, lowering in sorted(self.instructions, key=lambda way: -way[1]):
             if feature in target.features and total % lanes == 0:
                 starts = range(0, total, lanes)
                 return join([lowering(*(part(x, at, lanes) for x in operands)) for at in starts])

@@ -65,7 +65,6 @@ class Passes:
     def __init__(self, memory: Memory, pace: Pace) -> None:
         self.memory, self.pace = memory, pace
         self.plans: list[Plan] = []
-        self._stored: set[Tensor] = set()
         largest = max(memory.specs.values(), key=lambda spec: prod(spec.shape))
         self._order = list(largest.order)
         if largest.layout.blocks:
@@ -88,20 +87,23 @@ class Passes:
             small = prod(shape_of(tensor)) * TABLE_REUSE <= uses
             return is_reduction(tensor) or (small and not _is_view(tensor))
 
-        value, tables = inline(value, is_stored), []
+        value, jobs = inline(value, is_stored), {}
         for tensor, _ in reads_in(value):
-            if is_argument(tensor) or tensor in self._stored or tensor in leave:
+            if is_argument(tensor) or tensor.name in self.memory.specs or tensor in leave:
                 continue
-            self._stored.add(tensor)
             extents = variables_for(shape_of(tensor))
             definition = element(tensor, list(extents))
             if is_reduction(tensor):
                 self._reduce(tensor, extents, definition)
             else:
-                self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
-                tables.append(
-                    Job(tensor.name, list(extents), self.prepared(definition, 0), extents)
+                jobs[tensor] = Job(
+                    tensor.name, list(extents), self.prepared(definition, 0), extents
                 )
+        # One table's reduction may have needed another table, which is then there already.
+        jobs = {tensor: job for tensor, job in jobs.items() if job.name not in self.memory.specs}
+        for tensor in jobs:
+            self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
+        tables = list(jobs.values())
         self.plans += sweeps(self.memory, tables, Pace(self.pace.threads, self.pace.lanes))
         return value
 
