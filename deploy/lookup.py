@@ -92,9 +92,14 @@ def adapt(config: Config, source: Space, space: Space) -> Config:
     """
     if source.problem.key == space.problem.key and source.machine.threads == space.machine.threads:
         return space.nearest(config)
-    usual = source.default()
+    usual = _default(type(source), source.problem, source.machine)
     changed = {name: value for name, value in config.items() if usual.get(name) != value}
-    return space.nearest({**space.default(), **changed})
+    return space.nearest({**_default(type(space), space.problem, space.machine), **changed})
+
+
+@lru_cache(maxsize=1024)
+def _default(kind: type[Space], problem: Problem, machine: Machine) -> Config:
+    return kind(problem, machine).default()
 
 
 def distance(problem: Problem, machine: Machine, task: Task) -> float:

@@ -1,5 +1,6 @@
 """What workers do: build, check and time. A worker keeps its latest cases for the next calls."""
 
+import random
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,6 +9,7 @@ from tilewright import schedules
 from tilewright.deploy.records import Objective, Roof
 from tilewright.problems import Problem
 from tilewright.problems.errors import TilewrightError
+from tilewright.spaces import spaces_for
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 from tilewright.tuner import timing
@@ -65,17 +67,19 @@ def roof(problem: Problem, machine: Machine, objective: Objective, instructions:
     return Roof(device.peak(instructions) if problem.operations else 0, device.bandwidth(size))
 
 
-def check_guarded(
-    problem: Problem, machine: Machine, configs: Sequence[Config], seed: int
-) -> float:
-    """Build and check configs on buffers that end at an unmapped page. Gives the worst error."""
-    binaries = [build(problem, machine, config) for config in configs]
+def check_guarded(problem: Problem, machine: Machine, extra_configs: int, seed: int) -> float:
+    """The worst error of the default config and some random ones, on guarded buffers."""
+    spaces, rng = spaces_for(problem, machine), random.Random(f"{seed} {problem}")
+    sampled = (spaces[i % len(spaces)].sample(rng) for i in range(extra_configs))
     case, errors = Case(problem, seed, guarded=True), []
-    for binary in binaries:
+    for config in dict.fromkeys([spaces[0].default(), *sampled]):
+        print(f"with {config}", flush=True)  # A worker's last line is quoted if it dies.
         try:
-            errors.append(case.check(_device(machine).load(binary, case).run))
-        except TilewrightError as error:
-            raise type(error)(f"{error}, with {binary.image.config}") from None
+            runner = _device(machine).load(build(problem, machine, config), case)
+            errors.append(case.check(runner.run))
+        except Exception as error:
+            error.add_note(f"with {config}")
+            raise
     return max(errors)
 
 

@@ -1,7 +1,7 @@
 """What is known before a search begins: the user's database, and the shipped logs."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from importlib.resources import files
 from pathlib import Path
 
@@ -42,15 +42,17 @@ class Knowledge:
             if task.machine.target.is_gpu == machine.target.is_gpu
         ]
         tasks.sort(key=lambda found: found[2].machine.target != machine.target)
-        lessons: dict[Task, Examples] = {}
+        lessons: dict[Hashable, Examples] = {}
         room = _MOST_EXAMPLES
         for source, number, task in tasks:
-            if room > 0 and task not in lessons:
-                lessons[task] = _examples(source, number, task, schedules)
-                room -= len(lessons[task])
+            if room > 0:
+                # A search replaces the database's trials of its task with its own, not the logs'.
+                key = task if source is self._sources[0] else ("logs", task)
+                lessons[key] = _examples(source, number, task, schedules)
+                room -= len(lessons[key])
         model = CostModel()
-        for task, examples in reversed(lessons.items()):
-            model.learn(task, examples)
+        for name, examples in reversed(lessons.items()):
+            model.learn(name, examples)
         return model
 
     def hints(self, problem: Problem, machine: Machine) -> list[Config]:

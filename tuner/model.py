@@ -19,6 +19,7 @@ Examples = list[tuple[Row, float]]
 Scores = NDArray[np.float32]
 
 _MOST_EXAMPLES = 8000
+_MOST_NEWS = 150
 _LEVELS = 31
 _GRADE = 0.03
 _SETTINGS = {
@@ -70,13 +71,14 @@ class CostModel:
     def __init__(self) -> None:
         self._groups: dict[Hashable, Examples] = {}
         self._general: _Trees | None = None
-        self._trained_on = 0
+        self._news = 0
 
     def learn(self, task: Hashable, examples: Examples) -> None:
         """Take these as all that is known of a task. The latest tasks count if there are many."""
-        self._groups.pop(task, None)
+        earlier = self._groups.pop(task, [])
         if len(examples) > 1:
             self._groups[task] = examples
+            self._news += max(0, len(examples) - len(earlier))
 
     def scorer(self, task: Hashable) -> Callable[[Sequence[Row]], Scores] | None:
         """What scores a task's configs, the higher the faster. None while nothing is known."""
@@ -90,12 +92,12 @@ class CostModel:
         return lambda rows: local.score(rows, general.score(rows))
 
     def _refresh(self) -> None:
-        """Train the general trees again whenever a fifth of the examples are new."""
+        """Train the general trees again once there is enough news to be worth the time."""
         known = sum(map(len, self._groups.values()))
-        if known > 1.25 * self._trained_on:
+        if self._news > min(known / 5, _MOST_NEWS):
             groups, room = [], _MOST_EXAMPLES
             for group in reversed(self._groups.values()):
                 if room > 0:
                     groups.append(group)
                     room -= len(group)
-            self._general, self._trained_on = _Trees(groups, _GENERAL), known
+            self._general, self._news = _Trees(groups, _GENERAL), 0

@@ -63,7 +63,9 @@ class _Worker:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         end = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-        return status, ": ".join([f"the worker died ({end})", *lines[-1:]])
+        return status, ": ".join(
+            [f"the worker died ({end})", *(ascii(line)[1:-1] for line in lines[-1:])]
+        )
 
     def stop(self) -> None:
         if self._process.returncode is None:

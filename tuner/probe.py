@@ -18,6 +18,7 @@ from tilewright.spaces.target import Target
 _SOURCE = Path(__file__).with_suffix(".c")
 _SAMPLES = 6
 _LARGEST_FOOTPRINT = 256 << 20
+_LARGEST_BALLAST = 1 << 30
 
 # For each of `Image.instructions`: its operations for each 32-bit lane of a vector, and its
 # assembly, where {c} accumulates, {a} and {b} are read, and {t} is spare.
@@ -67,7 +68,7 @@ def bandwidth(machine: Machine, footprint: int) -> float:
 
 def empty_caches(machine: Machine) -> None:
     """Read enough other data, on every thread, to push out whatever the caches hold."""
-    data = _ballast(3 * (machine.l3 + machine.threads * machine.l2))
+    data = _ballast(min(3 * (machine.l3 + machine.threads * machine.l2), _LARGEST_BALLAST))
     _library(machine.target).stream(machine.threads, address(data), data.size, 1)
 
 

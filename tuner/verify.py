@@ -1,10 +1,8 @@
 """Checking many problems at once, each in a worker, on buffers that end at an unmapped page."""
 
-import random
 from collections.abc import Iterator, Sequence
 
 from tilewright.problems import Problem
-from tilewright.spaces import spaces_for
 from tilewright.spaces.machine import Machine
 from tilewright.tuner.lab import BUILD_SECONDS, Setup
 from tilewright.tuner.pool import Call, Failure, Pool
@@ -17,12 +15,8 @@ def verify(
     setup = Setup(timeout=BUILD_SECONDS)
 
     def call(problem: Problem) -> Call:
-        spaces, rng = spaces_for(problem, machine), random.Random(f"{seed} {problem}")
-        sampled = (spaces[i % len(spaces)].sample(rng) for i in range(extra_configs))
-        configs = list(dict.fromkeys([spaces[0].default(), *sampled]))
-        return setup.call(
-            "check_guarded", problem, problem, machine, configs, seed, kernels=len(configs)
-        )
+        arguments = problem, machine, extra_configs, seed
+        return setup.call("check_guarded", problem, *arguments, kernels=1 + extra_configs)
 
     # Nothing is timed and the workers share the cores, so idle threads must not spin.
     with Pool(min(setup.workers(), len(problems)), OMP_WAIT_POLICY="passive") as pool:

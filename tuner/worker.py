@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.problems.errors import TilewrightError, UnsupportedError
 from tilewright.spaces.cuda.driver import CudaError
-from tilewright.tuner.errors import BrokenDeviceError, WrongResultError
+from tilewright.tuner.errors import WrongResultError
 from tilewright.tuner.pool import Failure
 
 _PR_SET_PDEATHSIG = 1
@@ -41,13 +41,16 @@ def _answer(function: str, arguments: tuple[Any, ...]) -> Any:
         statuses = {
             WrongResultError: "wrong",
             UnsupportedError: "unsupported",
-            BrokenDeviceError: "crashed",
             CudaError: "crashed",
         }
         status = next((s for kind, s in statuses.items() if isinstance(error, kind)), "failed")
         ours = isinstance(error, TilewrightError)
         reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        return Failure(status, " ".join(reason.split())[:_REASON_LENGTH])
+        return Failure(status, ", ".join([_one_line(reason), *getattr(error, "__notes__", ())]))
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())[:_REASON_LENGTH]
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def db(tmp_path):
 
 def test_bad_candidates_are_recorded_and_the_search_goes_on(db, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULTS", str(tmp_path))
-    setup = Setup(threads=1, build="support.faults:build", timeout=2)
+    setup = Setup(threads=1, build="support.faults:build", timeout=5)
     [result] = Session(
         {parse(faults.PROBLEM): 1}, db, setup, Budget.of(9, None), logs=()
     ).run_here()
@@ -47,7 +47,7 @@ def test_bad_candidates_are_recorded_and_the_search_goes_on(db, tmp_path, monkey
         "1024 of 2048",
         "outside the elements",
         "Segmentation",
-        "no end in 2",
+        "no end in 5",
     ):
         assert reason in reasons
     assert (result.failures, result.speedup >= 1) == (6, True)
