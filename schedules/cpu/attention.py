@@ -73,5 +73,7 @@ def _product(frame: Frame, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
     steps.load_operands(p, t)
     steps.stage_src(p, t, at=t.mt)
     steps.stage_wei(p, t, at=t.nt)
+    if packed is None:
+        steps.prefetch_in_place(p, t, c.prefetch)
     steps.multiply_in_registers(p, t)
     return packed.phases(threads=1) if packed else [], p

@@ -93,20 +93,26 @@ class Attention(Space):
             return [1]
         return sorted({min(blocks, n) for n in (1, 2, ceil_div(c.threads, tasks), c.threads)})
 
+    @knob
+    def prefetch(self, c: Config) -> Iterable[Value]:
+        """How many keys ahead a single strip asks for keys and values, which it reads in place."""
+        return [0, 16, 32, 64] if c.m_block == c.rows else [0]
+
     def default(self) -> Config:
         few = self.all_rows <= MOST_ROWS
         widest = 4 if self.machine.target.registers > 16 else 2
         vectors = ceil_div(self.width, self.lanes)
         wanted: dict[str, Value] = {
-            "key_vectors": 2 if few else widest,
+            "key_vectors": 1 if few else widest,
             "value_vectors": ceil_div(
                 vectors, ceil_div(vectors, 2 if self.all_rows in range(7, 15) else widest)
             ),
             "rows": 32,
+            "prefetch": 32,
             "threads": max(1, int(self.useful_threads)),
         }
         # A block's packed keys and values take a quarter of L2.
-        wanted["k_block"] = min(512, self.machine.l2 // 4 // self._key_bytes(self.nearest(wanted)))
+        wanted["k_block"] = min(384, self.machine.l2 // 4 // self._key_bytes(self.nearest(wanted)))
         c = self.nearest(wanted)
         blocks = [self.nearest(wanted | {"m_block": rows}) for rows in self.m_block.values(self, c)]
         splits = [

@@ -1,6 +1,8 @@
 """The named steps of a contraction's schedule."""
 
-from tvm import tirx
+from itertools import product
+
+from tvm import ir, tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.gemm.tiles import Tiles
@@ -9,7 +11,7 @@ from tilewright.dsl.cpu.intrinsics.vector import vector_dot
 from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import Expr, operations_in, substitute
+from tilewright.dsl.expr import Expr, find, operations_in, substitute
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
 
 LIGHT_EPILOGUE = 12
@@ -114,6 +116,20 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
         following = substitute(stored, start)
         lines = [ahead(following, passes * share + at) for at in range(0, share, LINE)]
         p.prefetch(t.part, t.s, lines, level=2)
+
+
+def prefetch_in_place(p: Plan, t: Tiles, ahead: int) -> None:
+    """For weights that are read where they lie: ask for what a step reads, some rows of it ahead."""
+    frame, type = t.frame, t.frame.right.factor.type
+    if not ahead or type is None:
+        return
+    n, k, per_line = frame.columns.index, frame.depth.index, LINE * 8 // type.bits
+    if t.turned:
+        places = product(range(ahead, ahead + t.nt.unit), range(0, t.s.unit, per_line))
+    else:
+        places = product(range(0, t.nt.unit, per_line), range(ahead, ahead + t.s.unit))
+    load = find(frame.right.element(), ir.TensorLoad)[0]
+    p.prefetch(t.part, t.s, [substitute(load, {n: n + i, k: k + j}) for i, j in places])
 
 
 def multiply_in_registers(p: Plan, t: Tiles) -> None:
