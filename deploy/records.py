@@ -166,7 +166,7 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
     if unknown := trial.config.keys() - space.knobs.keys() - {"schedule"}:
         return f"unknown knob {min(unknown)}"
     for name, knob in space.knobs.items():
-        if trial.config.get(name) not in knob.values(space, trial.config):
+        if name not in trial.config or trial.config[name] not in knob.values(space, trial.config):
             return f"not a legal value of {name}"
     return ""
 

@@ -1,5 +1,6 @@
 """Tuning a workload for one machine: which batch comes next, and what the trials add up to."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,6 +20,9 @@ from tilewright.tuner.search import Search, merits
 
 _BATCH = 8
 _NEAR_THE_LIMIT = 0.97
+_OVERRUN = 0.05
+"""The share of a time limit by which timing disturbed finalists again may exceed it."""
+
 _HOPELESS_AFTER = 12
 """Trials of a problem, none of which worked."""
 
@@ -203,6 +207,11 @@ class Plan:
             return None
         if finalists := search.finalists():
             usual = min((trial.seconds or 0) * (trial.speedup or 0) for trial in search.working)
+            limit = self._budget.seconds
+            if len(finalists) == 1 or (
+                limit is not None and self._seconds_left() < -_OVERRUN * limit
+            ):
+                usual = math.inf
             return Batch(search.problem, tuple(finalists), final=True, usual_seconds=usual)
         self._closed.add(search.problem)
         return None

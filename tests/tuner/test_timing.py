@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tilewright.tuner import timing
+from tilewright.problems import parse
+from tilewright.tuner import lab, timing
 
 
 @pytest.fixture
@@ -60,3 +61,11 @@ def test_noise_that_lasts_shows_in_the_spread(clock):
     clock.slowdown = lambda now: next(factors)
     [found] = timing.time_finalists([Kernel(clock, 0.006)], False)
     assert found.spread > 0.2
+
+
+def test_finalists_are_timed_again_when_the_yardstick_is_slower_than_it_has_been(monkeypatch):
+    yardsticks = [2.0, 1.05, 0.5]
+    pool = SimpleNamespace(call=lambda _: [timing.Timing(yardsticks.pop(0), 1, 0)])
+    monkeypatch.setattr(lab, "Pool", lambda *_: pool)
+    batch = lab.Batch(parse("matmul 2x2:2x2"), (), final=True, usual_seconds=1)
+    assert lab.Lab(lab.Setup())._calm_timings(batch, [None])[0].seconds == 1.05
