@@ -75,9 +75,14 @@ class CudaRunner:
 
     def time(self, calls: int, cold: bool) -> float:
         rounds = -(-min(calls, _MOST_CAPTURED) // len(self._sets))
-        sets, run, stream = self._sets * rounds, self._run, self._stream
+        sets = self._sets * rounds
+
+        def enqueue() -> None:
+            for addresses in sets:
+                self._run(addresses, self._stream.handle)
+
         if rounds not in self._graphs:
-            self._graphs[rounds] = _Graph(stream, lambda: [run(s, stream.handle) for s in sets])
+            self._graphs[rounds] = _Graph(self._stream, enqueue)
         return self._graphs[rounds].time(-(-calls // len(sets))) / len(sets)
 
 
@@ -125,7 +130,7 @@ class _Graph:
         weakref.finalize(self, driver.release, "cuGraphExecDestroy", self._handle).atexit = False
 
     def time(self, replays: int) -> float:
-        """Seconds for one replay. An untimed one goes first, so the GPU never waits for the host."""
+        """Seconds for one replay. An untimed one goes first, so the GPU is never kept waiting."""
         stream, milliseconds = self._stream, ctypes.c_float()
         with on(stream.device):
             driver.call("cuGraphLaunch", self._handle, stream.handle)

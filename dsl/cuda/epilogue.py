@@ -38,7 +38,7 @@ class Fragments:
         moved = corner.moved(across, down) if self._transposed else corner.moved(down, across)
         return moved.row, moved.column
 
-    def values(self, node: Expr, total: Var, sums: Sequence[Expr], corner: Corner) -> list[Expr]:
+    def values(self, node: Expr, total: Var, sums: Registers, corner: Corner) -> list[Expr]:
         """The expression for each sum. Past the output's edges, the last element stands in."""
         columns = self._roles[2]
         paired = not self._transposed and columns.size % 2 == 0 and len(columns.extents) == 1
@@ -159,7 +159,7 @@ class Epilogue:
 
     def store(self, sums: Registers, corner: Corner) -> None:
         fragments, evaluate = self.fragments, self.fragments.evaluate
-        values = fragments.values(self._result, self._total, list(sums), corner)
+        values = fragments.values(self._result, self._total, sums, corner)
         if self._writer:
             self._writer.write(values, corner)
             return

@@ -84,12 +84,15 @@ class Grid:
             self.warp = let(ptx.shuffle(self.thread // WARP, 0, "idx"))
             yield self
         views = [tirx.DeclBuffer(v, data=self.pointers[p]) for (p, _), v in self._views.items()]
+        with IRBuilder() as prologue, builder.prim_func():
+            for map in self.maps:
+                ptx.run("prefetch.tensormap [%0]", self.descriptor(map))
         attributes = {
             "global_symbol": self.name,
             "calling_conv": _KERNEL_LAUNCH,
             "tirx.launch_bounds_min_blocks_per_sm": self.resident,
         }
-        body = tirx.SeqStmt([*views, module.get().body]) if views else module.get().body
+        body = tirx.SeqStmt([*views, prologue.get().body, module.get().body])
         parameters = [*self.pointers.values(), *self.maps.values()]
         self.function = tirx.PrimFunc(parameters, body).with_attr(attributes)
 
@@ -118,10 +121,6 @@ class Grid:
         start = -(-self.shared_bytes // alignment) * alignment
         self.shared_bytes = start + size
         return self._shared + start
-
-    def sync(self) -> None:
-        """Wait for every thread of the cluster."""
-        ptx.sync_cluster() if self.cluster > 1 else ptx.sync_block()
 
     def admit_next(self) -> None:
         """Let the next grid of the stream set itself up, as far as there is room."""

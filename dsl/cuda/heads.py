@@ -14,8 +14,6 @@ from tilewright.dsl.expr import (
     Tensor,
     Var,
     as_read,
-    called,
-    constant_of,
     element,
     find,
     index,
@@ -23,6 +21,7 @@ from tilewright.dsl.expr import (
     is_reduction,
     map_reads,
     simplify,
+    variables,
 )
 from tilewright.dsl.reductions import extents_of, reducer_of
 from tilewright.problems.errors import UnsupportedError
@@ -33,13 +32,15 @@ class Heads:
     """The epilogue of `scores` gives the logits, and the left factor of `output` is their softmax.
 
     If logits are just scores times a positive constant, that is the `gain`. With a `lag`, query i
-    sees keys up to i + lag. A row is a query, of one head or of each that shares the keys.
+    sees keys up to i + lag; with a `length`, only so many are in use. A row is a query, of one head
+    or of each that shares the keys.
     """
 
     scores: Contraction
     output: Contraction
     gain: float | None
-    lag: int | None
+    lag: Expr | None
+    length: Expr | None
     queries: int
 
     @classmethod
@@ -70,7 +71,9 @@ class Heads:
             return total if is_reduction(tensor) else None
 
         keys = extents_of(greatest)
-        logit, lag = _unmasked(map_reads(inline(greatest.source[0]), name_total), i, *keys)
+        logit = map_reads(inline(greatest.source[0]), name_total)
+        logit, length = _unmasked(logit, tirx.LT, *keys, others={*extents})
+        logit, lag = _unmasked(logit, tirx.LE, next(iter(keys)) - i, others={*extents, *keys})
         product = inline(sums[0].source[0])
         if not (isinstance(product, tirx.Mul) and as_read(product.a) and as_read(product.b)):
             raise UnsupportedError("scores must be plain sums of products of query and key")
@@ -81,7 +84,7 @@ class Heads:
         output = Contraction(
             problem, "dst", at, *roles, columns, depth, powers, value, total, total
         )
-        return cls(scores, output, _gain(logit, total), lag, queries)
+        return cls(scores, output, _gain(logit, total), lag, length, queries)
 
     def position(self, row: Expr) -> Expr:
         """Which query of its head a row is."""
@@ -103,16 +106,13 @@ def _reads(reduction: Tensor, name: str) -> bool:
     return any(read and read[0].name == name for read in reads)
 
 
-def _unmasked(logit: Expr, query: Var, key: Var) -> tuple[Expr, int | None]:
-    """The logit without a mask of the form `key <= query + lag`, and that lag."""
-    if called(logit) == "if_then_else":
-        logit = tirx.Select(*logit.args)
-    if isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf:
-        test = logit.condition
-        if isinstance(test, tirx.LE):
-            lag = constant_of(simplify(test.b - test.a + key - query))
-            if lag is not None:
-                return logit.true_value, lag
+def _unmasked(logit: Expr, test: Any, of: Expr, others: set[Var]) -> tuple[Expr, Expr | None]:
+    """The logit without an outer mask of the form `test(of, limit)`, and that limit."""
+    masked = isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf
+    if masked and isinstance(logit.condition, test):
+        limit = simplify(logit.condition.b - logit.condition.a + of)
+        if not variables(limit) & (others | variables(of)):
+            return logit.true_value, limit
     return logit, None
 
 

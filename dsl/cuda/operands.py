@@ -36,6 +36,7 @@ class Source:
 
     def __init__(self, matrix: Matrix, depth: int, transposed: bool = False) -> None:
         self.matrix, self.depth, self.transposed = matrix, depth, transposed
+        self.trimmed = not transposed  # Only lines of the sum need zeros past the end.
         self.steps = ceil_div(matrix.lines[0] if transposed else matrix.width, depth)
 
     @property
@@ -50,10 +51,17 @@ class Source:
     def load(
         self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
     ) -> None:
-        """`at` is a batch index, a row or column, and a step along the sum."""
-        batch, outer, step = at
-        where = (step * self.depth, outer) if self.transposed else (outer, step * self.depth)
-        self.matrix.load(grid, tile, (batch, *where), barrier, share)
+        """`at` is a batch index, a row or column, and a position along the sum."""
+        batch, outer, k = at
+        where = (k, outer) if self.transposed else (outer, k)
+        self.matrix.load(grid, tile, (batch, *where), barrier, share, self.trimmed)
+
+    def arriving(self, size: int, outer: Expr) -> Expr:
+        """The bytes that `load` brings of `size` rows or columns, from `outer` on."""
+        tile = self.tile(0, size)
+        if not self.trimmed:
+            return tile.nbytes
+        return tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0) * (tile.panels * LINE)
 
     def operand(self, tile: Tile, first: Expr = 0) -> wgmma.Operand:
         return wgmma.Operand(tile, self.type, self.transposed, first)

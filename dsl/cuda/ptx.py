@@ -115,9 +115,9 @@ def sync_block() -> None:
     run("bar.sync 0")
 
 
-def sync_cluster() -> None:
-    """Every thread of the cluster takes part, and sees what the others wrote before."""
-    run("barrier.cluster.arrive")
+def sync_cluster(relaxed: bool = False) -> None:
+    """Every thread of the cluster takes part and, unless `relaxed`, sees what the others wrote."""
+    run("barrier.cluster.arrive" + ".relaxed" * relaxed)
     run("barrier.cluster.wait")
 
 

@@ -1,6 +1,6 @@
 """Reductions: unrolled into an expression, or walked by a team of threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from math import gcd, prod
 from typing import Any
@@ -10,6 +10,7 @@ from tvm import ir, te, tirx
 from tilewright.dsl.contraction import Axes, factors_of
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.evaluate import VECTOR_BITS, Evaluator, is_contiguous, offset_of
+from tilewright.dsl.cuda.grid import Place
 from tilewright.dsl.cuda.ir import WARP, Registers, let, unravel, when
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.expr import (
@@ -85,15 +86,27 @@ def expanded(program: CudaProgram, value: Expr) -> Expr:
     return map_reads(inline(value, lambda t: is_reduction(t) or t in program.places), unrolled)
 
 
-def largest_read(program: CudaProgram, node: Expr) -> tuple[TensorSpec, list[Expr]] | None:
+def largest_read(
+    place: Callable[[Tensor], Place], node: Expr
+) -> tuple[TensorSpec, list[Expr]] | None:
     reads = (read for call in find(node, ir.Call) if (read := as_read(call)))
-    located = [(program.place(tensor).spec, at) for tensor, at in reads]
+    located = [(place(tensor).spec, at) for tensor, at in reads]
     return max(located, key=lambda each: each[0].nbytes, default=None)
+
+
+def first_step(place: Callable[[Tensor], Place], node: Expr, var: Var) -> int:
+    """How far the first step along an axis moves in the largest tensor read; 0 if not known."""
+    if (main := largest_read(place, node)) is None:
+        return 0
+    offset = offset_of(*main)
+    origin = dict.fromkeys(variables(offset), index(0))
+    moved = substitute(offset, origin | {var: index(1)}) - substitute(offset, origin)
+    return abs(constant_of(simplify(moved)) or 0)
 
 
 def widest(program: CudaProgram, node: Expr, *also: TensorSpec) -> int:
     """How many lanes fill a vector of the largest tensor that an expression reads."""
-    specs = [*(largest_read(program, node) or ())[:1], *also]
+    specs = [*(largest_read(program.place, node) or ())[:1], *also]
     largest = max(specs, key=lambda spec: spec.nbytes, default=None)
     return VECTOR_BITS // max(8, largest.type.bits) if largest else 1
 
@@ -103,16 +116,14 @@ class Reduction:
 
     def __init__(self, program: CudaProgram, node: Expr) -> None:
         node, self.scales = exactly(program.problem, node)
-        self._machine, self.combiner = program.machine, node.combiner
+        self._program, self.combiner = program, node.combiner
         self.terms = [expanded(program, term) for term in terms_of(node)]
-        self._main, extents = largest_read(program, self.terms[0]), extents_of(node)
+        main, extents = largest_read(program.place, self.terms[0]), extents_of(node)
         order = [list(extents)[i] for i in self.in_memory_order(list(extents))]
         self._extents = {var: extents[var] for var in sorted(order, key=lambda v: extents[v] > 1)}
         self._along = list(self._extents)[-1]
         self.lanes = gcd(extents[self._along], widest(program, self.terms[0]))
-        while self.lanes > 1 and not (
-            self._main and is_contiguous(*self._main, self._along, self.lanes)
-        ):
+        while self.lanes > 1 and not (main and is_contiguous(*main, self._along, self.lanes)):
             self.lanes //= 2
         self._extents[self._along] //= self.lanes
         self.steps = prod(self._extents.values())
@@ -124,7 +135,7 @@ class Reduction:
     def team_size(self, count: int, threads: int) -> int:
         """Enough threads for each of `count` results to fill the GPU and, where the terms lie
         side by side, to read whole cache lines."""
-        filling = self._machine.threads * _THREADS_PER_PROCESSOR // count
+        filling = self._program.machine.threads * _THREADS_PER_PROCESSOR // count
         least = _THREADS_PER_LINE if self._stride(self._along) == 1 else 1
         return 1 << max(min(max(filling, least), self.steps // 2, threads), 1).bit_length() - 1
 
@@ -137,13 +148,7 @@ class Reduction:
         return evaluate.lanes(self.terms[0], known, self._along, self.lanes)
 
     def _stride(self, var: Var) -> int:
-        """How far the first step along an axis moves; 0 if that is not known."""
-        if self._main is None:
-            return 0
-        offset = offset_of(*self._main)
-        origin = dict.fromkeys(variables(offset), index(0))
-        moved = substitute(offset, origin | {var: index(1)}) - substitute(offset, origin)
-        return abs(constant_of(simplify(moved)) or 0)
+        return first_step(self._program.place, self.terms[0], var)
 
 
 class Totals:

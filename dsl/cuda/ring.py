@@ -67,14 +67,24 @@ class Cursor:
 class Ring:
     """`readers` warpgroups of each of `blocks` blocks release a stage before it is filled again.
 
-    Call `grid.sync()` between making rings and using them. Each role has a cursor of its own.
+    A lane does so for its warp, unless threads read the stage themselves: then it is `by_thread`.
+    Call `start` between making rings and using them. Each role has a cursor of its own.
     """
 
-    def __init__(self, grid: Grid, stages: int, size: int, readers: int, blocks: int = 1) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        stages: int,
+        size: int,
+        readers: int,
+        blocks: int = 1,
+        by_thread: bool = False,
+    ) -> None:
         self._grid, self._blocks, self.stages = grid, blocks, stages
         self._size = -(-size // _SWIZZLE_PERIOD) * _SWIZZLE_PERIOD
         self.address = grid.shared(stages * self._size, _SWIZZLE_PERIOD)
-        self._arrivals = readers * WARPGROUP // WARP * blocks
+        self._lanes = WARP if by_thread else blocks
+        self._arrivals = readers * WARPGROUP // WARP * self._lanes
 
     def arm(self) -> None:
         """Make the barriers. They go after all tiles, which must be aligned far more."""
@@ -87,10 +97,10 @@ class Ring:
     def __getitem__(self, stage: Expr) -> Expr:
         return self.address + stage * self._size
 
-    def acquire(self, cursor: Cursor, size: int) -> Expr:
+    def acquire(self, cursor: Cursor, size: Expr) -> Expr:
         """The next stage, once it is free, set to be full when `size` bytes have come."""
         self._empty.wait(cursor.stage, cursor.phase ^ 1)
-        ptx.run(f"mbarrier.arrive.expect_tx.shared.b64 _, [%0], {size}", self.full[cursor.stage])
+        ptx.run("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1", self.full[cursor.stage], size)
         return cursor.advance()
 
     def take(self, cursor: Cursor) -> Expr:
@@ -101,7 +111,7 @@ class Ring:
     def release(self, stage: Expr) -> None:
         """This warp has done with a stage."""
         lane = self._grid.lane
-        with when(lane < self._blocks):
+        with when(lane < self._lanes):
             if self._blocks == 1:
                 self._empty.arrive(stage)
             else:
@@ -113,7 +123,9 @@ def start(grid: Grid, *rings: Ring) -> None:
     """Set up the rings' barriers, once all other shared memory has been taken."""
     for ring in rings:
         ring.arm()
-    grid.sync()
+    ptx.sync_block()
+    if grid.cluster > 1:
+        ptx.sync_cluster(relaxed=True)
     grid.admit_next()
 
 
@@ -148,7 +160,7 @@ class Roles:
                 yield
             ptx.sync_warp()
             for _ in range(cluster_syncs):
-                ptx.sync_cluster()
+                ptx.sync_cluster(relaxed=True)
 
     @contextmanager
     def consumers(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid, Place, TensorMap
-from tilewright.dsl.cuda.ir import cast
+from tilewright.dsl.cuda.ir import cast, when
 from tilewright.dsl.expr import Expr
 from tilewright.problems.dtypes import DType
 from tilewright.spaces.cuda.hardware import LINE, ceil_div
@@ -106,16 +106,29 @@ class Matrix:
         )
 
     def load(
-        self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
+        self,
+        grid: Grid,
+        tile: Tile,
+        at: Sequence[Expr],
+        barrier: Expr,
+        share: Share = ALONE,
+        trimmed: bool = False,
     ) -> None:
         """Start filling a tile from `at`, a batch index, line and element. Blocks that share the
-        tile each fetch some of its lines for all."""
+        tile each fetch some of its lines for all. If `trimmed`, lines past the matrix are left as
+        they were, as TMA is slower to fill one with zeros than to fetch one."""
         batch, line, element = at
-        lines = tile.lines // share.count
-        for panel in range(tile.panels):
-            start = batch, line + share.rank * lines, element + panel * LINE // self.itemsize
-            target = tile.address + tile.offset(share.rank * lines, panel * LINE)
-            fetch(grid, self.map(lines), target, self._coordinates(start), barrier, share)
+        lines, total = tile.lines // share.count, self.lines[0]
+        line, boxes = line + share.rank * lines, {lines: True}
+        if trimmed:
+            boxes = {lines: line + lines <= total} if total >= lines else {}
+            boxes |= {total % lines: line == total // lines * lines} if total % lines else {}
+        for height, condition in boxes.items():
+            with when(condition):
+                for panel in range(tile.panels):
+                    start = batch, line, element + panel * LINE // self.itemsize
+                    target = tile.address + tile.offset(share.rank * lines, panel * LINE)
+                    fetch(grid, self.map(height), target, self._coordinates(start), barrier, share)
 
     def store(self, grid: Grid, address: Expr, lines: int, width: int, at: Sequence[Expr]) -> None:
         """Start writing one box."""

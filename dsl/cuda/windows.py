@@ -57,16 +57,16 @@ class Windows(Source):
     def __init__(self, image: Place, axes: Sequence[_Axis], channels: int, depth: int) -> None:
         """`channels` are those of one group; the batch index is the group."""
         super().__init__(tma.Matrix(image, channels, (1, 0)), depth)
-        self._image, self._axes, self._channels = image, axes, channels
+        self._image, self._axes, self._channels, self.trimmed = image, axes, channels, False
         self.steps = prod(axis.taps for axis in axes) * ceil_div(channels, depth)
 
     def load(
         self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
     ) -> None:
-        (group, row, step), axes, pixels = at, self._axes, tile.lines // share.count
+        (group, row, k), axes, pixels = at, self._axes, tile.lines // share.count
         image, *pixel = unravel(row + share.rank * pixels, [1, *(axis.outputs for axis in axes)])
         blocks = ceil_div(self._channels, self.depth)
-        *taps, block = unravel(step, [*(axis.taps for axis in axes), blocks])
+        *taps, block = unravel(k // self.depth, [*(axis.taps for axis in axes), blocks])
         corner = [axis.start + o * axis.stride for axis, o in zip(axes, pixel, strict=True)]
         offsets = [t * axis.dilation for axis, t in zip(axes, taps, strict=True)]
         coordinates = [group * self._channels + block * self.depth, *corner[::-1], image]
@@ -89,7 +89,7 @@ class Windows(Source):
 
 def windowed(
     program: CudaProgram, op: Contraction, right: DType, depth: int
-) -> tuple[Windows, Source]:
+) -> tuple[Source, Source]:
     """Both factors of a sum over taps and then channels. Each tap's channels fill whole steps."""
     found = as_read(op.left.codes)
     assert found is not None

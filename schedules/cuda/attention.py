@@ -54,7 +54,7 @@ class _Stream:
         self._cursor = self.ring.cursor()
 
     def load(self, *at: Expr) -> None:
-        stage = self.ring.acquire(self._cursor, self._source.tile(0, self._size).nbytes)
+        stage = self.ring.acquire(self._cursor, self._source.arriving(self._size, at[1]))
         tile = self._source.tile(self.ring[stage], self._size)
         self._source.load(self._grid, tile, at, self.ring.full[stage])
 
@@ -74,6 +74,7 @@ class _Plan:
             operands.source(program, qk, qk.right, qk.columns, type, space.depth),
             operands.source(program, pv, pv.right, pv.columns, type, config.columns),
         )
+        self.sources[1].trimmed &= heads.length is None
         self.rows = config.warpgroups * SLAB
         self.height = ceil_div(qk.rows.size, self.rows)
         # Under a causal mask, a long tile and a short one make an item, so that all take as long.
@@ -112,39 +113,55 @@ class _Plan:
                 tile = tirx.Select(second > 0, nth, last) if self.pairs else last
                 yield Corner(head, let(tile * self.rows), 0)
 
+    def read_limits(self) -> None:
+        """How many keys there are and the causal lag, either of which an input may give."""
+        heads, evaluate = self.heads, self.program.evaluator(self.grid)
+        self.grid.await_inputs()
+        self.lag = None if heads.lag is None else let(cast("int32", evaluate(heads.lag, {})))
+        self.length = cast("int32", heads.scores.columns.size)
+        if heads.length is not None:
+            self.length = let(tirx.max(cast("int32", evaluate(heads.length, {})), 0))
+
     def blocks(self, at: Corner) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
-        keys, length, lag = self.config.columns, self.heads.scores.columns.size, self.heads.lag
-        whole, end, split = cast("int32", length // keys), ceil_div(length, keys), self.config.split
-        if lag is not None:
+        keys, split = self.config.columns, self.config.split
+        whole, end = self.length // keys, ceil_div(self.length, keys)
+        if self.lag is not None:
             least, most = self.heads.positions(at.row, self.rows)
-            whole = tirx.min(whole, (least + lag + 1) // keys)
-            end = tirx.max(tirx.min((most + lag) // keys + 1, end), split)
-        part = self.grid.block % split
+            whole = tirx.min(whole, (least + self.lag + 1) // keys)
+            end = tirx.min((most + self.lag) // keys + 1, end)
+        part, end = self.grid.block % split, tirx.max(end, split)
         first, end = let(part * end // split), let((part + 1) * end // split)
         return first, let(tirx.min(tirx.max(whole, first), end - 1)), end
 
+    def first_key(self, block: Expr) -> Expr:
+        """What lies past a given length may be NaN, so the last block moves back to end there."""
+        first = block * self.config.columns
+        if self.heads.length is None:
+            return first
+        return let(tirx.min(first, self.length - self.config.columns))
+
     def produce(self) -> None:
-        self.grid.await_inputs()
+        self.read_limits()
         with self.each_tile() as at:
             first, _, end = self.blocks(at)
-            self.keys.load(at.batch, (end - 1) * self.config.columns, 0)
+            self.keys.load(at.batch, self.first_key(end - 1), 0)
             self.queries.load(at.batch, at.row, 0)
             with loop(0, end - first) as count:
                 block = end - 1 - count
                 with when(block > first):
-                    self.keys.load(at.batch, (block - 1) * self.config.columns, 0)
-                self.values.load(at.batch, 0, block)
+                    self.keys.load(at.batch, self.first_key(block - 1), 0)
+                self.values.load(at.batch, 0, self.first_key(block))
 
     def consume(self, group: Expr) -> None:
         grid, heads = self.grid, self.heads
-        grid.await_inputs()
+        self.read_limits()
         with self.each_tile() as at:
             first, edge, end = self.blocks(at)
             at, mine = at.moved(rows=group * SLAB), True
             walk = _Walk(self, group, at)
             walk.begin(end - 1)
-            if heads.lag is not None:
+            if heads.lag is not None or heads.length is not None:
                 with loop(0, end - 1 - edge) as count:
                     walk.step(end - 2 - count, masked=True)
             with loop(0, edge - first) as count:
@@ -218,17 +235,20 @@ class _Walk:
         return stage
 
     def absorb(self, block: Expr, masked: bool) -> None:
-        heads, scores, keys = self.plan.heads, self.scores, self.plan.config.columns
-        at, qk = self.at.moved(columns=block * keys), heads.scores
-        if heads.gain is None:
+        plan, scores, qk = self.plan, self.scores, self.plan.heads.scores
+        at = self.at.moved(columns=plan.first_key(block))
+        if plan.heads.gain is None:
             for i, logit in enumerate(self.fragments.values(qk.epilogue, qk.total, scores, at)):
                 scores[i] = logit
         for i in range(len(scores) if masked else 0):
-            row, key = self.fragments.index(at, i)
-            exists = key < qk.columns.size if qk.columns.size % keys else True
-            seen = all_of(
-                exists, True if heads.lag is None else key <= heads.position(row) + heads.lag
-            )
-            if seen is not True:
+            if (seen := self.sees(block, *self.fragments.index(at, i))) is not True:
                 scores[i] = tirx.Select(seen, scores[i], cast("float32", -inf))
         self.softmax.absorb(scores)
+
+    def sees(self, block: Expr, row: Expr, key: Expr) -> Expr:
+        plan, heads, keys = self.plan, self.plan.heads, self.plan.config.columns
+        exists = key < plan.length if heads.scores.columns.size % keys else True
+        return all_of(
+            exists if heads.length is None else key >= block * keys,
+            True if plan.lag is None else key <= heads.position(row) + plan.lag,
+        )

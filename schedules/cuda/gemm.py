@@ -79,10 +79,8 @@ class _Plan:
 
     def allocate(self, grid: Grid) -> None:
         config, readers = self.config, 1 if self.pingpong else self.consumers
-        self.stage_bytes = sum(tile.nbytes for tile in self.tiles(0))
-        self.ring = Ring(
-            grid, config.stages, self.stage_bytes, readers, config.down * config.across
-        )
+        stage_bytes = sum(tile.nbytes for tile in self.tiles(0))
+        self.ring = Ring(grid, config.stages, stage_bytes, readers, config.down * config.across)
         self.epilogue = Epilogue(
             *(self.program, grid, self.op, self.result, self.total),
             self.space.stored_columns(config),
@@ -97,10 +95,11 @@ class _Plan:
         left_share, right_share = self.tiling.shares(grid)
         grid.await_inputs()
         with self.tiling.each(grid) as at, loop(*self.tiling.span(grid)) as step:
-            stage = ring.acquire(cursor, self.stage_bytes)
-            left, right = self.tiles(ring[stage])
-            self.left.load(grid, left, (at.batch, at.row, step), ring.full[stage], left_share)
-            self.right.load(grid, right, (at.batch, at.column, step), ring.full[stage], right_share)
+            size = self.left.arriving(self.config.rows, at.row)
+            stage = ring.acquire(cursor, size + self.right.arriving(self.config.columns, at.column))
+            (left, right), k = self.tiles(ring[stage]), step * self.depth
+            self.left.load(grid, left, (at.batch, at.row, k), ring.full[stage], left_share)
+            self.right.load(grid, right, (at.batch, at.column, k), ring.full[stage], right_share)
 
     def consume(self, grid: Grid, group: Expr) -> None:
         tiling, cursor = self.tiling, self.ring.cursor()
@@ -123,7 +122,7 @@ class _Plan:
                     self.epilogue.store(each, corner.moved(rows=slab * SLAB))
         self.epilogue.drain()
         if tiling.down * tiling.across > 1:  # Others may still be releasing this block's stages.
-            ptx.sync_cluster()
+            ptx.sync_cluster(relaxed=True)
 
     def multiply(
         self, grid: Grid, cursor: Cursor, group: Expr, first_row: Expr, corner: Corner

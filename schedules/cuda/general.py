@@ -1,7 +1,7 @@
 """Any declaration, on CUDA cores: a grid for each reduction, then one for each output.
 
-Everything between is inlined, as is a small window. Elementwise work runs at the speed of memory this way; a contraction
-is far slower than on tensor cores, but is in strict float32 and needs no Hopper.
+What lies between is inlined, as is a small window, unless it is broadcast. Elementwise work runs
+at the speed of memory this way. A contraction reuses nothing, so it is slow.
 """
 
 from math import prod

@@ -64,8 +64,14 @@ class _Stream:
     def __init__(self, grid: Grid, src: operands.Source, weights: Weights, config: Config) -> None:
         self.grid, self.src, self.weights, self.config = grid, src, weights, config
         self.tile_bytes = src.tile(0, config.rows).nbytes
-        self.stage_bytes = self.tile_bytes + config.warpgroups * weights.record_bytes
-        self.ring = Ring(grid, config.stages, self.stage_bytes, config.warpgroups)
+        self.weight_bytes = config.warpgroups * weights.record_bytes
+        self.ring = Ring(
+            grid,
+            config.stages,
+            self.tile_bytes + self.weight_bytes,
+            config.warpgroups,
+            by_thread=True,
+        )
 
     def record(self, stage: Expr, group: Expr) -> Expr:
         return self.ring[stage] + self.tile_bytes + group * self.weights.record_bytes
@@ -75,7 +81,9 @@ class _Stream:
         grid, ring, weights, cursor = self.grid, self.ring, self.weights, self.ring.cursor()
 
         def load_weights(step: Expr) -> Expr:
-            stage = ring.acquire(cursor, self.stage_bytes)
+            stage = ring.acquire(
+                cursor, self.src.arriving(self.config.rows, at.row) + self.weight_bytes
+            )
             for group in range(self.config.warpgroups):
                 address = weights.address(grid, at.batch, at.column // SLAB + group, step)
                 tma.copy(self.record(stage, group), address, weights.record_bytes, ring.full[stage])
@@ -83,7 +91,7 @@ class _Stream:
 
         def load_src(step: Expr, stage: Expr) -> None:
             tile = self.src.tile(ring[stage], self.config.rows)
-            self.src.load(grid, tile, (at.batch, at.row, step), ring.full[stage])
+            self.src.load(grid, tile, (at.batch, at.row, step * DEPTH), ring.full[stage])
 
         early = let(tirx.min(last, first + (ring.stages if weights.constant else 0)))
         with loop(first, early) as step:

@@ -12,6 +12,7 @@ from tilewright.spaces.cuda.hardware import (
     ceil_div,
     owners,
     require_hopper,
+    usable_processors,
 )
 from tilewright.spaces.cuda.product import HALVES
 from tilewright.spaces.machine import Machine
@@ -41,6 +42,8 @@ class Attention(Space):
             raise UnsupportedError("query, key and value must be all bf16 or all f16")
         if problem.attributes.scales or problem.attributes.zero_points:
             raise UnsupportedError("wgmma does not take quantized keys and values")
+        if problem.variable_keys and (problem.mask_type or not _has_lines_of_keys(problem)):
+            raise UnsupportedError("a key length needs contiguous heads of whole vectors, no mask")
         samples, heads, queries, depth = problem.src.shape
         _, shared_heads, self.length, width = problem.values.shape
         if not (problem.operations and depth and width) or max(depth, width) > _MAX_HEAD:
@@ -109,7 +112,10 @@ class Attention(Space):
             config = self.nearest({"warpgroups": 1})
         sizes = (128,) if config.warpgroups == 1 else (176, 128, 64)
         columns = min(sizes, key=lambda n: ceil_div(self.length, n) * (n + _STEP_KEYS))
-        split = min(4, max(1, self.machine.threads // self.tiles(config)))
+        tiles = self.tiles(config)
+        split = max(
+            n for n in range(1, 9) if n == 1 or tiles * n <= usable_processors(self.machine, n)
+        )
         return self.nearest({**config, "columns": columns, "split": split, "stages": 4})
 
     def features(self, config: Config) -> dict[str, float]:
@@ -142,3 +148,13 @@ class Attention(Space):
 
     def _spare(self, config: Config) -> int:
         return int(self._room(config) - config.stages * self._stage_bytes(config.columns))
+
+
+def _has_lines_of_keys(problem: Any) -> bool:
+    """Whether TMA can start reading keys and values at any position."""
+    return all(
+        not spec.layout.blocks
+        and spec.layout.strides[head] == 1 < min(spec.shape[2:])
+        and all(stride % 8 == 0 for dim, stride in enumerate(spec.layout.strides) if dim != head)
+        for spec, head in ((problem.keys, 2), (problem.values, 3))
+    )

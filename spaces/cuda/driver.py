@@ -62,8 +62,7 @@ def release(function: str, handle: int) -> None:
 
 def current_device() -> int:
     """The one that this thread last used, or else the first."""
-    device = ctypes.c_int()
-    return 0 if _opened().cuCtxGetDevice(ctypes.byref(device)) else device.value
+    return result("cuCtxGetDevice") if result("cuCtxGetCurrent") else 0
 
 
 def _name(library: ctypes.CDLL, status: int) -> str:

@@ -15,6 +15,7 @@ from tilewright.spaces.cuda.hardware import (
     ceil_div,
     owners,
     require_hopper,
+    usable_processors,
 )
 from tilewright.spaces.cuda.product import BYTES, FP8, HALVES, Product, run_of
 from tilewright.spaces.machine import Machine
@@ -25,11 +26,10 @@ _SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES = 12
 
-# An H100's rates, in clock cycles and for one multiprocessor.
+# Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
-_L2_BYTES_PER_CYCLE = 44
-_STORED_BYTES_PER_CYCLE = 64
-_TILE_CYCLES, _CLUSTER_CYCLES, _SPLIT_CYCLES = 500, 2000, 4000
+_L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
+_CLUSTER_CYCLES, _LEAST_STEP_CYCLES = 2000, 200
 
 
 class Gemm(Space):
@@ -52,6 +52,9 @@ class Gemm(Space):
         zeros = [name for name in ("src_zero_points", "wei_zero_points") if name in problem.inputs]
         if run % depth or (zeros and (run or run_of(problem, *zeros) or not p.left.is_integer)):
             raise UnsupportedError(f"wgmma takes scales in groups of {depth}, without zero points")
+        padded = any(width > 0 for widths in getattr(problem, "padding", ()) for width in widths)
+        if (zeros and problem.driver == "deconv") or ("src_zero_points" in zeros and padded):
+            raise UnsupportedError("wgmma cannot leave padding out of a zero point's sum")
         self.steps = p.taps * ceil_div(p.depth, depth)
         # The tensor cores add fp8 products with about 14 bits, which long sums cannot afford.
         self.promotes = bool(run) or p.left in FP8
@@ -60,6 +63,9 @@ class Gemm(Space):
         wei = problem.inputs["wei"]
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
         self._panelled = p.right in HALVES and along_columns and not problem.constants
+        self._footprint = sum(
+            s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
+        )
         self._itemsize = problem.outputs["dst"].dtype.itemsize
 
     @knob
@@ -134,15 +140,15 @@ class Gemm(Space):
         return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))
 
     def default(self) -> Config:
-        shapes = combinations(
-            ("cooperative", "pingpong"), (64, 128, 256), (32, 64, 96, 128, 176, 192, 256), (1, 2, 4)
-        )
+        """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
+        teams = {"cooperative": 256 * 176, "pingpong": 128 * 128}
+        shapes = combinations(teams, (64, 128, 192, 256), (32, 64, 96, 128, 160, 176, 192, 256))
         wanted = (
-            {"team": team, "rows": rows, "columns": columns, "split": split, "stages": 8, "band": 8}
-            | {"down": down, "across": across}
-            for team, rows, columns, split in shapes
-            for down, across in ((1, 1), (2, 1), (1, 2))
-            if rows * columns <= (256 * 176 if team == "cooperative" else 16384)
+            {"team": team, "rows": rows, "columns": columns, "stages": _MAX_STAGES, "band": 8}
+            | more
+            for team, rows, columns in shapes
+            for more in ({}, {"down": 2}, {"across": 2}, *({"split": n} for n in (2, 3, 4, 6)))
+            if rows * columns <= teams[team]
         )
         return min(dict.fromkeys(map(self.nearest, wanted)), key=self._cycles)
 
@@ -167,29 +173,32 @@ class Gemm(Space):
         return p.batch * patches * down * across
 
     def _waves(self, config: Config) -> int:
-        """Clusters of more than two leave some multiprocessors out."""
-        cluster, processors = config.down * config.across * config.split, self.machine.threads
-        usable = processors if cluster <= 2 else processors * 7 // 8
-        return ceil_div(self._tiles(config, config.down, config.across) * config.split, usable)
+        cluster = config.down * config.across * config.split
+        blocks = self._tiles(config, config.down, config.across) * config.split
+        return ceil_div(blocks, usable_processors(self.machine, cluster))
 
     def _loaded_bytes(self, config: Config) -> float:
         return float(LINE * (config.rows / config.across + config.columns / config.down))
 
     def _cycles(self, config: Config) -> float:
         """A rough estimate of the time, enough to choose a default."""
-        area = config.rows * config.columns
-        multiplying = area / _SUMS_PER_CYCLE * (1 + 16 / config.columns)
-        loading = self._loaded_bytes(config) / _L2_BYTES_PER_CYCLE
-        summing = ceil_div(self.steps, config.split) * (max(multiplying, loading) + loading / 10)
-        storing = _TILE_CYCLES + area * self._itemsize / config.split / _STORED_BYTES_PER_CYCLE
-        start = (
-            _SPLIT_CYCLES
-            if config.split > 1
-            else _CLUSTER_CYCLES * (config.down * config.across > 1)
+        area, waves, processors = (
+            config.rows * config.columns,
+            self._waves(config),
+            self.machine.threads,
         )
+        busy = min(1, self._tiles(config) * config.split / processors)
+        arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
+        loading = max(arriving, busy * self._loaded_bytes(config) / _L2_RATE)
+        step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
+        summing = ceil_div(self.steps, config.split) * step
+        storing = area * self._itemsize / config.split / _STORE_RATE
+        cycles = waves * (summing + storing) + (config.split > 1) * 4 * area / _EXCHANGE_RATE
         if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
-            return float(start + self._waves(config) * max(1.1 * summing, storing) + 2 * storing)
-        return float(start + self._waves(config) * (summing + storing))
+            cycles = waves * max(1.1 * summing, storing) + storing
+        memory = self._footprint / processors / _MEMORY_RATE
+        clustered = config.down * config.across * config.split > 1
+        return float(max(cycles, memory) + cycles / 10 + clustered * _CLUSTER_CYCLES)
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns

@@ -3,7 +3,12 @@
 from collections.abc import Iterable
 
 from tilewright.problems.problem import Problem
+from tilewright.spaces.cuda.attention import Attention
+from tilewright.spaces.cuda.gemm import Gemm
 from tilewright.spaces.cuda.hardware import require_storable
+from tilewright.spaces.cuda.mixed import Mixed
+from tilewright.spaces.cuda.rivals import yield_to
+from tilewright.spaces.cuda.tiled import Tiled
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob
 
@@ -32,6 +37,7 @@ class General(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
+        yield_to(problem, machine, Gemm, Mixed, Attention, Tiled)
 
     @knob
     def threads(self, config: Config) -> Iterable[Value]:

@@ -39,6 +39,12 @@ def ceil_div(size: int, part: int) -> int:
     return -(-size // part)
 
 
+def usable_processors(machine: Machine, cluster: int) -> int:
+    """How many clusters can fill at once. Each lies within one of some unequal groups of them."""
+    share = 1 if cluster <= 2 else 0.91 if cluster <= 4 else 0.78
+    return max(cluster, int(machine.threads * share) // cluster * cluster)
+
+
 def owners(columns: int, split: int) -> int:
     """Among how many of the blocks that split a sum its columns are dealt, in eights."""
     return max(count for count in range(1, split + 1) if columns // 8 % count == 0)

@@ -43,7 +43,7 @@ class Mixed(Space):
     def _subtracts(self, zeros: DType) -> bool:
         """bf16 holds the integers up to 256; f16, up to 2048."""
         left, right = self.product.left, self.product.right
-        fitting = zeros.bits == 4 and right.bits == 4 or zeros is right
+        fitting = (zeros.bits == 4 and right.bits == 4) or zeros is right
         return right.is_integer and (fitting or (left is DType.F16 and zeros.bits <= 8))
 
     @knob
@@ -75,12 +75,13 @@ class Mixed(Space):
         return int(config.rows // 2 * (1 + self.promotes))
 
     def default(self) -> Config:
-        """One block to a processor, with warpgroups enough to hide the decoding."""
-        config, processors = self.nearest({"rows": 128}), self.machine.threads
+        """As many warpgroups as hide the decoding, in blocks that all run at once."""
+        config, processors = self.nearest({"rows": 256}), self.machine.threads
         slabs, narrow = self._slabs(config), self.product.right.bits == 4 and config.rows <= 32
-        split = max(1, (4 if narrow else 2) * processors // slabs)
-        split = split if split <= 2 else 2 if 4 * slabs > processors else 4
-        warpgroups = ceil_div(slabs * split, processors)
+        split = min(4, max(1, (4 if narrow else 2) * processors // slabs))
+        warpgroups = ceil_div(slabs * split, processors) if split <= 2 else 1
+        if config.rows >= 128:  # Two share each load of the activations, and have registers enough.
+            warpgroups, split = 2, min(split, 2)
         return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": 8})
 
     def features(self, config: Config) -> dict[str, float]:

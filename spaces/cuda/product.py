@@ -50,10 +50,6 @@ class Product:
         channels, columns, taps = channels // conv.groups, outputs // conv.groups, prod(conv.kernel)
         if conv.depthwise or (conv.groups > 1 and columns < _LEAST_COLUMNS):
             raise UnsupportedError("a depthwise convolution has no use for tensor cores")
-        padded = any(width > 0 for widths in conv.padding for width in widths)
-        zeros = [name for name in ("src", "wei") if f"{name}_zero_points" in conv.inputs]
-        if (zeros and conv.driver == "deconv") or ("src" in zeros and padded):
-            raise UnsupportedError("tensor cores cannot leave padding out of a zero point's sum")
         types, rows = (conv.src.type, conv.wei.type), images * prod(size)
         if conv.driver == "deconv":
             residues = prod(conv.strides)

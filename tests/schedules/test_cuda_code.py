@@ -72,13 +72,13 @@ def test_a_convolution_gathers_its_windows_by_tma():
 
 
 @needs_nvcc
-def test_an_older_gpu_takes_the_general_schedule():
+def test_an_older_gpu_stays_on_cuda_cores():
     machine, problem = (
         host.resolve("cuda:sm_80", runnable=False),
         on_gpu("matmul --dt=bf16 8x8:8x8"),
     )
     image = schedules.build(problem, machine, default_config(problem, machine))
-    assert (image.config["schedule"], image.instructions) == ("general", "cuda cores")
+    assert (image.config["schedule"], image.instructions) == ("tiled", "cuda cores")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_an_older_gpu_takes_the_general_schedule():
     ],
 )
 def test_what_tensor_cores_would_get_wrong_or_waste_stays_off_them(text):
-    assert [space.name for space in spaces_for(on_gpu(text), HOPPER)] == ["general"]
+    assert {space.name for space in spaces_for(on_gpu(text), HOPPER)} <= {"tiled", "general"}
 
 
 def test_dense_weights_keep_their_layout_in_the_key_and_quantized_ones_do_not():

@@ -51,3 +51,13 @@ def test_a_wholly_masked_row_of_attention_is_zero():
     dst = assert_right(text, "cuda", inputs={"mask": mask}).astype(np.float32)
     assert not dst[:, :, 3].any()
     assert dst[:, :, 4:6].any()
+
+
+@pytest.mark.parametrize("length", [-1, 1, 63, 64, 201, 500])
+def test_keys_past_a_given_length_are_never_read(length):
+    text = "sdpa --dt=f16 --ktag=abdc --keys=variable --mask=causal_bottom_right "
+    text += "1x4x3x64:1x2x64x300:1x2x300x64"
+    used = np.where(np.arange(300) < length, np.cos(np.arange(300)), np.nan)
+    inputs = {"key_length": length, "key": used, "value": used[:, None]}
+    config = {"schedule": "attention", "columns": 64, "split": 1 + length % 2 * 2}
+    assert np.isfinite(assert_right(text, "cuda", config, inputs)).all()

@@ -80,6 +80,7 @@ ATTENTION = [
     ("sdpa --dt=bf16 --mask=causal_bottom_right 1x2x300x40:1x2x40x203:1x2x203x24", _WALKS[1:]),
     ("sdpa --dt=bf16 --ktag=abdc 3x8x1x128:3x2x128x1001:3x2x1001x128", _WALKS[3:]),
     ("sdpa --dt=f16 --mask=causal_bottom_right --qtag=acbd 2x6x5x80:2x2x80x260:2x2x260x80", []),
+    ("sdpa --dt=f16 --ktag=abdc --keys=variable 2x8x1x64:2x2x64x700:2x2x700x64", _WALKS[3:]),
     ("sdpa --dt=bf16:bf16:bf16:f32 --mask=buffer --vtag=abdc 2x2x77x33:2x2x33x152:2x2x152x35", []),
     (
         "sdpa --dt=f16 --mask=buffer_1d --mdt=f16 --dtag=acbd 1x4x130x256:1x1x256x150:1x1x150x256",
@@ -94,6 +95,17 @@ ROWS = [
     ("lnorm --dir=FWD_D --dt=f16 --flags=CH 3x50x776", [{"team": 64, "threads": 512}]),
     ("lnorm --dir=FWD_I --dt=bf16 --flags=CM --inplace=true 9x4096", []),
     ("lnorm --dir=FWD_I --flags=GC 9x1", []),
+]
+
+_SIDES = [{"rows": 128, "columns": 128, "depth": 8}]
+
+TILED = [
+    ("matmul --bia-dt=f32 --attr-post-ops=tanh+sum 2x133x47:2x47x219", _SIDES),
+    ("matmul --stag=ba --wtag=ba --dtag=ba 133x47:47x219", _SIDES),
+    (f"matmul --dt=bf16:u4:bf16 {BF16} --attr-zero-points=wei:per_oc 70x130:130x66", []),
+    ("matmul --dt=u8:s8:f32 --attr-scales=wei:per_ocic:f32:32x1 70x96:96x66", []),
+    (f"conv --dt=u8:s8:f32 {_QUANTIZED} g2mb2ic16ih9oc18kh3ph1", []),
+    ("deconv --stag=abx mb2ic8ih7oc9kh3sh2ph1", []),
 ]
 
 GENERAL = [
@@ -129,4 +141,11 @@ GENERAL = [
     ("eltwise --alg=linear --alpha=2 --beta=1 --dt=s8 64x48", []),
 ]
 
-CASES = {"gemm": GEMM, "mixed": MIXED, "attention": ATTENTION, "rows": ROWS, "general": GENERAL}
+CASES = {
+    "gemm": GEMM,
+    "mixed": MIXED,
+    "attention": ATTENTION,
+    "rows": ROWS,
+    "tiled": TILED,
+    "general": GENERAL,
+}
