@@ -1,7 +1,7 @@
 """Winograd's convolution: another declaration of a dense 2-D one, with fewer products.
 
 A square tile of outputs is `A' [(G g G') * (B' d B)] A`, for the filter g and the pixels d under
-the tile. The sum over input channels goes inside the brackets, as a matmul for each of their points.
+the tile. The sum over input channels goes inside the brackets, as a matmul for each point.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class Transforms(NamedTuple):
 
     @classmethod
     def of(cls, outputs: int, taps: int, stride: int = 1) -> "Transforms":
-        """With a stride, each of its phases is a convolution of its own, and their points add up."""
+        """With a stride, each phase is a convolution of its own, and their points add up."""
         pixels = np.eye((outputs - 1) * stride + taps)
         picks = [(pixels[phase::stride], np.eye(taps)[phase::stride]) for phase in range(stride)]
         phases = [(_toom_cook(outputs, len(own)), under, own) for under, own in picks]

@@ -12,7 +12,7 @@ for each block of lines, pixels and columns, shared among threads:
 from tilewright.deploy.image import PACKED
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.conv.frame import ImageFrame
-from tilewright.dsl.cpu.conv.steps import share_image, skip_padding, stage_patch
+from tilewright.dsl.cpu.conv.steps import share_image, share_turned_image, skip_padding, stage_patch
 from tilewright.dsl.cpu.conv.tiles import ImageTiles
 from tilewright.dsl.cpu.conv.weights import ImageWeights
 from tilewright.dsl.cpu.gemm import steps
@@ -36,10 +36,13 @@ def schedule(declaration: Declaration, space: Conv, c: Config) -> CpuProgram:
     frame = ImageFrame(op, memory, DOTS[c.dot], space.lanes(c), space.image.merged)
     packed = packed_weights(frame, space, c)
     sizes = Blocking(c.rows, packed.width, c.unroll, c.m_block, c.n_block, c.k_block)
-    t = ImageTiles(frame, sizes, c.line_block, packed, patch=c.src == "patch")
+    t = ImageTiles(frame, sizes, c.line_block, packed, c.src == "patch", space.turns(c))
 
     p = Plan(t.nest)
-    share_image(p, t, c.order, c.threads)
+    if t.output:
+        share_turned_image(p, t, t.output, c.threads)
+    else:
+        share_image(p, t, c.order, c.threads)
     steps.load_operands(p, t)
     stage_patch(p, t)
     skip_padding(p, t, frame, by_row=c.skip == "pixels")

@@ -28,8 +28,17 @@ class Conv(Gemm):
         return self.image.shape()
 
     def require_fit(self) -> None:
-        if self.image.is_pointwise or self.image.is_depthwise:
+        if self.image.is_matmul or self.image.is_depthwise:
             raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """A short sum is unrolled whole, and a row's word then waits in a register for its next tap."""
+        rows = list(Gemm.rows.values(self, c))
+        if self.image.merged or self.shape.depth > 4 * DOTS[c.dot].depth or DOTS[c.dot].on_tiles:
+            return rows
+        most = (self.machine.target.registers - 1 - c.vectors) // (c.vectors + 1)
+        return [count for count in rows if int(count) <= most] or [most]
 
     @knob
     def wei(self, c: Config) -> Iterable[Value]:
@@ -57,7 +66,8 @@ class Conv(Gemm):
     @knob
     def order(self, c: Config) -> Iterable[Value]:
         """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
-        return ["columns", "rows"] if c.n_block > c.vectors * self.lanes(c) else ["columns"]
+        both = c.n_block > c.vectors * self.lanes(c) and "dst" not in self.turns(c)
+        return ["columns", "rows"] if both else ["columns"]
 
     @knob
     def lookahead(self, c: Config) -> Iterable[Value]:
@@ -83,6 +93,11 @@ class Conv(Gemm):
         image = self.image
         fixed = image.border <= 2 * c.rows and (image.phases == 1 or not image.border)
         return fixed and not image.merged and not DOTS[c.dot].on_tiles
+
+    def turns(self, c: Config) -> list[str]:
+        """Which of src and dst are channels first, and so are transposed in registers."""
+        turned = self.image.channels_first
+        return turned if DOTS[c.dot].total.bits == 32 else []
 
     def compression(self, c: Config) -> int:
         return 1
@@ -127,7 +142,7 @@ class Conv(Gemm):
         """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
         return {
-            "unroll": 2,
+            "unroll": 1 if self.image.merged else 2,  # unrolled, overlapping rows would spill
             "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 * 5 // 8)),
             "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2),
         }

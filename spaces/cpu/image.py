@@ -59,11 +59,25 @@ class Image:
         return sum(ceil_div(max(width, 0), self.strides[-1]) for width in self.problem.padding[-1])
 
     @property
-    def is_pointwise(self) -> bool:
-        """Whether each output is a product with one pixel, which makes it a matmul."""
+    def channels_first(self) -> list[str]:
+        """Those of src and dst whose pixels lie side by side, with channels enough to transpose."""
+        src, dst, groups = self.problem.src, self.problem.dst, self.problem.groups
+        images = {"src": src, "dst": dst} if self.phases == 1 else {"src": src}
+        return [
+            name
+            for name, spec in images.items()
+            if spec.layout.strides[-1] == 1 < spec.shape[-1]
+            and not spec.layout.blocks
+            and spec.shape[1] > FEW_CHANNELS * groups
+        ]
+
+    @property
+    def is_matmul(self) -> bool:
+        """Whether each output is a product with one pixel, in a layout that suits the GEMM."""
         widths = [width for pair in self.problem.padding for width in pair]
         inside = max(widths) <= 0 if self.problem.driver == "conv" else not any(widths)
-        return prod(self.problem.kernel) == self.phases == 1 and inside and not self.is_depthwise
+        pointwise = prod(self.problem.kernel) == self.phases == 1 and inside
+        return pointwise and not self.is_depthwise and not self.channels_first
 
     @property
     def is_depthwise(self) -> bool:
@@ -93,12 +107,12 @@ class Image:
         return total
 
     def shape(self) -> GemmShape:
-        """The rows are all the pixels if it is pointwise, and otherwise those of one line."""
+        """The rows are all the pixels if it is a matmul, and otherwise those of one line."""
         problem, src = self.problem, self.problem.src
         rank = len(src.shape)
         groups = runs(problem, {"src": list(range(1, rank)), "wei": list(range(1 - rank, 0))})
         pixels = src.shape[0] * prod(self.outputs) * self.phases
-        rows = pixels if self.is_pointwise else self.outputs[-1]
+        rows = pixels if self.is_matmul else self.outputs[-1]
         line = self.taps[-1] if self.merged else 1
         apart = 1 if self.is_depthwise else problem.groups
         return GemmShape(
@@ -117,6 +131,6 @@ class Image:
 @gemm_shape.register
 def _(problem: Convolution) -> GemmShape:
     image = Image.of(problem)
-    if not image.is_pointwise:
+    if not image.is_matmul:
         raise UnsupportedError("only a pointwise convolution is a matmul")
     return image.shape()

@@ -30,9 +30,7 @@ class Winograd(Space):
         self.channels, self.columns = problem.src.shape[1], problem.dst.shape[1]
         self.lanes, self.pack_threads = machine.target.lanes, machine.threads
         self.direct = problem.operations / 2 / self.lanes
-        default = self.default()
-        slower = self._cycles(default) * default.threads > 0.85 * self.direct / 2
-        if problem.alg == "auto" and (slower or self.variable_weights):
+        if problem.alg == "auto" and (self.variable_weights or not self._pays()):
             raise UnsupportedError("Winograd would be no faster than direct convolution")
 
     @packing_knob
@@ -67,8 +65,8 @@ class Winograd(Space):
     def m_block(self, c: Config) -> Iterable[Value]:
         """The tiles of one task: so few that their points fit twice the L2 cache."""
         sizes = even_blocks(self.tiles(c), c.rows, c.threads)
-        fitting = [size for size in sizes if self._scratch(c, size) <= 2 * self.machine.l2]
-        return fitting or sizes[-1:]
+        most = 2 * self.machine.l2 // self._scratch(c, 1)
+        return [size for size in sizes if size <= most] or sizes[-1:]
 
     @knob
     def prefetch(self, c: Config) -> Iterable[Value]:
@@ -86,13 +84,16 @@ class Winograd(Space):
         return int(prod((c.tile - 1) * stride + 3 for stride in self.conv.strides))
 
     def default(self) -> Config:
-        found: list[dict[str, Value]] = [
-            {"threads": max(1, int(self.direct / WORK_PER_THREAD / 2))}
-        ]
+        threads = self.nearest({"threads": max(1, int(self.direct / WORK_PER_THREAD / 2))}).threads
+        found = [Config({"unroll": 2, "threads": threads})]
         for name in ("tile", "vectors", "rows", "n_block", "m_block"):
             values = self.knobs[name].values
-            found = [w | {name: value} for w in found for value in values(self, self.nearest(w))]
-        return min(map(self.nearest, found), key=self._cycles)
+            found = [Config({**c, name: value}) for c in found for value in values(self, c)]
+        return self.nearest(min(found, key=self._cycles))
+
+    def _pays(self) -> bool:
+        c = self.default()
+        return bool(self._cycles(c) * c.threads < 0.9 * self.direct / 2)
 
     def _scratch(self, c: Config, tiles: int) -> int:
         return int(4 * self.points(c) * tiles * (self.channels + c.n_block))
@@ -105,7 +106,7 @@ class Winograd(Space):
         steps = ceil_div(rows, c.rows) * ceil_div(vectors, c.vectors)
         loads = (c.rows + 2 * c.vectors) * steps
         products = points * (self.channels + 4) * (max(rows * vectors / 2, 4 * steps) + loads / 16)
-        transforms = 5 * points * rows * (ceil_div(self.channels, self.lanes) + vectors)
+        transforms = points**1.5 * rows * (ceil_div(self.channels, self.lanes) + vectors)
         weights, scratch = 4 * points * self.channels * columns, self._scratch(c, rows)
         in_l3 = 4 * points * self.channels * self.columns <= m.l3 * 3 / 4
         stream = weights / (L3_BYTES_PER_CYCLE if in_l3 else MEMORY_BYTES_PER_CYCLE)

@@ -7,6 +7,7 @@ from tilewright.dsl.cpu.conv.tiles import ImageTiles
 from tilewright.dsl.cpu.gemm.steps import fuse_epilogue, stage_src
 from tilewright.dsl.cpu.gemm.tiles import Tiles
 from tilewright.dsl.cpu.memory import LINE
+from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import all_of, variables
 from tilewright.spaces.cpu.sizes import ceil_div
@@ -23,6 +24,16 @@ def share_image(p: Plan, t: Tiles, order: str, threads: int) -> None:
     p.parallelize(t.result, tasks, threads)
 
 
+def share_turned_image(p: Plan, t: ImageTiles, output: Stage, threads: int) -> None:
+    """The same for a channels-first dst, which is stored a line of a panel at a time."""
+    (line,), lanes = t.line, t.frame.lanes
+    t.dst_turned.place(p, output, line)
+    p.compute_at(t.result, output, line)
+    fuse_epilogue(p, t, *([t.nt, line] if t.ko.extent > 1 else []), t.mt)
+    p.parallelize(output, output.axes[:4], threads)
+    p.vectorize(output, t.pixel, lanes)
+
+
 def stage_patch(p: Plan, t: ImageTiles) -> None:
     """Copy a task's patch before its first tile."""
     if t.patch is None:
@@ -33,7 +44,9 @@ def stage_patch(p: Plan, t: ImageTiles) -> None:
     p.compute_at(t.patch, t.result, t.no)
     if not t.frame.merged and run.extent >= 8 * per_line:
         p.skew(t.patch, pixel, per_line)
-    p.vectorize(t.patch, run, t.frame.lanes * t.frame.dot.depth)
+    if t.src_turned:
+        t.src_turned.place(p, t.patch, t.patch.axes[-3])
+    p.vectorize(t.patch, run, t.frame.lanes * (1 if t.src_turned else t.frame.dot.depth))
 
 
 def skip_padding(p: Plan, t: Tiles, frame: ImageFrame, by_row: bool) -> None:

@@ -5,7 +5,7 @@ the `patch` that its windows cover: padded, channels last and in the instruction
 then reads it at constant strides. A pixel is copied once, not once for each tap.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.conv.frame import ImageFrame
 from tilewright.dsl.cpu.conv.slides import Slide, Span
+from tilewright.dsl.cpu.conv.turned import Turned
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.nest import Stage
-from tilewright.dsl.expr import Expr, Var, all_of, guarded, index
+from tilewright.dsl.expr import Expr, Var, all_of, guarded, index, substitute
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
 
 
@@ -32,8 +33,14 @@ class _Part(NamedTuple):
 
 
 class ImageTiles(Tiles):
+    """A channels-first src is turned on its way into the patch. For such a dst, `result` holds a
+    line's sums, and `output` turns them and runs the epilogue along the line's `pixel`s.
+    """
+
     frame: ImageFrame
     patch: Stage | None = None
+    output: Stage | None = None
+    src_turned: Turned | None = None
 
     def __init__(
         self,
@@ -42,7 +49,9 @@ class ImageTiles(Tiles):
         line_block: int,
         packed: PackedWeights,
         patch: bool,
+        turns: Collection[str],
     ) -> None:
+        self._turns = turns
         lines = frame.lines.split(lo=line_block, line=1)
         super().__init__(frame, sizes, packed, patch, False, False, lines)
 
@@ -58,10 +67,10 @@ class ImageTiles(Tiles):
         reader = {var: value for part in parts for var, value in part.reader.items()}
         codes = replace(frame.left, at=frame.at | reader).codes()
         task = [self.b, *self.lo, self.mo]
+        axes = [*task, *(axis for part in parts for axis in part.axes)]
+        codes = guarded(all_of(part.exists for part in parts), codes)
         self.patch = self.nest.stage(
-            "patch",
-            [*task, *(axis for part in parts for axis in part.axes)],
-            guarded(all_of(part.exists for part in parts), codes),
+            "patch", axes, self._turn(axes, codes) if "src" in self._turns else codes
         )
         *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
         if self.row:
@@ -76,6 +85,32 @@ class ImageTiles(Tiles):
             "src", [*task, self.ko, *self.line, self.mt, *self.steps, self.r], word
         )
         return self.src()
+
+    def _turn(self, axes: list[Axis], codes: Expr) -> Expr:
+        *outer, pixel, channel = axes
+
+        def code(c: Expr, x: Expr) -> Expr:
+            return substitute(codes, {channel.var: c, pixel.var: x})
+
+        shape = channel.dim.bound, pixel.extent
+        self.src_turned = Turned(self.nest, "src", outer, shape, code, self.frame.lanes)
+        return self.src_turned(channel.var, pixel.var)
+
+    def _result(self, axes: list[Axis], total: Expr) -> Stage:
+        if "dst" not in self._turns:
+            return super()._result(axes, total)
+        sums, self.pixel = self.nest.stage("sums", axes, total), self.mo.within("pixel")
+
+        def at(x: Expr, column: Expr) -> Expr:
+            moved = {a: x // a.unit % a.extent for a in (self.mt, self.r, *self.row)}
+            return sums(moved | {a: column // a.unit % a.extent for a in (self.v, self.lane)})
+
+        outer = [*self.lo, self.mo, self.b, self.no, self.nt, *self.line]
+        shape = self.mo.unit, self.nt.unit
+        self.dst_turned = Turned(self.nest, "dst", outer, shape, at, self.frame.lanes)
+        total = self.dst_turned(self.pixel.var, self.frame.columns.position([self.v, self.lane]))
+        self.output = super()._result([*outer, self.v, self.lane, self.pixel], total)
+        return sums
 
     def _reach(self, slide: Slide, walk: Sequence[Axis]) -> tuple[Span, Expr, Expr]:
         """What a task spans of an axis that it walks along, and the current output and tap."""

@@ -143,7 +143,7 @@ class Tiles:
 
     def _finish(self, part: Stage) -> tuple[Stage, Stage]:
         """Zero points and scales that change along the depth go with each part, others last."""
-        frame, op = self.frame, self.frame.op
+        frame = self.frame
         scales = [s for s in (frame.left.scale, frame.right.scale) if s is not None]
         grouped = [s for s in scales if frame.depth.index in variables(s)]
         term = part()
@@ -162,11 +162,14 @@ class Tiles:
         if not frame.group:
             value = self._centred(value, index(0))
         value = self._scaled(value, [s for s in scales if frame.depth.index not in variables(s)])
+        return total, self._result([axis for axis in part.held if axis not in blocks], value)
+
+    def _result(self, axes: list[Axis], total: Expr) -> Stage:
+        frame, op = self.frame, self.frame.op
         at = [substitute(i, frame.at) for i in op.at]
-        store = frame.memory.store(op.output, at, substitute(op.finish(value), frame.at))
-        axes = [axis for axis in part.held if axis not in blocks]
+        store = frame.memory.store(op.output, at, substitute(op.finish(total), frame.at))
         exists = None if op.where is None else substitute(op.where, frame.at)
-        return total, self.nest.output("result", axes, store, all_of([self.lane.inside(), exists]))
+        return self.nest.output("result", axes, store, all_of([self.lane.inside(), exists]))
 
     def _scaled(self, value: Expr, scales: list[Expr]) -> Expr:
         if not scales:
