@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
     from tilewright.problems.parser import parse
+    from tilewright.quantization import quantize as quantize
     from tilewright.tuner.export import export as export
     from tilewright.tuner.tune import tune as tune
 
@@ -38,6 +39,7 @@ _HOMES = {
     "linear": "constructors",
     "matmul": "constructors",
     "problem": "problems.parser:parse",
+    "quantize": "quantization",
     "rms_norm": "constructors",
     "row_range": "deploy.ranges",
     "softmax": "constructors",

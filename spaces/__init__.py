@@ -27,7 +27,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if not spaces:
         why = "; ".join(dict.fromkeys(reasons))
         raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
-    return spaces
+    return sorted(spaces, key=lambda space: not space.leads())
 
 
 def default_config(problem: Problem, machine: Machine) -> Config:

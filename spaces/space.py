@@ -83,6 +83,10 @@ class Space(ABC):
     def default(self) -> Config:
         """A good config, derived from the machine's description without running anything."""
 
+    def leads(self) -> bool:
+        """Whether, for this problem, it should be the default ahead of the usual schedule."""
+        return False
+
     def features(self, config: Config) -> dict[str, float]:
         """Physical quantities for the cost model, comparable across problems and machines."""
         return {}

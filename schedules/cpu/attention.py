@@ -14,7 +14,7 @@ from tilewright.dsl.cpu.attention.online import Blocks, Online
 from tilewright.dsl.cpu.gemm import steps
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
-from tilewright.dsl.cpu.gemm.weights import PackedWeights, lies_along_depth
+from tilewright.dsl.cpu.gemm.weights import PackedWeights, lies_along
 from tilewright.dsl.cpu.loops import Loop
 from tilewright.dsl.cpu.memory import OWN
 from tilewright.dsl.cpu.plan import Plan
@@ -53,7 +53,7 @@ def _product(frame: Frame, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
     """What packs a block's right operand, if it is packed, and what multiplies a strip by it."""
     dot, width = frame.dot, vectors * frame.lanes
     packed = PackedWeights(frame, width, 1, OWN) if c.m_block > c.rows or dot.on_tiles else None
-    transpose = packed is None and lies_along_depth(frame, frame.right)
+    transpose = packed is None and lies_along(frame.right, frame.depth)
     unroll = frame.lanes if transpose else max(2, dot.words)
     columns, depth = (
         round_up(frame.columns.bound, width),

@@ -9,6 +9,8 @@ for each block of rows and columns, shared among threads:
                 result = epilogue(total)           (after the last block, if there are several)
 """
 
+from collections.abc import Sequence
+
 from tilewright.deploy.image import PACKED
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.gemm import steps
@@ -21,6 +23,7 @@ from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.expr import Var
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.space import Config
@@ -30,6 +33,17 @@ def schedule(declaration: Declaration, space: Gemm, c: Config) -> CpuProgram:
     memory, op, rows = Memory(declaration.problem), Contraction.of(declaration), None
     if space.shape.runtime_rows:
         op, rows = op.along(op.at[-2]), memory.runtime_rows()
+    return program(op, memory, space, c, rows)
+
+
+def program(
+    op: Contraction,
+    memory: Memory,
+    space: Gemm,
+    c: Config,
+    rows: Var | None = None,
+    then: Sequence[Plan] = (),
+) -> CpuProgram:
     frame = Frame(op, memory, DOTS[c.dot], space.lanes(c), int(space.shape.taps > 1), rows)
     width = c.vectors * frame.lanes
     packed, before, each_call = None, [], []
@@ -41,7 +55,7 @@ def schedule(declaration: Declaration, space: Gemm, c: Config) -> CpuProgram:
         each_call = packed.phases(c.threads)
     sizes = Blocking(c.rows, width, c.unroll, c.m_block, c.n_block, c.k_block)
     tiles = Tiles(frame, sizes, packed, c.src == "copy", c.wei == "panel", space.transposes(c))
-    phases = [*each_call, plan(tiles, c), *finishing(memory, Pace(c.threads, frame.lanes))]
+    phases = [*each_call, plan(tiles, c), *then, *finishing(memory, Pace(c.threads, frame.lanes))]
     return CpuProgram(space.machine.target, memory, c.dot, phases, before)
 
 

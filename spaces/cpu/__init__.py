@@ -5,7 +5,9 @@ from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.depthwise import Depthwise
 from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
+from tilewright.spaces.cpu.lengthwise import Lengthwise
 from tilewright.spaces.cpu.rows import Rows
+from tilewright.spaces.cpu.split_gemm import SplitGemm
 from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Space
@@ -17,6 +19,8 @@ SPACES: tuple[type[Space], ...] = (
     Winograd,
     Conv,
     Depthwise,
+    Lengthwise,
+    SplitGemm,
     Rows,
     Elementwise,
 )

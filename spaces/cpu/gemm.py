@@ -220,8 +220,10 @@ class Gemm(Space):
             wanted["vectors"] = 1
         wanted["prefetch"] = 4096 if distant and self.shape.rows <= c.rows else 0
         wide = self.shape.columns > 4 * c.vectors * self.lanes(c)
-        if wide and not (self.src_is_operand(c) and self.shape.src_along_depth):
+        if (wide and not self.src_is_operand(c)) or not self.shape.src_along_depth:
             wanted["src"] = "copy"
+        if self.weight_bytes <= self.shape.batch * 2 * self.machine.l1:  # so write whole rows
+            wanted["order"] = "rows"
         c = self.nearest(wanted)
         # A panel takes a quarter of L2, which leaves room for the next one and for the rows.
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
@@ -249,7 +251,12 @@ class Gemm(Space):
         # Decoding in the loop keeps the packed words in registers too, and its constants.
         decodes = self.compression(c) > 1 and not dot.on_tiles and self.shape.rows <= 3 * c.rows
         spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
-        return cost * (1.25 if spills else 1)
+        # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
+        crowds = self._rows_alias() and not dot.on_tiles and c.rows > self.machine.l1 // 4096 - 2
+        return cost * (1.25 if spills or crowds else 1)
+
+    def _rows_alias(self) -> bool:
+        return self.shape.depth * self.types[0].bits // 8 % 4096 == 0
 
     def _cycles(self, dot: Dot, rows: int, vectors: int) -> float:
         sums, loads = rows * vectors, rows + vectors
@@ -289,7 +296,7 @@ class Gemm(Space):
             "panel_reuse": log2(c.m_block / c.rows),
             "row_reuse": log2(c.n_block / width),
             "depth_blocks": log2(ceil_div(s.depth, c.k_block)),
-            "row_aliasing": float(c.src == "place" and s.depth * self.types[0].bits % 16384 == 0),
+            "row_aliasing": float(c.src == "place" and self._rows_alias()),
             "tail_waste": round_up(s.columns, self.lanes(c)) / s.columns,
             "compression": self.compression(c),
         }

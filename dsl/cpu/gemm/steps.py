@@ -41,7 +41,12 @@ def load_operands(p: Plan, t: Tiles) -> None:
 
 def stage_src(p: Plan, t: Tiles, at: Axis) -> None:
     """Copy the rows that one step of `at` reads, if they are copied, and add up a task's rows."""
-    if t.src_copy:
+    if t.src_copy and t.src_copy.axes[-1] is t.r:  # src lies along its rows, and is read that way
+        p.compute_at(t.src_copy, t.part, at)
+        if at is not t.mt:
+            p.reorder(t.src_copy, *t.steps, t.mt)
+        p.vectorize(t.src_copy, t.r, t.frame.lanes)
+    elif t.src_copy:
         per_line = LINE * 8 // t.frame.dot.left.bits
         p.compute_at(t.src_copy, t.part, at)
         p.skew(t.src_copy, (t.row or [t.r])[0], per_line)

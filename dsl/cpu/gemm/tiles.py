@@ -21,7 +21,7 @@ from tilewright.dsl.cpu.gemm.weights import (
     PackedWeights,
     Transposed,
     gathered_word,
-    lies_along_depth,
+    lies_along,
 )
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of, word_at, word_of
 from tilewright.dsl.cpu.nest import Nest, Stage
@@ -97,7 +97,12 @@ class Tiles:
     def _src(self, copy: bool) -> Expr:
         frame, left, depth = self.frame, self.frame.left, self.frame.dot.depth
         outer = [self.b, *self.lo, self.mo, self.ko, *self.line, self.mt]
-        if copy:
+        codes = [guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)]
+        if copy and not self.row and lies_along(left, frame.rows):
+            axes = [*outer, *self.steps, self.r]
+            self.src_copy = self.nest.stage("src_copy", axes, word_of(codes, left.code.bits))
+            word = self.src_copy()
+        elif copy:
             padded = depth * frame.dot.words
             self.k = self.g.within("k", grain=padded)
             inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
@@ -109,13 +114,10 @@ class Tiles:
                     [self.src_copy({self.k: k + d}) for d in range(depth)], left.code.bits
                 )
             word = word_at(self.src_copy.buffer, self.src_copy({self.k: k}).indices, depth)
-        elif left.is_stored and lies_along_depth(frame, left) and frame.depth.bound % depth == 0:
+        elif left.is_stored and lies_along(left, frame.depth) and frame.depth.bound % depth == 0:
             element = left.element()
             word = word_at(element.source, element.indices, depth)
         else:
-            codes = [
-                guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)
-            ]
             word = word_of(codes, left.code.bits)
         self.src = self.nest.stage("src", [*outer, *self.steps, self.r], word)
         return self.src()

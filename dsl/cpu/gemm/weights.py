@@ -14,7 +14,7 @@ from functools import reduce
 from tvm import tirx
 
 from tilewright.dsl.cpu.codecs import decode
-from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.gemm.groups import PackedGroups
 from tilewright.dsl.cpu.gemm.operand import Operand
@@ -36,11 +36,11 @@ from tilewright.spaces.cpu.dots import BF16
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
 
 
-def lies_along_depth(frame: Frame, operand: Operand) -> bool:
-    """Whether the next element of the sum is the next in memory."""
-    if operand.factor.type is None or operand.factor.type.bits < 8 or frame.depth.size == 1:
+def lies_along(operand: Operand, dim: Dim) -> bool:
+    """Whether the next element along a dimension is the next in memory."""
+    if operand.factor.type is None or operand.factor.type.bits < 8 or dim.size == 1:
         return False
-    return stride_of(operand.element().indices[0], frame.depth.index) == 1
+    return stride_of(operand.element().indices[0], dim.index) == 1
 
 
 def gathered_word(frame: Frame, right: Operand, word: Axis, lane: Axis, ratio: int = 1) -> Expr:
@@ -159,7 +159,7 @@ class PackedWeights:
         nest, sets = Nest(frame.memory), frame.weight_sets
         block, panel, vector, lane = self._columns()
         turned = None
-        transposing = self.ratio == 1 and lies_along_depth(frame, right)
+        transposing = self.ratio == 1 and lies_along(right, frame.depth)
         words = frame.lanes if transposing else ceil_div(frame.dot.words, self.ratio)
         (square,) = frame.depth.split("s", s=self._step * words)
         word = square.within("u", self._step, grain=ceil_div(frame.dot.words, self.ratio))
