@@ -99,7 +99,7 @@ class Rows(Streaming):
         threads = self.nearest(wanted).threads
         once = isinstance(self.problem, Reduction)
         if self.side_by_side:
-            room = MOST_COLUMNS if once else max(64, machine.l2 // 4 // self.row_bytes)
+            room = MOST_COLUMNS if once else max(128, machine.l1 // 16 // self.length)
             tile = max(machine.target.lanes, min(self.run, room, ceil_div(self.count, threads)))
             scattered = tile < min(self.run, 256) and self.row_bytes * tile > machine.l2 // 4
         else:
@@ -111,7 +111,11 @@ class Rows(Streaming):
         return self.nearest(
             wanted
             | {"rows": "split" if scattered or idle else "keep", "tile": tile}
-            | {"prefetch": int(streams and isinstance(self.problem, Softmax))}
+            | {
+                "prefetch": int(
+                    streams and isinstance(self.problem, Softmax) and not self.side_by_side
+                )
+            }
         )
 
     def features(self, config: Config) -> dict[str, float]:

@@ -35,13 +35,19 @@ class Window(Streaming):
         *_, self.line, self.run = [1, 1, *(size for size in levels if size > 1)]
 
     @knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        return [n for n in (1, 2, 4, 8) if n <= self.machine.target.registers // 4]
+
+    @knob
     def pixels(self, c: Config) -> Iterable[Value]:
         """Each has `vectors` totals, and half of the registers are left for the taps."""
         vectors = min(c.vectors, ceil_div(self.run, self.machine.target.lanes))
         return range(1, min(self.line, 8, self.machine.target.registers // 2 // vectors) + 1)
 
     def default(self) -> Config:
-        weighted = "wei" in self.problem.inputs
-        return self.nearest(
-            self.usual() | ({"vectors": 2, "pixels": 7} if weighted else {"pixels": 2})
-        )
+        """Eight totals hide an instruction's latency; weights want many pixels to share them."""
+        lanes, weighted = self.machine.target.lanes, "wei" in self.problem.inputs
+        vectors = min(ceil_div(self.run, lanes), 8 if self.line == 1 else 4)
+        vectors = 1 << (vectors - 1).bit_length()
+        pixels = (16 if weighted else 8) // vectors
+        return self.nearest(self.usual() | {"vectors": vectors, "pixels": pixels})

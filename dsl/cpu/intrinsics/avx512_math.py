@@ -16,7 +16,6 @@ from tilewright.dsl.cpu.math import (
     EXP_RANGE,
     LOG2_E,
     ROUNDER,
-    clamp,
     erf,
     exp,
     fma,
@@ -77,7 +76,9 @@ def _exp(x: Expr) -> Expr:
         rounded = fma(x, like(x, LOG2_E), like(x, rounder))
         return let(rounded, lambda z: let(z - rounder, lambda n: scaled(x, z, n)))
 
-    return let(clamp(x, *EXP_RANGE), clamped)
+    # No upper limit is needed: whatever a huge x leaves of r, the polynomial is positive, and
+    # vscalefps gives infinity for an infinite n even when its other operand is NaN.
+    return let(tirx.Max(like(x, EXP_RANGE[0]), x), clamped)
 
 
 @erf.instruction("avx512f", lanes=16)

@@ -44,6 +44,8 @@ from tilewright.spaces.cpu.rows import LONGEST_CHAIN, MOST_COLUMNS
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
+LEAST_TERMS = 32
+"""A thread's share of a sum, below which partial results cost more than they save."""
 
 STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
 
@@ -159,7 +161,10 @@ class Passes:
             chief = max(walk.inner, key=lambda dim: dim.bound)
             chain = LONGEST_CHAIN * (min(width, last.bound) if last in walk.inner else 1)
             longest[chief] = max(1, chain * chief.bound * run // terms)
-        loops = Loops(shared_out(walk.dims, threads, {last: width}, longest))
+        steps = {last: width}
+        if terms // run < min(LEAST_TERMS * threads, LONGEST_CHAIN):
+            steps |= {dim: dim.bound for dim in walk.inner}
+        loops = Loops(shared_out(walk.dims, threads, steps, longest))
 
         piece, pieces = index(0), 1
         for block in (loops.blocks[dim] for dim in walk.inner):

@@ -9,7 +9,7 @@ merge    (h, w) -> hw, since every access steps through both as through one
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import tvm_ffi
@@ -72,7 +72,13 @@ def tidied(node: Any, extents: Extents) -> Any:
                 return mutator.mutate(call.args[1 if holds else 2])
         return mutator.default_mutate(call)
 
-    return tvm_ffi.structural_mutate(node, [(_ARITHMETIC, arithmetic), (ir.Call, guard)])
+    def renamed(named: Expr, mutator: Any) -> Expr:  # TVM lets no two copies share a name
+        name = tirx.Var(named.var.name, named.var.ty)
+        body = substitute(named.body, {named.var: name})
+        return tirx.Let(name, mutator.mutate(named.value), mutator.mutate(body))
+
+    callbacks = [(_ARITHMETIC, arithmetic), (ir.Call, guard), (tirx.Let, renamed)]
+    return tvm_ffi.structural_mutate(node, callbacks)
 
 
 def divisions(node: Any, extents: Extents) -> Iterator[tuple[Var, int]]:
@@ -134,28 +140,21 @@ class Walk:
             is_inner |= {high} if var in is_inner else set()
             guide, *nodes = tidied(substitute([guide, *nodes], {var: high * by + var}), extents)
 
-        order = sorted(extents, key=lambda var: -step_of(guide, var))
-        indices, values, dims = _indices(nodes), {}, {}
-        for position, var in enumerate(order):
-            below = order[position + 1] if position + 1 < len(order) else None
-            alike = below is not None and (var in is_inner) == (below in is_inner)
-            if alike and all(_continues(i, var, below, sizes=extents) for i in indices):
-                values[var] = index(0)
+        indices = _indices(nodes)
+        runs: list[list[Var]] = []
+        for var in sorted(extents, key=lambda var: -step_of(guide, var)):
+            above = runs[-1][-1] if runs else None
+            alike = above is not None and (var in is_inner) == (above in is_inner)
+            if alike and all(_continues(i, above, var, extents[var]) for i in indices):
+                runs[-1].append(var)
             else:
-                dims[var] = position
-        merged, start = {}, 0
-        for var, position in dims.items():
-            size = 1
-            for part in order[start : position + 1]:
-                size *= extents[part]
-            merged[var], start = (
-                Dim(f"{'k' if var in is_inner else 'i'}{len(merged)}", size),
-                position + 1,
-            )
-            values[var] = merged[var].index
-        summed = [dim for var, dim in merged.items() if var in is_inner]
-        spare = [Dim("i", 1)] if len(summed) == len(merged) else []
-        return cls([*spare, *merged.values()], summed, list(substitute(list(nodes), values)))
+                runs.append([var])
+        dims = [Dim(f"d{i}", prod(extents[var] for var in run)) for i, run in enumerate(runs)]
+        values = dict.fromkeys(extents, index(0))
+        values |= {run[-1]: dim.index for run, dim in zip(runs, dims, strict=True)}
+        summed = [dim for run, dim in zip(runs, dims, strict=True) if run[0] in is_inner]
+        spare = [Dim("d", 1)] if summed == dims else []
+        return cls([*spare, *dims], summed, list(substitute(list(nodes), values)))
 
 
 def _next_split(guide: Expr, nodes: Sequence[Any], extents: Extents) -> tuple[Var, int] | None:
@@ -165,9 +164,9 @@ def _next_split(guide: Expr, nodes: Sequence[Any], extents: Extents) -> tuple[Va
     return None
 
 
-def _continues(offset: Expr, outer: Var, inner: Var, sizes: Extents) -> bool:
+def _continues(offset: Expr, outer: Var, inner: Var, extent: int) -> bool:
     step = stride_of(offset, inner)
-    return step is not None and stride_of(offset, outer) == step * sizes[inner]
+    return step is not None and stride_of(offset, outer) == step * extent
 
 
 def shared_out(
