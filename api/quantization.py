@@ -28,7 +28,8 @@ def quantize(problem: Problem | str, weights: ArrayLike) -> dict[str, NDArray[An
         raise InputError("weights holds NaN or infinity, which no scale can represent")
     if zero_spec and zero_spec.shape != scale_spec.shape:
         raise InputError(
-            f"wei_zero_points {zero_spec.shape} and wei_scales {scale_spec.shape} need the same groups"
+            f"wei_zero_points {zero_spec.shape} and wei_scales {scale_spec.shape} "
+            "need the same groups"
         )
     least, greatest = _range(spec.type)
     if least == 0 and not zero_spec:

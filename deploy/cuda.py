@@ -7,7 +7,6 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import prod
 from typing import Any
 
 from tilewright.deploy.cuda_memory import Memory, View, device_of, on, view_of
@@ -236,7 +235,7 @@ def _lies_as(view: View, argument: Argument) -> bool:
         return view.type == "uint8" and flat
     if view.type not in (argument.type, CARRIERS.get(argument.type)):
         return False
-    if view.shape != argument.shape and not (argument.loose and prod(view.shape)):
+    if view.shape != argument.shape and not (argument.loose and all(view.shape)):
         return False
     given, wanted = (
         [(size, stride) for size, stride in zip(t.shape, t.strides, strict=True) if size != 1]

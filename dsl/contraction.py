@@ -183,7 +183,8 @@ def _split_axes(
 ) -> tuple[dict[Var, int], dict[Var, Expr], Expr | None]:
     """The axes once those that the indices divide are split, what those become, and their ends."""
     divisors = {i.a: int(i.b) for i in indices if isinstance(i, tirx.FloorDiv) and i.a in sizes}
-    extents, pairs, ends = {}, {}, []
+    extents: dict[Var, int] = {}
+    pairs, ends = {}, []
     for var, size in sizes.items():
         if divisor := divisors.get(var):
             outer, inner = (tirx.Var(f"{var.name}{part}", INDEX) for part in "qr")

@@ -4,7 +4,7 @@ Output `q * stride + residue` takes only every few taps of the kernel, and those
 inputs around `q`. So no zeros are inserted between the inputs, and none are multiplied.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
@@ -12,9 +12,8 @@ from typing import Any
 from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, all_of, guarded, read, shape_of
 from tilewright.dsl.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
-from tilewright.kernels.conv import expected_sum, filters, layer, padded
+from tilewright.kernels.conv import filters, layer, padded
+from tilewright.kernels.expected_conv import reference as reference
 from tilewright.problems.drivers.conv import Deconvolution
 
 
@@ -93,7 +92,3 @@ def declare(problem: Deconvolution) -> Declaration:
         return read(total, n, g, o, *(x // s for x, s in pairs), *(x % s for x, s in pairs))
 
     return layer(problem, inputs, interleaved)
-
-
-def reference(problem: Deconvolution, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    return {"dst": expected.finished(problem, inputs, expected_sum(problem, inputs))}

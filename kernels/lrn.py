@@ -52,5 +52,7 @@ def reference(
         padded = np.pad(total, [(reach, reach) if d == dim else (0, 0) for d in range(x.ndim)])
         total = sliding_window_view(padded, 2 * reach + 1, dim).sum(-1)
     base = Bounds.around(total * problem.alpha / count).widened(sum_error(count) / EPSILON + 2)
-    factor = activated(expected.plus(base, np.float32([problem.k])), "pow", 1, -problem.beta)
+    factor = activated(
+        expected.plus(base, np.array([problem.k], np.float32)), "pow", 1, -problem.beta
+    )
     return {"dst": expected.binary("mul", factor, x)}

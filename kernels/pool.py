@@ -78,7 +78,7 @@ def _windows(problem: Pooling, image: Array, fill: float) -> Array:
     margins = [(left, max(right, 0)) for left, right in problem.padding]
     padded = np.pad(image, [(0, 0), (0, 0), *margins], constant_values=fill)
     covered = list(map(extent, problem.kernel, problem.dilations))
-    view = sliding_window_view(padded, covered, tuple(range(2, image.ndim)))  # type: ignore[call-overload]
+    view = sliding_window_view(padded, covered, tuple(range(2, image.ndim)))
     outputs = (
         slice(0, n * s, s) for n, s in zip(problem.dst.shape[2:], problem.strides, strict=True)
     )

@@ -42,7 +42,7 @@ def select_instructions(body: Stmt, target: Target, positive: Expr) -> Stmt:
 
     def visit(call: Expr, mutator: Any) -> Expr:
         call = mutator.default_mutate(call)
-        name = called(call)
+        name = called(call) or ""
         if name in _POLYNOMIALS:
             if type_of(call).startswith("float64"):
                 return let(call.args[0], lambda x: _from_libm(name, x))

@@ -65,7 +65,8 @@ class CpuProgram:
     def _routine(
         self, plans: Sequence[Plan | Loop], prefix: str, functions: dict[str, Any]
     ) -> Routine:
-        lowered = [LoweredPhase(plan, self.memory, self.target) for plan in plans or [None]]
+        steps: Sequence[Plan | Loop | None] = plans or (None,)
+        lowered = [LoweredPhase(step, self.memory, self.target) for step in steps]
         bases = dict.fromkeys(base for phase in lowered for base in phase.bases)
         arguments = tuple(base for base in bases if base not in (SHARED, OWN))
         phases = []

@@ -12,7 +12,7 @@ from tilewright.dsl.expr import INDEX, Expr, Stmt, find, index, simplify, type_o
 
 
 class Storage:
-    """The flat buffers of one phase. Those without a place are on the stack, bound for registers."""
+    """The flat buffers of one phase. Those with no place are on the stack, or in registers."""
 
     def __init__(self, memory: Memory) -> None:
         self.places: dict[Buffer, Place | None] = {}

@@ -55,7 +55,8 @@ def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
     extent, body = loop.extent, sequence(*statements[len(hints) :])
     if (length := constant_of(extent)) is not None:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
-    before, after = [], []
+    before: list[Stmt] = []
+    after: list[Stmt] = []
     reducing = isinstance(body, tirx.BufferStore) and loop.loop_var not in variables(body.indices)
     lane, chunk = tirx.Var("lane", INDEX), tirx.Var("chunk", INDEX)
     analyzer.bind(lane, ir.Range(index(0), index(lanes)))

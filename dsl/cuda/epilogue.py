@@ -117,10 +117,10 @@ class BoxWriter:
 
         if itemsize == 2:
             for first in range(0, len(pairs), 4):
-                words = [word for (word,) in pairs[first : first + 4]]
-                text = f"stmatrix.sync.aligned.m8n8.x{len(words)}.shared.b16"
-                at = address(lane % 16, first * 8 + (lane // 16 * 16 if len(words) == 4 else 0))
-                ptx.run(f"{text} [%0], {ptx.group(1, len(words))}", at, *words)
+                some = [word for (word,) in pairs[first : first + 4]]
+                text = f"stmatrix.sync.aligned.m8n8.x{len(some)}.shared.b16"
+                at = address(lane % 16, first * 8 + (lane // 16 * 16 if len(some) == 4 else 0))
+                ptx.run(f"{text} [%0], {ptx.group(1, len(some))}", at, *some)
             return
         for i, words in enumerate(pairs):
             row, column = wgmma.position(2 * i)

@@ -72,7 +72,7 @@ class Heads:
 
         keys = extents_of(greatest)
         logit = map_reads(inline(greatest.source[0]), name_total)
-        logit, length = _unmasked(logit, tirx.LT, *keys, others={*extents})
+        logit, length = _unmasked(logit, tirx.LT, next(iter(keys)), others={*extents})
         logit, lag = _unmasked(logit, tirx.LE, next(iter(keys)) - i, others={*extents, *keys})
         product = inline(sums[0].source[0])
         if not (isinstance(product, tirx.Mul) and as_read(product.a) and as_read(product.b)):

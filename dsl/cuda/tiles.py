@@ -130,7 +130,7 @@ def add_across_cluster(
     for sender in range(split):
         for s, total in enumerate(totals):
             for first in range(0, count, 4):
-                words = ptx.load("shared", room + slot(sender, s, first), 4, total.type)
+                sent = ptx.load("shared", room + slot(sender, s, first), 4, total.type)
                 for i in range(4):
-                    total[first + i] += words[i]
+                    total[first + i] += sent[i]
     return totals, let(rank * 2 * count), rank < takers if takers < split else True

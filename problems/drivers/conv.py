@@ -1,12 +1,13 @@
 """Convolution and deconvolution, on one to three spatial axes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 from tilewright.problems import descriptors, post_ops, tags, values
-from tilewright.problems.attributes import DepthwiseOp, SumOp
+from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, SumOp
 from tilewright.problems.drivers import window
 from tilewright.problems.drivers.contraction import (
     DEFAULTS,
@@ -21,6 +22,16 @@ from tilewright.problems.quantization import SCALES, Kind
 from tilewright.problems.tensor import Shape, TensorSpec
 
 _ALGS = {"direct": "direct", "auto": "auto", "wino": "wino", "winograd": "wino"}
+
+BETWEEN = "between"
+"""The name of the tensor between a convolution and its dw post-op."""
+
+
+class Part(NamedTuple):
+    """One of the two convolutions under a dw post-op, and the whole's name for each argument."""
+
+    problem: "Convolution"
+    names: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -121,6 +132,48 @@ class Convolution(Contraction):
             )
         shape = (*self.dst.shape[:2], *(-(-size // op.stride) for size in self.dst.shape[2:]))
         return TensorSpec(shape, op.type, tags.like(self.dst, shape))
+
+    def parts(self) -> tuple[Part, Part]:
+        """The two convolutions. What quantizes the first one's dst dequantizes the second's src."""
+        assert self.depthwise is not None
+        (index, op), attributes, dst = self.depthwise, self.attributes, self.outputs["dst"]
+        weights, chain = f"post_op{index}", attributes.post_ops
+
+        def taking(ops: tuple[PostOp, ...], **sources: str) -> Attributes:
+            scales, zeros = (
+                tuple(
+                    replace(q, argument=a)
+                    for a, s in sources.items()
+                    for q in qs
+                    if q.argument == s
+                )
+                for qs in (attributes.scales, attributes.zero_points)
+            )
+            return replace(attributes, scales=scales, zero_points=zeros, post_ops=ops)
+
+        first = replace(self, attributes=taking(chain[:index], src="src", wei="wei", dst="dst"))
+        sizes = zip(self.dst.shape[2:], dst.shape[2:], strict=True)
+        totals = [(output - 1) * op.stride + op.kernel - input for input, output in sizes]
+        second = Convolution(
+            src=self.dst,
+            wei=self.inputs[weights],
+            dst=dst,
+            bias=self.bias,
+            variable_weights=True,
+            strides=(op.stride,) * 2,
+            dilations=(1, 1),
+            padding=tuple((op.padding, total - op.padding) for total in totals),
+            groups=dst.shape[1],
+            alg="direct",
+            attributes=taking(chain[index + 1 :], src="dst", wei=weights, dst="dw_dst"),
+        )
+        later = {"src": BETWEEN, "wei": weights, "bia": f"{weights}_bias", "dst": "dst"}
+        later |= {f"src_{kind}": f"dst_{kind}" for kind in ("scales", "zero_points")}
+        later |= {"wei_scales": f"{weights}_scales", "dst_scales": "dw_dst_scales"}
+        for position, end in product(range(len(chain)), ("", "_condition")):
+            later[f"post_op{position}{end}"] = f"post_op{index + 1 + position}{end}"
+        same = {name: name for name in first.inputs}
+        return Part(first, same | {"dst": BETWEEN}), Part(second, later)
 
     def post_op_inputs(self, index: int) -> dict[str, TensorSpec]:
         if self.depthwise is None or index < self.depthwise[0]:

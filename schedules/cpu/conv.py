@@ -48,7 +48,7 @@ def schedule(declaration: Declaration, space: Conv, c: Config) -> CpuProgram:
     skip_padding(p, t, frame, by_row=c.skip == "pixels")
     steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
     steps.multiply_in_registers(p, t)
-    return program(space, c, packed, p)
+    return assembled(space, c, packed, p)
 
 
 def packed_weights(frame: ImageFrame, space: Conv, c: Config) -> ImageWeights:
@@ -56,7 +56,7 @@ def packed_weights(frame: ImageFrame, space: Conv, c: Config) -> ImageWeights:
     return ImageWeights(frame, c.vectors * frame.lanes, 1, base)
 
 
-def program(space: Gemm | Winograd, c: Config, packed: PackedWeights, plan: Plan) -> CpuProgram:
+def assembled(space: Gemm | Winograd, c: Config, packed: PackedWeights, plan: Plan) -> CpuProgram:
     """Weights that vary are packed by each call."""
     memory, target = plan.nest.memory, space.machine.target
     packing = packed.phases(space.pack_threads)

@@ -20,15 +20,19 @@ from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.declaration import Declaration
-from tilewright.schedules.cpu.conv import packed_weights, program
+from tilewright.schedules.cpu.conv import assembled, packed_weights
 from tilewright.spaces.cpu.depthwise import Depthwise
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.space import Config
 
 
 def schedule(declaration: Declaration, space: Depthwise, c: Config) -> CpuProgram:
-    op = across_groups(Contraction.of(declaration), DOTS[c.dot])
-    frame = ImageFrame(op, Memory(declaration.problem), DOTS[c.dot], space.lanes(c), merged=False)
+    return program(Contraction.of(declaration), Memory(declaration.problem), space, c)
+
+
+def program(op: Contraction, memory: Memory, space: Depthwise, c: Config) -> CpuProgram:
+    dot = DOTS[c.dot]
+    frame = ImageFrame(across_groups(op, dot), memory, dot, space.lanes(c), merged=False)
     packed = packed_weights(frame, space, c)
     sizes = Blocking(c.rows, packed.width, 1, c.m_block, c.n_block, c.k_block)
     lines = frame.lines.split(lo=c.line_block, line=1)
@@ -39,4 +43,4 @@ def schedule(declaration: Declaration, space: Depthwise, c: Config) -> CpuProgra
     load_by_lanes(p, t)
     skip_padding(p, t, frame, by_row=True)
     multiply_by_lanes(p, t)
-    return program(space, c, packed, p)
+    return assembled(space, c, packed, p)

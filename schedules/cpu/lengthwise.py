@@ -31,7 +31,7 @@ def schedule(declaration: Declaration, space: Lengthwise, c: Config) -> CpuProgr
     op, memory = Contraction.of(declaration), Memory(declaration.problem)
     frame = Frame(op, memory, space.dot, space.lanes)
     left, right = (_value(frame, f.unscaled(), frame.at) for f in (op.left, op.right))
-    pack = []
+    pack: list[Plan] = []
     if declaration.problem.constants:
         right, pack = _packed(frame)
     phases = [_plan(frame, left * right, c), *finishing(memory, Pace(c.threads, frame.lanes))]

@@ -19,7 +19,7 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.declaration import Declaration
 from tilewright.kernels import winograd
-from tilewright.schedules.cpu.conv import program
+from tilewright.schedules.cpu.conv import assembled
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.sizes import round_up
 from tilewright.spaces.cpu.winograd import Winograd
@@ -42,7 +42,7 @@ def schedule(_: Declaration, space: Winograd, c: Config) -> CpuProgram:
     p.parallelize(t.result, [t.mo, t.no], c.threads)
     steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
     steps.multiply_in_registers(p, t)
-    return program(space, c, packed, p)
+    return assembled(space, c, packed, p)
 
 
 def _transform_sums(p: Plan, t: WinogradTiles) -> None:

@@ -7,18 +7,20 @@ from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.cpu.lengthwise import Lengthwise
 from tilewright.spaces.cpu.rows import Rows
+from tilewright.spaces.cpu.separable import Separable
 from tilewright.spaces.cpu.split_gemm import SplitGemm
 from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Space
 
 SPACES: tuple[type[Space], ...] = (
-    Gemm,
     Window,
     Attention,
     Winograd,
     Conv,
+    Gemm,
     Depthwise,
+    Separable,
     Lengthwise,
     SplitGemm,
     Rows,

@@ -28,12 +28,13 @@ class Conv(Gemm):
         return self.image.shape()
 
     def require_fit(self) -> None:
-        if self.image.is_matmul or self.image.is_depthwise:
+        image = self.image
+        if image.is_depthwise or (image.is_pointwise and not image.channels_first):
             raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """A short sum is unrolled whole, and a row's word then waits in a register for its next tap."""
+        """In a short sum, unrolled whole, a row's word waits in a register for its next tap."""
         rows = list(Gemm.rows.values(self, c))
         if self.image.merged or self.shape.depth > 4 * DOTS[c.dot].depth or DOTS[c.dot].on_tiles:
             return rows
@@ -128,7 +129,7 @@ class Conv(Gemm):
             for vectors in self.vectors.values(self, first)
             for rows in self.rows.values(self, self.nearest({"vectors": vectors}))
         ]
-        blocks = []
+        blocks: list[Config] = []
         for tile in sorted(tiles, key=self._tile_cost)[:3]:
             wanted = {name: tile[name] for name in ("threads", "vectors", "rows")}
             found = [wanted | self.preferences(tile)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import lcm, log2
+from typing import ClassVar
 
 from tilewright.problems.drivers.contraction import Contraction
 from tilewright.problems.errors import UnsupportedError
@@ -21,7 +22,7 @@ WORK_PER_THREAD = 6000
 
 class Gemm(Space):
     name = "gemm"
-    drivers = ("matmul", "ip", "brgemm", "conv", "deconv")
+    drivers: ClassVar[tuple[str, ...]] = ("matmul", "ip", "brgemm", "conv", "deconv")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -202,7 +203,8 @@ class Gemm(Space):
     def default(self) -> Config:
         wanted: dict[str, Value] = {"unroll": 2, "lookahead": 1}
         if self.shape.rows < 16 and DOTS[self.nearest({}).dot].on_tiles:
-            wanted["dot"] = next(n for n in self.dot.values(self, Config({})) if n[0] != "t")
+            dots = self.shape.dots(self.machine.target)
+            wanted["dot"] = next(dot.name for dot in dots if not dot.on_tiles)
         # Weights that come from beyond L2 arrive no faster in a wider panel.
         distant = self.weight_bytes > self.machine.l2
         tiles = [
@@ -272,7 +274,7 @@ class Gemm(Space):
         resident = rows * self.depth_bytes(c) <= self.machine.l2 / 2
         traffic = 2 / rows + 2 / (columns if resident else c.vectors * self.lanes(c))
         copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
-        return (1 + traffic + copies) / self.balance(c)
+        return float(1 + traffic + copies) / self.balance(c)
 
     def features(self, c: Config) -> dict[str, float]:
         s, m, dot = self.shape, self.machine, DOTS[c.dot]

@@ -72,12 +72,12 @@ class Image:
         ]
 
     @property
-    def is_matmul(self) -> bool:
-        """Whether each output is a product with one pixel, in a layout that suits the GEMM."""
+    def is_pointwise(self) -> bool:
+        """Whether each output is a product with one pixel, which makes it a matmul."""
         widths = [width for pair in self.problem.padding for width in pair]
         inside = max(widths) <= 0 if self.problem.driver == "conv" else not any(widths)
         pointwise = prod(self.problem.kernel) == self.phases == 1 and inside
-        return pointwise and not self.is_depthwise and not self.channels_first
+        return pointwise and not self.is_depthwise
 
     @property
     def is_depthwise(self) -> bool:
@@ -106,13 +106,13 @@ class Image:
             total *= ((count - 1) * stride + (taps - 1) * dilation) // unit + 1
         return total
 
-    def shape(self) -> GemmShape:
-        """The rows are all the pixels if it is a matmul, and otherwise those of one line."""
+    def shape(self, flat: bool = False) -> GemmShape:
+        """The rows are all the pixels if `flat`, and otherwise those of one line."""
         problem, src = self.problem, self.problem.src
         rank = len(src.shape)
         groups = runs(problem, {"src": list(range(1, rank)), "wei": list(range(1 - rank, 0))})
         pixels = src.shape[0] * prod(self.outputs) * self.phases
-        rows = pixels if self.is_matmul else self.outputs[-1]
+        rows = pixels if flat else self.outputs[-1]
         line = self.taps[-1] if self.merged else 1
         apart = 1 if self.is_depthwise else problem.groups
         return GemmShape(
@@ -131,6 +131,6 @@ class Image:
 @gemm_shape.register
 def _(problem: Convolution) -> GemmShape:
     image = Image.of(problem)
-    if not image.is_matmul:
+    if not image.is_pointwise:
         raise UnsupportedError("only a pointwise convolution is a matmul")
-    return image.shape()
+    return image.shape(flat=True)

@@ -71,7 +71,7 @@ class Rows(Streaming):
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """A tile's costly values are kept or computed again; or else rows are split among threads."""
+        """A tile's costly values are kept or computed again; or rows are split among threads."""
         lanes = 1 if self.side_by_side else min(self.run, c.vectors * self.machine.target.lanes)
         if self.length == 1 or not self.count or self.length > LONGEST_CHAIN * lanes:
             return ("split",)

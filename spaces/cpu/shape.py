@@ -117,8 +117,9 @@ def _(problem: InnerProduct) -> GemmShape:
     groups = runs(problem, {"src": features, "wei": features})
     return GemmShape(
         problem,
-        1,
-        *problem.dst.shape,
+        batch=1,
+        rows=problem.dst.shape[0],
+        columns=problem.dst.shape[1],
         depth=prod(problem.src.shape[1:]),
         scale_group=groups["scale_group"],
         zero_group=groups["zero_group"],
@@ -133,8 +134,9 @@ def _(problem: BatchReduceGemm) -> GemmShape:
     groups = runs(problem, {"src": [0, 2], "wei": [0, 1]})
     return GemmShape(
         problem,
-        1,
-        *problem.dst.shape,
+        batch=1,
+        rows=problem.dst.shape[0],
+        columns=problem.dst.shape[1],
         depth=depth,
         taps=blocks,
         scale_group=groups["scale_group"],

@@ -143,9 +143,9 @@ class Gemm(Space):
         """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
         teams = {"cooperative": 256 * 176, "pingpong": 128 * 128}
         shapes = combinations(teams, (64, 128, 192, 256), (32, 64, 96, 128, 160, 176, 192, 256))
-        wanted = (
-            {"team": team, "rows": rows, "columns": columns, "stages": _MAX_STAGES, "band": 8}
-            | more
+        usual: dict[str, Value] = {"stages": _MAX_STAGES, "band": 8}
+        wanted: Iterable[dict[str, Value]] = (
+            usual | {"team": team, "rows": rows, "columns": columns, **more}
             for team, rows, columns in shapes
             for more in ({}, {"down": 2}, {"across": 2}, *({"split": n} for n in (2, 3, 4, 6)))
             if rows * columns <= teams[team]

@@ -18,6 +18,7 @@ from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
+from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.expr import Expr, Var, all_of, guarded, index, substitute
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
@@ -72,11 +73,12 @@ class ImageTiles(Tiles):
         self.patch = self.nest.stage(
             "patch", axes, self._turn(axes, codes) if "src" in self._turns else codes
         )
+        codes_held: Buffer = self.patch.buffer
         *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
         if self.row:
-            fields = [self.patch.buffer[*at, k + d] for d in range(dot.depth)]
+            fields = [codes_held[*at, k + d] for d in range(dot.depth)]
             return word_of(fields, dot.left.bits)
-        word = word_at(self.patch.buffer, [*at, k], dot.depth)
+        word = word_at(codes_held, [*at, k], dot.depth)
         if frame.merged and dot.total.kind == "float" and frame.depth.bound % dot.depth:
             # The last word ends in the next pixel, whose NaN no weight of zero would cancel.
             kept = [guarded(self.u.inside(d), tirx.const(-1, "int32")) for d in range(dot.depth)]

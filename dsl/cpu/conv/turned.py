@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.intrinsics.vector import word_transpose
 from tilewright.dsl.cpu.nest import Nest, Stage
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import Expr, all_of, cast, guarded, index, type_of
+from tilewright.dsl.expr import Expr, all_of, cast, find, guarded, index, substitute, type_of
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.sizes import ceil_div
+
+AHEAD = 256
 
 
 class Turned:
@@ -35,13 +37,13 @@ class Turned:
         at = [q.var * lanes + side.var for q, side in zip(self._squares, self._sides, strict=True)]
         inside = all_of(x < size for x, size in zip(at, shape, strict=True) if size % lanes)
         element = guarded(inside, value(*at))
-        self._type = type_of(element)
+        self._type, self._first = type_of(element), substitute(element, {j.var: index(0)})
         word = element if self._type == "float32" else bits_as("float32", cast(element, "int32"))
         self._rows = nest.stage(f"{name}_rows", [*outer, *self._squares, i, j], word)
         self._turned = nest.stage(f"{name}_turned", [*outer, *self._squares, j, i], self._rows())
 
     def __call__(self, *at: Expr) -> Expr:
-        moved = {}
+        moved: dict[Axis, Expr] = {}
         for x, square, side in zip(at, self._squares, self._sides, strict=True):
             moved |= {square: x // side.extent, side: x % side.extent}
         # Placing a stage shrinks it to what is read, so the far corner is named to keep it square.
@@ -54,6 +56,11 @@ class Turned:
         plan.compute_at(self._turned, consumer, axis)
         plan.compute_at(self._rows, self._turned, self._squares[-1])
         plan.keep_in_registers(self._rows)
+        # So many short streams are more than the hardware's prefetchers follow.
+        for load in find(plan.nest.memory.resolve(self._first), ir.TensorLoad):
+            if load.source in plan.nest.memory.places:
+                ahead = load.indices[0] + AHEAD * 8 // load.ty.dtype.bits
+                plan.prefetch(self._rows, i, [tirx.BufferLoad(load.source, [ahead])], level=2)
         plan.unroll(self._rows, i)
         plan.vectorize(self._rows, j, j.extent)
         transpose = word_transpose(DOTS["fma"], j.extent)

@@ -83,7 +83,7 @@ class Operand:
         return guarded(self.inside, value)
 
     def given_sums(self, group: int) -> tuple[int, Expr] | None:
-        """The length and the sum of this run of codes, if the caller gives runs that fit `group`."""
+        """The length and sum of this run of codes, if the caller gives runs that fit `group`."""
         found = as_read(self._here(self.factor.codes))
         name = f"{found[0].name}_precomputed_reductions" if found else ""
         if found is None or name not in self.memory.specs:

@@ -124,7 +124,7 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
 
 
 def prefetch_in_place(p: Plan, t: Tiles, ahead: int) -> None:
-    """For weights that are read where they lie: ask for what a step reads, some rows of it ahead."""
+    """For weights read where they lie: ask for what a step reads, some rows of it ahead."""
     frame, type = t.frame, t.frame.right.factor.type
     if not ahead or type is None:
         return

@@ -4,7 +4,7 @@ Packed weights are [set][panel][taps...][step][column] words, a panel being one 
 so that the inner loop reads them in one stream. Columns and steps past the end hold zeros.
 
 Weights narrower than the instruction's codes stay compressed: a word then holds `ratio` operand
-words, interleaved so that operand word u is the low bits of each code's place in `word >> u * bits`.
+words, interleaved so that word u is the low bits of each code's place in `word >> u * bits`.
 """
 
 import operator
@@ -88,7 +88,7 @@ class Transposed:
 
 
 class PackedWeights:
-    """The panels, in memory reserved at `base`, and the sums of their columns if those are needed."""
+    """The panels, in memory reserved at `base`, and the sums of their columns where needed."""
 
     def __init__(self, frame: Frame, width: int, ratio: int, base: str) -> None:
         self.frame, self.width, self.ratio = frame, width, ratio

@@ -62,7 +62,7 @@ _EXP_SLOPE = 1 + (math.log(2) / ENTRIES / 2) ** 2 / 8
 
 @exp.instruction("avx512f", lanes=16)
 def _exp(x: Expr) -> Expr:
-    """e^x = 2^n e^r, with n a multiple of 1/32. Scaling ignores the fraction, which is looked up."""
+    """e^x = 2^n e^r, with n a multiple of 1/32. Scaling ignores n's fraction: it is looked up."""
     rounder = ROUNDER / ENTRIES
 
     def near(power: Expr, r: Expr) -> Expr:

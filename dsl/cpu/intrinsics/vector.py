@@ -62,7 +62,7 @@ def vector_dot(dot: Dot, lanes: int) -> TensorIntrinsic:
 
 @cache
 def word_transpose(dot: Dot, lanes: int) -> TensorIntrinsic:
-    """columns[word, lane] = that word of rows[lane]: a square, in log2(lanes) rounds of shuffles."""
+    """columns[word, lane] = that word of rows[lane]: a square, in log2(lanes) shuffle rounds."""
     word = word_type(dot)
 
     def meaning(columns: Buffer, rows: Buffer, at: Expr, lane: Expr) -> Stmt:

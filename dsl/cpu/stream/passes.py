@@ -195,7 +195,7 @@ class Passes:
         plan.parallelize(result, loops.blocks.values(), threads)
         plan.vectorize(total, loops.steps[last], self.pace.width)
         if columns:
-            plan.vectorize(result, *columns, self.pace.width)
+            plan.vectorize(result, columns[0], self.pace.width)
         self.plans.append(plan)
 
 

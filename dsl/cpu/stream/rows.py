@@ -117,11 +117,8 @@ class Rows:
         store = memory.store("dst", frame.at, frame.definition(dst, frame.at))
         nodes = memory.resolve([store, *values, *saved])
         walk = Walk.of(main_offset(memory, values[0]), nodes, frame.rows, frame.along)
-        store, values, saved = (
-            walk.nodes[0],
-            walk.nodes[1:][: len(values)],
-            walk.nodes[1:][len(values) :],
-        )
+        store, *rest = walk.nodes
+        values, saved = rest[: len(values)], rest[len(values) :]
 
         across = walk.outer[-1]
         self.side_by_side = across is walk.dims[-1]
