@@ -1,0 +1,1 @@
+"""Whole models: graphs of primitives, and the PyTorch back end."""

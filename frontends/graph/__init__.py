@@ -1,0 +1,1 @@
+"""Graphs of primitives, partitioned into fused kernels."""
