@@ -1,0 +1,1 @@
+"""Backward propagation. The module named after a driver declares its gradients."""
