@@ -33,8 +33,8 @@ def schedule(declaration: Declaration, space: Attention, c: Config) -> CpuProgra
     a = Online(
         declaration, DOTS[c.dot], target.lanes, Blocks(c.rows, c.m_block, c.k_block, c.splits)
     )
-    pack_keys, scores = _product(a.scores(), c, c.key_vectors)
-    pack_values, weighted = _product(a.weighted(), c, c.value_vectors)
+    pack_keys, scores = product(a.scores(), c, c.key_vectors)
+    pack_values, weighted = product(a.weighted(), c, c.value_vectors)
     span = a.span_of((a.strip + 1) * c.rows - 1)
     strips = Loop(a.strip, a.strips(), [scores, a.softmax(), weighted], span, where=a.span > 0)
     blocks = Loop(a.block, a.blocks(), [*pack_keys, *pack_values, strips], a.span_of(c.m_block - 1))
@@ -49,7 +49,7 @@ def schedule(declaration: Declaration, space: Attention, c: Config) -> CpuProgra
     return CpuProgram(target, a.memory, c.dot, [*phases, *padding])
 
 
-def _product(frame: Frame, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
+def product(frame: Frame, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
     """What packs a block's right operand, if it is packed, and what multiplies a strip by it."""
     dot, width = frame.dot, vectors * frame.lanes
     packed = PackedWeights(frame, width, 1, OWN) if c.m_block > c.rows or dot.on_tiles else None

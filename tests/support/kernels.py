@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support.emulation import emulated
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
 from tilewright.spaces import for_target, host, spaces_for
@@ -24,9 +25,9 @@ def assert_right(text, target="host", config=None, inputs=None, threads=None, se
 
     `config` may name only some knobs, which change the default as nearly as is legal. `inputs`
     replaces some of the random inputs, and is broadcast; with it, the scales and zero points that
-    are left out take the values written in the text.
+    are left out take the values written in the text. An x86 target that the host lacks is emulated.
     """
-    problem, machine = for_target(parse(text), target), machine_or_skip(target, threads)
+    problem, machine = for_target(parse(text), target), _machine(target, threads)
     spaces = {space.name: space for space in spaces_for(problem, machine)}
     config = dict(config or {})
     space = spaces[config.pop("schedule", next(iter(spaces)))]
@@ -42,11 +43,16 @@ def assert_right(text, target="host", config=None, inputs=None, threads=None, se
 
 def assert_sampled_configs_right(text, count, target="host", threads=None, seed=0):
     """Check `count` random configs of each schedule that takes the problem."""
-    problem, machine = for_target(parse(text), target), machine_or_skip(target, threads)
+    problem, machine = for_target(parse(text), target), _machine(target, threads)
     case, rng = _case(problem, seed), random.Random(f"{seed} {problem}")
     for space in spaces_for(problem, machine):
         for config in dict.fromkeys(space.sample(rng) for _ in range(count)):
             _check(case, machine, config)
+
+
+def _machine(target, threads):
+    with emulated(target):
+        return machine_or_skip(target, threads)
 
 
 def _case(problem, seed, inputs=None):
@@ -61,7 +67,8 @@ def _check(case, machine, config):
 
     device = device_for(machine)
     try:
-        case.check(device.load(device.link(build(case.problem, machine, config)), case).run)
+        with emulated(machine.target.name):
+            case.check(device.load(device.link(build(case.problem, machine, config)), case).run)
     except Exception as error:
         error.add_note(f"{case.problem} on {machine.target} with {config}")
         raise
