@@ -56,7 +56,9 @@ def _power(x: Expr, exponent: float) -> Expr:
     if exponent == 0.5:
         return tirx.sqrt(x)
     if exponent != int(exponent):
-        return tirx.exp(tirx.log(x) * exponent)
+        # Of the negative numbers, only -inf has such a power: that of +inf.
+        base = tirx.Select(x.equal(_like(x, -math.inf)), _like(x, math.inf), x)
+        return tirx.exp(tirx.log(base) * exponent)
     if exponent < 0:
         return let(1.0 / x, lambda inverse: _power(inverse, -exponent))
     if exponent == 1:
