@@ -49,7 +49,7 @@ class _Frame:
     """The variables `rows` and `along`, and each tensor that is kept, in terms of them."""
 
     def __init__(self, declaration: Declaration, keep_rows: bool) -> None:
-        tensors, dst = declaration.tensors(), declaration.outputs["dst"]
+        tensors, (dst, *_) = declaration.tensors(), declaration.outputs.values()
         first = next(filter(is_reduction, tensors))
         self.shape = shape_of(first)
         self.rows = variables_for(self.shape)
@@ -102,7 +102,7 @@ class _Frame:
 
 
 class Rows:
-    """The `stages`, the last of them dst, over tiles of `row`s and the axes `along` one.
+    """The `stages`, ending in the first output, over tiles of `row`s and the axes `along` one.
 
     If rows lie `side_by_side` in memory, lanes run across them, and otherwise along each.
     """
@@ -111,10 +111,10 @@ class Rows:
         self, declaration: Declaration, memory: Memory, pace: Pace, tile: int, keep_rows: bool
     ) -> None:
         frame = _Frame(declaration, keep_rows)
-        (_, dst), *others = declaration.outputs.items()
+        (output, dst), *others = declaration.outputs.items()
         values = [frame.definition(tensor, frame.place(tensor)) for tensor in frame.names]
         saved = [frame.saved(memory, *other) for other in others]
-        store = memory.store("dst", frame.at, frame.definition(dst, frame.at))
+        store = memory.store(output, frame.at, frame.definition(dst, frame.at))
         nodes = memory.resolve([store, *values, *saved])
         walk = Walk.of(main_offset(memory, values[0]), nodes, frame.rows, frame.along)
         store, *rest = walk.nodes

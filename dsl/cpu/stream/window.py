@@ -73,7 +73,7 @@ class Taps:
     def __init__(self, declaration: Declaration, memory: Memory, pace: Pace, pixels: int) -> None:
         self.memory, self.pace = memory, pace
         self.packing: list[Plan] = []
-        output = declaration.outputs["dst"]
+        (self._name, output), *_ = declaration.outputs.items()
         extents, passes = variables_for(shape_of(output)), Passes(memory, pace)
         windows = list(filter(is_reduction, declaration.tensors()))
         value = passes.prepared(element(output, list(extents)), prod(extents.values()), windows)
@@ -88,7 +88,7 @@ class Taps:
         at = list(extents)
         term = self._packed(term, {**taps, **{at[d]: extents[at[d]] for d in self._dst_order()}})
         store = memory.store(
-            "dst", at, map_reads(value, lambda t, _: total if t in windows else None)
+            self._name, at, map_reads(value, lambda t, _: total if t in windows else None)
         )
         nodes = memory.resolve([store, term, *conditions])
         walk = Walk.of(store.indices[0], nodes, extents, taps)
@@ -147,7 +147,7 @@ class Taps:
         return all(analyzer.can_prove(substitute(test, here)) for test in tests)
 
     def _dst_order(self) -> list[int]:
-        spec = self.memory.specs["dst"]
+        spec = self.memory.specs[self._name]
         innermost = spec.layout.blocks[-1][0] if spec.layout.blocks else None
         return sorted(spec.order, key=lambda dim: dim == innermost)
 
