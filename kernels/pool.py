@@ -1,6 +1,6 @@
 """Pooling. The maximum of a window that holds only padding is the least value of src's type."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 import ml_dtypes
@@ -38,6 +38,22 @@ def _taps_inside(problem: Pooling, axis: int) -> Tensor:
     return compute([problem.dst.shape[2 + axis]], count, f"taps{axis}")
 
 
+def divisor(problem: Pooling) -> Callable[[Sequence[Expr]], Expr]:
+    """What an average divides by, at a position of dst."""
+    trimmed = [
+        a for a, pad in enumerate(problem.padding) if max(pad) > 0 and problem.alg != "avg_p"
+    ]
+    counts = {axis: _taps_inside(problem, axis) for axis in trimmed}
+
+    def taps(at: Sequence[Expr]) -> Expr:
+        count = tirx.const(1, "float32")
+        for axis, size in enumerate(problem.kernel):
+            count *= counts[axis](at[2 + axis]) if axis in counts else size
+        return count
+
+    return taps
+
+
 def declare(problem: Pooling) -> Declaration:
     inputs, image = placeholders(problem), problem.src.shape[2:]
     reducer = tirx.Max if problem.alg == "max" else tirx.Add
@@ -55,7 +71,7 @@ def declare(problem: Pooling) -> Declaration:
         return guarded(inside, x, identity_of(reducer, type_of(x)))
 
     window = reduced(problem.dst.shape, problem.kernel, tap, "window", reducer)
-    counts = {axis: _taps_inside(problem, axis) for axis in padded if problem.alg == "avg_np"}
+    taps = divisor(problem)
     may_miss = any(
         max(problem.padding[axis]) >= problem.kernel[axis] or problem.dilations[axis] > 1
         for axis in padded
@@ -65,10 +81,7 @@ def declare(problem: Pooling) -> Declaration:
         y = window(*at)
         if problem.alg == "max":
             return tirx.Max(tirx.const(_lowest(problem.src.type), type_of(y)), y) if may_miss else y
-        taps = tirx.const(1, "float32")
-        for axis, size in enumerate(problem.kernel):
-            taps *= counts[axis](at[2 + axis]) if axis in counts else size
-        return real(y) / cast(taps, type_of(real(y)))
+        return real(y) / cast(taps(at), type_of(real(y)))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
 

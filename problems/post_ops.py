@@ -56,8 +56,7 @@ def read(text: str, dst: TensorSpec, policies: dict[str, int]) -> PostOp:
 
     if name in ELTWISE:
         alpha, beta, scale = values.fields(rest, 3, f"{name}[:ALPHA[:BETA]]")
-        if values.real(scale or "1") != 1:
-            raise ConflictError(f"{name} takes no scale since oneDNN 3; append +linear:{scale}")
+        values.real(scale or "1")  # since oneDNN 3 the third field has no meaning
         return eltwise(name, values.real(alpha or "0"), values.real(beta or "0"))
     if name in BINARY:
         type, mask, tag, strides = values.fields(rest, 4, f"{name}:DT[:MASK[:TAG]]")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from tilewright.problems import masks, post_ops, quantization, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.gradient import BOTH, DATA, WEIGHTS, Gradient
 from tilewright.problems.options import Options, tag_text
 from tilewright.problems.problem import Problem
 from tilewright.problems.quantization import KINDS, SCALES, ZERO_POINTS, Kind
@@ -21,6 +22,7 @@ ATTRIBUTE_OPTIONS = (
 )
 _FPMATH = ("strict", "bf16", "f16", "tf32", "any")
 _ACC_MODES = ("strict", "relaxed", "any", "f32", "s32", "f16")
+_BACKWARD = {"BWD_D": DATA, "BWD_W": WEIGHTS, "BWD_WB": WEIGHTS, "BWD_DW": BOTH}
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,15 @@ class Primitive(Problem):
 
     A driver gives its options with their `defaults`, `read` and `write` for its text, and its
     `operands`. `takes_scales` and `takes_zero_points` name the arguments that may have them.
+    It has the backward `directions` that it lists, for which it says what is `saved`.
     """
 
     defaults: ClassVar[Mapping[str, str]]
     takes_scales: ClassVar[tuple[str, ...]] = ()
     takes_zero_points: ClassVar[tuple[str, ...]] = ()
     takes_post_ops: ClassVar[bool] = True
+    centres_floats: ClassVar[bool] = False
+    directions: ClassVar[tuple[str, ...]] = ()
 
     src: TensorSpec
     dst: TensorSpec
@@ -53,8 +58,32 @@ class Primitive(Problem):
         """The inputs, apart from those that attributes add."""
         return {"src": self.src}
 
+    def saved(self, direction: str) -> tuple[str, ...]:
+        """The arguments that backward propagation reads, of those that the problem has."""
+        return ()
+
+    @property
+    def backward_operations(self) -> int:
+        return self.operations
+
+    def for_backward(self, options: Options, direction: str) -> Self:
+        """The problem with what only that direction reads of the options, less what it ignores."""
+        return self
+
     @classmethod
-    def build(cls, options: Options, descriptor: str, name: str = "") -> Self:
+    def build(cls, options: Options, descriptor: str, name: str = "") -> Problem:
+        written = options["dir"].upper()
+        if (direction := _BACKWARD.get(written)) is None:
+            return cls.build_forward(options, descriptor, name)
+        if direction not in cls.directions:
+            known = " or ".join(cls.directions)
+            raise ConflictError(f"{cls.driver} has no --dir={written}; backward, it takes {known}")
+        training = Options({**options.settings, "dir": "FWD_B" if written == "BWD_WB" else "FWD_D"})
+        forward = cls.build_forward(training, descriptor, name)
+        return Gradient.of(forward.for_backward(options, direction), direction)
+
+    @classmethod
+    def build_forward(cls, options: Options, descriptor: str, name: str = "") -> Self:
         bare = cls.read(options, descriptor)
         inplace = options.read("inplace", lambda text: values.boolean(text or "false"))
         problem = replace(bare, attributes=bare._attributes(options), inplace=inplace, name=name)
@@ -85,8 +114,12 @@ class Primitive(Problem):
 
     @cached_property
     def text(self) -> str:
+        return self.text_with({})
+
+    def text_with(self, changes: Mapping[str, str]) -> str:
         options, descriptor = self.write()
         options |= {"inplace": "true" if self.inplace else "", **self._attribute_options()}
+        options = {**changes, **options, **changes}
         flags = (f"--{name}={value}" for name, value in options.items() if value)
         return " ".join((self.driver, *flags, descriptor))
 
@@ -183,7 +216,8 @@ class Primitive(Problem):
                     f"{kind.field.replace('_', ' ')}: {', '.join(names) or 'there is none'}"
                 )
             spec = self.argument(name)
-            if kind is ZERO_POINTS and name != "dst" and not spec.type.is_integer:
+            may_centre = name == "dst" or spec.type.is_integer or self.centres_floats
+            if kind is ZERO_POINTS and not may_centre:
                 raise ConflictError(f"zero points need an integer {name}, not {spec.type}")
             return quantization.read(kind, name, rest, spec.shape, self.policies(name))
 

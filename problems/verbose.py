@@ -32,6 +32,7 @@ _DIRECTIONS = {
     "backward_weights": "BWD_W",
     "backward": "BWD_DW",
 }
+_NAMES = {"data": "src", "diff": "diff_src", "diff_data": "diff_src"}
 
 # For each driver, the tensors whose types or tags make up each option.
 _WEIGHTED = {"dt": "src wei dst", "bia-dt": "bia", "stag": "src", "wtag": "wei", "dtag": "dst"}
@@ -107,8 +108,6 @@ def translate(event: Event) -> str:
     driver = _DRIVERS.get(kind, kind)
     if driver not in _TENSOR_OPTIONS:
         raise UnsupportedError(f"the primitive {values.quote(kind)} is not supported")
-    if propagation.startswith("backward"):
-        raise UnsupportedError(f"backward propagation of {driver} is not supported")
     options = {"dir": _DIRECTIONS[propagation]} if propagation in _DIRECTIONS else {}
     options |= _tensor_options(driver, _tensors(tensors))
     options |= _attribute_options(attributes)
@@ -147,8 +146,10 @@ def _tensors(text: str) -> dict[str, list[_Tensor]]:
         is_compensated = match[1] == "wei" and not flags.startswith("f0")
         if "a" in properties or is_compensated:
             tag, strides = "any", ""
-        name = "src" if match[1] == "data" else match[1]
+        name = _NAMES.get(match[1], match[1])
         found.setdefault(name, []).append(_Tensor(match[2], tag, strides, flags))
+    for name in list(found):  # A gradient stands for its tensor, where the line leaves that out.
+        found.setdefault(name.removeprefix("diff_"), found[name])
     if "src" in found:
         found.setdefault("dst", found["src"])
     if "shift" in found:

@@ -42,8 +42,9 @@ class BatchReduceGemm(Contraction):
         return cls(src, dst, wei, bias, has_variable_weights(options))
 
     @classmethod
-    def build(cls, options: Options, descriptor: str, name: str = "") -> Self:
-        problem, beta = super().build(options, descriptor, name), options.read("beta", values.real)
+    def build_forward(cls, options: Options, descriptor: str, name: str = "") -> Self:
+        problem = super().build_forward(options, descriptor, name)
+        beta = options.read("beta", values.real)
         if not beta:
             return problem
         if problem.attributes.scales:

@@ -9,12 +9,8 @@ from typing import NamedTuple, Self
 from tilewright.problems import descriptors, post_ops, tags, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, SumOp
 from tilewright.problems.drivers import window
-from tilewright.problems.drivers.contraction import (
-    DEFAULTS,
-    Contraction,
-    channel_bias,
-    has_variable_weights,
-)
+from tilewright.problems.drivers.contraction import DEFAULTS, channel_bias, has_variable_weights
+from tilewright.problems.drivers.layer import Layer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.options import Options, settings
@@ -35,7 +31,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convolution(Contraction):
+class Convolution(Layer):
     """src [mb, ic, ...] and wei [oc, ic, kernel...] give dst [mb, oc, ...].
 
     Output o reads input `o * stride + k * dilation - left padding`. If the text has a `g`, even

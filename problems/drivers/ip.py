@@ -5,17 +5,13 @@ from math import prod
 from typing import Self
 
 from tilewright.problems import descriptors
-from tilewright.problems.drivers.contraction import (
-    DEFAULTS,
-    Contraction,
-    channel_bias,
-    has_variable_weights,
-)
+from tilewright.problems.drivers.contraction import DEFAULTS, channel_bias, has_variable_weights
+from tilewright.problems.drivers.layer import Layer
 from tilewright.problems.options import Options, settings
 
 
 @dataclass(frozen=True)
-class InnerProduct(Contraction):
+class InnerProduct(Layer):
     """src [mb, ic, spatial...] and wei [oc, ic, spatial...] give dst [mb, oc]."""
 
     driver = "ip"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import descriptors, values
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
@@ -22,6 +23,7 @@ class LocalResponseNormalization(Primitive):
     driver = "lrn"
     defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=across")
     takes_post_ops = False
+    directions = (DATA, BOTH)
 
     alg: str
     size: int
@@ -38,6 +40,9 @@ class LocalResponseNormalization(Primitive):
         alg = options.word("alg", _ALGS, prefix="lrn_").partition("_")[0]
         alpha, beta, k = (float(found.get(key, default)) for key, default in _PARAMETERS.items())
         return cls(data, data, alg, descriptors.size(found, "ls", 5), alpha, beta, k)
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        return ("src",)
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {"dir": "FWD_I", "dt": self.src.type, "tag": tag_text(self.src), "alg": self.alg}

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text, tags_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
@@ -28,6 +29,7 @@ class Normalization(Primitive):
 
     known_flags: ClassVar[str]
     takes_scales: ClassVar[tuple[str, ...]] = ("src", "dst")
+    directions = (DATA, BOTH)
 
     flags: str
     eps: float
@@ -57,6 +59,11 @@ class Normalization(Primitive):
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         return {"dst": self.dst} | (self._statistics() if self.saves_statistics else {})
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        """After a ReLU, dst shows which elements it let through."""
+        rectified = ("dst",) if {"A", "R"} & set(self.flags) else ()
+        return ("src", "mean", "variance", "scale", *rectified)
 
     def _statistics(self) -> dict[str, TensorSpec]:
         names = ("variance",) if "M" in self.flags else ("mean", "variance")

@@ -6,6 +6,7 @@ from typing import Self
 from tilewright.problems import descriptors
 from tilewright.problems.drivers import window
 from tilewright.problems.errors import ConflictError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, shared_tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape
@@ -23,6 +24,7 @@ class Pooling(Primitive):
 
     driver = "pool"
     defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=max")
+    directions = (DATA, BOTH)
 
     kernel: Shape
     strides: Shape
@@ -46,6 +48,9 @@ class Pooling(Primitive):
         src = options.tensor("tag", (*outer, *w.input), types[0], any="axb")
         dst = options.tensor("tag", (*outer, *w.output), types[1], any="axb")
         return cls(src, dst, w.kernel, w.strides, w.dilations, w.padding, alg)
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        return ("src",) if self.alg == "max" else ()
 
     def write(self) -> tuple[dict[str, str], str]:
         src, dst = self.src.shape, self.dst.shape

@@ -5,6 +5,7 @@ from typing import Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.errors import InputError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tags_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import TensorSpec
@@ -17,6 +18,7 @@ class PRelu(Primitive):
     driver = "prelu"
     defaults = settings("dir=FWD_D sdt=f32 stag=abx:any")
     takes_post_ops = False
+    directions = (DATA, BOTH)
 
     wei: TensorSpec
 
@@ -31,6 +33,9 @@ class PRelu(Primitive):
         types = options.types("sdt", 2)
         src = options.tensor("stag", data, types[0], part=(0, 2))
         return cls(src, src, options.tensor("stag", slopes, types[1], any=src, part=(1, 2)))
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        return ("src", "wei")
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {

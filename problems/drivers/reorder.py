@@ -27,6 +27,7 @@ class Reorder(Primitive):
     )
     takes_scales = ("src", "dst")
     takes_zero_points = ("src", "dst")
+    centres_floats = True
 
     compensations: tuple[tuple[str, int], ...]
     runtime_dim_mask: int

@@ -5,6 +5,7 @@ from typing import Self
 
 from tilewright.problems import descriptors
 from tilewright.problems.errors import InputError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, shared_tag_text
 from tilewright.problems.primitive import Primitive
 
@@ -18,6 +19,7 @@ class Resampling(Primitive):
 
     driver = "resampling"
     defaults = settings("dir=FWD_D sdt=f32 ddt=f32 tag=abx mb=0 alg=nearest")
+    directions = (DATA, BOTH)
 
     alg: str
 

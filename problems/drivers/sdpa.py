@@ -6,7 +6,8 @@ from typing import Self
 
 from tilewright.problems import descriptors, masks
 from tilewright.problems.dtypes import DType
-from tilewright.problems.errors import InputError
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape, TensorSpec
@@ -36,6 +37,7 @@ class Attention(Primitive):
     takes_scales = ("key", "value")
     takes_zero_points = ("key", "value")
     takes_post_ops = False
+    directions = (DATA, BOTH)
 
     keys: TensorSpec
     values: TensorSpec
@@ -58,6 +60,14 @@ class Attention(Primitive):
         mask, type = options.word("mask", _MASKS), options.type("mdt")
         variable = options.word("keys", ("all", "variable")) == "variable"
         return cls(query, dst, key, value, mask, type if mask in _BUFFERS else None, variable)
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        return ("query", "key", "value", "mask")
+
+    def for_backward(self, options: Options, direction: str) -> Self:
+        if self.variable_keys:
+            raise UnsupportedError("backward propagation under --keys=variable is not supported")
+        return self
 
     def write(self) -> tuple[dict[str, str], str]:
         specs = (self.src, self.keys, self.values, self.dst)
@@ -90,6 +100,12 @@ class Attention(Primitive):
             hidden_side = keys if self.mask == "causal_top_left" else queries
             scores -= side * (side - 1) // 2 + (hidden_side - side) * side
         return 2 * prod(self.src.shape[:2]) * scores * (self.src.shape[3] + self.dst.shape[3])
+
+    @property
+    def backward_operations(self) -> int:
+        """Three products over the head size of the keys, and two over that of the values."""
+        depth, width = self.src.shape[3], self.dst.shape[3]
+        return self.operations // max(1, depth + width) * (3 * depth + 2 * width)
 
 
 def _mismatch(q: Shape, k: Shape, v: Shape) -> str:

@@ -5,6 +5,7 @@ from typing import Self
 
 from tilewright.problems import values
 from tilewright.problems.errors import ConflictError
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
@@ -16,6 +17,7 @@ class Shuffle(Primitive):
     driver = "shuffle"
     defaults = settings("dir=FWD_D dt=f32 tag=abx group=1 axis=1")
     takes_post_ops = False
+    directions = (DATA, BOTH)
 
     axis: int
     group: int

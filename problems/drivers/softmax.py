@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import values
+from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings
 from tilewright.problems.primitive import Primitive
 
@@ -24,6 +25,7 @@ class Softmax(Primitive):
         "dir=FWD_D sdt=f32 ddt=f32 stag=abx dtag=any mb=0 alg=softmax axis=1 inplace=false"
     )
     takes_scales = ("src", "dst")
+    directions = (DATA, BOTH)
 
     alg: str
     axis: int
@@ -35,6 +37,9 @@ class Softmax(Primitive):
         src = options.tensor("stag", (options.batch(batch), *rest), options.type("sdt"))
         dst = options.tensor("dtag", src.shape, options.type("ddt"), any=src)
         return cls(src, dst, _ALGS[options.word("alg", _ALGS)], options.axis(src.shape))
+
+    def saved(self, direction: str) -> tuple[str, ...]:
+        return ("dst",)
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {"dir": "FWD_I", **self.type_and_tag_options(), "alg": self.alg}

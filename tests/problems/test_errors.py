@@ -32,7 +32,10 @@ MISTAKES = {
     "matmul --dt=u8 --attr-zero-points=src:common:300:u8 2x3:3x4": "from 0 to 255",
     "matmul --attr-post-ops=gelu 2x3:3x4": "gelu_erf, gelu_tanh",
     "matmul --attr-post-ops=add 2x3:3x4": "add:f32",
-    "matmul --attr-post-ops=relu:0:0:2 2x3:3x4": "+linear:2",
+    "conv --dir=BWD_DW ic1oc1ih3kh3": "BWD_D or BWD_W",
+    "conv --dir=BWD_D --dt=s8 ic1oc1ih3kh3": "needs a float",
+    "conv --dir=BWD_D --attr-post-ops=relu ic1oc1ih3kh3": "takes no post-ops",
+    "eltwise --dir=BWD_D --alg=gelu_erf_dst 8": "has no _dst form",
     "matmul --attr-post-ops=sum:1:0:s8 2x3:3x4": "another size",
     "matmul --attr-post-ops=" + "+".join(["relu"] * 33) + " 2x3:3x4": "more than 32",
     "eltwise " + "x".join("1" * 13): "more than 12 dimensions",
@@ -60,7 +63,6 @@ MISTAKES = {
 }
 
 NOT_OURS = {
-    "conv --dir=BWD_W ic1oc1ih3kh3": "BWD_W",
     "rnn --alg=VANILLA_GRU sic4": "rnn",
     "matmul --attr-dropout=0.5 2x3:3x4": "dropout",
     "matmul --attr-rounding-mode=dst:stochastic 2x3:3x4": "stochastic",

@@ -110,14 +110,12 @@ def test_creations_count_in_a_log_without_calls(tmp_path):
 
 
 def test_the_rest_go_on_past_unsupported_and_damaged_lines(tmp_path):
-    backward = MATMUL.replace("matmul", "inner_product").replace("undef", "backward_data")
     unknown = MATMUL.replace("matmul", "gated_mlp")
-    workload = read(tmp_path, backward, backward, unknown, MATMUL, MATMUL[:-9])
+    workload = read(tmp_path, unknown, unknown, MATMUL, MATMUL[:-9])
     assert len(workload.entries) == 1
     assert [(s.reason, s.where[-1], s.rejected, s.weight) for s in workload.skipped] == [
-        ("backward propagation of ip is not supported", "1", False, 2),
-        ("the primitive 'gated_mlp' is not supported", "3", False, 1),
-        ("the line is cut short, or mixed with other output", "5", True, 1),
+        ("the primitive 'gated_mlp' is not supported", "1", False, 2),
+        ("the line is cut short, or mixed with other output", "4", True, 1),
     ]
 
 

@@ -1,0 +1,90 @@
+"""Backward propagation: a forward problem, and which of its gradients are wanted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+from tilewright.problems.attributes import Attributes
+from tilewright.problems.errors import ConflictError, UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+
+if TYPE_CHECKING:
+    from tilewright.problems.primitive import Primitive
+
+P = TypeVar("P", bound="Primitive", covariant=True)
+
+DATA, WEIGHTS, BOTH = "BWD_D", "BWD_W", "BWD_DW"
+
+_DATA = ("src", "src1", "query", "key", "value")
+_PARAMETERS = ("wei", "bia", "scale", "shift")
+_WANTED = {DATA: _DATA, WEIGHTS: _PARAMETERS, BOTH: (*_DATA, *_PARAMETERS)}
+
+
+@dataclass(frozen=True)
+class Gradient(Problem, Generic[P]):
+    """From `diff_dst` to `diff_<name>` of some operands, each with its operand's type and layout.
+
+    The other inputs are tensors of the forward problem. None of them holds an index, so whatever
+    their values, a kernel stays within its arguments.
+    """
+
+    forward: P
+    direction: str
+
+    @classmethod
+    def of(cls, forward: P, direction: str) -> Self:
+        given = forward.attributes
+        if given.post_ops or given.scales or given.zero_points:
+            raise ConflictError(f"--dir={direction} takes no post-ops, scales or zero points")
+        if given != Attributes(fpmath=given.fpmath, acc_mode=given.acc_mode):
+            raise UnsupportedError(
+                f"backward propagation ({direction}) takes only --attr-fpmath and --attr-acc-mode"
+            )
+        if direction == BOTH and not forward.operands.keys() & _PARAMETERS:
+            direction = DATA
+        gradient = cls(
+            forward, direction, attributes=given, inplace=forward.inplace, name=forward.name
+        )
+        for name, spec in {**gradient.inputs, **gradient.outputs}.items():
+            discrete = spec.type.is_integer or spec.type.bits < 8
+            if discrete and forward.driver != "shuffle":
+                raise ConflictError(f"--dir={direction} needs a float {name}, not {spec.type}")
+        return gradient
+
+    @property
+    def driver(self) -> str:  # type: ignore[override]
+        """Its own name, so that no forward schedule or record is taken for it."""
+        return f"backward.{self.forward.driver}"
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        tensors = {**self.forward.operands, **self.forward.outputs}
+        saved = (name for name in self.forward.saved(self.direction) if name in tensors)
+        return {"diff_dst": self.forward.dst, **{name: tensors[name] for name in saved}}
+
+    @cached_property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        operands = self.forward.operands
+        return {f"diff_{n}": operands[n] for n in _WANTED[self.direction] if n in operands}
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        return tuple(name for name in self.forward.constants if name in self.inputs)
+
+    @property
+    def operations(self) -> int:
+        return self.forward.backward_operations
+
+    @cached_property
+    def text(self) -> str:
+        implied = {"weights": ""} if self.direction == WEIGHTS else {}
+        return self.forward.text_with({"dir": self.direction, **implied})
+
+    @cached_property
+    def key(self) -> str:
+        return replace(self, forward=self.forward.canonical()).text
+
+    def in_place_weights(self) -> Self:
+        return replace(self, forward=self.forward.in_place_weights())
