@@ -64,7 +64,9 @@ def _random(name: str, spec: TensorSpec, generator: np.random.Generator) -> Arra
     elif spec.default is not None:
         pool = np.full(count, spec.default).astype(spec.dtype)
     elif spec.type.is_integer:
-        least, greatest = (DType.S4 if name.endswith("zero_points") else DType.S8).limits
+        # Without VNNI, oneDNN's sums of two products saturate if the weights have all eight bits.
+        bits = 4 if name.endswith("zero_points") else 7 if name == "wei" else 8
+        least, greatest = -(1 << bits - 1), (1 << bits - 1) - 1
         least, greatest = (0, greatest - least) if spec.type == DType.U8 else (least, greatest)
         pool = generator.integers(least, greatest + 1, count).astype(spec.dtype)
     elif name.endswith(("scales", "variance")):
