@@ -48,6 +48,9 @@ class Storage:
     def _flattened(self, held: Buffer) -> Buffer:
         if held not in self._flat:
             size = int(held.shape[0]) * _strides(held)[0]
+            if held.scope() == "local":  # registers are accessed whole, even by a ragged last row
+                row = int(held.shape[-1])
+                size += (1 << (row - 1).bit_length()) - row
             flat = self._flat[held] = buffer([size], str(held.dtype), held.name, held.scope())
             self.places[flat] = self._memory.places.get(held)
             if self.places[flat] is None and held.scope() == "global":
