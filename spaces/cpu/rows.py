@@ -7,6 +7,7 @@ from tilewright.problems.drivers.normalization import (
     BatchNormalization,
     GroupNormalization,
     LayerNormalization,
+    Normalization,
 )
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.softmax import Softmax
@@ -17,10 +18,16 @@ from tilewright.spaces.cpu.sizes import ceil_div
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Value, knob
 
-LONGEST_CHAIN = 2048
-"""The most terms that one lane adds in a row; beyond that, small terms would be lost."""
 MOST_COLUMNS = 2048
 """The most totals that lie side by side in L1."""
+
+
+def longest_sum(problem: Problem, lanes: int) -> int:
+    """The most terms that some lanes add up in a row; beyond that, small ones would be lost.
+
+    The squares of a variance can all round the same way, so a single lane takes fewer of those.
+    """
+    return 128 if lanes == 1 and isinstance(problem, Normalization) else 2048 * lanes
 
 
 def _row_shape(problem: Problem) -> list[int]:
@@ -73,7 +80,7 @@ class Rows(Streaming):
     def rows(self, c: Config) -> Iterable[Value]:
         """A tile's costly values are kept or computed again; or rows are split among threads."""
         lanes = 1 if self.side_by_side else min(self.run, c.vectors * self.machine.target.lanes)
-        if self.length == 1 or not self.count or self.length > LONGEST_CHAIN * lanes:
+        if self.length == 1 or not self.count or self.length > longest_sum(self.problem, lanes):
             return ("split",)
         costly = isinstance(self.problem, Softmax) and self.problem.alg != "logsoftmax"
         return ("keep", "whole", "split") if costly else ("whole", "split")

@@ -40,7 +40,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
-from tilewright.spaces.cpu.rows import LONGEST_CHAIN, MOST_COLUMNS
+from tilewright.spaces.cpu.rows import MOST_COLUMNS, longest_sum
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
@@ -157,12 +157,13 @@ class Passes:
         walk = Walk.of(guide, [term, slot], {**kept, **late}, now)
         last, threads = walk.dims[-1], self.pace.threads_for(prod(kept.values()) * terms)
         longest = {} if last in walk.inner else {last: MOST_COLUMNS}
+        lanes = min(width, last.bound) if last in walk.inner else 1
+        chain = longest_sum(self.memory.problem, lanes)
         if walk.inner:
             chief = max(walk.inner, key=lambda dim: dim.bound)
-            chain = LONGEST_CHAIN * (min(width, last.bound) if last in walk.inner else 1)
             longest[chief] = max(1, chain * chief.bound * run // terms)
         steps = {last: width}
-        if terms // run < min(LEAST_TERMS * threads, LONGEST_CHAIN):
+        if terms // run < min(LEAST_TERMS * threads, chain):
             steps |= {dim: dim.bound for dim in walk.inner}
         loops = Loops(shared_out(walk.dims, threads, steps, longest))
 
