@@ -16,7 +16,8 @@ class Depthwise(Conv):
     version = 1
 
     def require_fit(self) -> None:
-        if not self.image.is_depthwise:
+        single = self.problem.inputs["src"].shape[1] == self.problem.outputs["dst"].shape[1] == 1
+        if not (self.image.is_depthwise or single):
             raise UnsupportedError("its groups are too large to share a vector")
 
     @packing_knob

@@ -76,7 +76,8 @@ class DepthwiseTiles(Tiles):
         words = buffer([UNBOUNDED], "int32", "src_words")
         frame.memory.places[words] = frame.memory.places[element.source]
         word = words[element.indices[0] // depth + further]
-        return word ^ word_of([tirx.const(left.shift, "int32")] * depth, 8) if left.shift else word
+        shifts = int.from_bytes(bytes([left.shift % 256]) * depth, signed=True)
+        return word ^ tirx.const(shifts, "int32") if shifts else word
 
 
 @cache
