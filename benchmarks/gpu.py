@@ -27,6 +27,7 @@ from tilewright.spaces import host
 ROUNDS = 21
 ROUND_SECONDS = 0.01
 MOST_SETS = 64
+LEAST_CALLS = 16
 OURS = "tilewright"
 
 
@@ -65,7 +66,7 @@ class Side:
     """One contender's calls, an input set each, captured in a CUDA graph."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], exact: Any) -> None:
-        self._calls = calls = [*calls] * -(-16 // len(calls))
+        self._calls = calls = [*calls] * -(-LEAST_CALLS // len(calls))
         self.error = float((calls[0]().double() - exact).norm() / exact.norm())
         self._graph, self.samples = torch.cuda.CUDAGraph(), []
         with torch.cuda.graph(self._graph):
@@ -118,7 +119,7 @@ def main(problems: Sequence[str], db: Path | None, trials: int | None, as_json: 
     workload, model, ratios = read_workload(problems).problems, host.resolve("cuda").model, []
     if trials is not None:
         tw.tune(workload, db := db or Path("tuning.db"), target="cuda", trials=trials)
-    with ProcessPoolExecutor(4, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(8, host.default_threads()), get_context("spawn")) as pool:
         list(pool.map(partial(build, db=db), workload))
     for problem in workload:
         kernel = tw.compile(problem, db, target="cuda")

@@ -1,10 +1,16 @@
-"""Running and timing kernels on this host's GPU, through the launcher that they ship with."""
+"""Running and timing kernels on this host's GPU, through the launcher that they ship with.
+
+Processes that share the GPU take turns at it, so that none disturbs another's timing.
+"""
 
 import ctypes
+import fcntl
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
+from tilewright.deploy import cache
 from tilewright.deploy.cuda import Launcher
 from tilewright.deploy.cuda_memory import Memory, on
 from tilewright.deploy.executable import link
@@ -29,9 +35,11 @@ class CudaDevice:
         return Binary(image, link(image).code)
 
     def load(self, binary: Binary, case: Case) -> "CudaRunner":
-        if case not in self._mirrors:
-            self._mirrors[case] = _Mirror(case, self._machine, self._stream)
-        return CudaRunner(binary, case, self._mirrors[case], self._stream)
+        library = Library(binary.linked, "kernel")
+        with self._stream.turn():
+            if case not in self._mirrors:
+                self._mirrors[case] = _Mirror(case, self._machine, self._stream)
+            return CudaRunner(binary.image, library, case, self._mirrors[case], self._stream)
 
     def peak(self, instructions: str) -> float:
         return 0.0
@@ -41,7 +49,8 @@ class CudaDevice:
         size, stream = 8 * self._machine.l2, self._stream
         source, target = Memory(size, stream.device), Memory(size, stream.device)
         copy = _Graph(stream, lambda: target.fill(source.address, stream.handle))
-        return 2 * size / min(copy.time(4) for _ in range(3))
+        with stream.turn():
+            return 2 * size / min(copy.time(4) for _ in range(3))
 
     @cached_property
     def _stream(self) -> "_Stream":
@@ -52,8 +61,9 @@ class CudaRunner:
     """Calls are timed in a graph, over copies of the buffers that together overflow L2. So they
     are always cold, as the layers of a model find their weights."""
 
-    def __init__(self, binary: Binary, case: Case, mirror: "_Mirror", stream: "_Stream") -> None:
-        image, library = binary.image, Library(binary.linked, "kernel")
+    def __init__(
+        self, image: Image, library: Library, case: Case, mirror: "_Mirror", stream: "_Stream"
+    ) -> None:
         self._case, self._mirror, self._stream = case, mirror, stream
         self._run = Launcher(library, image.run)
         self._packed = [Memory(image.packed_bytes, stream.device) for _ in mirror.addresses]
@@ -67,11 +77,12 @@ class CudaRunner:
     def run(self) -> None:
         memory, stream = self._mirror.copies[0], self._stream.handle
         outputs = [self._case.buffers[name] for name in self._case.problem.outputs]
-        for buffer in outputs:
-            memory[buffer].upload(buffer.memory, stream)
-        self._run(self._sets[0], stream)
-        for buffer in outputs:
-            memory[buffer].download(buffer.memory, stream)
+        with self._stream.turn():
+            for buffer in outputs:
+                memory[buffer].upload(buffer.memory, stream)
+            self._run(self._sets[0], stream)
+            for buffer in outputs:
+                memory[buffer].download(buffer.memory, stream)
 
     def time(self, calls: int, cold: bool) -> float:
         rounds = -(-min(calls, _MOST_CAPTURED) // len(self._sets))
@@ -83,7 +94,8 @@ class CudaRunner:
 
         if rounds not in self._graphs:
             self._graphs[rounds] = _Graph(self._stream, enqueue)
-        return self._graphs[rounds].time(-(-calls // len(sets))) / len(sets)
+        with self._stream.turn():
+            return self._graphs[rounds].time(-(-calls // len(sets))) / len(sets)
 
 
 class _Stream:
@@ -92,6 +104,18 @@ class _Stream:
         with on(self.device):
             self.handle = driver.result("cuStreamCreate", 0)
             self.start, self.end = (driver.result("cuEventCreate", 0) for _ in range(2))
+        driver.call("cuDeviceGetUuid_v2", name := ctypes.create_string_buffer(16), self.device)
+        cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = cache.directory() / f"gpu-{name.raw.hex()}.lock"
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Have the GPU alone, until all that is queued within has ended."""
+        with self._lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+            with on(self.device):
+                driver.call("cuStreamSynchronize", self.handle)
 
 
 class _Mirror:

@@ -14,6 +14,7 @@ from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 from tilewright.tuner import timing
 from tilewright.tuner.check import Case
+from tilewright.tuner.cuda_case import case_for
 from tilewright.tuner.device import Binary, Device, Runner, device_for
 from tilewright.tuner.instances import Crowd
 from tilewright.tuner.roofline import footprint
@@ -33,9 +34,9 @@ def build(problem: Problem, machine: Machine, config: Config) -> Binary:
         raise OSError(str(error)) from None
 
 
-def prepare(problem: Problem) -> None:
+def prepare(problem: Problem, machine: Machine) -> None:
     """Compute the reference, while other workers build."""
-    _case(problem)
+    _case(problem, machine)
 
 
 def check(binary: Binary, machine: Machine) -> float:
@@ -89,15 +90,16 @@ def creation(problem: Problem, machine: Machine, config: Config) -> tuple[Binary
     return build(problem, machine, config), time.perf_counter() - start
 
 
-def _case(problem: Problem) -> Case:
-    _cases[problem] = case = _cases.pop(problem, None) or Case(problem)
+def _case(problem: Problem, machine: Machine) -> Case:
+    new = case_for if machine.target.is_gpu else Case
+    _cases[problem] = case = _cases.pop(problem, None) or new(problem)
     while len(_cases) > 1 and sum(kept.nbytes for kept in _cases.values()) > _CASE_BYTES:
         del _cases[next(iter(_cases))]
     return case
 
 
 def _load(binary: Binary, machine: Machine, objective: Objective) -> Runner:
-    case = _case(binary.image.problem)
+    case = _case(binary.image.problem, machine)
     cases = [case, *(case.replica() for _ in range(objective.instances - 1))]
     runners = [_device(machine).load(binary, each) for each in cases]
     return Crowd(runners) if len(runners) > 1 else runners[0]
@@ -108,4 +110,4 @@ _yardstick = lru_cache(maxsize=1)(_load)
 
 def _checked(binary: Binary, machine: Machine, objective: Objective) -> tuple[Runner, float]:
     runner = _load(binary, machine, objective)
-    return runner, _case(binary.image.problem).check(runner.run)
+    return runner, _case(binary.image.problem, machine).check(runner.run)

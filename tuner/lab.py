@@ -126,7 +126,7 @@ class Lab:
         missing = [config for config, binary in built.items() if binary is None]
         calls = [Call(self.setup.build, (problem, self.machine, c), BUILD_SECONDS) for c in missing]
         for position, result in self._pool.map(
-            [self.setup.call("prepare", problem, problem), *calls]
+            [self.setup.call("prepare", problem, problem, self.machine), *calls]
         ):
             if position:
                 built[missing[position - 1]] = result

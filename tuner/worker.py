@@ -25,7 +25,10 @@ def main(descriptor: int, parent: int, *cores: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if cores:
         os.sched_setaffinity(0, cores)
-    pkgutil.resolve_name(f"{__package__}.jobs")  # Import TVM now, while the coordinator plans.
+    # Import TVM now, while the coordinator plans. It would load PyTorch too, in thrice the time.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    pkgutil.resolve_name(f"{__package__}.jobs")
+    del sys.modules["torch"]
     connection: Connection[Any, Any] = Connection(descriptor)
     connection.send(None)
     while True:
