@@ -199,7 +199,7 @@ def suggestions(
 ) -> Iterator[tuple[Task, Config]]:
     """The winner of each like task, made legal for the problem, from the closest task outwards."""
     spaces = {space.name: space for space in spaces_or_none(problem, machine)}
-    tasks = records.tasks(driver=problem.driver)
+    tasks = records.tasks(driver=problem.key.partition(" ")[0])
     distances = {number: distance(problem, machine, task) for number, task in tasks.items()}
     for number in sorted(tasks, key=lambda number: (distances[number], -number)):
         task = tasks[number]

@@ -33,8 +33,8 @@ class Gradient(Problem, Generic[P]):
     forward: P
     direction: str
 
-    @classmethod
-    def of(cls, forward: P, direction: str) -> Self:
+    @staticmethod
+    def of(forward: "Primitive", direction: str) -> "Gradient[Primitive]":
         given = forward.attributes
         if given.post_ops or given.scales or given.zero_points:
             raise ConflictError(f"--dir={direction} takes no post-ops, scales or zero points")
@@ -44,7 +44,7 @@ class Gradient(Problem, Generic[P]):
             )
         if direction == BOTH and not forward.operands.keys() & _PARAMETERS:
             direction = DATA
-        gradient = cls(
+        gradient = Gradient(
             forward, direction, attributes=given, inplace=forward.inplace, name=forward.name
         )
         for name, spec in {**gradient.inputs, **gradient.outputs}.items():

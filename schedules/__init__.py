@@ -6,8 +6,10 @@ from tilewright import kernels
 from tilewright.deploy.image import Image
 from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
+from tilewright.schedules.mirrored import Mirrored
 from tilewright.spaces import space_of
 from tilewright.spaces.machine import Machine
+from tilewright.spaces.mirrors import mirror_of
 from tilewright.spaces.space import Config
 
 
@@ -16,8 +18,9 @@ def schedule(problem: Problem, machine: Machine, config: Config) -> Program:
     space = space_of(problem, machine, config)
     family = "cuda" if machine.target.is_gpu else "cpu"
     module = import_module(f"{__name__}.{family}.{space.name}")
-    program: Program = module.schedule(kernels.declare(problem), space, config)
-    return program
+    program: Program = module.schedule(kernels.declare(space.problem), space, config)
+    mirror = mirror_of(problem, machine)
+    return Mirrored(program, problem, mirror.names) if mirror else program
 
 
 def build(problem: Problem, machine: Machine, config: Config, prefix: str = "kernel") -> Image:

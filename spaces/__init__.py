@@ -7,6 +7,7 @@ from tilewright.problems.problem import Problem
 from tilewright.spaces import cpu, cuda
 from tilewright.spaces.cuda.problems import on_gpu
 from tilewright.spaces.machine import Machine
+from tilewright.spaces.mirrors import mirror_of
 from tilewright.spaces.space import Config, Space, Value
 
 
@@ -16,7 +17,12 @@ def for_target(problem: Problem, target: object) -> Problem:
 
 
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
-    """The space of every schedule that takes the problem. The first gives the default config."""
+    """The space of every schedule that takes the problem. The first gives the default config.
+
+    A gradient that has a mirror has the spaces of that forward problem.
+    """
+    if mirror := mirror_of(problem, machine):
+        problem = mirror.problem
     spaces, reasons = [], []
     for kind in cuda.SPACES if machine.target.is_gpu else cpu.SPACES:
         if problem.driver in kind.drivers:

@@ -5,10 +5,12 @@ from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.depthwise import Depthwise
 from tilewright.spaces.cpu.elementwise import Elementwise
 from tilewright.spaces.cpu.gemm import Gemm
+from tilewright.spaces.cpu.gradients import GradientPasses, GradientRows
 from tilewright.spaces.cpu.lengthwise import Lengthwise
 from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.cpu.separable import Separable
 from tilewright.spaces.cpu.split_gemm import SplitGemm
+from tilewright.spaces.cpu.weight_gradient import WeightGradient
 from tilewright.spaces.cpu.window import Window
 from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Space
@@ -25,4 +27,7 @@ SPACES: tuple[type[Space], ...] = (
     SplitGemm,
     Rows,
     Elementwise,
+    WeightGradient,
+    GradientRows,
+    GradientPasses,
 )

@@ -1,0 +1,193 @@
+"""The gradient of a layer's weights, rewritten as a plain product.
+
+    rows      the channels of one image
+    columns   the taps and channels of the other, whose windows are gathered into panels
+    depth     every pixel of every sample
+
+Both images are read across their channels, so one that lies otherwise is first copied.
+"""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
+from math import prod
+
+from tvm import te, tirx
+
+from tilewright.dsl.contraction import Axes, Contraction, Factor
+from tilewright.dsl.cpu.dims import Dim
+from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.nest import Nest
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.walk import step_of, variables_for
+from tilewright.dsl.declaration import Declaration, value_type
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    Var,
+    all_of,
+    as_read,
+    index,
+    read,
+    simplify,
+    substitute,
+    variables,
+)
+from tilewright.problems.dtypes import DType
+from tilewright.problems.tensor import Layout, Shape, TensorSpec
+from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.spaces.cpu.weight_gradient import Windows
+
+
+class PixelSum:
+    """`op` is the product, `before` the phases that copy images, and `after` what adds up runs."""
+
+    def __init__(
+        self, declaration: Declaration, memory: Memory, windows: Windows, splits: int, pace: Pace
+    ) -> None:
+        self.memory, self.pace = memory, pace
+        self.before: list[Plan] = []
+        self.after: list[Plan] = []
+        op = Contraction.of(declaration)
+        self._extents = {**op.batch.extents, **op.rows.extents, **op.columns.extents}
+        self._pixels = op.depth
+        left, right = sorted((op.left, op.right), key=lambda f: _source(f)[0].name == windows.name)
+        left = self._channels_last(left)
+        right = self._padded(right) if windows.merged else self._channels_last(right)
+        op = self._by_runs(self._in_roles(replace(op, left=left, right=right)), windows)
+        self.op = self._split(op, splits)
+
+    def _keep(self, name: str, shape: Shape, type: DType, room: int = 0) -> Tensor:
+        """A channels-last tensor in scratch memory, with `room` for reading past its end."""
+        layout = Layout.dense(shape, [0, *range(2, len(shape)), 1])
+        self.memory.keep(name, TensorSpec(shape, type, layout), SHARED)
+        self.memory.reserve(f"{name}_room", [room], "float64")
+        return te.placeholder([index(size) for size in shape], value_type(type), name)
+
+    def _channels_last(self, factor: Factor) -> Factor:
+        image, at = _source(factor)
+        spec = self.memory.specs[image.name]
+        is_matrix = len(self._pixels.extents) == 1
+        if (
+            is_matrix
+            or spec.shape[1] == 1
+            or (spec.layout.strides[1], spec.layout.blocks) == (1, ())
+        ):
+            return factor
+        copy, own = (
+            self._keep(f"{image.name}_copy", spec.shape, spec.type),
+            variables_for(spec.shape),
+        )
+        self.before += sweeps(self.memory, [Job(copy.name, list(own), image(*own), own)], self.pace)
+        return replace(factor, codes=copy(*at))
+
+    def _padded(self, factor: Factor) -> Factor:
+        """Read from a copy that has the padding in it, so that no tap needs a test."""
+        image, at = _source(factor)
+        spec, extents = self.memory.specs[image.name], {**self._extents, **self._pixels.extents}
+
+        def corner(i: Expr, values: Mapping[Var, int]) -> int:
+            return int(simplify(substitute(i, {v: index(n) for v, n in values.items()})))
+
+        margins = [-corner(i, dict.fromkeys(extents, 0)) for i in at]
+        ends = [corner(i, {v: n - 1 for v, n in extents.items()}) + 1 for i in at]
+        shape = tuple(map(operator.add, margins, map(max, ends, spec.shape)))
+        copy = self._keep(f"{image.name}_padded", shape, spec.type, self.pace.lanes)
+        whole, own = variables_for(shape), variables_for(spec.shape)
+        zero = tirx.const(0, value_type(spec.type))
+        inner = list(map(operator.add, own, margins))
+        jobs = [Job(copy.name, list(whole), zero, whole), Job(copy.name, inner, image(*own), own)]
+        for job in jobs[shape == spec.shape :]:
+            self.before += sweeps(self.memory, [job], self.pace)
+        return Factor(copy(*(simplify(i + m) for i, m in zip(at, margins, strict=True))), spec.type)
+
+    def _in_roles(self, op: Contraction) -> Contraction:
+        """Every axis that only the windows depend on is a column, in the order of their memory."""
+        in_left, in_right = variables(op.left.codes), variables(op.right.codes)
+        image, at = _source(op.right)
+        offset = self.memory.offset(image.name, at)
+        rows = [var for var in self._extents if var not in in_right]
+        columns = [var for var in self._extents if var in in_right and var not in in_left]
+        is_image = len(self._pixels.extents) > 1
+        if is_image:
+            columns.sort(key=lambda var: (op.at.index(var) - len(op.at) + len(at) - 2) % len(op.at))
+        else:
+            columns.sort(key=lambda var: -step_of(offset, var))
+        batch = [var for var in self._extents if var not in {*rows, *columns}]
+        roles = [Axes({var: self._extents[var] for var in role}) for role in (batch, rows, columns)]
+        return replace(op, batch=roles[0], rows=roles[1], columns=roles[2])
+
+    def _by_runs(self, op: Contraction, windows: Windows) -> Contraction:
+        """Columns in whole vectors of one tap, with the taps of a run of channels side by side."""
+        if op.columns.size == windows.columns and windows.run == windows.channels:
+            return op
+        *taps, channel = op.columns.extents
+        block, run = tirx.Var("block", INDEX), tirx.Var("run", INDEX)
+        columns = {tap: self._extents[tap] for tap in taps}
+        if windows.merged:
+            exists = run < columns.pop(taps[-1]) * windows.channels
+            values = {taps[-1]: run // windows.channels, channel: run % windows.channels}
+            op = _moved(replace(op, where=exists), values)
+        else:
+            columns = {block: ceil_div(windows.channels, windows.run), **columns}
+            exists = channel < windows.channels if windows.channels % windows.run else None
+            right = replace(op.right, inside=all_of([op.right.inside, exists]))
+            op = _moved(
+                replace(op, right=right, where=exists), {channel: block * windows.run + run}
+            )
+        return replace(op, columns=Axes(columns | {run: windows.run}))
+
+    def _split(self, op: Contraction, splits: int) -> Contraction:
+        part, k, length = tirx.Var("part", INDEX), tirx.Var("k", INDEX), op.depth.size // splits
+        op = _moved(op, op.depth.at(k + part * length if splits > 1 else k))
+        op = replace(op, depth=Axes({k: length}))
+        if splits == 1:
+            return op
+        axes = {**op.batch.extents, **op.rows.extents, **op.columns.extents}
+        shape, type = (
+            (splits, *axes.values()),
+            DType.F64 if op.total.ty.dtype == "float64" else DType.F32,
+        )
+        self.memory.keep("partials", TensorSpec.plain(shape, type), SHARED)
+        partials = te.placeholder([index(size) for size in shape], value_type(type), "partials")
+        total = reduce(operator.add, (read(partials, run, *axes) for run in range(splits)))
+        self.after = [_stored(self.memory, op, total, self.pace.threads_for(prod(shape)))]
+        batch = Axes({part: splits, **op.batch.extents})
+        return replace(
+            op, output="partials", at=[part, *axes], batch=batch, epilogue=op.total, where=None
+        )
+
+
+def _source(factor: Factor) -> tuple[Tensor, list[Expr]]:
+    found = as_read(factor.codes)
+    assert found is not None, "each factor is an element of an image"
+    return found
+
+
+def _moved(op: Contraction, values: Mapping[Var, Expr]) -> Contraction:
+    def move(node: Expr | None) -> Expr | None:
+        return None if node is None else substitute(node, values)
+
+    left, right = (
+        replace(f, codes=move(f.codes), inside=move(f.inside)) for f in (op.left, op.right)
+    )
+    at, where, epilogue = list(map(move, op.at)), move(op.where), move(op.epilogue)
+    return replace(op, left=left, right=right, at=at, where=where, epilogue=epilogue)
+
+
+def _stored(memory: Memory, op: Contraction, total: Expr, threads: int) -> Plan:
+    """The phase that stores every result, given its sum."""
+    outer = Axes({**op.batch.extents, **op.rows.extents})
+    rows, (vectors,) = Dim("m", outer.size).whole(), Dim("n", op.columns.size).split("n", n=8)
+    lane = vectors.lanes()
+    at = outer.at(rows.var) | op.columns.at(vectors.dim.index)
+    store, nest = substitute(memory.store(op.output, op.at, op.finish(total)), at), Nest(memory)
+    exists = all_of([lane.inside(), None if op.where is None else substitute(op.where, at)])
+    result = nest.output("result", [rows, vectors, lane], store, exists)
+    plan = Plan(nest)
+    plan.parallelize(result, [rows], threads)
+    plan.vectorize(result, lane, lane.extent)
+    return plan

@@ -1,0 +1,77 @@
+"""The gradient of local response normalization.
+
+With dst = src * base^-beta, an element moves its own result, and through the base those of its
+window. Windows are symmetric, so these are the ones that it is in.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from tvm import tirx
+
+from tilewright.dsl.activations import activation
+from tilewright.dsl.declaration import Declaration, placeholders
+from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, let
+from tilewright.dsl.reductions import reduced
+from tilewright.kernels.bounds import EPSILON, Array, Bounds
+from tilewright.kernels.expected import wide
+from tilewright.kernels.expected_activations import TINY
+from tilewright.kernels.expected_sums import sum_error
+from tilewright.problems.drivers.lrn import LocalResponseNormalization
+from tilewright.problems.gradient import Gradient
+
+
+def _dims(lrn: LocalResponseNormalization) -> list[int]:
+    return [1] if lrn.alg == "across" else list(range(2, len(lrn.src.shape)))
+
+
+def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
+    lrn, (dy, x) = problem.forward, placeholders(problem).values()
+    shape, dims, reach = lrn.src.shape, _dims(lrn), (lrn.size - 1) // 2
+    alpha = lrn.alpha / lrn.size ** len(dims)
+
+    def window(name: str, value: Callable[..., Expr]) -> Tensor:
+        def tap(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+            place = [i + k[dims.index(d)] - reach if d in dims else i for d, i in enumerate(at)]
+            inside = all_of(tirx.And(place[d] >= 0, place[d] < shape[d]) for d in dims)
+            return guarded(inside, value(*place))
+
+        return reduced(shape, [2 * reach + 1] * len(dims) or [1], tap, name)
+
+    squares = window("squares", lambda *at: let(x(*at), lambda x: x * x))
+    bases = compute(shape, lambda *at: squares(*at) * alpha + lrn.k, "bases")
+
+    def direct(*at: Expr) -> Expr:
+        if lrn.beta == 0.75:
+            return let(tirx.sqrt(bases(*at)), lambda root: dy(*at) / (root * tirx.sqrt(root)))
+        return dy(*at) * activation("pow", bases(*at), 1, -lrn.beta)
+
+    # A sum of one term is kept, where anything else would be computed again at every tap.
+    pulls = reduced(shape, [1], lambda at, _: direct(*at) * x(*at) / bases(*at), "pulls")
+    pulled = window("pulled", pulls)
+
+    def value(*at: Expr) -> Expr:
+        return direct(*at) - x(*at) * pulled(*at) * (2 * alpha * lrn.beta)
+
+    return Declaration(problem, {"diff_src": compute(shape, value, "result")})
+
+
+def reference(
+    problem: Gradient[LocalResponseNormalization], inputs: Mapping[str, Array]
+) -> dict[str, Bounds]:
+    lrn, dy, x = problem.forward, wide(inputs["diff_dst"]), wide(inputs["src"])
+    reach, count = (lrn.size - 1) // 2, lrn.size ** len(_dims(lrn))
+
+    def window(values: Array) -> Array:
+        for dim in _dims(lrn) if values.size else ():
+            widths = [(reach, reach) if d == dim else (0, 0) for d in range(x.ndim)]
+            values = sliding_window_view(np.pad(values, widths), 2 * reach + 1, dim).sum(-1)
+        return values
+
+    base = lrn.k + lrn.alpha / count * window(x * x)
+    direct, factor = dy * base**-lrn.beta, 2 * lrn.alpha * lrn.beta / count * x
+    pull = direct * x / base
+    relative = (2 + abs(lrn.beta)) * (sum_error(count) + (8 + 3 * np.abs(np.log(base))) * EPSILON)
+    error = np.abs(direct) * relative + np.abs(factor) * window(np.abs(pull) * relative) + TINY
+    return {"diff_src": Bounds.around(direct - factor * window(pull), error)}
