@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tilewright.constructors import rms_norm as rms_norm
     from tilewright.constructors import softmax as softmax
     from tilewright.deploy.ranges import row_range as row_range
+    from tilewright.frontends.graph.builder import Graph as Graph
     from tilewright.problems.errors import InputError as InputError
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Each public name, and where it is: a module, with the name there if it differs.
 _HOMES = {
+    "Graph": "frontends.graph.builder",
     "InputError": "problems.errors",
     "TilewrightError": "problems.errors",
     "UnsupportedError": "problems.errors",
@@ -50,8 +52,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "deploy":
-        return import_module(f"{__name__}.deploy")
+    if name in ("deploy", "lang", "pytorch"):
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, _, other = _HOMES[name].partition(":")

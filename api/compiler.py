@@ -1,25 +1,20 @@
 """From a problem to a kernel that can be called, through caches that keep TVM out of a restart."""
 
-import json
-import os
 from collections.abc import Mapping
-from functools import cache, lru_cache
-from importlib import import_module, util
-from pathlib import Path
+from functools import lru_cache
+from importlib import import_module
 
-from tilewright.deploy import cache as disk
+from tilewright.deploy import image_cache
 from tilewright.deploy.executable import Executable, link
 from tilewright.deploy.image import Image
-from tilewright.deploy.lookup import query
+from tilewright.deploy.lookup import tuned
 from tilewright.deploy.portable.kernel import Kernel
-from tilewright.deploy.records import COMPILER, FilePath
+from tilewright.deploy.records import FilePath
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
 from tilewright.spaces import default_config, for_target, host, space_of
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Value
-
-_COMPILER_PACKAGES = ("problems", "spaces", "deploy", "dsl", "kernels", "schedules")
 
 
 def compile(
@@ -36,8 +31,8 @@ def compile(
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = _completed(problem, machine, config), "given"
-    elif db is not None and (found := query(db, problem, machine=machine, strict=True).config):
-        chosen, match = found, "exact"
+    elif db is not None and (found := tuned(db, problem, machine)).config:
+        chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
     image = _linked_image(problem, machine, chosen)
@@ -63,23 +58,7 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
 
 @lru_cache(maxsize=256)
 def _linked_image(problem: Problem, machine: Machine, config: Config) -> Image:
-    sizes = machine.threads, machine.l1, machine.l2, machine.l3
-    key = repr((problem.text, machine.model, machine.target.name, sizes, config, _compiler_stamp()))
-    if stored := disk.read(key):
-        outline, _, code = stored.partition(b"\n")
-        return Image.restore(problem, machine.target, config, code, json.loads(outline))
-    image = link(import_module("tilewright.schedules").build(problem, machine, config))
-    disk.write(key, json.dumps(image.outline()).encode() + b"\n" + image.code)
-    return image
+    def build() -> Image:
+        return link(import_module("tilewright.schedules").build(problem, machine, config))
 
-
-@cache
-def _compiler_stamp() -> list[object]:
-    """Changes with any source file that shapes the code, so the cache never hides an edit."""
-    stamp: list[object] = [COMPILER, os.confstr("CS_GNU_LIBC_VERSION")]
-    for package in _COMPILER_PACKAGES:
-        spec = util.find_spec(f"tilewright.{package}")
-        for path in sorted(Path(str(spec and spec.origin)).parent.rglob("*.py")):
-            status = path.stat()
-            stamp.append((str(path), status.st_size, status.st_mtime_ns))
-    return stamp
+    return image_cache.remembered("linked", problem, machine, config, build)

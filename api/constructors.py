@@ -1,17 +1,12 @@
 """Problems from shapes, with PyTorch's conventions. Each is the same as one written as text."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tilewright.problems import Problem, parse, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
-from tilewright.problems.tensor import Shape
-
-Sizes = int | Sequence[int]
+from tilewright.problems.typed import Sizes, per_axis, shape_from, type_from
 
 _ACTIVATIONS = {
     "relu": "relu",
@@ -28,7 +23,6 @@ _ACTIVATIONS = {
     "hardsigmoid": f"hardsigmoid:{1 / 6}:0.5",
     "hardswish": f"hardswish:{1 / 6}:0.5",
 }
-_TYPES = {name: type for type in DType for name in (type.value, type.numpy.name)}
 
 
 def matmul(
@@ -44,7 +38,7 @@ def matmul(
     The shorter shape gains leading 1s, and so must its array. `dtype` is a type of oneDNN, NumPy or
     PyTorch, or a tuple of three for src, wei and dst.
     """
-    first, second = _shape("src", src), _shape("wei", wei)
+    first, second = shape_from("src", src), shape_from("wei", wei)
     rank = max(len(first), len(second))
     shapes = ((1,) * (rank - len(shape)) + shape for shape in (first, second))
     options = _layer_options(dtype, bias, activation)
@@ -60,7 +54,7 @@ def linear(
     activation: str | None = None,
 ) -> Problem:
     """`src @ wei.T`, for src [rows, in] and wei [out, in] as `torch.nn.Linear` keeps it."""
-    (rows, inputs), (outputs, depth) = _shape("src", src, 2), _shape("wei", wei, 2)
+    (rows, inputs), (outputs, depth) = shape_from("src", src, 2), shape_from("wei", wei, 2)
     if inputs != depth:
         raise InputError(f"src has {inputs} features, but wei [{outputs}, {depth}] takes {depth}")
     options = _layer_options(dtype, bias, activation)
@@ -84,17 +78,17 @@ def conv(
 
     With several groups, the kernel takes its weights as [groups, OC / groups, C / groups, ...].
     """
-    image = _shape("src", src)
+    image = shape_from("src", src)
     if not 3 <= len(image) <= 5:
         raise InputError(f"src must be [N, C] and one to three spatial sizes, not {list(image)}")
     batch, channels, *sizes = image
-    outputs, depth, *kernel = _shape("wei", wei, len(image))
-    (groups,) = _per_axis("groups", groups, 1, least=1)
+    outputs, depth, *kernel = shape_from("wei", wei, len(image))
+    (groups,) = per_axis("groups", groups, 1, least=1)
     if depth * groups != channels:
         raise InputError(f"src has {channels} channels, but wei takes {groups} x {depth}")
-    strides = _per_axis("stride", stride, len(sizes), least=1)
-    pads = _per_axis("padding", padding, len(sizes), least=0)
-    dilations = _per_axis("dilation", dilation, len(sizes), least=1)
+    strides = per_axis("stride", stride, len(sizes), least=1)
+    pads = per_axis("padding", padding, len(sizes), least=0)
+    dilations = per_axis("dilation", dilation, len(sizes), least=1)
     descriptor = f"g{groups}" * (groups > 1) + f"mb{batch}ic{channels}oc{outputs}"
     for a, i, k, s, p, d in zip(
         "dhw"[-len(sizes) :], sizes, kernel, strides, pads, dilations, strict=True
@@ -118,15 +112,21 @@ def attention(
 
     The kernel takes `key.transpose(-2, -1)`, which it reads in place.
     """
-    batch, heads, length, size = _shape("key", key, 4)
-    shapes = _shape("query", query, 4), (batch, heads, size, length), _shape("value", value, 4)
+    batch, heads, length, size = shape_from("key", key, 4)
+    shapes = (
+        shape_from("query", query, 4),
+        (batch, heads, size, length),
+        shape_from("value", value, 4),
+    )
     mask = "causal_top_left" if is_causal else "none"
-    return parse(f"sdpa --dt={_type(dtype)} --ktag=abdc --mask={mask} {values.dims_text(*shapes)}")
+    return parse(
+        f"sdpa --dt={type_from(dtype)} --ktag=abdc --mask={mask} {values.dims_text(*shapes)}"
+    )
 
 
 def softmax(src: Sequence[int], dim: int = -1, *, dtype: Any = "f32") -> Problem:
-    shape, type = _shape("src", src), _type(dtype)
-    (axis,) = _per_axis("dim", dim, 1, least=-len(shape))
+    shape, type = shape_from("src", src), type_from(dtype)
+    (axis,) = per_axis("dim", dim, 1, least=-len(shape))
     axis += len(shape) if axis < 0 else 0
     return parse(f"softmax --sdt={type} --ddt={type} --axis={axis} {values.dims_text(shape)}")
 
@@ -142,7 +142,7 @@ def rms_norm(src: Sequence[int], *, eps: float = 1e-6, dtype: Any = "f32") -> Pr
 
 
 def _normalization(flags: str, src: Sequence[int], eps: float, dtype: Any) -> Problem:
-    type, shape = _type(dtype), values.dims_text(_shape("src", src))
+    type, shape = type_from(dtype), values.dims_text(shape_from("src", src))
     number = values.real_text(values.real(str(eps)))
     return parse(
         f"lnorm --dir=FWD_I --dt={type} --ss_dt={type} --flags={flags} --eps={number} {shape}"
@@ -150,7 +150,9 @@ def _normalization(flags: str, src: Sequence[int], eps: float, dtype: Any) -> Pr
 
 
 def _layer_options(dtype: Any, bias: bool, activation: str | None) -> str:
-    types = [_type(each) for each in (dtype if isinstance(dtype, tuple | list) else [dtype] * 3)]
+    types = [
+        type_from(each) for each in (dtype if isinstance(dtype, tuple | list) else [dtype] * 3)
+    ]
     if len(types) != 3:
         raise InputError(f"dtype must be one type or three (src, wei, dst), not {len(types)}")
     src, wei, dst = types
@@ -165,29 +167,3 @@ def _layer_options(dtype: Any, bias: bool, activation: str | None) -> str:
                 f" --attr-post-ops={_ACTIVATIONS[values.word(str(activation), _ACTIVATIONS)]}"
             )
     return options
-
-
-def _type(dtype: Any) -> DType:
-    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.generic)
-    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")
-    if name not in _TYPES:
-        raise InputError(f"dtype {values.quote(name)} is not one of {', '.join(DType)}")
-    return _TYPES[name]
-
-
-def _shape(name: str, sizes: Sequence[int], rank: int | None = None) -> Shape:
-    try:
-        shape = tuple(map(operator.index, sizes))
-    except TypeError:
-        raise InputError(f"{name} must be a shape, such as (2, 3) or array.shape") from None
-    if not shape or min(shape) < 0 or rank not in (None, len(shape)):
-        raise InputError(f"{name} must have {rank or 'some'} sizes, none negative: {list(shape)}")
-    return shape
-
-
-def _per_axis(name: str, given: Any, count: int, least: int) -> Shape:
-    numbers = list(given) if isinstance(given, tuple | list) else [given] * count
-    if len(numbers) != count:
-        raise InputError(f"{name} must be one number or {count}, not {len(numbers)}")
-    with values.context(name):
-        return tuple(values.integer(str(number), least) for number in numbers)

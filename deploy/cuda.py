@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from tilewright.deploy.cuda_memory import Memory, View, device_of, on, view_of
-from tilewright.deploy.image import PACKED, Image, Routine
+from tilewright.deploy.image import Image, Routine
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.library import Library
 from tilewright.deploy.portable.tensors import CARRIERS, FOUR_BIT, is_torch
 from tilewright.deploy.signature import signature
 from tilewright.problems.errors import InputError
+from tilewright.problems.places import PACKED
 from tilewright.spaces.cuda import driver
 
 

@@ -17,12 +17,13 @@ import numpy as np
 
 from tilewright.deploy import cache as disk
 from tilewright.deploy import toolchain
-from tilewright.deploy.image import PACKED, Image, Routine
+from tilewright.deploy.image import Image, Routine
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.kernel import ROWS, Entry, Kernel
 from tilewright.deploy.portable.library import Library
 from tilewright.deploy.portable.memory import address, lasting
 from tilewright.deploy.signature import signature
+from tilewright.problems.places import PACKED
 from tilewright.spaces import host
 
 _VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"

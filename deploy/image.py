@@ -7,9 +7,6 @@ from tilewright.problems.problem import Problem
 from tilewright.spaces.space import Config
 from tilewright.spaces.target import Target
 
-PACKED = "packed"
-"""The argument that a pack routine writes and a run routine reads: opaque, 64-byte aligned."""
-
 
 @dataclass(frozen=True)
 class Phase:
@@ -44,7 +41,8 @@ class Routine:
 class Image:
     """`code` is a position-independent ELF object that needs libc and libm at most.
 
-    Where there is a `pack` routine, it turns constants into the `packed_bytes` that `run` reads.
+    Where there is a `pack` routine, it turns constants into the `packed_bytes` that `run` reads:
+    the argument `packed`, which is opaque and 64-byte aligned.
     `instructions` names what does the arithmetic, such as `vdpbf16ps`.
     """
 

@@ -22,7 +22,9 @@ def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: 
         misses.note(problem.text)
         raise InputError(f"the bundle has no kernel for {problem}; manifest.json lists them")
     entry = min(entries, key=lambda entry: entry["problem"] != problem.text)
-    exported = replace(parse(entry["problem"]), attributes=problem.attributes)
+    exported = problem
+    if entry["problem"] != problem.text:
+        exported = replace(parse(entry["problem"]), attributes=problem.attributes)
     for name in problem.constants:
         if exported.inputs[name].layout.blocks != problem.inputs[name].layout.blocks:
             raise InputError(f"the bundle has {problem} only in another layout: {exported}")

@@ -11,7 +11,9 @@ from tilewright.deploy.portable import misses
 from tilewright.deploy.records import FilePath, Records, Task, Trial, identity, in_order, staleness
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.network import Network
 from tilewright.spaces import for_target, host, spaces_for
+from tilewright.spaces.chained import network as network_space
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space
 from tilewright.spaces.target import Target
@@ -52,12 +54,20 @@ def query(
     with Records(db) as records:
         wanted = _wanted(records, target, machine, threads)
         problem = for_target(problem, wanted.target)
-        if match := _exact(records, problem, wanted):
+        match = _exact(records, problem, wanted)
+        if match and (match.kind == "exact" or not strict):
             return match
+        if isinstance(problem, Network):
+            return Match(problem.key, "none", reason=match.reason if match else "not tuned")
         misses.note(problem.text)
         reason = _why_not(records, problem, wanted)
         match = None if strict else _nearest(records, problem, wanted)
         return replace(match or Match(problem.key, "none"), reason=reason)
+
+
+def tuned(db: FilePath, problem: Problem, machine: Machine) -> Match:
+    """What to compile: an exact match, or for a graph, whatever records its kernels have."""
+    return query(db, problem, machine=machine, strict=not isinstance(problem, Network))
 
 
 def winners(
@@ -66,7 +76,8 @@ def winners(
     """The exact match of every machine that has one for the target, the most threads first."""
     problem = for_target(parse(problem), target)
     with Records(db) as records:
-        machines = dict.fromkeys(task.machine for task in records.tasks(problem.key).values())
+        keys = (p.key for p in (problem.kernels if isinstance(problem, Network) else [problem]))
+        machines = dict.fromkeys(t.machine for key in keys for t in records.tasks(key).values())
         matches = (
             _exact(records, problem, machine)
             for machine in sorted(machines, key=lambda machine: (-machine.threads, machine.model))
@@ -164,6 +175,8 @@ def spaces_or_none(problem: Problem, machine: Machine) -> list[Space]:
 
 def _exact(records: Records, problem: Problem, machine: Machine) -> Match | None:
     """Of several objectives, the one that was tuned last answers."""
+    if isinstance(problem, Network):
+        return _of_kernels(records, problem, machine)
     key, spaces = problem.key, spaces_or_none(problem, machine)
     found = [
         (trial, task)
@@ -175,6 +188,23 @@ def _exact(records: Records, problem: Problem, machine: Machine) -> Match | None
         return None
     trial, task = max(found, key=lambda pair: pair[0].measured)
     return Match(key, "exact", in_order(trial.config, spaces), trial.seconds, task.machine, key)
+
+
+def _of_kernels(records: Records, network: Network, machine: Machine) -> Match | None:
+    """Exact if every kernel has a record, and then with the sum of their times."""
+    matches = {kernel: _exact(records, kernel, machine) for kernel in network.kernels}
+    configs = {kernel: match.config for kernel, match in matches.items() if match and match.config}
+    config = network_space.Sequence(network, machine).joined(configs)
+    for kernel in (missing := [kernel for kernel in matches if kernel not in configs]):
+        misses.note(kernel.text)
+    if missing:
+        reason = f"{len(missing)} of its {len(matches)} kernels are not tuned"
+        return (
+            Match(network.key, "nearest", config, None, machine, None, reason) if configs else None
+        )
+    times = ((match and match.seconds) or 0 for match in matches.values())
+    seconds = sum(time * count for time, count in zip(times, network.kernels.values(), strict=True))
+    return Match(network.key, "exact", config, seconds, machine, network.key)
 
 
 def _why_not(records: Records, problem: Problem, machine: Machine) -> str:

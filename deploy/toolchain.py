@@ -14,8 +14,8 @@ C_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fopenmp", "-fno-semantic-interpositio
 RUNTIME_LINK_FLAGS = ("-shared", "-Wl,-z,nodelete,-z,noexecstack,--as-needed", "-ldl", "-lm")
 
 
-def run(tool: str, *arguments: str | Path, cwd: Path, architecture: str | None = None) -> None:
-    """Run `cc` or `ar`: the host's ($CC, $AR), or Debian's cross tool for another architecture."""
+def run(tool: str, *arguments: str | Path, cwd: Path, architecture: str | None = None) -> str:
+    """Run `cc` or one of binutils: the host's ($CC, $AR...), or Debian's cross tool."""
     if architecture in (None, platform.machine()):
         command = shlex.split(os.environ.get(tool.upper()) or tool)
     else:
@@ -28,3 +28,4 @@ def run(tool: str, *arguments: str | Path, cwd: Path, architecture: str | None =
         ) from None
     if done.returncode:
         raise TilewrightError(f"{command[0]} failed:\n{done.stderr.strip()}")
+    return done.stdout

@@ -55,6 +55,11 @@ class Problem(ABC):
     def key(self) -> str:
         """The canonical text: `text` less whatever cannot change the tuned kernel."""
 
+    @property
+    def identity(self) -> object:
+        """All about it that decides a kernel's code."""
+        return self.text
+
     def in_place_weights(self) -> Self:
         """This problem under `--weights=variable`: no constants, and the weights keep their tag."""
         return self

@@ -8,6 +8,7 @@ from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
 from tilewright.schedules.mirrored import Mirrored
 from tilewright.spaces import space_of
+from tilewright.spaces.chained import SPACES as CHAINED
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.mirrors import mirror_of
 from tilewright.spaces.space import Config
@@ -16,9 +17,13 @@ from tilewright.spaces.space import Config
 def schedule(problem: Problem, machine: Machine, config: Config) -> Program:
     """Apply the schedule that the config names: `schedule` in the module of that name."""
     space = space_of(problem, machine, config)
-    family = "cuda" if machine.target.is_gpu else "cpu"
-    module = import_module(f"{__name__}.{family}.{space.name}")
-    program: Program = module.schedule(kernels.declare(space.problem), space, config)
+    program: Program
+    if isinstance(space, CHAINED):
+        program = import_module(f"{__name__}.chained.{space.name}").schedule(space, config)
+    else:
+        family = "cuda" if machine.target.is_gpu else "cpu"
+        module = import_module(f"{__name__}.{family}.{space.name}")
+        program = module.schedule(kernels.declare(space.problem), space, config)
     mirror = mirror_of(problem, machine)
     return Mirrored(program, problem, mirror.names) if mirror else program
 

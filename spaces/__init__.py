@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.spaces import cpu, cuda
+from tilewright.spaces import chained, cpu, cuda
 from tilewright.spaces.cuda.problems import on_gpu
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.mirrors import mirror_of
@@ -24,7 +24,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if mirror := mirror_of(problem, machine):
         problem = mirror.problem
     spaces, reasons = [], []
-    for kind in cuda.SPACES if machine.target.is_gpu else cpu.SPACES:
+    for kind in (*(cuda.SPACES if machine.target.is_gpu else cpu.SPACES), *chained.SPACES):
         if problem.driver in kind.drivers:
             try:
                 spaces.append(kind(problem, machine))

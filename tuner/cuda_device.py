@@ -14,8 +14,9 @@ from tilewright.deploy import cache
 from tilewright.deploy.cuda import Launcher
 from tilewright.deploy.cuda_memory import Memory, on
 from tilewright.deploy.executable import link
-from tilewright.deploy.image import PACKED, Image
+from tilewright.deploy.image import Image
 from tilewright.deploy.portable.library import Library
+from tilewright.problems.places import PACKED
 from tilewright.spaces.cuda import driver
 from tilewright.spaces.machine import Machine
 from tilewright.tuner.check import Case

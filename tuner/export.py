@@ -93,6 +93,10 @@ def _check_name(name: str) -> None:
         raise InputError(f"{name!r} cannot name a bundle: Python or C already uses that name")
 
 
+def _is_called_as_key(problem: Problem) -> bool:
+    return problem.text == problem.key or _from_python(problem) == _from_python(parse(problem.key))
+
+
 def _from_python(problem: Problem) -> list[object]:
     """What a Python caller must know of the arguments. Strides are converted as need be."""
     return [(spec.layout.blocks, spec.default) for spec in problem.inputs.values()]
@@ -127,7 +131,7 @@ def _entry(kernel: Plan) -> dict[str, Any]:
     return {
         "problem": kernel.problem.text,
         "key": kernel.problem.key,
-        "called_as_key": _from_python(kernel.problem) == _from_python(parse(kernel.problem.key)),
+        "called_as_key": _is_called_as_key(kernel.problem),
         "rows": [ranges.nominal_rows(p) for p in kernel.problems] if kernel.has_rows else None,
         "arguments": kernel.arguments,
         "packed": kernel.packed,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.deploy import ranges
 from tilewright.deploy.image import Image
+from tilewright.problems.network import Network
 from tilewright.spaces import space_of
 from tilewright.tuner.export_plan import Part, Plan, Variant
 
@@ -58,6 +59,8 @@ def _format(part: Part) -> str:
         return ""
     space = space_of(choice.problem, choice.machine, choice.config)
     knobs = {name: choice.config[name] for name, k in space.knobs.items() if k.changes_packing}
+    if isinstance(choice.problem, Network):
+        knobs = {"kernels": repr((choice.problem.identity, choice.machine, choice.config))}
     code = space.name, space.version, image.target.name, image.instructions
     return repr((code, knobs, image.pack.arguments, image.packed_bytes))
 

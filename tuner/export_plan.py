@@ -145,6 +145,8 @@ def _groups(problems: Sequence[Problem]) -> list[list[Problem]]:
     groups: dict[tuple[bool, str], dict[str, Problem]] = {}
     for problem in problems:
         key = False, problem.text
+        if groups.get(key, {}).get(problem.text, problem).identity != problem.identity:
+            raise InputError(f"two different graphs are called {problem.text!r}; name them apart")
         if ranges.has_runtime_rows(problem):
             fields = signature(problem, any_rows=True)
             sizes = [(f["strides"], f["row_strides"]) for f in fields]

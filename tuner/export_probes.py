@@ -8,6 +8,7 @@ import numpy as np
 from tilewright import kernels
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.dtypes import DType
+from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
 from tilewright.tuner.check_buffers import Buffer
@@ -30,7 +31,7 @@ class Probe:
 
 def probe(problem: Problem) -> Probe | None:
     specs = {**problem.inputs, **problem.outputs}
-    if any(spec.span > _MOST_ELEMENTS for spec in specs.values()):
+    if isinstance(problem, Network) or any(spec.span > _MOST_ELEMENTS for spec in specs.values()):
         return None
     patterns: dict[str, bytes] = {}
     inputs: dict[str, Array] = {}

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright.deploy import ranges
-from tilewright.deploy.image import PACKED, Routine
+from tilewright.deploy.image import Routine
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.kernel import ROWS
 from tilewright.deploy.signature import specs_of
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
+from tilewright.problems.places import PACKED
 from tilewright.tuner.export_packing import Packing, packing
 from tilewright.tuner.export_plan import Part, Plan, Variant, level
 from tilewright.tuner.export_probes import probe

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.deploy.records import FilePath, Objective
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.network import Network
 from tilewright.spaces import for_target, spaces_for
 from tilewright.tuner.lab import Setup
 from tilewright.tuner.plan import Budget, Result
@@ -55,7 +56,7 @@ def tune(
 
 
 def _weights(problems: Any, target: str) -> dict[Problem, float]:
-    """The weight of each key, as the problem that the key parses to."""
+    """The weight of each key, as the problem that the key parses to. A graph counts by kernel."""
     if isinstance(problems, Problem | str):
         problems = [problems]
     if not isinstance(problems, Iterable):
@@ -64,8 +65,10 @@ def _weights(problems: Any, target: str) -> dict[Problem, float]:
     pairs = problems.items() if isinstance(problems, Mapping) else ((p, 1) for p in problems)
     for given, weight in pairs:
         _require(f"the weight of {given}", weight, Real, 0)
-        problem = parse(for_target(parse(given), target).key)
-        weights[problem] = weights.get(problem, 0) + weight
+        whole = parse(given)
+        for kernel, count in (whole.kernels if isinstance(whole, Network) else {whole: 1}).items():
+            problem = parse(for_target(kernel, target).key)
+            weights[problem] = weights.get(problem, 0) + weight * count
     return weights
 
 

@@ -11,7 +11,7 @@ from tilewright.dsl.cpu.edges import shared_loop, trim
 from tilewright.dsl.cpu.instructions import select_instructions
 from tilewright.dsl.cpu.linearize import linearize
 from tilewright.dsl.cpu.loops import Loop, plans_in
-from tilewright.dsl.cpu.memory import OWN, SHARED, Buffer, Memory, buffer
+from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
@@ -26,6 +26,7 @@ from tilewright.dsl.expr import (
     sequence,
     variables,
 )
+from tilewright.problems.places import OWN, SHARED
 from tilewright.spaces.target import Target
 
 

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from tvm import DataType, tirx
 
-from tilewright.deploy.image import PACKED
 from tilewright.deploy.signature import signature
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
@@ -23,12 +22,12 @@ from tilewright.dsl.expr import (
     map_reads,
     simplify,
 )
+from tilewright.problems.places import OWN, PACKED, SHARED
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 
 Buffer: TypeAlias = Any
 
-SHARED, OWN = "shared scratch", "own scratch"
 LINE = 64
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilewright.deploy.image import PACKED, Image, Phase, Routine
+from tilewright.deploy.image import Image, Phase, Routine
 from tilewright.dsl.cpu.loops import Loop, plans_in
 from tilewright.dsl.cpu.lowering import LoweredPhase
-from tilewright.dsl.cpu.memory import OWN, SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.problems.places import OWN, PACKED, SHARED
 from tilewright.spaces.space import Config
 from tilewright.spaces.target import Target
 

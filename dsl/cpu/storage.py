@@ -7,8 +7,9 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.memory import OWN, Buffer, Memory, Place, buffer, size_of
+from tilewright.dsl.cpu.memory import Buffer, Memory, Place, buffer, size_of
 from tilewright.dsl.expr import INDEX, Expr, Stmt, find, index, simplify, type_of
+from tilewright.problems.places import OWN
 
 
 class Storage:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.deploy.image import PACKED, Phase, Routine
+from tilewright.deploy.image import Phase, Routine
 from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place, TensorMap
+from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
 
 _HEAD = r"""#include "launcher.h"

@@ -9,12 +9,13 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilewright.deploy.image import PACKED, Image
+from tilewright.deploy.image import Image
 from tilewright.dsl.cuda import launcher, nvcc
 from tilewright.dsl.cuda.evaluate import Evaluator
 from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place
 from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import Tensor, is_argument, shape_of
+from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces.cuda.hardware import architecture, capability
 from tilewright.spaces.machine import Machine

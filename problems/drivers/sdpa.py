@@ -13,9 +13,15 @@ from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.values import dims_text
 
-# Along which dimensions of the scores each kind of buffer varies.
-_BUFFERS = {"buffer": 0b1111, "buffer_1d": 0b1000, "buffer_2d": 0b1100}
-_MASKS = ("none", *_BUFFERS, "causal_top_left", "causal_bottom_right")
+# Along which dimensions of the scores each kind of buffer varies. The last two are our own.
+MASK_BUFFERS = {
+    "buffer": 0b1111,
+    "buffer_1d": 0b1000,
+    "buffer_2d": 0b1100,
+    "batch_1d": 0b1001,
+    "batch_2d": 0b1101,
+}
+_MASKS = ("none", *MASK_BUFFERS, "causal_top_left", "causal_bottom_right")
 _TAGS = ("qtag", "ktag", "vtag", "dtag")
 
 
@@ -59,7 +65,7 @@ class Attention(Primitive):
         query, key, value, dst = map(options.tensor, _TAGS, shapes, types)
         mask, type = options.word("mask", _MASKS), options.type("mdt")
         variable = options.word("keys", ("all", "variable")) == "variable"
-        return cls(query, dst, key, value, mask, type if mask in _BUFFERS else None, variable)
+        return cls(query, dst, key, value, mask, type if mask in MASK_BUFFERS else None, variable)
 
     def saved(self, direction: str) -> tuple[str, ...]:
         return ("query", "key", "value", "mask")
@@ -84,7 +90,7 @@ class Attention(Primitive):
     def operands(self) -> dict[str, TensorSpec]:
         operands = {"query": self.src, "key": self.keys, "value": self.values}
         if self.mask_type:
-            shape = masks.apply(_BUFFERS[self.mask], (*self.src.shape[:3], self.keys.shape[3]))
+            shape = masks.apply(MASK_BUFFERS[self.mask], (*self.src.shape[:3], self.keys.shape[3]))
             operands["mask"] = TensorSpec.plain(shape, self.mask_type)
         if self.variable_keys:
             operands["key_length"] = TensorSpec.plain((1,), DType.S32)

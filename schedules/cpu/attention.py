@@ -16,12 +16,12 @@ from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights, lies_along
 from tilewright.dsl.cpu.loops import Loop
-from tilewright.dsl.cpu.memory import OWN
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
+from tilewright.problems.places import OWN
 from tilewright.spaces.cpu.attention import Attention
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.sizes import round_up

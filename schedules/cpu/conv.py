@@ -9,7 +9,6 @@ for each block of lines, pixels and columns, shared among threads:
             result = epilogue(part)
 """
 
-from tilewright.deploy.image import PACKED
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.conv.frame import ImageFrame
 from tilewright.dsl.cpu.conv.steps import share_image, share_turned_image, skip_padding, stage_patch
@@ -18,12 +17,13 @@ from tilewright.dsl.cpu.conv.weights import ImageWeights
 from tilewright.dsl.cpu.gemm import steps
 from tilewright.dsl.cpu.gemm.tiles import Blocking
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
+from tilewright.problems.places import PACKED, SHARED
 from tilewright.spaces.cpu.conv import Conv
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.gemm import Gemm

@@ -11,19 +11,19 @@ for each block of rows and columns, shared among threads:
 
 from collections.abc import Sequence
 
-from tilewright.deploy.image import PACKED
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.gemm import steps
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import Var
+from tilewright.problems.places import PACKED, SHARED
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.space import Config

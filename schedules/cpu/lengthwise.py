@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 from tvm import tirx
 
-from tilewright.deploy.image import PACKED
 from tilewright.dsl.contraction import Contraction
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.gemm.frame import Frame
@@ -22,6 +21,7 @@ from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import Expr, Var, cast, guarded, substitute, type_of
+from tilewright.problems.places import PACKED
 from tilewright.spaces.cpu.lengthwise import Lengthwise
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
 from tilewright.spaces.space import Config

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from tilewright.dsl.contraction import Contraction
-from tilewright.dsl.cpu.memory import SHARED, Buffer, Memory
+from tilewright.dsl.cpu.memory import Buffer, Memory
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.kernels.conv import Pair
 from tilewright.problems.drivers.conv import BETWEEN
+from tilewright.problems.places import SHARED
 from tilewright.problems.problem import Problem
 from tilewright.schedules.cpu import depthwise, gemm
 from tilewright.spaces.cpu.separable import Separable

@@ -7,18 +7,18 @@ for each block of tiles and columns, shared among threads:
     for each tile:  transform its sums back;  result = epilogue(them)
 """
 
-from tilewright.deploy.image import PACKED
 from tilewright.dsl.cpu.conv.winograd import WinogradTiles, point_products
 from tilewright.dsl.cpu.gemm import steps
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.gemm.tiles import Blocking
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.memory import LINE, SHARED, Memory
+from tilewright.dsl.cpu.memory import LINE, Memory
 from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.declaration import Declaration
 from tilewright.kernels import winograd
+from tilewright.problems.places import PACKED, SHARED
 from tilewright.schedules.cpu.conv import assembled
 from tilewright.spaces.cpu.dots import DOTS
 from tilewright.spaces.cpu.sizes import round_up

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.spaces.cuda.product import FP8, HALVES
 
@@ -9,6 +10,9 @@ from tilewright.spaces.cuda.product import FP8, HALVES
 def on_gpu(problem: Problem) -> Problem:
     """Dense weights that wgmma can read as they lie are not packed, so their layout joins the key.
     And fp8 products go to the tensor cores, whose sums are `relaxed`, unless `f32` is asked for."""
+    if isinstance(problem, Network):
+        steps = (replace(step, problem=on_gpu(step.problem)) for step in problem.steps)
+        return replace(problem, steps=tuple(steps))
     if "wei" not in problem.inputs or "src" not in problem.inputs:
         return problem
     src, wei = problem.inputs["src"], problem.inputs["wei"]

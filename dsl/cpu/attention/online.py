@@ -15,12 +15,13 @@ from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.attention.parts import Parts
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.frame import Frame
-from tilewright.dsl.cpu.memory import OWN, SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import INDEX, Expr, Tensor, Var, all_of, guarded, index, read, substitute
 from tilewright.problems.dtypes import DType
+from tilewright.problems.places import OWN, SHARED
 from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces.cpu.dots import BF16, Dot
 from tilewright.spaces.cpu.sizes import ceil_div, round_up

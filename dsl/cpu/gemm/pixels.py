@@ -17,7 +17,7 @@ from tvm import te, tirx
 
 from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.dims import Dim
-from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
@@ -37,6 +37,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.problems.dtypes import DType
+from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 from tilewright.spaces.cpu.sizes import ceil_div
 from tilewright.spaces.cpu.weight_gradient import Windows

@@ -8,12 +8,13 @@ from tvm import te, tirx
 
 from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.dims import Dim
-from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.declaration import value_type
 from tilewright.dsl.expr import INDEX, Expr, cast, index, map_reads, read, simplify, substitute
 from tilewright.problems.dtypes import DType
+from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import TensorSpec
 
 

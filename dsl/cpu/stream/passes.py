@@ -9,7 +9,7 @@ from math import prod
 
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.memory import SHARED, Memory
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stream.outputs import finishing
@@ -39,6 +39,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.dtypes import DType
+from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 from tilewright.spaces.cpu.rows import MOST_COLUMNS, longest_sum
 

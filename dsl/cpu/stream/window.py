@@ -5,7 +5,6 @@ from math import prod
 
 from tvm import ir, tirx
 
-from tilewright.deploy.image import PACKED
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
@@ -37,6 +36,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.reductions import extents_of, identity_of, reducer_of
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
 
 MOST_BORDER_TILES = 2

@@ -1,0 +1,48 @@
+"""Built images, kept on disk so that a second start needs no TVM."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib import util
+from pathlib import Path
+
+from tilewright.deploy import cache as disk
+from tilewright.deploy.image import Image
+from tilewright.deploy.records import COMPILER
+from tilewright.problems.problem import Problem
+from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
+
+_COMPILER_PACKAGES = ("problems", "spaces", "deploy", "dsl", "kernels", "schedules")
+
+
+def identity(problem: Problem, machine: Machine, config: Config) -> str:
+    """All that decides a kernel's code, given the compiler."""
+    sizes = machine.threads, machine.l1, machine.l2, machine.l3
+    return repr((problem.identity, machine.model, machine.target.name, sizes, config))
+
+
+def remembered(
+    form: str, problem: Problem, machine: Machine, config: Config, build: Callable[[], Image]
+) -> Image:
+    """What `build` gives. Images of one kernel in another `form`, such as linked, are apart."""
+    key = repr((form, identity(problem, machine, config), _compiler_stamp()))
+    if stored := disk.read(key):
+        outline, _, code = stored.partition(b"\n")
+        return Image.restore(problem, machine.target, config, code, json.loads(outline))
+    image = build()
+    disk.write(key, json.dumps(image.outline()).encode() + b"\n" + image.code)
+    return image
+
+
+@cache
+def _compiler_stamp() -> list[object]:
+    """Changes with any source file that shapes the code, so the cache never hides an edit."""
+    stamp: list[object] = [COMPILER, os.confstr("CS_GNU_LIBC_VERSION")]
+    for package in _COMPILER_PACKAGES:
+        spec = util.find_spec(f"tilewright.{package}")
+        for path in sorted(Path(str(spec and spec.origin)).parent.rglob("*.py")):
+            status = path.stat()
+            stamp.append((str(path), status.st_size, status.st_mtime_ns))
+    return stamp

@@ -1,0 +1,36 @@
+"""Placing the tensors between kernels, so that those never alive together share memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tilewright.problems.places import PACKED, SHARED, At, aligned
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`steps` are those that use it, in order."""
+
+    size: int
+    constant: bool
+    at: At = field(default=At(SHARED))
+    steps: list[int] = field(default_factory=list)
+
+    def lives_beside(self, other: "Buffer") -> bool:
+        return self.steps[0] <= other.steps[-1] and other.steps[0] <= self.steps[-1]
+
+
+def place(buffers: Sequence[Buffer]) -> tuple[int, int]:
+    """Gives the bytes of scratch memory and of constants. The largest goes first, lowest."""
+    spans: dict[Buffer, range] = {}
+    kept = 0
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+        size, start = aligned(buffer.size), 0
+        if buffer.constant:
+            buffer.at, kept = At(PACKED, kept), kept + size
+            continue
+        taken = (span for other, span in spans.items() if other.lives_beside(buffer))
+        for span in sorted(taken, key=lambda span: span.start):
+            if start + size > span.start:
+                start = max(start, span.stop)
+        buffer.at, spans[buffer] = At(SHARED, start), range(start, start + size)
+    return max((span.stop for span in spans.values()), default=0), kept

@@ -1,0 +1,120 @@
+"""From tensors to steps. Each kernel reads what the last one wrote in the layout that it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.frontends.graph import texts
+from tilewright.frontends.graph.fusion import Group, groups
+from tilewright.frontends.graph.memory import Buffer, place
+from tilewright.frontends.graph.tensor import VIEWS, Tensor
+from tilewright.problems import tags
+from tilewright.problems.errors import InputError
+from tilewright.problems.network import Network, Step
+from tilewright.problems.places import At
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Layout, TensorSpec
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A tensor, `offset` bytes into a buffer."""
+
+    buffer: Buffer
+    spec: TensorSpec
+    offset: int = 0
+
+
+def partition(
+    name: str,
+    inputs: Mapping[str, Tensor],
+    outputs: Mapping[str, tuple[Tensor, TensorSpec | None]],
+) -> Network:
+    steps = _Steps(inputs)
+    for group in groups([tensor for tensor, _ in outputs.values()]):
+        steps.add(group)
+    results = tuple((key, steps.deliver(key, *wanted)) for key, wanted in outputs.items())
+    shared, kept = place(steps.buffers)
+    placed = (
+        Step(problem, tuple((n, s.buffer.at + s.offset) for n, s in where.items()), constant)
+        for problem, where, constant in steps.calls
+    )
+    arguments = tuple((key, tensor.options["spec"]) for key, tensor in inputs.items())
+    constants = tuple(key for key, tensor in inputs.items() if tensor.constant)
+    return Network(name, arguments, results, constants, tuple(placed), shared, kept)
+
+
+class _Steps:
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        self.calls: list[tuple[Problem, dict[str, _Stored], bool]] = []
+        self.buffers: list[Buffer] = []
+        self._copies: dict[tuple[_Stored, TensorSpec], _Stored] = {}
+        self._stored = {
+            tensor: _Stored(Buffer(0, tensor.constant, At(name)), tensor.options["spec"])
+            for name, tensor in inputs.items()
+        }
+
+    def add(self, group: Group) -> None:
+        head = group.head
+        if head.op == "input":
+            if head not in self._stored:
+                raise InputError(f"{head} is an input of another graph")
+        elif head.op in VIEWS:
+            self._stored[head] = self._view(head, self._stored[head.src])
+        else:
+            given = {name: self._stored[tensor] for name, tensor in group.operands().items()}
+            problem = texts.problem_for(group, {name: s.spec for name, s in given.items()})
+            given = {name: self._as(s, problem.inputs[name]) for name, s in given.items()}
+            self._stored[group.result] = self._call(problem, given, group.result.constant)
+
+    def deliver(self, name: str, tensor: Tensor, wanted: TensorSpec | None) -> TensorSpec:
+        """Have an output's kernel write into the argument, or else copy it there."""
+        stored = self._stored[tensor]
+        spec = wanted or replace(stored.spec, layout=tags.like(stored.spec, tensor.shape))
+        buffer = stored.buffer
+        whole = buffer in self.buffers and buffer.size == spec.nbytes and not buffer.constant
+        if not (whole and _lie_alike(stored.spec, spec)):
+            buffer = self._call(texts.copy(stored.spec, spec), {"src": stored}, False).buffer
+        self.buffers.remove(buffer)
+        buffer.at = At(name)
+        return spec
+
+    def _call(self, problem: Problem, given: dict[str, _Stored], constant: bool) -> _Stored:
+        spec = problem.outputs["dst"]
+        self.buffers.append(Buffer(spec.nbytes, constant))
+        given = given | {"dst": _Stored(self.buffers[-1], spec)}
+        for stored in given.values():
+            stored.buffer.steps.append(len(self.calls))
+        self.calls.append((problem, given, constant))
+        return given["dst"]
+
+    def _as(self, stored: _Stored, spec: TensorSpec) -> _Stored:
+        """The tensor in a dense layout: itself if it lies that way, or else a copy."""
+        if _lie_alike(stored.spec, spec):
+            return stored
+        if (stored, spec) not in self._copies:
+            copy = texts.copy(stored.spec, spec)
+            self._copies[stored, spec] = self._call(copy, {"src": stored}, stored.buffer.constant)
+        return self._copies[stored, spec]
+
+    def _view(self, view: Tensor, source: _Stored) -> _Stored:
+        strides, offset = source.spec.layout.strides, source.offset
+        if view.op == "permute":
+            strides = tuple(strides[dim] for dim in view.options["order"])
+        elif view.op == "slice":
+            offset += view.options["start"] * strides[view.options["axis"]] * view.type.bits // 8
+        else:
+            outline = as_strided(np.empty(1, np.uint8), source.spec.shape, strides)
+            try:
+                strides = outline.reshape(view.shape, copy=False).strides
+            except ValueError:
+                plain = TensorSpec.plain(source.spec.shape, view.type)
+                return self._view(view, self._as(source, plain))
+        return _Stored(source.buffer, TensorSpec(view.shape, view.type, Layout(strides)), offset)
+
+
+def _lie_alike(a: TensorSpec, b: TensorSpec) -> bool:
+    steps = zip(a.shape, a.layout.strides, b.layout.strides, strict=True)
+    return all(size == 1 or first == second for size, first, second in steps)

@@ -1,0 +1,65 @@
+"""A graph's tensors. Each knows the operation that makes it, and nothing of layouts."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError
+from tilewright.problems.tensor import Shape
+
+VIEWS = ("reshape", "permute", "slice")
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """`sources` are named as the arguments of its kernel. They all have lower `number`s."""
+
+    op: str
+    shape: Shape
+    type: DType
+    sources: Mapping[str, "Tensor"] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    constant: bool = False
+    number: int = field(default_factory=lambda: next(_numbers))
+
+    def __repr__(self) -> str:
+        return f"<{self.options.get('name', self.op)}: {self.type} {list(self.shape)}>"
+
+    @property
+    def src(self) -> "Tensor":
+        return next(iter(self.sources.values()))
+
+
+def made(
+    op: str, shape: Iterable[int], type: DType, sources: Mapping[str, Tensor | None], **options: Any
+) -> Tensor:
+    given = {name: source for name, source in sources.items() if source is not None}
+    constant = all(source.constant for source in given.values())
+    return Tensor(op, tuple(shape), type, given, options, constant)
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    if prod(shape) != prod(x.shape):
+        raise InputError(f"{x} cannot be reshaped to {list(shape)}")
+    x = x.src if x.op == "reshape" else x
+    return x if x.shape == shape else made("reshape", shape, x.type, {"src": x})
+
+
+def ranked(x: Tensor, rank: int) -> Tensor:
+    """With leading 1s, as NumPy broadcasts."""
+    return reshaped(x, (1,) * (rank - len(x.shape)) + x.shape)
+
+
+def ancestry(results: Iterable[Tensor]) -> list[Tensor]:
+    """They and all that they are made from, each after its sources."""
+    found, waiting = set(), list(results)
+    while waiting:
+        if (tensor := waiting.pop()) not in found:
+            found.add(tensor)
+            waiting += tensor.sources.values()
+    return sorted(found, key=lambda tensor: tensor.number)

@@ -1,0 +1,71 @@
+"""A graph once it is partitioned: fused kernels in order, and where each finds its tensors."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.problems.places import At
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+
+
+@dataclass(frozen=True)
+class Step:
+    """A `constant` step reads only constants, so it runs when they are packed."""
+
+    problem: Problem
+    places: tuple[tuple[str, At], ...]
+    constant: bool
+
+
+@dataclass(frozen=True)
+class Network(Problem):
+    """Its steps use `shared_bytes` of scratch memory, and keep `kept_bytes` of folded constants.
+
+    Its text names it, and does not parse: each of its `kernels` is tuned and stored on its own.
+    """
+
+    driver = "graph"
+
+    label: str
+    arguments: tuple[tuple[str, TensorSpec], ...]
+    results: tuple[tuple[str, TensorSpec], ...]
+    fixed: tuple[str, ...]
+    steps: tuple[Step, ...]
+    shared_bytes: int
+    kept_bytes: int
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return dict(self.arguments)
+
+    @cached_property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return dict(self.results)
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        return self.fixed
+
+    @property
+    def operations(self) -> int:
+        return sum(step.problem.operations for step in self.steps)
+
+    @cached_property
+    def kernels(self) -> Mapping[Problem, int]:
+        """Each distinct problem that a call runs, and how often."""
+        return Counter(step.problem for step in self.steps if not step.constant)
+
+    @property
+    def text(self) -> str:
+        return f"graph {self.label}"
+
+    @property
+    def key(self) -> str:
+        return self.text
+
+    @property
+    def identity(self) -> object:
+        steps = [(step.problem.identity, step.places, step.constant) for step in self.steps]
+        return self.text, self.arguments, self.results, steps
