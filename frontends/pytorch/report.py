@@ -1,0 +1,95 @@
+"""What the back end would make of a model, found without building any kernel."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.deploy.records import FilePath
+from tilewright.frontends.pytorch.backend import Options, traced
+from tilewright.frontends.pytorch.regions import Region
+from tilewright.frontends.pytorch.support import Node, Support, hint
+from tilewright.frontends.pytorch.translate import ATTENTIONS, aten
+from tilewright.problems.network import Network
+from tilewright.problems.problem import Problem
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+
+
+@dataclass
+class Report:
+    """`workload` counts the calls of each problem, and `left` what stays with PyTorch, by name and
+    reason. `left_operations` are the multiplies and adds of its products.
+    """
+
+    workload: Counter[Problem] = field(default_factory=Counter)
+    left: Counter[tuple[str, str]] = field(default_factory=Counter)
+    left_operations: int = 0
+
+    @property
+    def share(self) -> float:
+        """How much of the arithmetic of matmul, convolution and attention runs in our kernels."""
+        ours = sum(problem.operations * count for problem, count in self.workload.items())
+        return ours / max(1, ours + self.left_operations)
+
+    def save(self, path: FilePath) -> None:
+        """Write the workload as a file that the command line reads."""
+        Path(path).write_text("".join(f"{problem}\n" for problem in self.workload.elements()))
+
+    def __str__(self) -> str:
+        calls, kinds = self.workload.total(), len(self.workload)
+        lines = [f"{calls} calls of {kinds} kernels do {self.share:.1%} of the arithmetic."]
+        lines += [f"{n:4} x {op} stays with PyTorch: {why}" for (op, why), n in self.left.items()]
+        return "\n".join(lines)
+
+
+def explain(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Run the model once on these arguments, for inference, and report on its operations."""
+    report, winograd = Report(), Options.of(options).winograd
+
+    def inspect(support: Support) -> None:
+        for node, reason in support.reasons.items():
+            if isinstance(node.target, torch._ops.OpOverload):
+                report.left[str(node.target), reason] += 1
+                report.left_operations += _operations(node)
+
+    def runner(region: Region) -> Callable[..., Sequence[Any]]:
+        def run(constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+            network = region.problem(constants, inputs, winograd)
+            assert isinstance(network, Network)
+            report.workload.update(network.kernels)
+            return region.eagerly(constants, inputs)
+
+        return run
+
+    def backend(module: Any, examples: Sequence[Any]) -> Any:
+        return traced(module, examples, runner, inspect)
+
+    with torch.no_grad():
+        torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+    return report
+
+
+def _operations(node: Node) -> int:
+    def shape(of: Node) -> list[int]:
+        return [hint(size) or 0 for size in of.meta["val"].shape]
+
+    if node.target in _PRODUCTS:
+        return 2 * prod(shape(node)) * shape(node.args[-1])[-2]
+    if node.target == aten.convolution.default:
+        transposed = node.args[6]
+        return 2 * prod(shape(node.args[0] if transposed else node)) * prod(shape(node.args[1])[1:])
+    if node.target in ATTENTIONS:
+        query, key, value = map(shape, node.args[:3])
+        return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    return 0

@@ -1,0 +1,303 @@
+"""ATen operations as those of a graph. A rule takes the graph, then the operation's arguments."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.frontends.graph.builder import Graph
+from tilewright.frontends.graph.tensor import Tensor
+from tilewright.problems.errors import UnsupportedError
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+
+LAYERS: dict[Any, Rule] = {}
+"""What is worth a call of ours."""
+POINTWISE: dict[Any, Rule] = {}
+"""What is worth taking only beside a layer."""
+FREE: dict[Any, Rule] = {}
+"""What costs nothing within a graph, and is repeated in each that needs it."""
+
+ATTENTIONS = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+
+
+class Padded(NamedTuple):
+    """An image with zeros around it, which only a convolution reads."""
+
+    image: Tensor
+    sides: list[tuple[int, int]]
+
+
+def translated(graph: Graph, node: Any, value: Callable[[Any], Any]) -> Any:
+    """A node's result, given the `value` of each node that it reads. Of several, only the first."""
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+    if node.target in ATTENTIONS:
+        names = (argument.name for argument in node.target._schema.arguments)
+        args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
+    rule = LAYERS.get(node.target) or POINTWISE.get(node.target) or FREE[node.target]
+    result, traced = rule(graph, *args, **kwargs), node.meta["val"]
+    traced = traced[0] if isinstance(traced, tuple | list) else traced
+    return graph.cast(result, traced.dtype) if isinstance(result, Tensor) else result
+
+
+def _rule(kind: dict[Any, Rule], *targets: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        kind.update(dict.fromkeys(targets, rule))
+        return rule
+
+    return register
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"{what} is not supported")
+
+
+def _each(sizes: Sequence[int], image: Tensor) -> list[int]:
+    """ATen lets one size stand for every axis."""
+    return list(sizes) * ((len(image.shape) - 2) // len(sizes))
+
+
+# ---- Layers ----
+
+LAYERS[aten.mm.default] = LAYERS[aten.bmm.default] = Graph.matmul
+
+
+@_rule(LAYERS, aten.addmm.default, aten.baddbmm.default)
+def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    product = _scaled(g, g.matmul(x, w), alpha)
+    return _add(g, product, bias, beta) if beta else product
+
+
+@_rule(LAYERS, aten.convolution.default)
+def _convolution(g: Graph, x: Tensor | Padded, w: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    stride, padding, dilation, transposed, _, groups = rest
+    _require(not transposed, "a transposed convolution")
+    image, sides = x if isinstance(x, Padded) else (x, [(0, 0)] * (len(x.shape) - 2))
+    pairs = [(a + p, b + p) for (a, b), p in zip(sides, _each(padding, image), strict=True)]
+    steps, gaps = _each(stride, image), _each(dilation, image)
+    return g.conv(image, w, bias, stride=steps, padding=pairs, dilation=gaps, groups=groups)
+
+
+@_rule(LAYERS, *ATTENTIONS)
+def _attention(g: Graph, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    _require(not options.get("dropout_p"), "attention with dropout")
+    usual = 1 / math.sqrt(query.shape[-1])
+    if (scale := options.get("scale")) is not None and not math.isclose(scale, usual, rel_tol=1e-7):
+        query = _scaled(g, query, scale / usual)
+    mask = options.get("attn_mask") or options.get("attn_bias")
+    return g.attention(query, key, value, mask, is_causal=options.get("is_causal", False))
+
+
+def _pool(
+    alg: str, g: Graph, x: Tensor, kernel: Any, stride: Any, padding: Any, **more: Any
+) -> Any:
+    _require(len(x.shape) == 4, "pooling without a batch")
+    sizes, steps = _each(kernel, x), _each(stride or kernel, x)
+    return g.pool(alg, x, sizes, stride=steps, padding=_each(padding, x), **more)
+
+
+@_rule(LAYERS, aten.max_pool2d_with_indices.default)
+def _max_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
+    stride, padding, dilation, ceil_mode = (*given, *([], [0], [1], False)[len(given) :])
+    _require(not ceil_mode, "ceil_mode")
+    return _pool("max", g, x, kernel, stride, padding, dilation=_each(dilation, x))
+
+
+@_rule(LAYERS, aten.avg_pool2d.default)
+def _average_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
+    defaults = [], [0], False, True, None
+    stride, padding, ceil_mode, counts_padding, divisor = (*given, *defaults[len(given) :])
+    _require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
+    return _pool("avg_p" if counts_padding else "avg_np", g, x, kernel, stride, padding)
+
+
+def _reduce(
+    alg: str, g: Graph, x: Tensor, dims: Any, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    axes = {dim % len(x.shape) for dim in dims or range(len(x.shape))}
+    result = g.reduce(alg, g.cast(x, dtype or x.type), list(axes))
+    kept = [size for d, size in enumerate(x.shape) if d not in axes]
+    return result if keepdim else g.reshape(result, kept)
+
+
+LAYERS[aten.mean.dim] = partial(_reduce, "mean")
+LAYERS[aten.sum.dim_IntList] = partial(_reduce, "sum")
+LAYERS[aten._softmax.default] = lambda g, x, dim, _: g.softmax(x, dim)
+LAYERS[aten._log_softmax.default] = lambda g, x, dim, _: g.softmax(x, dim, log=True)
+
+
+@_rule(LAYERS, aten.native_layer_norm.default)
+def _layer_norm(g: Graph, x: Tensor, shape: Any, scale: Any, shift: Any, eps: float) -> Any:
+    _require(len(shape) == 1, "a norm over several dimensions")
+    return g.layer_norm(x, scale, shift, eps=eps)
+
+
+# ---- Pointwise ----
+
+
+@_rule(POINTWISE, aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(g: Graph, x: Tensor, scale: Any, shift: Any, *rest: Any) -> Any:
+    mean, variance, _, eps = rest
+    return g.batch_norm(x, mean, variance, scale, shift, eps=eps)
+
+
+@_rule(POINTWISE, aten.cudnn_batch_norm.default)
+def _cudnn_batch_norm(g: Graph, *arguments: Any) -> Any:
+    _require(not arguments[5], "a batch norm in training")
+    return _batch_norm(g, *arguments[:5], *arguments[6:])
+
+
+def _scaled(g: Graph, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else g.eltwise("linear", x, factor)
+
+
+@_rule(POINTWISE, aten.add.Tensor, aten.add.Scalar)
+def _add(g: Graph, x: Tensor, y: Any, alpha: float = 1) -> Any:
+    if isinstance(y, Tensor):
+        return g.binary("add", x, _scaled(g, y, alpha))
+    return g.eltwise("linear", x, 1, alpha * y)
+
+
+@_rule(POINTWISE, aten.sub.Tensor, aten.sub.Scalar)
+def _sub(g: Graph, x: Tensor, y: Any, alpha: float = 1) -> Any:
+    return g.binary("sub", x, y) if isinstance(y, Tensor) and alpha == 1 else _add(g, x, y, -alpha)
+
+
+@_rule(POINTWISE, aten.mul.Tensor, aten.mul.Scalar)
+def _mul(g: Graph, x: Tensor, y: Any) -> Any:
+    return g.binary("mul", x, y) if isinstance(y, Tensor) else _scaled(g, x, y)
+
+
+@_rule(POINTWISE, aten.div.Tensor, aten.div.Scalar)
+def _div(g: Graph, x: Tensor, y: Any) -> Any:
+    _require(y, "a division by zero")
+    return g.binary("div", x, y) if isinstance(y, Tensor) else _scaled(g, x, 1 / y)
+
+
+@_rule(POINTWISE, aten._to_copy.default)
+def _to(g: Graph, x: Tensor, dtype: Any = None, **_: Any) -> Any:
+    _require(dtype is not None and g.cast(x, dtype) is not x, "a copy of the same type")
+    return x
+
+
+@_rule(POINTWISE, aten.cat.default)
+def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int = 0) -> Any:
+    """An empty tensor comes as None."""
+    return g.concat([tensor for tensor in tensors if tensor], dim)
+
+
+def _eltwise(alg: str, alpha: float = 0, beta: float = 0) -> Rule:
+    return lambda g, x: g.eltwise(alg, x, alpha, beta)
+
+
+POINTWISE |= {
+    aten.abs.default: _eltwise("abs"),
+    aten.exp.default: _eltwise("exp"),
+    aten.hardsigmoid.default: _eltwise("hardsigmoid", 1 / 6, 0.5),
+    aten.hardswish.default: _eltwise("hardswish", 1 / 6, 0.5),
+    aten.log.default: _eltwise("log"),
+    aten.mish.default: _eltwise("mish"),
+    aten.neg.default: _eltwise("linear", -1),
+    aten.relu.default: _eltwise("relu"),
+    aten.sigmoid.default: _eltwise("logistic"),
+    aten.silu.default: _eltwise("swish", 1),
+    aten.sqrt.default: _eltwise("sqrt"),
+    aten.tanh.default: _eltwise("tanh"),
+    aten.gelu.default: lambda g, x, approximate="none": g.eltwise(
+        "gelu_tanh" if approximate == "tanh" else "gelu_erf", x
+    ),
+    aten.hardtanh.default: lambda g, x, low=-1, high=1: g.eltwise("clip", x, low, high),
+    aten.leaky_relu.default: lambda g, x, slope=0.01: g.eltwise("relu", x, slope),
+    aten.maximum.default: lambda g, x, y: g.binary("max", x, y),
+    aten.minimum.default: lambda g, x, y: g.binary("min", x, y),
+    aten.pow.Tensor_Scalar: lambda g, x, exponent: g.eltwise("pow", x, 1, exponent),
+    aten.rsqrt.default: lambda g, x: g.eltwise("pow", g.eltwise("sqrt", x), 1, -1),
+}
+
+# ---- Free ----
+
+FREE[aten.view.default] = FREE[aten._unsafe_view.default] = Graph.reshape
+FREE[aten.permute.default] = Graph.permute
+FREE |= dict.fromkeys((aten.clone.default, aten.detach.default), lambda g, x, **_: x)
+
+
+@_rule(FREE, operator.getitem)
+def _first(g: Graph, first: Tensor, position: int) -> Any:
+    _require(position == 0, "a result beyond the first")
+    return first
+
+
+@_rule(FREE, aten.transpose.int, aten.t.default)
+def _transpose(g: Graph, x: Tensor, a: int = 0, b: int = -1) -> Any:
+    order = list(range(len(x.shape)))
+    order[a], order[b] = order[b], order[a]
+    return g.permute(x, order)
+
+
+@_rule(FREE, aten.unsqueeze.default)
+def _unsqueeze(g: Graph, x: Tensor, dim: int) -> Any:
+    axis = dim % (len(x.shape) + 1)
+    return g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@_rule(FREE, aten.squeeze.dim)
+def _squeeze(g: Graph, x: Tensor, dim: int) -> Any:
+    axis = dim % len(x.shape)
+    return g.reshape(x, [size for d, size in enumerate(x.shape) if d != axis or size > 1])
+
+
+@_rule(FREE, aten.slice.Tensor)
+def _slice(
+    g: Graph, x: Tensor, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
+) -> Any:
+    _require(step == 1, "a slice with a step")
+    return g.slice(x, dim, start, end)
+
+
+@_rule(FREE, aten.select.int)
+def _select(g: Graph, x: Tensor, dim: int, position: int) -> Any:
+    return _squeeze(g, g.slice(x, dim, position, position + 1 or None), dim)
+
+
+@_rule(FREE, aten.expand.default)
+def _expand(g: Graph, x: Tensor, shape: Sequence[int]) -> Any:
+    same = len(shape) == len(x.shape) and all(
+        a in (-1, b) for a, b in zip(shape, x.shape, strict=True)
+    )
+    _require(same, "an expansion that repeats elements")
+    return x
+
+
+@_rule(FREE, aten.constant_pad_nd.default)
+def _pad(g: Graph, x: Tensor, widths: Sequence[int], value: float = 0) -> Any:
+    spatial = 2 * (len(x.shape) - 2)
+    _require(value == 0 <= min(widths) and len(widths) <= spatial, "this padding")
+    last_first = [*widths, *[0] * (spatial - len(widths))]
+    return Padded(x, list(zip(last_first[-2::-2], last_first[::-2], strict=True)))
+
+
+def rms_norm_at(node: Any) -> tuple[Any, float] | None:
+    """x and eps, if the node is `x * rsqrt(mean(x ** 2, -1) + eps)`. x may be widened first."""
+    chain = [node]
+    for target in (aten.mul.Tensor, aten.rsqrt.default, aten.add.Tensor, aten.mean.dim):
+        if getattr(chain[-1], "target", None) != target or chain[-1].kwargs:
+            return None
+        chain.append(chain[-1].args[len(chain) == 1])
+    _, _, shifted, mean, square = chain
+    x, eps = node.args[0], shifted.args[1]
+    if square.target != aten.pow.Tensor_Scalar or square.args != (x, 2):
+        return None
+    if mean.args[1:] != ([-1], True) or not isinstance(eps, float) or eps < 0:
+        return None
+    widened = x.target == aten._to_copy.default and x.meta["val"].dtype == torch.float32
+    return x.args[0] if widened else x, eps
