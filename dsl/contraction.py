@@ -239,6 +239,7 @@ def _factor(value: Expr, depth: Axes, problem: Problem, outer: list[Expr]) -> Fa
     if isinstance(value, tirx.Sub) and _run(value.b, depth) != 1:
         value, zero = value.a, value.b
     found = as_read(value)
-    type = problem.inputs[found[0].name].type if found else None
+    spec = problem.inputs.get(found[0].name) if found else None
+    type = spec.type if spec else None
     scales += outer
     return Factor(value, type, zero, reduce(tirx.Mul, scales) if scales else None, inside)

@@ -7,6 +7,7 @@ from tilewright.deploy.image import Image
 from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
 from tilewright.schedules.mirrored import Mirrored
+from tilewright.schedules.written import Schedule
 from tilewright.spaces import space_of
 from tilewright.spaces.chained import SPACES as CHAINED
 from tilewright.spaces.machine import Machine
@@ -20,6 +21,8 @@ def schedule(problem: Problem, machine: Machine, config: Config) -> Program:
     program: Program
     if isinstance(space, CHAINED):
         program = import_module(f"{__name__}.chained.{space.name}").schedule(space, config)
+    elif isinstance(space, Schedule):
+        program = space.program(kernels.declare(problem), config)
     else:
         family = "cuda" if machine.target.is_gpu else "cpu"
         module = import_module(f"{__name__}.{family}.{space.name}")

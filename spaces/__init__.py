@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from tilewright.problems.custom import Custom
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.spaces import chained, cpu, cuda
+from tilewright.spaces import chained, cpu, cuda, custom
 from tilewright.spaces.cuda.problems import on_gpu
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.mirrors import mirror_of
@@ -21,6 +22,8 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
 
     A gradient that has a mirror has the spaces of that forward problem.
     """
+    if isinstance(problem, Custom):
+        return [custom.space_for(problem, machine)]
     if mirror := mirror_of(problem, machine):
         problem = mirror.problem
     spaces, reasons = [], []

@@ -119,6 +119,34 @@ class Space(ABC):
         return self.nearest(config) == config
 
 
+class Borrowing(Space):
+    """The knobs that the `lender` has for another problem, its `model`."""
+
+    lender: ClassVar[type[Space]]
+
+    def __init_subclass__(cls, lender: type[Space] | None = None) -> None:
+        def borrowed(theirs: Knob) -> Knob:
+            return Knob(lambda space, c: theirs.values(space.inner, c), theirs.changes_packing)
+
+        if lender:
+            cls.lender = lender
+            cls.knobs = {name: borrowed(theirs) for name, theirs in lender.knobs.items()}
+        super().__init_subclass__()
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.inner: Any = self.lender(self.model(), machine)
+
+    @abstractmethod
+    def model(self) -> Problem: ...
+
+    def default(self) -> Config:
+        return self.nearest(self.inner.default())
+
+    def features(self, config: Config) -> dict[str, float]:
+        return dict(self.inner.features(config))
+
+
 def _closest(values: Sequence[Value], wanted: Value | None) -> Value:
     numbers = [value for value in values if isinstance(value, int)]
     if numbers and isinstance(wanted, int) and wanted >= 0:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self
 
-from tilewright.problems.errors import TilewrightError
+from tilewright.problems import custom
+from tilewright.problems.errors import InputError, TilewrightError
 
 _START_SECONDS = 120
 _ATTEMPTS = 3
@@ -80,6 +81,11 @@ class Pool:
     """Workers on a set of cores. They die with the thread that started them, however it ends."""
 
     def __init__(self, size: int, cores: Iterable[int] = (), **environment: str) -> None:
+        if custom.loading:
+            raise InputError(
+                f"{custom.loading[-1]} tunes whenever it is run for its operators; "
+                'put that under `if __name__ == "__main__":`'
+            )
         search_path = os.pathsep.join(filter(None, sys.path))
         environment |= {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
         cores = tuple(cores)

@@ -17,7 +17,14 @@ def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Co
         "problems", nargs=-1, required=True, type=click.UNPROCESSED, callback=_no_misspelt_option
     )
     command = click.command(name, context_settings={"ignore_unknown_options": True})
-    return lambda function: command(problems(function))
+    return lambda function: command(problems(operators(function)))
+
+
+def _load_operators(_: click.Context, __: click.Parameter, files: tuple[Path, ...]) -> None:
+    for file in files:
+        from tilewright.problems.custom import load
+
+        load(file)
 
 
 def _no_misspelt_option(
@@ -61,6 +68,14 @@ FILE: Any = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 db = click.option(
     "--db", type=FILE, default=DEFAULT_DATABASE, show_default=True, help="The tuning database."
+)
+operators = click.option(
+    "--operators",
+    type=FILE,
+    multiple=True,
+    expose_value=False,
+    callback=_load_operators,
+    help="Run this Python file first, for the operators that it declares.",
 )
 db_if_any = click.option(
     "--db",

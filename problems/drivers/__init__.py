@@ -1,5 +1,8 @@
 """One module for each benchdnn driver. A new driver is a `Primitive`, listed in DRIVERS."""
 
+from collections.abc import Mapping
+from typing import Protocol
+
 from tilewright.problems.drivers.binary import Binary
 from tilewright.problems.drivers.brgemm import BatchReduceGemm
 from tilewright.problems.drivers.concat import Concat
@@ -22,7 +25,9 @@ from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.drivers.shuffle import Shuffle
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.drivers.sum import Sum
+from tilewright.problems.options import Options
 from tilewright.problems.primitive import Primitive
+from tilewright.problems.problem import Problem
 
 _CLASSES: tuple[type[Primitive], ...] = (
     *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, Attention),
@@ -31,7 +36,17 @@ _CLASSES: tuple[type[Primitive], ...] = (
     LocalResponseNormalization,
 )
 
-DRIVERS = {each.driver: each for each in _CLASSES}
+
+class Driver(Protocol):
+    """A class of `Primitive`, or a user's operator."""
+
+    @property
+    def defaults(self) -> Mapping[str, str]: ...
+
+    def build(self, options: Options, descriptor: str, name: str = "") -> Problem: ...
+
+
+DRIVERS: dict[str, Driver] = {each.driver: each for each in _CLASSES}
 
 # oneDNN has these too. Their problems are reported as unsupported, not as mistakes.
 OTHER_DRIVERS = ("rnn", "zeropad", "graph")

@@ -8,7 +8,7 @@ from tilewright.problems.problem import Problem
 from tilewright.spaces.cpu.elementwise import Streaming
 from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config, Knob, Space, Value
+from tilewright.spaces.space import Borrowing, Config, Value, knob
 
 _ROW_DRIVERS = ("backward.softmax", "backward.lnorm", "backward.gnorm")
 _LAYERS = ("backward.conv", "backward.deconv", "backward.ip")
@@ -37,31 +37,24 @@ class GradientPasses(Streaming):
         return self.nearest(self.usual())
 
 
-def _of_rows(name: str) -> Knob:
-    def values(space: "GradientRows", c: Config) -> Iterable[Value]:
-        # No value is costly enough to keep, and rows that are split are the other schedule's.
-        return ["whole"] if name == "rows" else Rows.knobs[name].values(space.forward, c)
-
-    return Knob(values)
-
-
-class GradientRows(Space):
+class GradientRows(Borrowing, lender=Rows):
     """The gradient has the rows of the forward problem."""
 
     name = "gradient_rows"
     drivers = _ROW_DRIVERS
     version = 1
-    knobs = {name: _of_rows(name) for name in Rows.knobs}  # noqa: RUF012 - as in the base class
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        assert isinstance(problem, Gradient)
-        self.forward = Rows(problem.forward, machine)
-        if self.forward.default().rows == "split":
+        if self.inner.default().rows == "split":
             raise UnsupportedError("its rows are too few or too long to take whole")
 
-    def default(self) -> Config:
-        return self.nearest(self.forward.default())
+    def model(self) -> Problem:
+        assert isinstance(self.problem, Gradient)
+        forward: Problem = self.problem.forward
+        return forward
 
-    def features(self, c: Config) -> dict[str, float]:
-        return self.forward.features(c)
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """No value is costly enough to keep, and rows that are split are the other schedule's."""
+        return ["whole"]

@@ -1,0 +1,1 @@
+"""Operators that users declare in their own files."""

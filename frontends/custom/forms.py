@@ -1,0 +1,68 @@
+"""For each stock schedule, the built-in problem that is blocked as a declaration would be."""
+
+from collections.abc import Callable
+from math import prod
+
+from tilewright.dsl.contraction import Contraction, Factor
+from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.stream.rows import Rows
+from tilewright.dsl.cpu.stream.sweep import Pace
+from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.expr import as_read, is_reduction, shape_of, stride_of
+from tilewright.dsl.products import Product
+from tilewright.dsl.reductions import extents_of
+from tilewright.problems import parse
+from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.options import tag_text
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.problems.values import dims_text
+
+
+def _contraction(declaration: Declaration) -> Problem:
+    product = Product(declaration)
+    op = product.contraction()
+    batch, rows, columns, depth = (axes.size for axes in (op.batch, op.rows, op.columns, op.depth))
+
+    def matrix(factor: Factor, shape: tuple[int, ...], transposed: bool) -> TensorSpec:
+        layout = Layout.dense(shape, (0, 2, 1) if transposed else None)
+        return TensorSpec(shape, factor.type or DType.F32, layout)
+
+    src = matrix(op.left, (batch, rows, depth), not _lies_along_sum(op, op.left))
+    wei = matrix(op.right, (batch, depth, columns), _lies_along_sum(op, op.right))
+    dst = TensorSpec.plain((batch, rows, columns), DType.F32)
+    return Matmul(src, dst, wei, None, not product.constant)
+
+
+def _lies_along_sum(op: Contraction, factor: Factor) -> bool:
+    (k, *others), found = op.depth.extents, as_read(factor.codes)
+    if others or factor.type is None or found is None:
+        return False
+    return stride_of(Memory(op.problem).offset(found[0].name, found[1]), k) == 1
+
+
+def _rows(declaration: Declaration) -> Problem:
+    if (first := next(filter(is_reduction, declaration.tensors()), None)) is None:
+        raise UnsupportedError("there is no reduction")
+    kept, length = shape_of(first), prod(extents_of(first.op.body[0]).values())
+    src = max(declaration.problem.inputs.values(), key=lambda spec: prod(spec.shape))
+    whole = {d: (*kept[:d], length, *kept[d + 1 :]) for d, size in enumerate(kept) if size == 1}
+    axis = next((d for d, shape in whole.items() if shape == src.shape), None)
+    result = next(iter(declaration.problem.outputs.values())).shape
+    if axis is None or result not in (kept, src.shape) or len(declaration.outputs) > 1:
+        raise UnsupportedError(
+            f"{first.name} is {list(kept)}; it must have the shape of the largest input, "
+            f"{list(src.shape)}, but for a 1 where it reduces, and the one output either shape"
+        )
+    Rows(declaration, Memory(declaration.problem), Pace(1, 1), 1, keep_rows=False)  # It may refuse.
+    options = f"--dir=FWD_I --sdt={src.type} --stag={tag_text(src)} --axis={axis}"
+    return parse(f"softmax {options} {dims_text(src.shape)}")
+
+
+FORMS: dict[str, Callable[[Declaration], Problem | None]] = {
+    "contraction": _contraction,
+    "rows": _rows,
+    "elementwise": lambda _: None,
+}

@@ -1,0 +1,176 @@
+"""`lang.operator`: a function over tensors, made a driver like any other."""
+
+import inspect
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilewright.dsl.declaration import Declaration, placeholders
+from tilewright.dsl.expr import shape_of
+from tilewright.dsl.language import traced
+from tilewright.frontends.custom.forms import FORMS
+from tilewright.problems import parse, values
+from tilewright.problems.custom import Custom, blamed
+from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.options import Options, tag_text, tags_text, types_text
+from tilewright.problems.primitive import ATTRIBUTE_OPTIONS
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.typed import shape_from, type_from
+from tilewright.schedules.written import Schedule
+
+_OWN_OPTIONS = {"dt": "f32", "ddt": "", "tag": "abx", "revision": ""}
+_RESERVED = ("packed", "rows", "stream", "status", "self")
+
+
+def operator(
+    schedule: str | type[Schedule] | None = None,
+    *,
+    constants: Sequence[str] = (),
+    reference: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], "Operator"]:
+    """Declares an operator. Its positional parameters are tensors, and its keywords are options.
+
+    `schedule` is `contraction`, `rows`, `elementwise`, or a class of your own; by default, the
+    first of those three that applies. `constants` may be packed once. `reference` takes the same
+    arguments as float64 arrays.
+    """
+    written = isinstance(schedule, type) and issubclass(schedule, Schedule)
+    if not written and schedule not in (None, *FORMS):
+        raise InputError(f"write @operator() or give it {', '.join(FORMS)} or a Schedule class")
+    return lambda function: Operator(function, schedule, constants, reference)
+
+
+class Operator:
+    """Call it with the shapes of its inputs to get a problem."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        schedule: str | type[Schedule] | None,
+        constants: Sequence[str],
+        reference: Callable[..., Any] | None,
+    ) -> None:
+        self.function, self.reference, self.name = function, reference, function.__name__
+        self.written = schedule if isinstance(schedule, type) else None
+        self._form = schedule if isinstance(schedule, str) else None
+        self._constants = (constants,) if isinstance(constants, str) else tuple(constants)
+        self._source = inspect.getfile(function)
+        file = Path(self._source)
+        self._source_hash = zlib.crc32(file.read_bytes()) if file.is_file() else id(self)
+        parameters = inspect.signature(function).parameters.values()
+        self._inputs = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+        self._keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+        self.defaults = _OWN_OPTIONS | {name: str(value) for name, value in self._keywords.items()}
+        self._check_definition()
+        DRIVERS[self.name] = self
+
+    def __call__(self, *shapes: Sequence[int], dtype: Any = "f32", **keywords: float) -> Problem:
+        """`dtype` is one type, or one for each input."""
+        types = ":".join(map(type_from, dtype if isinstance(dtype, tuple | list) else [dtype]))
+        options = " ".join(f"--{name}={values.real(str(v)):.17g}" for name, v in keywords.items())
+        sizes = values.dims_text(*(shape_from("each input", shape) for shape in shapes))
+        return parse(f"{self.name} --dt={types} {options} {sizes}")
+
+    def build(self, options: Options, descriptor: str, name: str = "") -> Problem:
+        if given := [option for option in ATTRIBUTE_OPTIONS if options[option]]:
+            raise UnsupportedError(f"{self.name} takes no --{given[0]}; put it in the expression")
+        inputs = self._input_specs(options, descriptor)
+        parameters = {
+            key: options.read(
+                key, (lambda t: values.integer(t, -(2**62))) if type(usual) is int else values.real
+            )
+            for key, usual in self._keywords.items()
+        }
+        problem = Custom(
+            self.name,
+            tuple(inputs.items()),
+            (),
+            tuple(parameters.items()),
+            self._constants,
+            self._source,
+            self._source_hash,
+            name=name,
+        )
+        try:
+            tensors = traced(self.function, placeholders(problem), parameters)
+        except Exception as error:
+            raise InputError(blamed(error, self._source)) from error
+        outputs = self._output_specs(options, inputs, tensors)
+        problem = replace(problem, results=tuple(outputs.items()))
+        declaration = Declaration(problem, tensors)
+        revision = f"{zlib.crc32(f'{declaration.script()} {self._constants}'.encode()):08x}"
+        if options["revision"] not in ("", revision):
+            raise UnsupportedError(f"the expression of {self.name} has been edited since")
+        written = {
+            "dt": types_text(*inputs.values()),
+            "ddt": types_text(*outputs.values()),
+            "tag": tags_text(*inputs.values()) if any(map(tag_text, inputs.values())) else "",
+            **{
+                key: f"{value:.17g}" if type(value) is int else values.real_text(value)
+                for key, value in parameters.items()
+            },
+            "revision": revision,
+        }
+        flags = (f"--{key}={value}" for key, value in written.items() if value)
+        text = " ".join((self.name, *flags, values.dims_text(*(s.shape for s in inputs.values()))))
+        return replace(problem, spelling=text, like=self._stand_in(declaration))
+
+    def _input_specs(self, options: Options, descriptor: str) -> dict[str, TensorSpec]:
+        shapes, count = [values.dims(part) for part in descriptor.split(":")], len(self._inputs)
+        if len(shapes) != count or any(0 in shape for shape in shapes):
+            raise InputError(f"expected a shape without zeros for each of {':'.join(self._inputs)}")
+        typed = enumerate(zip(self._inputs, shapes, _types(options, "dt", count), strict=True))
+        return {n: options.tensor("tag", s, t, part=(i, count)) for i, (n, s, t) in typed}
+
+    def _output_specs(
+        self, options: Options, inputs: Mapping[str, TensorSpec], tensors: Mapping[str, Any]
+    ) -> dict[str, TensorSpec]:
+        """By default a float has the type of the first float input, and an integer is s32."""
+        _check_names(tensors)
+        real = next((s.type for s in inputs.values() if not s.type.is_integer), DType.F32)
+        types = [DType.S32 if str(t.dtype) == "int32" else real for t in tensors.values()]
+        types = _types(options, "ddt", len(types)) if options["ddt"] else types
+        typed = zip(tensors.items(), types, strict=True)
+        return {name: TensorSpec.plain(shape_of(tensor), type) for (name, tensor), type in typed}
+
+    def _stand_in(self, declaration: Declaration) -> Problem | None:
+        for name, form in FORMS.items():
+            try:
+                if self._form in (None, name):
+                    return form(declaration)
+            except UnsupportedError as reason:
+                if self._form:
+                    raise UnsupportedError(
+                        f"the {name} schedule does not apply: {reason}"
+                    ) from None
+        return None
+
+    def _check_definition(self) -> None:
+        taken = self.name in OTHER_DRIVERS or not isinstance(DRIVERS.get(self.name, self), Operator)
+        if taken or not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise InputError(f"{self.name} cannot name an operator; use a new name, in lower case")
+        _check_names(self._inputs)
+        if unknown := set(self._constants) - set(self._inputs):
+            raise InputError(f"{self.name} has no input {min(unknown)!r} to be a constant")
+        for key, value in self._keywords.items():
+            if type(value) not in (int, float) or key in (*_OWN_OPTIONS, "dtype"):
+                raise InputError(f"the option {key} needs a name of its own and a numeric default")
+
+
+def _types(options: Options, name: str, count: int) -> list[DType]:
+    types = options.types(name, count)
+    if odd := [type for type in types if type.bits in (4, 64)]:
+        raise UnsupportedError(f"an operator's tensors have 8 to 32 bits an element, not {odd[0]}")
+    return types
+
+
+def _check_names(names: Any) -> None:
+    for name in names:
+        if name in _RESERVED or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise InputError(f"{name!r} cannot name an argument; avoid {', '.join(_RESERVED)}")

@@ -1,0 +1,13 @@
+"""A user's operator, on the general schedule. Its intrinsics are for CPUs, so it goes without."""
+
+from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.declaration import Declaration
+from tilewright.kernels import custom
+from tilewright.problems.custom import Custom
+from tilewright.schedules.cuda import general
+from tilewright.spaces.space import Config, Space
+
+
+def schedule(_: Declaration, space: Space, c: Config) -> CudaProgram:
+    assert isinstance(space.problem, Custom)
+    return general.schedule(custom.declare(space.problem, plain=True), space, c)
