@@ -6,13 +6,13 @@ of the whole, so one team of threads runs them all. On a GPU, the calls are queu
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewright.deploy import toolchain
 from tilewright.deploy.image import Image, Phase, Routine
 from tilewright.dsl.cuda import nvcc
-from tilewright.problems.places import OWN, PACKED, SHARED, At, Count, Formula, aligned
+from tilewright.problems.places import OWN, PACKED, SHARED, At, Count, Formula, aligned, substituted
 from tilewright.problems.problem import Problem
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
@@ -32,6 +32,16 @@ class Call:
     where: Mapping[str, At | Count]
     packs: bool = False
 
+    def given(self, counters: Mapping[Formula, int]) -> "Call":
+        """This call at one step of the loops that have these counters."""
+
+        def fixed(place: At | Count) -> At | Count:
+            if isinstance(place, At):
+                return At(place.base, substituted(place.offset, counters))
+            return substituted(place, counters)
+
+        return replace(self, where={name: fixed(place) for name, place in self.where.items()})
+
     @property
     def routine(self) -> Routine:
         routine = self.image.pack if self.packs else self.image.run
@@ -44,14 +54,13 @@ class Each:
     """The body for each value of a counter, as one phase.
 
     `threads` share the steps of an outermost loop, and each runs its bodies alone, with its `OWN`
-    memory. If they go `abreast`, they all take every step and share each call, of one phase.
+    memory.
     """
 
     counter: Formula
     steps: Count
     body: Sequence["Call | Each"]
     threads: int = 1
-    abreast: bool = False
 
 
 def least(a: Count, b: Count) -> Formula:
@@ -76,22 +85,38 @@ class Chain:
         self.used[base] += aligned(size)
         return place
 
-    def packed(self, image: Image, where: Mapping[str, At], base: str = PACKED) -> dict[str, At]:
-        """Pack an image's constants, once or else in each call. Gives what its calls need."""
-        if image.pack is None:
-            return dict(where)
-        where = {**where, PACKED: self.reserve(image.packed_bytes, base)}
-        (self.pack if base == PACKED else self.run).append(Call(image, where, packs=True))
-        return where
+    def packed(
+        self, call: Call, base: str = PACKED, copy: Count = 0, copies: int = 1
+    ) -> tuple[list[Call], Call]:
+        """The call that packs its constants into new room, if any does, and itself reading them.
+
+        A call in a loop has room for several `copies`, and uses one.
+        """
+        if call.image.pack is None:
+            return [], call
+        size = aligned(call.image.packed_bytes)
+        where = {**call.where, PACKED: self.reserve(size * copies, base) + copy * size}
+        return [Call(call.image, where, packs=True)], Call(call.image, where)
+
+    def append(self, call: Call, constant: bool = False) -> None:
+        """Add a call to `run`, or to `pack` if it is `constant`, after any packing of its own."""
+        packing, call = self.packed(call)
+        self.pack += packing
+        (self.pack if constant else self.run).append(call)
 
     def word(self, name: str, index: Count) -> Formula:
         """An element of an argument of 32-bit integers."""
         return Formula(f"(int64_t)((const int32_t *)arguments[{_slot(name)}])[{index}]")
 
+    @property
+    def images(self) -> list[Image]:
+        """Each kernel that it calls, once."""
+        called = (call.image for call in _calls([*self.pack, *self.run]))
+        return list({image.run.phases[0].symbol: image for image in called}.values())
+
     def script(self) -> str:
-        images = _images([*self.pack, *self.run])
         legend = "".join(
-            f"/* {i.run.phases[0].symbol}: {i.problem}, {i.config} */\n" for i in images
+            f"/* {i.run.phases[0].symbol}: {i.problem}, {i.config} */\n" for i in self.images
         )
         return legend + self._source("kernel")[0]
 
@@ -102,7 +127,7 @@ class Chain:
 
     def compile(self, config: Config, prefix: str) -> Image:
         source, run, pack = self._source(prefix)
-        images = _images([*self.pack, *self.run])
+        images = self.images
         files = {f"part{i}.o": image.code for i, image in enumerate(images)}
         if self.machine.target.is_gpu:
             files["glue.o"] = nvcc.host_object(source, b"")
@@ -127,12 +152,14 @@ class Chain:
         return toolchain.run(tool, *arguments, cwd=cwd, architecture=architecture)
 
     def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
-        routines = (r for i in _images([*self.pack, *self.run]) for r in (i.run, i.pack) if r)
+        routines = (r for i in self.images for r in (i.run, i.pack) if r)
         text = _HEAD + '#include "workspace.h"\n' * self.machine.target.is_gpu
         text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.phases)
         run = _Glue(self, self.run, f"{prefix}_run")
-        pack = _Glue(self, self.pack, f"{prefix}_pack") if self.pack else None
-        return text + run.text + (pack.text if pack else ""), run.routine, pack and pack.routine
+        if not self.pack:
+            return text + run.text, run.routine, None
+        pack = _Glue(self, self.pack, f"{prefix}_pack")
+        return text + run.text + pack.text, run.routine, pack.routine
 
 
 class _Glue:
@@ -174,10 +201,7 @@ class _Glue:
             return [
                 (self._shared_call(step, phase), phase.threads) for phase in step.routine.phases
             ]
-        if not step.abreast:
-            return [(self._loop(step, "part", "parts"), step.threads)]
-        calls = "".join(self._shared_call(c, *c.routine.phases) for c in _calls(step.body))
-        return [(_for(step.counter, 0, step.steps, calls), step.threads)]
+        return [(self._loop(step, "part", "parts"), step.threads)]
 
     def _shared_call(self, call: Call, phase: Phase) -> str:
         shared, own = self._used[SHARED], self._used[OWN]
@@ -239,7 +263,3 @@ def _for(counter: Formula, first: object, end: object, body: str) -> str:
 def _calls(steps: Sequence[Call | Each]) -> Iterator[Call]:
     for step in steps:
         yield from [step] if isinstance(step, Call) else _calls(step.body)
-
-
-def _images(steps: Sequence[Call | Each]) -> list[Image]:
-    return list({call.image.run.phases[0].symbol: call.image for call in _calls(steps)}.values())

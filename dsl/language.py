@@ -158,20 +158,19 @@ def _element(
     for var, size in zip(at, sizes, strict=True):
         analyzer.bind(var, ir.Range(index(0), index(size)))
 
+    unguarded = []
+
     def visit(call: Expr) -> Any:
-        tensor, indices = as_read(call) or (None, [])
-        for dim, position in enumerate(indices):
-            size = shape(tensor)[dim]
+        if found := as_read(call):
+            unguarded.append(found)
+        return tvm_ffi.WalkResult.SKIP if found or called(call) == "if_then_else" else None
+
+    tvm_ffi.structural_walk(result, [(ir.Call, visit)], order="pre")
+    for tensor, indices in unguarded:
+        for dim, (position, size) in enumerate(zip(indices, shape(tensor), strict=True)):
             if not analyzer.can_prove(tirx.all(position >= 0, position < size)):
                 raise InputError(
                     f"{name} may read past dimension {dim} of {tensor.name}, of size {size}; "
                     "check the shapes, or guard the read with where()"
                 )
-        return (
-            tvm_ffi.WalkResult.SKIP
-            if tensor is not None or called(call) == "if_then_else"
-            else None
-        )
-
-    tvm_ffi.structural_walk(result, [(ir.Call, visit)], order="pre")
     return result

@@ -4,6 +4,7 @@ The module named after a driver defines `declare(problem)` and `reference(proble
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from importlib import import_module
 
 import numpy as np
@@ -16,6 +17,13 @@ from tilewright.problems.problem import Problem
 def declare(problem: Problem) -> Declaration:
     declaration: Declaration = import_module(f"{__name__}.{problem.driver}").declare(problem)
     return declaration
+
+
+@lru_cache(maxsize=1)
+def examples(problem: Problem, seed: int) -> Mapping[str, Array]:
+    """Random values for those inputs that must have some structure, such as indices."""
+    make = getattr(import_module(f"{__name__}.{problem.driver}"), "examples", None)
+    return make(problem, np.random.default_rng(seed)) if make else {}
 
 
 def reference(problem: Problem, inputs: Mapping[str, Array]) -> Mapping[str, Bounds]:

@@ -23,7 +23,7 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 # The rounding of an operand that each math mode allows.
-_FPMATH_ERROR = {"strict": 0.0, "tf32": 2.0**-10, "f16": 2.0**-11, "bf16": 2.0**-8, "any": 2.0**-8}
+FPMATH_ERROR = {"strict": 0.0, "tf32": 2.0**-10, "f16": 2.0**-11, "bf16": 2.0**-8, "any": 2.0**-8}
 # Tensor cores cut each fp8 product to about 14 bits below the largest term of its run of 128.
 # The cuts are towards zero, so they add up where the products share a sign.
 _FP8_SUM_ERROR = 2.0**-8
@@ -88,7 +88,7 @@ def contracted(
         return Bounds.around(value, 4 * EPSILON * np.abs(value) + 2.0**-48 * size)
     epsilon = 2.0**-52 if DType.F64 in types else EPSILON
     error = (4 + sqrt(terms)) * epsilon * size + terms * TINY
-    if DType.F32 in types and (rounding := _FPMATH_ERROR[problem.attributes.fpmath]):
+    if DType.F32 in types and (rounding := FPMATH_ERROR[problem.attributes.fpmath]):
         error += 2 * rounding * np.minimum(size, 4 * np.sqrt(multiply(src * src, wei * wei)))
     if problem.attributes.acc_mode in ("relaxed", "any") and all(t[:2] == "f8" for t in types):
         error += _FP8_SUM_ERROR * (np.sqrt(multiply(src * src, wei * wei)) + np.abs(value) / 2)

@@ -3,71 +3,44 @@
 import importlib.util
 import os
 import traceback
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tilewright.problems.drivers import DRIVERS
 from tilewright.problems.errors import InputError, TilewrightError
-from tilewright.problems.problem import Problem
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.problem import Listed, Problem
 
 loading: list[Path] = []
 """The files that are being run for their operators."""
 
 
 @dataclass(frozen=True)
-class Custom(Problem):
-    """`spelling` is its text, which holds a hash of the expression, so that records follow edits.
+class Custom(Listed):
+    """Its text holds a hash of the expression, so that records follow edits.
 
     Its stock schedule has the knobs of the built-in problem that it is `like`.
     """
 
     driver = "custom"
 
-    spelling: str
-    arguments: tuple[tuple[str, TensorSpec], ...]
-    results: tuple[tuple[str, TensorSpec], ...]
     parameters: tuple[tuple[str, Any], ...]
-    fixed: tuple[str, ...]
     source: str = field(compare=False)
     source_hash: int = 0
     like: Problem | None = None
-
-    @cached_property
-    def inputs(self) -> Mapping[str, TensorSpec]:
-        return dict(self.arguments)
-
-    @cached_property
-    def outputs(self) -> Mapping[str, TensorSpec]:
-        return dict(self.results)
-
-    @property
-    def constants(self) -> tuple[str, ...]:
-        return self.fixed
 
     @property
     def operations(self) -> int:
         return self.like.operations if self.like else 0
 
     @property
-    def text(self) -> str:
-        return self.spelling
-
-    @property
-    def key(self) -> str:
-        return self.spelling
-
-    @property
     def identity(self) -> object:
-        return self.spelling, self.source_hash
+        return self.label, self.source_hash
 
     @property
     def operator(self) -> Any:
         """A worker first runs the file that defines it. No text or record can name a file."""
-        name = self.spelling.partition(" ")[0]
+        name = self.label.partition(" ")[0]
         if name not in DRIVERS:
             load(self.source)
         if name not in DRIVERS:

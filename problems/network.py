@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.problems.places import At
-from tilewright.problems.problem import Problem
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.problem import Listed, Problem
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Network(Problem):
+class Network(Listed):
     """Its steps use `shared_bytes` of scratch memory, and keep `kept_bytes` of folded constants.
 
     Its text names it, and does not parse: each of its `kernels` is tuned and stored on its own.
@@ -28,25 +27,9 @@ class Network(Problem):
 
     driver = "graph"
 
-    label: str
-    arguments: tuple[tuple[str, TensorSpec], ...]
-    results: tuple[tuple[str, TensorSpec], ...]
-    fixed: tuple[str, ...]
     steps: tuple[Step, ...]
     shared_bytes: int
     kept_bytes: int
-
-    @cached_property
-    def inputs(self) -> Mapping[str, TensorSpec]:
-        return dict(self.arguments)
-
-    @cached_property
-    def outputs(self) -> Mapping[str, TensorSpec]:
-        return dict(self.results)
-
-    @property
-    def constants(self) -> tuple[str, ...]:
-        return self.fixed
 
     @property
     def operations(self) -> int:
@@ -60,10 +43,6 @@ class Network(Problem):
     @property
     def text(self) -> str:
         return f"graph {self.label}"
-
-    @property
-    def key(self) -> str:
-        return self.text
 
     @property
     def identity(self) -> object:

@@ -1,5 +1,6 @@
 """Where a tensor lies, for kernels that call other kernels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.problems.tensor import TensorSpec
@@ -54,6 +55,13 @@ class At:
         """Where part of the tensor that lies here begins. Indices left out are 0."""
         steps = (i * stride for i, stride in zip(index, spec.layout.strides, strict=False))
         return self + sum(steps) * spec.type.bits // 8
+
+
+def substituted(count: Count, values: Mapping[Formula, int]) -> Count:
+    text = str(count)
+    for counter, value in values.items():
+        text = text.replace(counter.text, f"(int64_t){value}")
+    return count if isinstance(count, int) else Formula(text)
 
 
 def aligned(size: int) -> int:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Self
 
 from tilewright.problems.attributes import Attributes
@@ -65,4 +66,34 @@ class Problem(ABC):
         return self
 
     def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Listed(Problem):
+    """One that is no primitive, and so lists its arguments. Those that are `fixed` are constant."""
+
+    label: str
+    arguments: tuple[tuple[str, TensorSpec], ...]
+    results: tuple[tuple[str, TensorSpec], ...]
+    fixed: tuple[str, ...]
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return dict(self.arguments)
+
+    @cached_property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return dict(self.results)
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        return self.fixed
+
+    @property
+    def text(self) -> str:
+        return self.label
+
+    @property
+    def key(self) -> str:
         return self.text

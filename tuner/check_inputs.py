@@ -1,4 +1,4 @@
-"""Seeded inputs for any problem, made from its specs alone.
+"""Seeded inputs for any problem, mostly made from its specs alone.
 
 Reals are random and 8-bit integers take their whole range. Weights and scales are sized so that
 results are near 1: there activations are not flat, and quantized outputs do not all saturate.
@@ -9,6 +9,7 @@ from math import prod, sqrt
 
 import numpy as np
 
+from tilewright import kernels
 from tilewright.kernels.bounds import Array
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
@@ -26,7 +27,9 @@ def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
     spec = problem.inputs[name]
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     values: Array
-    if name.endswith("_scales"):
+    if name in (structured := kernels.examples(problem, seed)):
+        values = structured[name]
+    elif name.endswith("_scales"):
         values = rng.uniform(0.5, 1.5, spec.shape) * _scale(problem, name)
     elif name.endswith("_precomputed_reductions"):
         codes = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)

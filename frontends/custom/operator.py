@@ -91,8 +91,8 @@ class Operator:
             self.name,
             tuple(inputs.items()),
             (),
-            tuple(parameters.items()),
             self._constants,
+            tuple(parameters.items()),
             self._source,
             self._source_hash,
             name=name,
@@ -119,7 +119,7 @@ class Operator:
         }
         flags = (f"--{key}={value}" for key, value in written.items() if value)
         text = " ".join((self.name, *flags, values.dims_text(*(s.shape for s in inputs.values()))))
-        return replace(problem, spelling=text, like=self._stand_in(declaration))
+        return replace(problem, label=text, like=self._stand_in(declaration))
 
     def _input_specs(self, options: Options, descriptor: str) -> dict[str, TensorSpec]:
         shapes, count = [values.dims(part) for part in descriptor.split(":")], len(self._inputs)

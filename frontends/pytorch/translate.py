@@ -108,15 +108,16 @@ def _pool(
 
 @_rule(LAYERS, aten.max_pool2d_with_indices.default)
 def _max_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
-    stride, padding, dilation, ceil_mode = (*given, *([], [0], [1], False)[len(given) :])
+    defaults: list[Any] = [[], [0], [1], False]
+    stride, padding, dilation, ceil_mode = [*given, *defaults[len(given) :]]
     _require(not ceil_mode, "ceil_mode")
     return _pool("max", g, x, kernel, stride, padding, dilation=_each(dilation, x))
 
 
 @_rule(LAYERS, aten.avg_pool2d.default)
 def _average_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
-    defaults = [], [0], False, True, None
-    stride, padding, ceil_mode, counts_padding, divisor = (*given, *defaults[len(given) :])
+    defaults: list[Any] = [[], [0], False, True, None]
+    stride, padding, ceil_mode, counts_padding, divisor = [*given, *defaults[len(given) :]]
     _require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
     return _pool("avg_p" if counts_padding else "avg_np", g, x, kernel, stride, padding)
 

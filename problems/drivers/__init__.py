@@ -21,6 +21,7 @@ from tilewright.problems.drivers.prelu import PRelu
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.reorder import Reorder
 from tilewright.problems.drivers.resampling import Resampling
+from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.drivers.shuffle import Shuffle
 from tilewright.problems.drivers.softmax import Softmax
@@ -33,7 +34,7 @@ _CLASSES: tuple[type[Primitive], ...] = (
     *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, Attention),
     *(Eltwise, Binary, PRelu, Sum, Concat, Reorder, Shuffle, Pooling, Resampling, Reduction),
     *(Softmax, LayerNormalization, GroupNormalization, BatchNormalization),
-    LocalResponseNormalization,
+    *(LocalResponseNormalization, Recurrent),
 )
 
 
@@ -49,4 +50,4 @@ class Driver(Protocol):
 DRIVERS: dict[str, Driver] = {each.driver: each for each in _CLASSES}
 
 # oneDNN has these too. Their problems are reported as unsupported, not as mistakes.
-OTHER_DRIVERS = ("rnn", "zeropad", "graph")
+OTHER_DRIVERS = ("zeropad", "graph")

@@ -17,7 +17,5 @@ def schedule(space: Sequence, c: Config) -> Chain:
     chain.reserve(network.shared_bytes)
     chain.reserve(network.kept_bytes, PACKED)
     for step in network.steps:
-        image = images[step.problem]
-        call = Call(image, chain.packed(image, dict(step.places)))
-        (chain.pack if step.constant else chain.run).append(call)
+        chain.append(Call(images[step.problem], dict(step.places)), step.constant)
     return chain

@@ -56,6 +56,7 @@ class Elementwise(Streaming):
     name = "elementwise"
     drivers = (
         *("eltwise", "binary", "prelu", "sum", "concat", "shuffle", "reorder", "resampling"),
+        "fragment",
         *("lnorm", "gnorm", "bnorm"),  # with their statistics given
         *("matmul", "ip", "brgemm", "conv", "deconv", "pool", "lrn"),  # when empty
     )

@@ -12,25 +12,19 @@ from tilewright.spaces.cuda.tiled import Tiled
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config, Space, Value, knob
 
+_BOTH_WAYS = (
+    *("bnorm", "conv", "deconv", "eltwise", "gnorm", "ip", "lnorm", "lrn", "pool", "prelu"),
+    *("resampling", "shuffle", "softmax"),
+)
+
 
 class General(Space):
     name = "general"
     drivers = (
-        *(
-            "binary",
-            "bnorm",
-            "brgemm",
-            "concat",
-            "conv",
-            "deconv",
-            "eltwise",
-            "gnorm",
-            "ip",
-            "lnorm",
-            "lrn",
-        ),
-        *("matmul", "pool", "prelu", "reduction", "reorder", "resampling", "sdpa", "shuffle"),
-        *("softmax", "sum"),
+        *_BOTH_WAYS,
+        *(f"backward.{driver}" for driver in _BOTH_WAYS),
+        *("binary", "brgemm", "concat", "fragment", "grouped", "matmul", "reduction", "reorder"),
+        *("sdpa", "sparse", "sum"),
     )
     version = 1
 

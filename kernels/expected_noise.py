@@ -1,0 +1,56 @@
+"""Bounds for long computations, in which worst cases would pile up until any result passed.
+
+The reference runs once exactly, and a few times more with each rounding replaced by an error of its
+greatest size and a random sign. A kernel may be off by a few times the furthest that those get.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import sqrt
+
+import numpy as np
+
+from tilewright.kernels.bounds import EPSILON, Array, Bounds
+from tilewright.kernels.expected import FPMATH_ERROR
+from tilewright.kernels.expected_activations import TINY
+from tilewright.problems.dtypes import DType
+
+_MARGIN = 4
+_FEW_ELEMENTS = 256  # Signs may happen to cancel in all of so few, so they get more runs.
+_ROUNDING = {DType.BF16: (2.0**-8, 0.0), DType.F16: (2.0**-11, 2.0**-25)}
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Without a generator, there is none."""
+
+    rng: np.random.Generator | None
+    fpmath: str
+
+    def add(self, x: Array, size: Array | float) -> Array:
+        if self.rng is None:
+            return x
+        return np.asarray(x + size * (2 * self.rng.integers(0, 2, x.shape, np.int8) - 1))
+
+    def stored(self, x: Array, type: DType = DType.F32) -> Array:
+        relative, floor = _ROUNDING.get(type, (4 * EPSILON, 0.0))
+        return self.add(x, relative * np.abs(x) + floor)
+
+    def product(self, a: Array, b: Array) -> Array:
+        depth = a.shape[-1]
+        typical = sqrt(np.square(a).mean() * np.square(b).mean() * depth)
+        return self.add(a @ b, typical * (2 * EPSILON * sqrt(depth) + FPMATH_ERROR[self.fpmath]))
+
+
+def settled(compute: Callable[[Noise], Mapping[str, Array]], fpmath: str) -> dict[str, Bounds]:
+    exact = compute(Noise(None, fpmath))
+    furthest = dict.fromkeys(exact, 0.0)
+    few = min(value.size for value in exact.values()) < _FEW_ELEMENTS
+    for seed in range(4 if few else 1):
+        for name, value in compute(Noise(np.random.default_rng(seed), fpmath)).items():
+            gaps = np.abs(value - exact[name])
+            furthest[name] = gaps.max(initial=furthest[name], where=np.isfinite(gaps))
+    return {
+        name: Bounds.around(value, _MARGIN * (furthest[name] + EPSILON * np.abs(value)) + TINY)
+        for name, value in exact.items()
+    }

@@ -1,0 +1,26 @@
+"""A piece of a larger kernel, declared on the spot. It is checked as part of the whole."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tilewright.dsl.declaration import Declaration, placeholders
+from tilewright.dsl.expr import Tensor
+from tilewright.problems.problem import Listed
+
+Define = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""From the inputs to the outputs, by name."""
+
+
+@dataclass(frozen=True)
+class Fragment(Listed):
+    driver = "fragment"
+
+    define: Define = field(compare=False)
+
+    @property
+    def identity(self) -> object:
+        return self.arguments, self.results, declare(self).script()
+
+
+def declare(problem: Fragment) -> Declaration:
+    return Declaration(problem, problem.define(placeholders(problem)))
