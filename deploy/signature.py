@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 
@@ -39,6 +40,8 @@ def signature(problem: Problem, any_rows: bool = False) -> list[dict[str, Any]]:
                 "padded": prod(spec.storage_shape) > prod(spec.shape),
             }
         )
+        if isinstance(problem, Sparse) and name in problem.entries:
+            fields[-1]["matrix"] = list(problem.matrix.shape)
     return fields
 
 

@@ -35,6 +35,6 @@ def declare(problem: Problem) -> Declaration:
 
 
 def reference(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    depth = problem.inputs["src"].shape[-1]
+    depth = inputs["src"].shape[-1]
     total = expected.contracted(problem, inputs, np.matmul, depth, summed_axes=([-1], [-2]))
     return {"dst": expected.finished(problem, inputs, expected.plus(total, inputs.get("bia")))}

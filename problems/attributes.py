@@ -11,6 +11,7 @@ class Quantizer:
 
     Bit d of `mask` is set if they vary along dimension d. `groups` is empty, or says how many
     elements share a value along each of the last two dimensions. `value` needs a mask of 0.
+    Scales of dst that have a `rule`, `mx` or `dynamic_fp`, are computed and are an output.
     """
 
     argument: str
@@ -18,6 +19,17 @@ class Quantizer:
     mask: int = 0
     groups: tuple[int, ...] = ()
     value: float | None = None
+    rule: str = ""
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """The three numbers are the defaults of run-time arguments."""
+
+    probability: float
+    seed: int
+    offset: int
+    has_mask: bool
 
 
 @dataclass(frozen=True)
@@ -86,3 +98,6 @@ class Attributes:
     fpmath_on_integers: bool = False
     acc_mode: str = "strict"
     precomputed_reductions: tuple[Quantizer, ...] = ()
+    dropout: Dropout | None = None
+    rounding_seed: int | None = None
+    """Set if dst is rounded stochastically."""

@@ -26,6 +26,9 @@ class Formula:
     def __sub__(self, other: "Count") -> "Formula":
         return Formula(f"({self} - {other})")
 
+    def __rsub__(self, other: int) -> "Formula":
+        return Formula(f"({other} - {self})")
+
     def __mul__(self, other: "Count") -> "Formula":
         return Formula(f"({self} * {other})")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from tilewright.problems import masks, post_ops, quantization, values
+from tilewright.problems import masks, post_ops, quantization, staged, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
-from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.gradient import BOTH, DATA, WEIGHTS, Gradient
 from tilewright.problems.options import Options, tag_text
 from tilewright.problems.problem import Problem
@@ -74,7 +74,8 @@ class Primitive(Problem):
     def build(cls, options: Options, descriptor: str, name: str = "") -> Problem:
         written = options["dir"].upper()
         if (direction := _BACKWARD.get(written)) is None:
-            return cls.build_forward(options, descriptor, name)
+            problem = cls.build_forward(options, descriptor, name)
+            return staged.Staged.of(problem) if staged.is_staged(problem) else problem
         if direction not in cls.directions:
             known = " or ".join(cls.directions)
             raise ConflictError(f"{cls.driver} has no --dir={written}; backward, it takes {known}")
@@ -121,7 +122,12 @@ class Primitive(Problem):
         options |= {"inplace": "true" if self.inplace else "", **self._attribute_options()}
         options = {**changes, **options, **changes}
         flags = (f"--{name}={value}" for name, value in options.items() if value)
-        return " ".join((self.driver, *flags, descriptor))
+        return " ".join((self.spelling, *flags, descriptor))
+
+    @property
+    def spelling(self) -> str:
+        """The driver in its text."""
+        return self.driver
 
     @cached_property
     def key(self) -> str:
@@ -168,9 +174,6 @@ class Primitive(Problem):
         raise ConflictError(f"the dw post-op follows conv, not {self.driver}")
 
     def _attributes(self, options: Options) -> Attributes:
-        if options["attr-dropout"].partition(":")[0].strip("0."):
-            raise UnsupportedError("dropout (--attr-dropout) is not supported")
-        options.read("attr-rounding-mode", _check_rounding)
         if options["attr-scratchpad"]:
             options.word("attr-scratchpad", ("library", "user"))
         if options["attr-deterministic"]:
@@ -178,6 +181,8 @@ class Primitive(Problem):
         fpmath, on_integers = options.read("attr-fpmath", _fpmath)
         attributes = Attributes(
             post_ops=options.read("attr-post-ops", self._post_ops),
+            dropout=options.read("attr-dropout", staged.read_dropout),
+            rounding_seed=options.read("attr-rounding-mode", staged.read_rounding),
             fpmath=fpmath,
             fpmath_on_integers=on_integers,
             acc_mode=options.read(
@@ -239,16 +244,10 @@ class Primitive(Problem):
             "attr-post-ops": "+".join(map(post_ops.write, attributes.post_ops)),
             "attr-fpmath": "" if fpmath == "strict" else fpmath,
             "attr-acc-mode": "" if attributes.acc_mode == "strict" else attributes.acc_mode,
+            **staged.options_of(attributes),
         }
 
 
 def _fpmath(text: str) -> tuple[str, bool]:
     mode, on_integers = values.fields(text, 2, "MODE[:APPLY_TO_INT]")
     return values.word(mode or "strict", _FPMATH), values.boolean(on_integers or "false")
-
-
-def _check_rounding(text: str) -> None:
-    for entry in values.entries(text):
-        mode = values.fields(entry, 3, "ARG:MODE[:SEED]")[1]
-        if values.word(mode, ("environment", "stochastic")) == "stochastic":
-            raise UnsupportedError("stochastic rounding is not supported")

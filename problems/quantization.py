@@ -6,7 +6,7 @@ from math import isinf
 from tilewright.problems import masks, values
 from tilewright.problems.attributes import Quantizer
 from tilewright.problems.dtypes import DType
-from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.tensor import Shape, TensorSpec
 
 _FORM = "ARG:common[:VALUE[:DT]] or ARG:MASK[:DT[:G0xG1]]"
@@ -37,7 +37,7 @@ def read(kind: Kind, argument: str, text: str, shape: Shape, policies: dict[str,
     """One entry, from its mask on, for an argument of this shape."""
     policy, first, second = values.fields(text, 3, _FORM)
     if policy.lower() in ("mx", "dynamic_fp"):
-        raise UnsupportedError(f"scales that the kernel computes ({policy}) are not supported")
+        return _computed(kind, argument, policy.lower(), first, second, shape)
     if not policy:
         raise InputError(f"{argument} has no mask or policy; the form is {_FORM}")
     written = masks.read(policy, policies)
@@ -59,7 +59,7 @@ def write(kind: Kind, quantizer: Quantizer) -> str:
     """The entry from its mask on, with trailing defaults left out."""
     type = "" if quantizer.type == kind.types[0] else quantizer.type
     if quantizer.groups:
-        return f"{quantizer.mask}:{quantizer.type}:{values.dims_text(quantizer.groups)}"
+        return f"{quantizer.rule or quantizer.mask}:{quantizer.type}:{values.dims_text(quantizer.groups)}"
     if quantizer.value is None:
         return f"{quantizer.mask}:{type}".rstrip(":")
     if type or quantizer.value != kind.neutral:
@@ -71,6 +71,15 @@ def tensor(quantizer: Quantizer, shape: Shape) -> TensorSpec:
     groups = (1,) * (len(shape) - len(quantizer.groups)) + quantizer.groups
     counts = tuple(size // group for size, group in zip(shape, groups, strict=True))
     return TensorSpec.plain(masks.apply(quantizer.mask, counts), quantizer.type, quantizer.value)
+
+
+def _computed(kind: Kind, name: str, rule: str, type: str, groups: str, shape: Shape) -> Quantizer:
+    wanted, usual = (DType.E8M0, "1x32") if rule == "mx" else (DType.F8_E4M3, "1x16")
+    if kind is not SCALES or values.dtype(type or wanted) is not wanted:
+        raise ConflictError(f"{rule} is for scales of the type {wanted}")
+    mask = (1 << len(shape)) - 1
+    sizes = _groups(name, groups or usual, mask, shape) or (1, 1)
+    return Quantizer(name, wanted, mask, sizes, rule=rule if name == "dst" else "")
 
 
 def _type(kind: Kind, text: str) -> DType:

@@ -194,7 +194,7 @@ def _attribute_options(text: str) -> dict[str, str]:
         if name in ("attr-scales", "attr-zero-points", "attr-precomputed-reductions"):
             value = "+".join(_quantizer(entry, name) for entry in values.entries(value))
         elif name == "attr-dropout":
-            raise UnsupportedError("dropout is not supported")
+            value = "0.5:0:undef" if value.startswith("undef") else "0.5"
         elif name == "attr-oscale" or not name.startswith("attr-"):
             raise UnsupportedError(f"the attribute {values.quote(item)} is not supported")
         options[name] = value
@@ -207,9 +207,9 @@ def _quantizer(entry: str, option: str) -> str:
     mask, *others = rest.split(":")
     argument = {"val": "value"}.get(argument, argument)
     type = others[0] if others and others[0][:1].isalpha() else ""
-    if {"mx", "dynamic_mx", "dynamic_fp"} & set(others):
-        return f"{argument}:mx"
     if mask == "0":
         return f"{argument}:common:{int(option == 'attr-scales')}:{type}"
     groups = next((part for part in others if re.fullmatch(r"[0-9]+x[0-9]+", part)), "")
+    rules = {"mx": "mx", "dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
+    mask = next((rules[part] for part in others if part in rules), mask)
     return f"{argument}:{mask}:{type}:{groups}"

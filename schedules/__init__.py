@@ -12,6 +12,7 @@ from tilewright.spaces import space_of
 from tilewright.spaces.chained import SPACES as CHAINED
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.mirrors import mirror_of
+from tilewright.spaces.models import model_of
 from tilewright.spaces.space import Config
 
 
@@ -19,7 +20,11 @@ def schedule(problem: Problem, machine: Machine, config: Config) -> Program:
     """Apply the schedule that the config names: `schedule` in the module of that name."""
     space = space_of(problem, machine, config)
     program: Program
-    if isinstance(space, CHAINED):
+    if model := model_of(problem, machine):
+        inner = import_module(f"{__name__}.chained").part(model, machine, config)
+        module = import_module(f"{__name__}.chained.{problem.driver}")
+        program = module.schedule(problem, machine, inner)
+    elif isinstance(space, CHAINED):
         program = import_module(f"{__name__}.chained.{space.name}").schedule(space, config)
     elif isinstance(space, Schedule):
         program = space.program(kernels.declare(problem), config)

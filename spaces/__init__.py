@@ -9,6 +9,7 @@ from tilewright.spaces import chained, cpu, cuda, custom
 from tilewright.spaces.cuda.problems import on_gpu
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.mirrors import mirror_of
+from tilewright.spaces.models import model_of
 from tilewright.spaces.space import Config, Space, Value
 
 
@@ -20,12 +21,13 @@ def for_target(problem: Problem, target: object) -> Problem:
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     """The space of every schedule that takes the problem. The first gives the default config.
 
-    A gradient that has a mirror has the spaces of that forward problem.
+    A problem that has a mirror or a model has the spaces of that.
     """
     if isinstance(problem, Custom):
         return [custom.space_for(problem, machine)]
     if mirror := mirror_of(problem, machine):
         problem = mirror.problem
+    problem = model_of(problem, machine) or problem
     spaces, reasons = [], []
     for kind in (*(cuda.SPACES if machine.target.is_gpu else cpu.SPACES), *chained.SPACES):
         if problem.driver in kind.drivers:

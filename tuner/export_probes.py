@@ -7,6 +7,8 @@ import numpy as np
 
 from tilewright import kernels
 from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.drivers.grouped import Grouped
+from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.dtypes import DType
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
@@ -31,7 +33,8 @@ class Probe:
 
 def probe(problem: Problem) -> Probe | None:
     specs = {**problem.inputs, **problem.outputs}
-    if isinstance(problem, Network) or any(spec.span > _MOST_ELEMENTS for spec in specs.values()):
+    large = any(spec.span > _MOST_ELEMENTS for spec in specs.values())
+    if large or isinstance(problem, Network | Sparse | Grouped):  # Indices cannot be repeated.
         return None
     patterns: dict[str, bytes] = {}
     inputs: dict[str, Array] = {}

@@ -32,6 +32,7 @@ def command(
     """Print a kernel's knobs, expression and IR; or only the parts that are named."""
     from tilewright import kernels, schedules
     from tilewright.cli.selection import Selection, config_for
+    from tilewright.dsl.chain import Chain
     from tilewright.spaces import host, space_of, spaces_for
 
     if not any(parts.values()):
@@ -49,12 +50,17 @@ def command(
             for name, knob in space.knobs.items():
                 packs = " (changes the packed weights)" if knob.changes_packing else ""
                 click.echo(f"# {name}: {' '.join(map(str, knob.values(space, config)))}{packs}")
+        program = schedules.schedule(problem, machine, config)
         if parts["expression"]:
-            click.echo(f"\n{kernels.declare(problem).script()}")
+            called = (
+                [image.problem for image in program.images] if isinstance(program, Chain) else []
+            )
+            for each in called or [problem]:
+                click.echo(f"\n# {each}" * bool(called) + f"\n{kernels.declare(each).script()}")
         if parts["ir"]:
-            click.echo(f"\n{schedules.schedule(problem, machine, config).script()}")
+            click.echo(f"\n{program.script()}")
         if parts["assembly"]:
-            click.echo(f"\n{schedules.schedule(problem, machine, config).assembly()}")
+            click.echo(f"\n{program.assembly()}")
 
 
 def _changed(config: "Config", changes: str, spaces: "Sequence[Space]") -> "Config":

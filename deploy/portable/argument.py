@@ -20,6 +20,7 @@ class Argument:
     an argument left out. A `loose` shape may differ by dimensions of size 1. `row_strides`, of an
     argument whose second-to-last dimension is set at run time, are added to `strides` for each row.
     The output may be the very memory of an `in_place` input. Blocks may leave it `padded`.
+    One that lists the entries of a sparse `matrix`, of that shape, has any length and no `nbytes`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Argument:
         row_strides: Sequence[int] | None = None,
         in_place: bool = False,
         padded: bool = False,
+        matrix: Sequence[int] = (),
     ) -> None:
         self.name, self.type, self.shape, self.strides = name, type, tuple(shape), tuple(strides)
         self.read, self.written, self.default, self.loose = read, written, default, loose
@@ -47,6 +49,9 @@ class Argument:
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._span = 0 if 0 in shape else last + 1
         self.nbytes = (self._span + 1) // 2 if self.four_bit else self._span * self._itemsize
+        self.matrix = tuple(matrix)
+        if matrix:
+            self.nbytes = 0
 
     def with_rows(self, rows: int) -> "Argument":
         if self.row_strides is None:
@@ -58,6 +63,9 @@ class Argument:
 
     def memory(self, value: Any) -> tuple[Array, Array | None]:
         """The kernel's memory for a value; and, if that is a copy, the value as an array."""
+        if self.matrix:
+            length = getattr(value, "shape", None) or (0,)
+            return Argument(self.name, self.type, length[:1], (1,)).memory(value)
         array = self._checked(value)
         if self.four_bit:
             if array.shape != self.shape:

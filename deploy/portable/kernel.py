@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.deploy.portable import sparse
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.memory import Array, address, duplicate, lasting
 from tilewright.deploy.portable.tensors import describe_torch, is_torch, to_torch
@@ -85,6 +86,7 @@ class Kernel:
         self._bound: frozenset[str] = frozenset()
         self._held = _defaults([a for a in arguments if a.row_strides is None])
         self._routes: dict[object, _Route] = {}
+        self._is_sparse = any(argument.matrix for argument in arguments)
 
     def __repr__(self) -> str:
         knobs = " ".join(f"{name}={value}" for name, value in self.config.items())
@@ -111,6 +113,7 @@ class Kernel:
 
     def bind(self, **constants: Any) -> "Kernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
+        constants = self._with_entries(constants)
         self._check_names(constants)
         bound = copy.copy(self)
         bound._bound, bound._routes = self._bound | constants.keys(), {}
@@ -128,7 +131,9 @@ class Kernel:
                 for name in self._constants.difference(self._run.names):
                     del held[name]
         for name in constants.keys() & held.keys():
-            held[name] = duplicate(address(held[name]), self._arguments[name].nbytes)
+            held[name] = duplicate(
+                address(held[name]), self._arguments[name].nbytes or held[name].nbytes
+            )
         return bound
 
     def memory(self, given: Mapping[str, Any]) -> dict[str, Array]:
@@ -138,7 +143,9 @@ class Kernel:
 
     def _first_call(self, given: dict[str, Any], layouts: object) -> Any:
         """The call that checks and converts everything."""
-        given = {name: value for name, value in given.items() if value is not None}
+        given = self._with_entries({n: value for n, value in given.items() if value is not None})
+        if any(self._arguments[name].matrix for name in given.keys() & self._arguments.keys()):
+            layouts = None  # Indices are checked in every call.
         route = self._route(given)
         converted = _convert(route, given)
         memories = {name: memory for name, (memory, _) in converted.items()}
@@ -177,12 +184,15 @@ class Kernel:
             (output, name, -arguments[name].nbytes, arguments[output].nbytes)
             for output in self._outputs
             for name in given
-            if output in given and name != output and not self._unpacked
+            if output in given and name != output and arguments[name].nbytes and not self._unpacked
         ]
         packs = PACKED not in held or not self._constants.isdisjoint(given)
         route.pack = self._pack if packs and not self._unpacked else None
         route.run = self._unpacked if packs and self._unpacked else self._run
         return route
+
+    def _with_entries(self, given: dict[str, Any]) -> dict[str, Any]:
+        return sparse.unpacked(self._arguments, given) if self._is_sparse else given
 
     def _rows(self, given: Mapping[str, Any]) -> int:
         shape: Sequence[int] = getattr(given.get("src"), "shape", ())

@@ -31,7 +31,7 @@ def widen_bf16(bits: Expr) -> Expr:
 
 def decode(type: DType, bits: Expr) -> Expr:
     """The value of an element, given as any integer with nothing above the element's bits."""
-    if type in (DType.F32, DType.F64):
+    if type in (DType.F32, DType.F64, DType.S64):
         return bits
     if type is DType.F16:
         return _half(bits)

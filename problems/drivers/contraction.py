@@ -5,7 +5,7 @@ from typing import Self
 
 from tilewright.problems import masks
 from tilewright.problems.dtypes import DType
-from tilewright.problems.errors import ConflictError, UnsupportedError
+from tilewright.problems.errors import ConflictError
 from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import TensorSpec
@@ -50,9 +50,7 @@ class Contraction(Primitive):
 
     def validate(self) -> None:
         src, wei, dst = self.src.type, self.wei.type, self.dst.type
-        if DType.F4_E2M1 in (src, dst):
-            raise UnsupportedError("fp4 activations (f4_e2m1 as src or dst) are not supported")
-        if DType.S32 in (src, wei) or 4 in (src.bits, dst.bits):
+        if DType.S32 in (src, wei) or {src, dst} & {DType.S4, DType.U4}:
             raise ConflictError(f"{self.driver} has no form with the types {src}:{wei}:{dst}")
         if src.is_integer and not wei.is_integer:
             raise ConflictError(f"a src of {src} needs integer weights, not {wei}")

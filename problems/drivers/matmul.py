@@ -6,9 +6,13 @@ from typing import Self
 
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.drivers.contraction import DEFAULTS, Contraction, has_variable_weights
+from tilewright.problems.drivers.grouped import Grouped
+from tilewright.problems.drivers.sparse import Sparse, read_encoding
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options, settings, strides_text
+from tilewright.problems.problem import Problem
 from tilewright.problems.quantization import REDUCTIONS, Kind
+from tilewright.problems.staged import is_staged
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -25,10 +29,22 @@ class Matmul(Contraction):
     runtime_dims_masks: tuple[int, int] = (0, 0)
 
     @classmethod
+    def build(cls, options: Options, descriptor: str, name: str = "") -> Problem:
+        encoding = options.read("encoding", read_encoding)
+        if not (encoding or options["grouped"]):
+            return super().build(options, descriptor, name)
+        kind = Grouped if options["grouped"] else cls
+        problem = kind.build_forward(options, descriptor, name)
+        beside = [n for n in ("encoding", "grouped", "strides") if options[n].strip(":")]
+        if len(beside) > 1 or options["runtime_dims_masks"].strip("0:") or is_staged(problem):
+            raise UnsupportedError(
+                f"--{beside[0]} takes no other encoding, strides, run-time dimensions, dropout, "
+                "stochastic rounding or computed scales"
+            )
+        return Sparse.of(problem, encoding) if encoding else problem
+
+    @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
-        for name, kind in (("encoding", "sparse"), ("grouped", "grouped")):
-            if options[name].strip(":"):
-                raise UnsupportedError(f"{kind} matmul (--{name}) is not supported")
         a, b = descriptors.shapes(descriptor, 2, "MxK:KxN")
         both = f"src {values.dims_text(a)} and wei {values.dims_text(b)}"
         if len(a) < 2:

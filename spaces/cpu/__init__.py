@@ -9,6 +9,7 @@ from tilewright.spaces.cpu.gradients import GradientPasses, GradientRows
 from tilewright.spaces.cpu.lengthwise import Lengthwise
 from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.cpu.separable import Separable
+from tilewright.spaces.cpu.sparse import Entries
 from tilewright.spaces.cpu.split_gemm import SplitGemm
 from tilewright.spaces.cpu.weight_gradient import WeightGradient
 from tilewright.spaces.cpu.window import Window
@@ -27,6 +28,7 @@ SPACES: tuple[type[Space], ...] = (
     SplitGemm,
     Rows,
     Elementwise,
+    Entries,
     WeightGradient,
     GradientRows,
     GradientPasses,

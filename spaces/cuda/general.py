@@ -24,7 +24,7 @@ class General(Space):
         *_BOTH_WAYS,
         *(f"backward.{driver}" for driver in _BOTH_WAYS),
         *("binary", "brgemm", "concat", "fragment", "grouped", "matmul", "reduction", "reorder"),
-        *("sdpa", "sparse", "sum"),
+        *("sdpa", "sum"),
     )
     version = 1
 

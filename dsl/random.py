@@ -1,0 +1,42 @@
+"""Philox 4x32 with ten rounds (Salmon et al., 2011): a random number from a seed and a position."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tilewright.dsl.expr import Expr, cast, let
+
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROUNDS = 10
+
+
+def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
+    """In [0, 1), with 24 bits. The counter is (offset, position), less the two bits that pick one
+    of its four words. All three are 64-bit integers."""
+
+    def word(value: int) -> Expr:
+        return tirx.const(value % 2**32, "uint32")
+
+    def halves(value: Expr) -> list[Expr]:
+        return [cast(value, "uint32"), cast(value >> 32, "uint32")]
+
+    def rounds(c: Sequence[Expr], done: int) -> Expr:
+        if done == _ROUNDS:
+            pairs = (tirx.Select(tirx.EQ(pick & 1, 0), *c[i : i + 2]) for i in (0, 2))
+            return tirx.Select(pick < 2, *pairs)
+        k = [half + word(step * done) for half, step in zip(halves(seed), _KEY_STEPS, strict=True)]
+
+        def mixed(first: Expr, second: Expr) -> Expr:
+            (low0, high0), (low1, high1) = halves(first), halves(second)
+            return rounds([high1 ^ c[1] ^ k[0], low1, high0 ^ c[3] ^ k[1], low0], done + 1)
+
+        first, second = (
+            cast(x, "uint64") * tirx.const(m, "uint64")
+            for x, m in zip(c[::2], _MULTIPLIERS, strict=True)
+        )
+        return let(first, lambda a: let(second, lambda b: mixed(a, b)))
+
+    pick = cast(position, "int32") & 3
+    bits = rounds([*halves(offset), *halves(position & -4)], 0)
+    return cast(cast(bits >> 8, "int32"), "float32") * 2.0**-24

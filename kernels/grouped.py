@@ -1,0 +1,50 @@
+"""Grouped matmul: row i is multiplied by the weights of the group that `offsets` puts it in."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tilewright.dsl.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr import Expr, cast, read
+from tilewright.dsl.post_ops import biased, finished
+from tilewright.dsl.quantization import dequantized
+from tilewright.kernels import expected
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.drivers.grouped import Grouped
+
+
+def declare(problem: Grouped) -> Declaration:
+    inputs, (rows, depth) = placeholders(problem), problem.src.shape
+    src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
+
+    def has_ended(at: Sequence[Expr], g: Sequence[Expr]) -> Expr:
+        return tirx.Select(read(inputs["offsets"], *g) <= cast(at[0], "int32"), 1, 0)
+
+    group = summed([rows], [len(problem.sizes) - 1], has_ended, "group")
+
+    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+        return read(src, at[0], *k) * read(wei, group(at[0]), *k, at[1])
+
+    total = summed(problem.dst.shape, [depth], product)
+
+    def value(i: Expr, j: Expr) -> Expr:
+        return biased(inputs, total(i, j), lambda bias: read(bias, group(i), j))
+
+    return Declaration(problem, {"dst": finished(problem, inputs, value)})
+
+
+def examples(problem: Grouped, _: np.random.Generator) -> dict[str, Array]:
+    return {"offsets": np.cumsum(problem.sizes)}
+
+
+def reference(problem: Grouped, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    rows, depth = problem.src.shape
+    group = np.searchsorted(inputs["offsets"][:-1], np.arange(rows), "right")
+
+    def multiply(src: Array, wei: Array) -> Array:
+        return np.concatenate([src[group == g] @ weights for g, weights in enumerate(wei)])
+
+    total = expected.contracted(problem, inputs, multiply, depth, summed_axes=([-1], [-2]))
+    bias = inputs["bia"][group] if "bia" in inputs else None
+    return {"dst": expected.finished(problem, inputs, expected.plus(total, bias))}

@@ -1,0 +1,99 @@
+"""Matmul with a sparse operand. Whatever its indices hold, every read stays within its tensor."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tilewright.dsl.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, let, read
+from tilewright.dsl.post_ops import biased, finished
+from tilewright.kernels import matmul
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.drivers.sparse import Sparse
+
+
+def declare(problem: Sparse) -> Declaration:
+    inputs, shape = placeholders(problem), problem.outputs["dst"].shape
+    name, (rows, width) = problem.encoding.operand, problem.matrix.shape
+    starts = _starts(problem, inputs)
+    columns = inputs.get(f"{name}_indices", inputs.get(f"{name}_col"))
+
+    def entry(row: Expr, q: Expr) -> tuple[Expr, Expr, Expr]:
+        """Whether a row has an entry q, and its column and value."""
+        first = index(read(starts, row))
+        column = _within(read(columns, first + q), width - 1)
+        exists = q < index(read(starts, row + 1)) - first
+        return exists, index(column), read(inputs[f"{name}_data"], first + q)
+
+    def gathered(at: Sequence[Expr], over: Sequence[Expr]) -> Expr:
+        exists, k, value = entry(at[0], over[0])
+        return guarded(exists, _times(value, read(inputs["wei"], k, at[1])))
+
+    def scattered(at: Sequence[Expr], over: Sequence[Expr]) -> Expr:
+        exists, j, value = entry(*over)
+        product = _times(value, read(inputs["src"], at[0], over[0]))
+        return guarded(exists, guarded(tirx.EQ(j, at[1]), product))
+
+    over = [width] if name == "src" else [rows, width]
+    total = summed(shape, over, gathered if name == "src" else scattered)
+
+    def value(*at: Expr) -> Expr:
+        return biased(inputs, read(total, *at), lambda bias: broadcast(bias, shape, at))
+
+    return Declaration(problem, {"dst": finished(problem, inputs, value)})
+
+
+def _times(a: Expr, b: Expr) -> Expr:
+    return a * b if a.ty == b.ty else cast(a, "float32") * cast(b, "float32")
+
+
+def _within(value: Expr, greatest: Expr | int) -> Expr:
+    return tirx.max(tirx.min(value, greatest), 0)
+
+
+def _starts(problem: Sparse, inputs: Mapping[str, Tensor]) -> Tensor:
+    """The first entry of each row, and the end of the last. Under COO, a bisection finds it."""
+    name, rows = problem.encoding.operand, problem.matrix.shape[0]
+    count = read(inputs[f"{name}_count"], 0)
+
+    def search(row: Expr, found: Expr, bit: int) -> Expr:
+        if bit < 0:
+            return found
+        last = found + (2**bit - 1)
+        before = guarded(last < count, read(inputs[f"{name}_row"], last), row) < row
+        return let(found + tirx.Select(before, 2**bit, 0), lambda x: search(row, x, bit - 1))
+
+    def start(row: Expr) -> Expr:
+        if problem.encoding.form == "csr":
+            return _within(read(inputs[f"{name}_indptr"], row), count)
+        return search(cast(row, "int32"), tirx.const(0, "int32"), 30)
+
+    return compute([rows + 1], start, "starts")
+
+
+def examples(problem: Sparse, rng: np.random.Generator) -> dict[str, Array]:
+    rows, width = problem.matrix.shape
+    row, col = np.divmod(np.sort(rng.choice(rows * width, problem.count, replace=False)), width)
+    parts = {"row": row, "col": col, "indices": col, "count": np.array([problem.count])}
+    parts["indptr"] = np.searchsorted(row, np.arange(rows + 1))
+    return {f"{problem.encoding.operand}_{name}": part for name, part in parts.items()}
+
+
+def reference(problem: Sparse, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    """Only the depths at which there is an entry count towards the error of a sum."""
+    name, rows = problem.encoding.operand, problem.matrix.shape[0]
+    count = inputs[f"{name}_count"].item()
+    if problem.encoding.form == "csr":
+        row = np.repeat(np.arange(rows), np.diff(inputs[f"{name}_indptr"]))
+        col = inputs[f"{name}_indices"][:count]
+    else:
+        row, col = (inputs[f"{name}_{part}"][:count] for part in ("row", "col"))
+    depths, k = np.unique(col if name == "src" else row, return_inverse=True)
+    if name == "src":
+        src, wei = np.zeros((rows, len(depths))), inputs["wei"][depths]
+        np.add.at(src, (row, k), inputs["src_data"][:count].astype(np.float64))
+    else:
+        src, wei = inputs["src"][:, depths], np.zeros((len(depths), problem.matrix.shape[1]))
+        np.add.at(wei, (k, col), inputs["wei_data"][:count].astype(np.float64))
+    return matmul.reference(problem.dense, {**inputs, "src": src, "wei": wei})

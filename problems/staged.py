@@ -1,0 +1,151 @@
+"""Dropout, stochastic rounding and computed scales, which a second pass applies to a result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from tilewright.problems import values
+from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, Quantizer
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+
+if TYPE_CHECKING:
+    from tilewright.problems.primitive import Primitive
+
+NARROW_FLOATS = (DType.BF16, DType.F16, DType.F8_E5M2, DType.F8_E4M3, DType.F4_E2M1)
+_DRIVERS = ("matmul", "ip", "conv", "deconv", "eltwise", "softmax", "reorder")
+_MOST_SEED = 2**53  # A default is kept as a float. An argument may be any int64.
+
+
+def is_staged(problem: Problem) -> bool:
+    given = problem.attributes
+    return bool(given.dropout or given.rounding_seed is not None or computed_scales(given))
+
+
+def computed_scales(attributes: Attributes) -> Quantizer | None:
+    return next((each for each in attributes.scales if each.rule), None)
+
+
+@dataclass(frozen=True)
+class Staged(Problem):
+    """The `whole` primitive, as a `first` one that gives f32, and all that follows it."""
+
+    driver = "staged"
+
+    whole: "Primitive"
+
+    @staticmethod
+    def of(whole: "Primitive") -> "Staged":
+        given, type = whole.attributes, whole.dst.type
+        if computed_scales(given) and (type not in NARROW_FLOATS[2:] or given.zero_points):
+            raise ConflictError(
+                f"computed scales need an fp8 or fp4 dst and no zero points: {type}"
+            )
+        if given.rounding_seed is not None and type not in NARROW_FLOATS:
+            raise ConflictError(f"stochastic rounding needs a float dst of 16 bits or less: {type}")
+        unusual = any(isinstance(op, DepthwiseOp) for op in given.post_ops)
+        unusual |= any(getattr(whole, "runtime_dims_masks", ())) or len(whole.outputs) > 1
+        if whole.driver not in _DRIVERS or unusual or type is DType.F64:
+            raise UnsupportedError(
+                f"dropout, stochastic rounding and computed scales are for {', '.join(_DRIVERS)}, "
+                "without f64, run-time dimensions, compensation or the dw post-op"
+            )
+        return Staged(whole, attributes=given, inplace=whole.inplace, name=whole.name)
+
+    @cached_property
+    def first(self) -> "Primitive":
+        given, dst = self.attributes, self.whole.dst
+        scales, zeros = (
+            tuple(each for each in quantizers if each.argument != "dst")
+            for quantizers in (given.scales, given.zero_points)
+        )
+        early = replace(
+            given, scales=scales, zero_points=zeros, post_ops=(), dropout=None, rounding_seed=None
+        )
+        return replace(
+            self.whole, dst=replace(dst, type=DType.F32), attributes=early, inplace=False
+        )
+
+    @cached_property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        inputs, given = dict(self.whole.inputs), self.attributes
+        if computed_scales(given):
+            del inputs["dst_scales"]
+        if dropout := given.dropout:
+            inputs["dropout_probability"] = TensorSpec.plain((1,), DType.F32, dropout.probability)
+            inputs["dropout_seed"] = TensorSpec.plain((1,), DType.S64, dropout.seed)
+            inputs["dropout_offset"] = TensorSpec.plain((1,), DType.S64, dropout.offset)
+        if given.rounding_seed is not None:
+            inputs["rounding_seed"] = TensorSpec.plain((1,), DType.S64, given.rounding_seed)
+        return inputs
+
+    @cached_property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        outputs, given = {"dst": self.whole.dst}, self.attributes
+        if computed_scales(given):
+            outputs["dst_scales"] = self.whole.inputs["dst_scales"]
+        if given.dropout and given.dropout.has_mask:
+            outputs["dropout_mask"] = replace(self.whole.dst, type=DType.U8)
+        return outputs
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        return self.whole.constants
+
+    @property
+    def operations(self) -> int:
+        return self.whole.operations
+
+    @property
+    def text(self) -> str:
+        return self.whole.text
+
+    @cached_property
+    def key(self) -> str:
+        whole = self.whole.canonical()
+        given = whole.attributes
+        dropout = given.dropout and Dropout(0.5, 0, 0, given.dropout.has_mask)
+        seed = given.rounding_seed and 0
+        return replace(whole, attributes=replace(given, dropout=dropout, rounding_seed=seed)).text
+
+    def in_place_weights(self) -> Self:
+        return replace(self, whole=self.whole.in_place_weights())
+
+
+def read_dropout(text: str) -> Dropout | None:
+    share, seed, tag, offset, _ = values.fields(text, 5, "P[:SEED[:TAG[:OFFSET[:HOST_SCALARS]]]]")
+    if not 0 <= (probability := values.real(share or "0")) <= 1:
+        raise InputError(f"a probability is from 0 to 1, not {share}")
+    if tag not in ("", "any", "undef"):
+        raise UnsupportedError("the mask has the layout of dst: write any, or undef for no mask")
+    return Dropout(probability, _seed(seed), _seed(offset), tag != "undef") if probability else None
+
+
+def read_rounding(text: str) -> int | None:
+    seed = None
+    for entry in values.entries(text):
+        argument, mode, given = values.fields(entry, 3, "ARG:MODE[:SEED]")
+        if values.word(mode, ("environment", "stochastic")) == "stochastic":
+            if argument != "dst":
+                raise UnsupportedError(f"only dst is rounded stochastically, not {argument}")
+            seed = _seed(given)
+    return seed
+
+
+def options_of(attributes: Attributes) -> dict[str, str]:
+    options = {}
+    if dropout := attributes.dropout:
+        share, tag = values.real_text(dropout.probability), "any" if dropout.has_mask else "undef"
+        options["attr-dropout"] = f"{share}:{dropout.seed}:{tag}:{dropout.offset}"
+    if attributes.rounding_seed is not None:
+        options["attr-rounding-mode"] = f"dst:stochastic:{attributes.rounding_seed}"
+    return options
+
+
+def _seed(text: str) -> int:
+    if (seed := values.integer(text or "0")) > _MOST_SEED:
+        raise InputError(f"{text} is over 2^53; pass it as an argument of the call")
+    return seed

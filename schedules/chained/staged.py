@@ -1,0 +1,27 @@
+"""A primitive into f32 scratch memory, then a pass for any computed scales, and one for dst."""
+
+from functools import partial
+
+from tilewright.deploy.image import Image
+from tilewright.dsl.chain import Call
+from tilewright.dsl.views import View
+from tilewright.kernels import staged
+from tilewright.problems.staged import Staged
+from tilewright.schedules.chained.composer import Composer
+from tilewright.spaces.machine import Machine
+
+
+def schedule(problem: Staged, machine: Machine, first: Image) -> Composer:
+    chain, spec = Composer(problem, machine), problem.first.dst
+    result = View(chain.reserve(spec.nbytes), spec)
+    places = {name: view.at for name, view in chain.given.items()}
+    chain.append(Call(first, places | {"dst": result.at}))
+    late = {n: chain.given[n] for n in problem.inputs if n not in problem.first.inputs}
+    late["first"] = result
+    outputs = {name: chain.given[name] for name in problem.outputs}
+    if scales := outputs.pop("dst_scales", None):
+        define = partial(staged.scales, problem)
+        chain.append(chain.fragment("scales", {"dst_scales": scales}, late, define))
+        late["dst_scales"] = scales
+    chain.append(chain.fragment("dst", outputs, late, partial(staged.results, problem)))
+    return chain

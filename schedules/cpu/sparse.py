@@ -1,0 +1,155 @@
+"""Sparse matmul: an entry multiplies one row of a dense panel, which is a few vectors wide.
+
+Sparse src gathers:                       Sparse wei scatters, with lanes along M:
+for each panel of wei, and each row:      for each panel of rows:
+    for each entry q of the row:              for each k, and each entry q of wei[k]:
+        total += data[q] * wei[column[q]]         totals[column[q]] += data[q] * src[:, k]
+    result = epilogue(total)                  result = epilogue(totals)
+"""
+
+from dataclasses import replace
+
+from tvm import te, tirx
+
+from tilewright.dsl.cpu.dims import Dim
+from tilewright.dsl.cpu.loops import Loop
+from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.nest import Nest
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.cpu.stream.passes import STORED_TYPES
+from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.walk import variables_for
+from tilewright.dsl.declaration import Declaration, value_type
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    Var,
+    element,
+    guarded,
+    index,
+    inline,
+    is_reduction,
+    map_reads,
+    shape_of,
+    substitute,
+    type_of,
+)
+from tilewright.dsl.reductions import extents_of
+from tilewright.problems.places import OWN, PACKED, SHARED
+from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.spaces.cpu.sparse import Entries
+from tilewright.spaces.space import Config
+
+
+def schedule(declaration: Declaration, space: Entries, c: Config) -> CpuProgram:
+    s = _Sum(declaration, space, c.vectors * space.machine.target.lanes)
+    pace = Pace(c.threads, s.lanes)
+    run, pack = sweeps(s.memory, [s.table()], pace), []
+    if space.problem.constants:
+        pack = sweeps(s.memory, [s.panels()], pace)
+    loop = s.gather() if space.gathers else s.scatter()
+    return CpuProgram(
+        space.machine.target, s.memory, "vector", [*run, replace(loop, threads=c.threads)], pack
+    )
+
+
+class _Sum:
+    """The declaration's sum, whose `term` counts for the first `length` steps of its last axis."""
+
+    def __init__(self, declaration: Declaration, space: Entries, width: int) -> None:
+        self.memory, self.width = Memory(declaration.problem), width
+        self.lanes, self.extent = space.machine.target.lanes, space.length
+        tensors = declaration.tensors()
+        self.starts = next(tensor for tensor in tensors if tensor.name == "starts")
+        self.output, total = declaration.outputs["dst"], next(filter(is_reduction, tensors))
+        self.at = [tirx.Var(name, INDEX) for name in "ij"]
+        reduction = element(total, self.at)
+        self.over = extents_of(reduction)
+        exists, self.term, _ = inline(reduction.source[0], lambda t: t == self.starts).args
+        self.length = exists.b
+
+    def table(self) -> Job:
+        extents = variables_for(shape := shape_of(self.starts))
+        self.memory.keep("starts", TensorSpec.plain(shape, STORED_TYPES["int32"]), SHARED)
+        value = self.memory.resolve(element(self.starts, list(extents)))
+        return Job("starts", list(extents), value, extents)
+
+    def panels(self) -> Job:
+        """Decoded weights in which each panel is one run of memory. The term then reads that."""
+        spec = self.memory.specs["wei"]
+        layout = Layout.dense(spec.shape, (1, 0), ((1, self.width),))
+        type = value_type(spec.type)
+        self.memory.keep("panels", TensorSpec(spec.shape, STORED_TYPES[type], layout), PACKED)
+        plain, copy = (
+            te.placeholder(list(map(index, spec.shape)), type, n) for n in ("wei", "panels")
+        )
+        self.term = map_reads(self.term, lambda t, at: copy(*at) if t.name == "wei" else None)
+        extents = variables_for(spec.shape)
+        return Job("panels", list(extents), plain(*extents), extents)
+
+    def gather(self) -> Loop:
+        """A task is one row of one panel, and a thread's run of them stays in a panel."""
+        (i, j), (q,), rows = self.at, self.over, shape_of(self.output)[0]
+        task, panel, count = (tirx.Var(name, INDEX) for name in ("task", "panel", "count"))
+        nest, across, entries = Nest(self.memory), Dim("j", self.width), Dim("q", self.over[q])
+        entries.limit(count, 1)
+        whole, v, lane = across.split(tile=self.width, v=self.lanes, lane=1)
+        moved = {j: panel * self.width + across.index, q: entries.index}
+        inside = moved[j] < self.extent if self.extent % self.width else None
+        term = guarded(
+            None if "panels" in self.memory.specs else inside, substitute(self.term, moved)
+        )
+        step = entries.whole()
+        total = nest.reduction("total", [whole, step, v, lane], [step], term)
+        result = nest.output("result", [whole, v, lane], self._store(total(), moved), inside)
+        p = Plan(nest)
+        p.compute_at(total, result, whole)
+        p.keep_in_registers(total)
+        for stage in (total, result):
+            p.unroll(stage, v)
+            p.vectorize(stage, lane)
+        values = {panel: task // rows, i: task % rows, count: self.memory.resolve(self.length)}
+        return Loop(task, rows * ceil_div(self.extent, self.width), [p], values)
+
+    def scatter(self) -> Loop:
+        (i, j), (k, q), columns = self.at, self.over, shape_of(self.output)[1]
+        panel, column = tirx.Var("panel", INDEX), tirx.Var("column", INDEX)
+        (chosen, product, _), type = self.term.args, type_of(self.term)
+        totals = self.memory.reserve("totals", [columns * self.width], type, OWN)
+        factors = self.memory.reserve("factors", [self.width], product.b.ty.dtype, OWN)
+        down = Dim("i", self.width)
+        moved, own = {i: panel * self.width + down.index}, down.index
+        inside = moved[i] < self.extent if self.extent % self.width else None
+
+        def along_panel(store: Expr, where: Expr | None = None) -> Plan:
+            nest, lane = Nest(self.memory), down.whole()
+            stage = nest.output("result", [lane], store, where)
+            p = Plan(nest)
+            p.vectorize(stage, lane)
+            return p
+
+        slot, added = j * self.width + own, column * self.width + own
+        clear = along_panel(tirx.BufferStore(totals, tirx.const(0, type), [slot]))
+        factor = guarded(inside, substitute(product.b, moved))
+        load = along_panel(tirx.BufferStore(factors, factor, [own]))
+        add = along_panel(
+            tirx.BufferStore(totals, totals[added] + product.a * factors[own], [added])
+        )
+        length = self.memory.resolve(self.length)
+        entries = Loop(q, length, [add], {column: self.memory.resolve(chosen.a)})
+        body = [
+            Loop(j, columns, [clear]),
+            Loop(k, self.over[k], [load, entries]),
+            Loop(j, columns, [along_panel(self._store(totals[slot], moved), inside)]),
+        ]
+        return Loop(panel, ceil_div(self.extent, self.width), body)
+
+    def _store(self, total: Expr, moved: dict[Var, Expr]) -> Expr:
+        def summed(tensor: Tensor, _: list[Expr]) -> Expr | None:
+            return total if is_reduction(tensor) else None
+
+        at = substitute(self.at, moved)
+        return self.memory.store("dst", at, map_reads(inline(self.output(*at)), summed))
