@@ -23,7 +23,7 @@ import numpy as np
 
 from peers import onednn
 from peers.onednn_library import Library
-from peers.side import Buffers, NotOfferedError, Side, copy, random_buffers, values
+from peers.side import Buffers, NotOfferedError, Side, compared, copy, random_buffers, values
 from tilewright import schedules
 from tilewright.deploy.executable import Executable
 from tilewright.deploy.lookup import query
@@ -72,11 +72,11 @@ class Contest:
             problem, self.machine, tuned or default_config(problem, self.machine)
         )
         sets = self._buffer_sets(problem)
-        old_dst = sets[0]["dst"].copy()
+        old_dst = sets[0][compared(problem)].copy()
         addresses = ({name: address(data) for name, data in each.items()} for each in sets)
         timer = Executable(image, self.machine.threads).raw_timer(*addresses)
         timer(1)
-        result = values(problem.outputs["dst"], sets[0]["dst"])
+        result = values(problem.outputs[compared(problem)], sets[0][compared(problem)])
         ours = Side("Tilewright", image.instructions, timer, lambda: result)
         peers = list(self._peers(problem, sets, ours, old_dst))
         seconds, *others = alternate([ours, *peers], self.budget, warm_up=not self.is_cold)
@@ -105,11 +105,14 @@ class Contest:
     ) -> Iterator[Side]:
         required = onednn.sides(self.dnnl, problem, sets)
         makers = list(required)
-        if self.with_pytorch and problem.driver not in ("ip", "conv", "deconv"):
+        vendors = ("ip", "conv", "deconv", "rnn", "backward.conv")
+        if problem.driver == "sparse":
+            makers.append(partial(import_module("peers.scipy").side, problem, sets))
+        elif self.with_pytorch and problem.driver not in vendors:
             makers.append(partial(import_module("peers.pytorch").side, problem, sets))
         reasons = []
         for make in makers:
-            sets[0]["dst"][:] = old_dst
+            sets[0][compared(problem)][:] = old_dst
             try:
                 peer = make()
                 peer.time(1)

@@ -1,8 +1,8 @@
 """Declarations: what a kernel computes, as tensor expressions that know nothing of configs.
 
 An argument appears as a placeholder of its logical shape and of its *value* type: float32 for
-every float up to 32 bits, float64, int32, or int64 for a seed. Layouts, decoding and the final rounding are not
-part of the expression; lowering takes them from the argument's spec.
+every float up to 32 bits, float64, int32, or int64 for a seed. Layouts, decoding and the final
+rounding are not part of the expression; lowering takes them from the argument's spec.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, cast, let
+from tilewright.dsl.expr import Expr, cast, let, type_of
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -19,7 +19,10 @@ def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
         return tirx.const(value % 2**32, "uint32")
 
     def halves(value: Expr) -> list[Expr]:
-        return [cast(value, "uint32"), cast(value >> 32, "uint32")]
+        return [
+            cast(part & tirx.const(2**32 - 1, type_of(part)), "uint32")
+            for part in (value, value >> 32)
+        ]
 
     def rounds(c: Sequence[Expr], done: int) -> Expr:
         if done == _ROUNDS:

@@ -1,7 +1,7 @@
 """Tensors inside a chain's memory, cut and turned as NumPy's are, without a copy."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.problems.places import At, Count
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
@@ -29,7 +29,7 @@ class View:
         return self.spec.shape
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> "View":
-        cuts = list(index) if type(index) is tuple else [index]
+        cuts: list[Any] = list(index) if type(index) is tuple else [index]
         cuts += [slice(None)] * (len(self.shape) - len(cuts))
         starts, kept = [], []
         for cut, size, stride in zip(cuts, self.shape, self.spec.layout.strides, strict=True):

@@ -1,12 +1,14 @@
 """Matmul with a sparse operand. Whatever its indices hold, every read stays within its tensor."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from math import prod
 
 import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, let, read
+from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, read
 from tilewright.dsl.post_ops import biased, finished
 from tilewright.kernels import matmul
 from tilewright.kernels.bounds import Array, Bounds
@@ -53,23 +55,30 @@ def _within(value: Expr, greatest: Expr | int) -> Expr:
 
 
 def _starts(problem: Sparse, inputs: Mapping[str, Tensor]) -> Tensor:
-    """The first entry of each row, and the end of the last. Under COO, a bisection finds it."""
+    """The first entry of each row, and the end of the last. Under COO, a search finds it."""
     name, rows = problem.encoding.operand, problem.matrix.shape[0]
     count = read(inputs[f"{name}_count"], 0)
 
-    def search(row: Expr, found: Expr, bit: int) -> Expr:
-        if bit < 0:
-            return found
-        last = found + (2**bit - 1)
-        before = guarded(last < count, read(inputs[f"{name}_row"], last), row) < row
-        return let(found + tirx.Select(before, 2**bit, 0), lambda x: search(row, x, bit - 1))
+    if problem.encoding.form == "csr":
+        return compute([rows + 1], lambda i: _within(inputs[f"{name}_indptr"](i), count), "starts")
 
-    def start(row: Expr) -> Expr:
-        if problem.encoding.form == "csr":
-            return _within(read(inputs[f"{name}_indptr"], row), count)
-        return search(cast(row, "int32"), tirx.const(0, "int32"), 30)
+    def refined(before: Tensor | None, step: int, row: Expr) -> Expr:
+        """Try the next seven places, `step` apart."""
+        wanted, found = (
+            cast(row, "int32"),
+            tirx.const(0, "int32") if before is None else before(row),
+        )
+        ends = (index(found) + (i * step - 1) for i in range(1, 8))
+        rows = (
+            guarded(end < index(count), read(inputs[f"{name}_row"], end), wanted) for end in ends
+        )
+        return found + sum(tirx.Select(each < wanted, step, 0) for each in rows)
 
-    return compute([rows + 1], start, "starts")
+    starts = None
+    digits = -(-min(prod(problem.matrix.shape), 2**31 - 1).bit_length() // 3)
+    for digit in reversed(range(digits)):
+        starts = compute([rows + 1], partial(refined, starts, 8**digit), f"starts{digit or ''}")
+    return starts
 
 
 def examples(problem: Sparse, rng: np.random.Generator) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""What follows a primitive's f32 result: dropout, post-ops, computed scales, stochastic rounding."""
+"""What follows an f32 result: dropout, post-ops, computed scales and stochastic rounding."""
 
 from collections.abc import Mapping, Sequence
 from math import floor, log2
@@ -171,7 +171,8 @@ def _uniform(seed: int, offset: int, shape: Sequence[int]) -> Array:
     position, low = np.arange(np.prod(shape), dtype=np.uint64), np.uint64(2**32 - 1)
     block, offset = position - position % 4, offset % 2**64
     a, b = (np.full_like(position, half) for half in (offset % 2**32, offset >> 32))
-    c, d = block & low, block >> 32
+    c: Array = block & low
+    d: Array = block >> 32
     for done in range(10):
         key = (seed + 0x9E3779B9 * done) % 2**32, ((seed >> 32) + 0xBB67AE85 * done) % 2**32
         p, q = a * 0xD2511F53, c * 0xCD9E8D57

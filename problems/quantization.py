@@ -59,7 +59,8 @@ def write(kind: Kind, quantizer: Quantizer) -> str:
     """The entry from its mask on, with trailing defaults left out."""
     type = "" if quantizer.type == kind.types[0] else quantizer.type
     if quantizer.groups:
-        return f"{quantizer.rule or quantizer.mask}:{quantizer.type}:{values.dims_text(quantizer.groups)}"
+        groups = values.dims_text(quantizer.groups)
+        return f"{quantizer.rule or quantizer.mask}:{quantizer.type}:{groups}"
     if quantizer.value is None:
         return f"{quantizer.mask}:{type}".rstrip(":")
     if type or quantizer.value != kind.neutral:

@@ -7,7 +7,7 @@ import numpy as np
 
 from peers.onednn_library import Handle, Library, Step
 from peers.onednn_plans import argument_number, plan
-from peers.side import Buffers, Side, copy, values
+from peers.side import Buffers, Side, compared, copy, values
 from tilewright.deploy.portable.memory import Array, lasting
 from tilewright.problems import Problem
 from tilewright.problems.dtypes import DType
@@ -17,8 +17,8 @@ from tilewright.problems.tensor import TensorSpec
 
 def sides(dnnl: Library, problem: Problem, sets: Sequence[Buffers]) -> list[Callable[[], Side]]:
     """The ways to run a problem. A convolution may also convert its activations on every call."""
-    if problem.driver == "sdpa":
-        return []  # It is not among the primitives of the C API.
+    if problem.driver in ("sdpa", "backward.sdpa", "sparse"):
+        return []  # Attention is not among the primitives of the C API; SciPy is the sparse peer.
     ways = [partial(_side, dnnl, problem, sets, ())]
     if problem.driver in ("conv", "deconv") and "dst" not in problem.inputs:
         activations = problem.inputs["src"], problem.outputs["dst"]
@@ -31,10 +31,14 @@ def _side(
     dnnl: Library, problem: Problem, sets: Sequence[Buffers], converted: Sequence[str]
 ) -> Side:
     specs = {**problem.inputs, **problem.outputs}
-    packed = ("wei",) if "wei" in problem.constants else ()
+    packed = [name for name in problem.constants if not name.endswith(("scales", "zero_points"))]
+    own_layout = {"diff_wei"} & specs.keys()  # It is left in that, and converted only to compare.
     numbers = {name: argument_number(dnnl, problem, name) for name in specs}
     given = {name: dnnl.describe(spec) for name, spec in specs.items()}
-    free = {name: dnnl.describe(specs[name], any_layout=True) for name in (*packed, *converted)}
+    free = {
+        name: dnnl.describe(specs[name], any_layout=True)
+        for name in (*packed, *converted, *own_layout)
+    }
     descriptor = plan(dnnl, problem, given | free)
     primitive = dnnl.create("primitive_create", descriptor)
     chosen = {name: dnnl.chosen(descriptor, numbers[name]) for name in free}
@@ -56,7 +60,7 @@ def _side(
             spec = TensorSpec.plain(spec.shape, DType.F32)
         step = reorder(dnnl.describe(spec), plain, chosen[name], data)
         dnnl.timer([[step]])(1)
-    staged = {name: lasting(dnnl.size(chosen[name])) for name in converted}
+    staged = {name: lasting(dnnl.size(chosen[name])) for name in (*converted, *own_layout)}
     scratchpad = dnnl.chosen(descriptor, dnnl["ARG_SCRATCHPAD"])
     shared = {dnnl["ARG_SCRATCHPAD"]: memory(scratchpad, lasting(dnnl.size(scratchpad)))}
 
@@ -71,9 +75,14 @@ def _side(
             reorder(chosen["dst"], staged["dst"], given["dst"], buffers["dst"]),
         ]
 
+    def result() -> Array:
+        if (name := compared(problem)) in own_layout:
+            dnnl.timer([[reorder(chosen[name], staged[name], given[name], sets[0][name])]])(1)
+        return values(specs[name], sets[0][name])
+
     return Side(
         name="oneDNN",
         kernel=dnnl.implementation(descriptor) + (" with reorders" if converted else ""),
         time=dnnl.timer([steps(buffers) for buffers in sets], kept),
-        result=lambda: values(specs["dst"], sets[0]["dst"]),
+        result=result,
     )

@@ -7,6 +7,10 @@ from peers.onednn_library import Handle, Library, dims
 from peers.side import NotOfferedError
 from tilewright.problems.attributes import BinaryOp, EltwiseOp, PReluOp, SelectOp, SumOp
 
+_RECURRENT = (
+    *("src_layer", "src_iter", "src_iter_c", "weights_layer", "weights_iter", "weights_peephole"),
+    *("weights_projection", "bias", "dst_layer", "dst_iter", "dst_iter_c"),
+)
 _ARGUMENTS = {
     "src": "SRC",
     "wei": "WEIGHTS",
@@ -19,6 +23,11 @@ _ARGUMENTS = {
     "shift": "SHIFT",
     "mean": "MEAN",
     "variance": "VARIANCE",
+    "diff_dst": "DIFF_DST",
+    "diff_src": "DIFF_SRC",
+    "diff_wei": "DIFF_WEIGHTS",
+    "diff_bia": "DIFF_BIAS",
+    **{name: name.upper() for name in _RECURRENT},
 }
 _ALGS = {
     "avg_np": "avg_exclude_padding",
@@ -59,7 +68,7 @@ def argument_number(dnnl: Library, problem: Any, name: str) -> int:
 def plan(dnnl: Library, p: Any, tensors: dict[str, Handle]) -> Handle:
     """The primitive descriptor over the memory descriptors `tensors`, by argument name."""
     engine, attributes = dnnl.engine, _attributes(dnnl, p, tensors)
-    src, dst = tensors.get("src"), tensors["dst"]
+    src, dst = tensors.get("src"), tensors.get("dst")
     weighted = src, tensors.get("wei"), tensors.get("bia"), dst
     saves = getattr(p, "saves_statistics", False)
 
@@ -76,7 +85,7 @@ def plan(dnnl: Library, p: Any, tensors: dict[str, Handle]) -> Handle:
     def norm() -> tuple[c_float, int]:
         return c_float(p.eps), sum(dnnl[_FLAGS[flag]] for flag in p.flags)
 
-    def window() -> tuple[Any, ...]:
+    def window(p: Any = p) -> tuple[Any, ...]:
         return dims(d - 1 for d in p.dilations), *map(dims, zip(*p.padding, strict=True))
 
     match p.driver:
@@ -87,6 +96,17 @@ def plan(dnnl: Library, p: Any, tensors: dict[str, Handle]) -> Handle:
         case "conv" | "deconv":
             kind = f"{p.driver}olution"
             return forward(kind, alg(kind), *weighted, dims(p.strides), *window())
+        case "backward.conv":
+            geometry = dnnl["convolution_direct"], dims(p.forward.strides), *window(p.forward)
+            kind, names = "weights", ("src", "diff_wei", "diff_bia", "diff_dst")
+            if "diff_src" in tensors:
+                kind, names = "data", ("diff_src", "wei", "diff_dst")
+            function = f"convolution_backward_{kind}_primitive_desc_create"
+            return create(function, geometry[0], *map(tensors.get, names), *geometry[1:], None)
+        case "rnn" if p.prop == "fwd_i" and p.alg in ("vanilla_lstm", "vanilla_gru", "lbr_gru"):
+            names = [n for n in _RECURRENT if p.is_lstm or n in tensors]
+            way = dnnl[f"{'bi' if p.ways == 2 else 'uni'}directional_{p.direction}"]
+            return forward(p.alg.removeprefix("vanilla_"), way, *map(tensors.get, names), 0)
         case "pool":
             steps = dims(p.strides), dims(p.kernel)
             return forward("pooling", alg("pooling"), src, dst, *steps, *window())

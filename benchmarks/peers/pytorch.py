@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from peers.side import Buffers, NotOfferedError, Side, values
+from peers.side import Buffers, NotOfferedError, Side, compared, values
 from tilewright.problems.attributes import EltwiseOp
 from tilewright.problems.tensor import TensorSpec
 
@@ -27,7 +27,8 @@ _FEW_ROWS = 16  # Beyond this PyTorch's float matmul is a vendor library's.
 
 def side(problem: Any, sets: Sequence[Buffers]) -> Side:
     chain = problem.attributes.post_ops
-    if not all(op in _ACTIVATIONS for op in chain) or problem.dst.type not in _TYPES:
+    result_type = problem.outputs[compared(problem)].type
+    if not all(op in _ACTIVATIONS for op in chain) or result_type not in _TYPES:
         raise NotOfferedError("these post-ops or types are not wired to PyTorch")
     if problem.driver == "matmul":
         kernel, calls = _matmul(problem, sets)
@@ -39,7 +40,7 @@ def side(problem: Any, sets: Sequence[Buffers]) -> Side:
         kernel, calls = problem.driver, [_call(problem, each) for each in tensors]
     turns, activations, latest = itertools.cycle(calls), [_ACTIVATIONS[op] for op in chain], []
 
-    @torch.inference_mode()
+    @torch.inference_mode(not problem.driver.startswith("backward"))
     def timer(count: int) -> float:
         start = time.perf_counter()
         for call in itertools.islice(turns, count):
@@ -93,6 +94,10 @@ def _matmul(p: Any, sets: Sequence[Buffers]) -> tuple[str, list[Call]]:
 
 
 def _call(p: Any, t: dict[str, torch.Tensor]) -> Call:
+    if p.driver == "backward.sdpa":
+        return _attention_backward(p.forward, t)
+    if "dst" not in t or not hasattr(p, "src"):
+        raise NotOfferedError(f"{p.driver} is not wired to PyTorch")
     src, dst = t.get("src"), t["dst"]
     if p.driver == "reorder":
         return lambda: dst.copy_(src)
@@ -132,6 +137,13 @@ def _attention(p: Any, t: dict[str, torch.Tensor]) -> Call:
     arguments = t["query"], t["key"].transpose(2, 3), t["value"], t.get("mask")
     options = {"is_causal": p.mask.startswith("causal"), "enable_gqa": True}
     return lambda: functional.scaled_dot_product_attention(*arguments, **options)
+
+
+def _attention_backward(p: Any, t: dict[str, torch.Tensor]) -> Call:
+    """Its forward pass is not timed, and keeps the result and each row's statistics for it."""
+    leaves = [t[name].requires_grad_() for name in ("query", "key", "value")]
+    result = _attention(p, t)()
+    return lambda: torch.autograd.grad(result, leaves, t["diff_dst"], retain_graph=True)[0]
 
 
 def _normalization(p: Any, t: dict[str, torch.Tensor]) -> Call:

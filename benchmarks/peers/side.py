@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright import kernels
 from tilewright.deploy.portable.memory import Array, lasting
 from tilewright.problems import Problem
 from tilewright.problems.dtypes import DType
@@ -24,7 +25,7 @@ class NotOfferedError(Exception):
 class Side:
     """`time(n)` gives the seconds of n calls, which take the sets of buffers in turn.
 
-    `result` gives the values of dst after the first call.
+    `result` gives the values of the first output after the first call.
     """
 
     name: str
@@ -36,7 +37,17 @@ class Side:
 def random_buffers(problem: Problem) -> Buffers:
     generator = np.random.default_rng(0)
     specs = {**problem.outputs, **problem.inputs}
-    return {name: _random(name, spec, generator) for name, spec in specs.items()}
+    buffers = {name: _random(name, spec, generator) for name, spec in specs.items()}
+    for name, array in kernels.examples(problem, 0).items():
+        if spec := problem.inputs.get(name):
+            offsets = spec.layout.offset(np.indices(spec.shape, sparse=True))
+            buffers[name].view(spec.dtype)[offsets] = array
+    return buffers
+
+
+def compared(problem: Problem) -> str:
+    """The output on which the sides must agree."""
+    return next(iter(problem.outputs))
 
 
 def copy(data: Array) -> Array:

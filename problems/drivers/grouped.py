@@ -15,7 +15,7 @@ _FORM = "0:GROUPS:ROWS+ROWS..."
 
 @dataclass(frozen=True)
 class Grouped(Contraction):
-    """[M, K] times [G, K, N], with a bias [G, N]. Each call says where its groups end, in `offsets`.
+    """[M, K] times [G, K, N], with a bias [G, N]. A call's `offsets` say where its groups end.
 
     The last group runs to row M whatever its offset. `sizes` are those that are tuned for.
     """

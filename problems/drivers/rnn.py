@@ -100,11 +100,25 @@ class Recurrent(Primitive):
         )
         quantized = src.type.is_integer
         return cls(
-            *(src, dst, prop, cfg, alg, activation),
-            options.read("alpha", values.real) if activation == "relu" else 0.0,
-            *(direction, layers, state, hidden, output, peephole, projection, tag, gaps),
-            (gates and quantized, projected and quantized and projection),
-            bool(options["flags"] and options.word("flags", ("o",))) and prop == "bwd_dw",
+            src=src,
+            dst=dst,
+            prop=prop,
+            cfg=cfg,
+            alg=alg,
+            activation=activation,
+            alpha=options.read("alpha", values.real) if activation == "relu" else 0.0,
+            direction=direction,
+            layers=layers,
+            state=state,
+            hidden=hidden,
+            output=output,
+            peephole=peephole,
+            projection=projection,
+            weight_tag=tag,
+            gaps=gaps,
+            per_channel=(gates and quantized, projected and quantized and projection),
+            overwrites=bool(options["flags"] and options.word("flags", ("o",)))
+            and prop == "bwd_dw",
         )
 
     def validate(self) -> None:

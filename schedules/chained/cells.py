@@ -63,7 +63,9 @@ class Steps:
                 continue
             known |= entry
             if stored := [name for name in entry if name in views]:
-                cut = {name: self._columns(view) for name, view in (self._scales | views).items()}
+                cut = {
+                    name: self._columns(view) for name, view in {**self._scales, **views}.items()
+                }
                 phase.append(self._equations(known, stored, cut, alone=self.blocks > 1))
         self._share(self.chain.run, phase)
 

@@ -47,7 +47,8 @@ from tilewright.spaces.space import Config
 def schedule(declaration: Declaration, space: Entries, c: Config) -> CpuProgram:
     s = _Sum(declaration, space, c.vectors * space.machine.target.lanes)
     pace = Pace(c.threads, s.lanes)
-    run, pack = sweeps(s.memory, [s.table()], pace), []
+    run = [plan for table in s.tables for plan in sweeps(s.memory, [s.table(table)], pace)]
+    pack = []
     if space.problem.constants:
         pack = sweeps(s.memory, [s.panels()], pace)
     loop = s.gather() if space.gathers else s.scatter()
@@ -63,19 +64,19 @@ class _Sum:
         self.memory, self.width = Memory(declaration.problem), width
         self.lanes, self.extent = space.machine.target.lanes, space.length
         tensors = declaration.tensors()
-        self.starts = next(tensor for tensor in tensors if tensor.name == "starts")
+        self.tables = [tensor for tensor in tensors if tensor.name.startswith("starts")]
         self.output, total = declaration.outputs["dst"], next(filter(is_reduction, tensors))
         self.at = [tirx.Var(name, INDEX) for name in "ij"]
         reduction = element(total, self.at)
         self.over = extents_of(reduction)
-        exists, self.term, _ = inline(reduction.source[0], lambda t: t == self.starts).args
+        exists, self.term, _ = inline(reduction.source[0], lambda t: t in self.tables).args
         self.length = exists.b
 
-    def table(self) -> Job:
-        extents = variables_for(shape := shape_of(self.starts))
-        self.memory.keep("starts", TensorSpec.plain(shape, STORED_TYPES["int32"]), SHARED)
-        value = self.memory.resolve(element(self.starts, list(extents)))
-        return Job("starts", list(extents), value, extents)
+    def table(self, starts: Tensor) -> Job:
+        extents = variables_for(shape := shape_of(starts))
+        self.memory.keep(starts.name, TensorSpec.plain(shape, STORED_TYPES["int32"]), SHARED)
+        value = self.memory.resolve(element(starts, list(extents)))
+        return Job(starts.name, list(extents), value, extents)
 
     def panels(self) -> Job:
         """Decoded weights in which each panel is one run of memory. The term then reads that."""

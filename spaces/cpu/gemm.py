@@ -147,6 +147,16 @@ class Gemm(Space):
         shared = c.order == "columns" and c.m_block > c.rows
         return [0, 1] if self.streams(c) and shared else [0]
 
+    @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        """The cache, if any, into which a tile's part of dst is fetched while it is summed."""
+        return [0, 1, 2] if c.k_block >= self.shape.depth else [0]
+
+    @knob
+    def passing(self, c: Config) -> Iterable[Value]:
+        """The operand whose tiles are not to push the other's out of L1."""
+        return ["none", "src", "wei"] if DOTS[c.dot].on_tiles else ["none"]
+
     def lanes(self, c: Config) -> int:
         return self.machine.target.vector_bits // DOTS[c.dot].total.bits
 
@@ -226,6 +236,10 @@ class Gemm(Space):
             wanted["src"] = "copy"
         if self.weight_bytes <= self.shape.batch * 2 * self.machine.l1:  # so write whole rows
             wanted["order"] = "rows"
+        if DOTS[c.dot].on_tiles:
+            wanted |= self._for_tiles(c, distant)
+        elif self.shape.depth <= 256 and self.shape.problem.dst.nbytes > self.machine.l2:
+            wanted["fetch_dst"] = 2
         c = self.nearest(wanted)
         # A panel takes a quarter of L2, which leaves room for the next one and for the rows.
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
@@ -241,6 +255,14 @@ class Gemm(Space):
             for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
         ]
         return min(splits, key=self._block_cost)
+
+    def _for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
+        """A tile load waits for all its lines, so every operand must be in L1 beforehand. Rows
+        that about fit there stay, while the weights, which lie in one run, are fetched ahead."""
+        strip = c.rows * self.shape.depth * self.shape.taps * DOTS[c.dot].left.bits // 8
+        stay = strip <= 1.5 * self.machine.l1 and (self.shape.rows > 4 * c.rows or not distant)
+        order, passing = ("rows", "wei") if stay else ("columns", "src")
+        return {"order": order, "passing": passing, "prefetch": 2048, "fetch_dst": 2}
 
     def _tile_cost(self, c: Config) -> float:
         """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
@@ -271,8 +293,11 @@ class Gemm(Space):
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
         s = self.shape
         rows, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
-        resident = rows * self.depth_bytes(c) <= self.machine.l2 / 2
-        traffic = 2 / rows + 2 / (columns if resident else c.vectors * self.lanes(c))
+        kept, other, tile = rows, columns, c.vectors * self.lanes(c)
+        if c.order == "rows":
+            kept, other, tile = columns, rows, c.rows
+        resident = kept * self.depth_bytes(c) <= self.machine.l2 / 2
+        traffic = 2 / kept + 2 / (other if resident else tile)
         copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
         return float(1 + traffic + copies) / self.balance(c)
 

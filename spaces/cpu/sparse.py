@@ -39,7 +39,10 @@ class Entries(Space):
         threads = max(1, min(self.machine.threads, int(self.work / WORK_PER_THREAD)))
         vectors = ceil_div(self.length, self.machine.target.lanes)
         fitting = max(2, self.machine.l2 // 2 // self._column_bytes())
-        panels = max(ceil_div(vectors, min(8, fitting)), 1 if self.gathers else threads)
+        panels = max(
+            ceil_div(vectors, min(8 if self.gathers else 4, fitting)),
+            1 if self.gathers else threads,
+        )
         return self.nearest({"vectors": ceil_div(vectors, panels), "threads": threads})
 
     def features(self, c: Config) -> dict[str, float]:

@@ -86,6 +86,8 @@ def fuse_epilogue(p: Plan, t: Tiles, *order: Axis) -> None:
     if t.row_sums:
         p.compute_at(t.row_sums, t.result, t.no)
         p.vectorize(t.row_sums, t.summed)
+    if t.row and set(t.row) <= set(t.result.axes):  # Stores to one line then follow each other.
+        p.reorder(t.result, *t.row, t.v)
     _vectorize_row(p, t, t.result)
     if t.total is not t.spilled:
         p.unroll(t.total, t.r)
@@ -123,6 +125,19 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
         p.prefetch(t.part, t.s, lines, level=2)
 
 
+def prefetch_result(p: Plan, t: Tiles, level: int) -> None:
+    """While a tile is summed, ask for the lines that it will be stored to, a few rows a step."""
+    if not level or t.ko.extent > 1:
+        return
+    m, n, stored = t.frame.rows.index, t.frame.columns.index, t.destination
+    steps, rows = t.g.extent * t.s.extent, t.mt.unit
+    share, per_line = ceil_div(rows, steps), LINE * 8 // stored.ty.dtype.bits
+    first = (t.g.var * t.s.extent + t.s.var) * rows // steps
+    places = product(range(share), range(0, t.nt.unit, per_line))
+    lines = [substitute(stored, {m: m + first + i, n: n + j}) for i, j in places]
+    p.prefetch(t.part, t.s, lines, level)
+
+
 def prefetch_in_place(p: Plan, t: Tiles, ahead: int) -> None:
     """For weights read where they lie: ask for what a step reads, some rows of it ahead."""
     frame, type = t.frame, t.frame.right.factor.type
@@ -137,14 +152,14 @@ def prefetch_in_place(p: Plan, t: Tiles, ahead: int) -> None:
     p.prefetch(t.part, t.s, [substitute(load, {n: n + i, k: k + j}) for i, j in places])
 
 
-def multiply_in_registers(p: Plan, t: Tiles) -> None:
+def multiply_in_registers(p: Plan, t: Tiles, passing: str = "none") -> None:
     """Unroll the tile, and give each of its registers to the dot instruction."""
     p.keep_in_registers(t.part)
     p.unroll(t.part, t.u, t.r, t.v)
     if t.spilled is None:
         p.tensorize(t.part, t.lane, vector_dot(t.frame.dot, t.frame.lanes))
         return
-    grid = TileGrid(t.frame.dot, t.r.extent, t.v.extent)
+    grid = TileGrid(t.frame.dot, t.r.extent, t.v.extent, passing)
     p.unroll(t.spilled, t.r, t.v)
     p.tensorize(t.part, t.row[0], grid.multiply, start=grid.zero)
     p.tensorize(t.spilled, t.row[0], grid.store)

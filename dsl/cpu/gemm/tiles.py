@@ -170,6 +170,7 @@ class Tiles:
         frame, op = self.frame, self.frame.op
         at = [substitute(i, frame.at) for i in op.at]
         store = frame.memory.store(op.output, at, substitute(op.finish(total), frame.at))
+        self.destination = tirx.BufferLoad(store.buffer, store.indices)
         exists = None if op.where is None else substitute(op.where, frame.at)
         return self.nest.output("result", axes, store, all_of([self.lane.inside(), exists]))
 

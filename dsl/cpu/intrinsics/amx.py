@@ -54,19 +54,26 @@ def _release() -> Stmt:
 
 @dataclass(frozen=True)
 class TileGrid:
-    """`height` x `width` tiles of sums, walked row by row at each step."""
+    """`height` x `width` tiles of sums, walked row by row at each step.
+
+    The operand that is `passing`, if one is named, is loaded so that it leaves L1 first.
+    """
 
     dot: Dot
     height: int
     width: int
+    passing: str = "none"
 
     @property
     def _name(self) -> str:
-        return f"{self.dot.name}_{self.height}x{self.width}"
+        return f"{self.dot.name}_{self.height}x{self.width}_{self.passing}"
 
     @property
     def _sums(self) -> Operand:
         return Operand((SIDE, SIDE), code_type(self.dot.total))
+
+    def _load(self, operand: str) -> str:
+        return "tileloaddt164" if operand == self.passing else "tileloadd64"
 
     @cached_property
     def zero(self) -> TensorIntrinsic:
@@ -99,8 +106,8 @@ class TileGrid:
             i, j = number // self.width, number % self.width
             a = _register(TILE_REGISTERS - 1 - i % (spare - for_weights))
             b = _register(TILE_REGISTERS - spare + j % for_weights)
-            load_left = _run("tileloadd64", a, *_place(left, dot.left.bits // 8))
-            load_right = _run("tileloadd64", b, *_place(right, 4))
+            load_left = _run(self._load("src"), a, *_place(left, dot.left.bits // 8))
+            load_right = _run(self._load("wei"), b, *_place(right, 4))
             return tirx.SeqStmt(
                 [
                     tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
