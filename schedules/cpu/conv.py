@@ -47,7 +47,8 @@ def schedule(declaration: Declaration, space: Conv, c: Config) -> CpuProgram:
     stage_patch(p, t)
     skip_padding(p, t, frame, by_row=c.skip == "pixels")
     steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
-    steps.multiply_in_registers(p, t)
+    steps.prefetch_result(p, t, c.fetch_dst)
+    steps.multiply_in_registers(p, t, c.passing)
     return assembled(space, c, packed, p)
 
 

@@ -44,7 +44,8 @@ def program(
     rows: Var | None = None,
     then: Sequence[Plan] = (),
 ) -> CpuProgram:
-    frame = Frame(op, memory, DOTS[c.dot], space.lanes(c), int(space.shape.taps > 1), rows)
+    taps = len(op.depth.extents) - 1 if space.shape.taps > 1 else 0
+    frame = Frame(op, memory, DOTS[c.dot], space.lanes(c), taps, rows)
     width = c.vectors * frame.lanes
     packed, before, each_call = None, [], []
     if not space.variable_weights:

@@ -76,6 +76,11 @@ class Conv(Gemm):
         return [0, 1] if self.streams(c) and c.order == "columns" else [0]
 
     @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        plain = self.image.phases == 1 and "dst" not in self.turns(c)
+        return Gemm.fetch_dst.values(self, c) if plain else [0]
+
+    @knob
     def line_block(self, c: Config) -> Iterable[Value]:
         """The lines of one task."""
         sizes = even_blocks(self.image.lines, 1, c.threads)
@@ -100,6 +105,10 @@ class Conv(Gemm):
         turned = self.image.channels_first
         return turned if DOTS[c.dot].total.bits == 32 else []
 
+    @property
+    def rows_per_weight(self) -> int:
+        return self.shape.rows * self.image.lines
+
     def compression(self, c: Config) -> int:
         return 1
 
@@ -121,17 +130,17 @@ class Conv(Gemm):
         return float(s.batch * s.rows * s.columns / c.threads / ceil_div(blocks, c.threads) / task)
 
     def default(self) -> Config:
-        first = self.nearest(
-            {"threads": max(1, int(self.instructions(self.nearest({})) / WORK_PER_THREAD))}
-        )
+        start = {"dot": self.usual_dot()}
+        threads = max(1, int(self.instructions(self.nearest(start)) / WORK_PER_THREAD))
+        first = self.nearest(start := start | {"threads": threads})
         tiles = [
-            self.nearest({"threads": first.threads, "vectors": vectors, "rows": rows})
+            self.nearest(start | {"vectors": vectors, "rows": rows})
             for vectors in self.vectors.values(self, first)
-            for rows in self.rows.values(self, self.nearest({"vectors": vectors}))
+            for rows in self.rows.values(self, self.nearest(start | {"vectors": vectors}))
         ]
         blocks: list[Config] = []
         for tile in sorted(tiles, key=self._tile_cost)[:3]:
-            wanted = {name: tile[name] for name in ("threads", "vectors", "rows")}
+            wanted = {name: tile[name] for name in ("dot", "threads", "vectors", "rows")}
             found = [wanted | self.preferences(tile)]
             for name in ("n_block", "m_block", "line_block"):
                 sizes = self.knobs[name].values
@@ -142,7 +151,9 @@ class Conv(Gemm):
     def preferences(self, c: Config) -> dict[str, Value]:
         """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
+        distant = self.weight_bytes > self.machine.l2 / 2
         return {
+            **(self.for_tiles(c, distant) if DOTS[c.dot].on_tiles else {}),
             "unroll": 1 if self.image.merged else 2,  # unrolled, overlapping rows would spill
             "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 * 5 // 8)),
             "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2),

@@ -51,6 +51,10 @@ class Depthwise(Conv):
     def k_block(self, c: Config) -> Iterable[Value]:
         return [round_up(self.shape.depth, DOTS[c.dot].depth)]
 
+    @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        return [0]
+
     def _takes(self, dot: Dot) -> bool:
         """Narrow codes must be whole words as they lie, or single, and leave no sums of src."""
         src, wei = self.types

@@ -33,6 +33,8 @@ class Gemm(Space):
         self.types = problem.src.type, problem.wei.type
         if not problem.operations:
             raise UnsupportedError("an empty product has nothing to sum")
+        if self.shape.is_flat and not self.shape.dots(machine.target)[0].on_tiles:
+            raise UnsupportedError("only matrix instructions gain from copying every window")
         if self.shape.runtime_rows and (problem.src.layout.blocks or problem.dst.layout.blocks):
             raise UnsupportedError("a run-time M needs plain layouts for src and dst")
 
@@ -41,9 +43,9 @@ class Gemm(Space):
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
-        """The instruction. Plain multiplies are worth trying only where they save decoding."""
+        """The instruction. Lesser ones are worth trying where they save decoding or padding."""
         best, *others = self.shape.dots(self.machine.target)
-        few = self.shape.rows <= MOST_ROWS
+        few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
         rivals = [d for d in others if few and (d.left.kind == "float" or d.name == "vpdpbusd")]
         return [dot.name for dot in (best, *rivals)]
 
@@ -166,6 +168,10 @@ class Gemm(Space):
         return max(1, min(self.machine.threads, words // WORK_PER_THREAD))
 
     @property
+    def rows_per_weight(self) -> int:
+        return self.shape.rows
+
+    @property
     def weight_bytes(self) -> int:
         return self.problem.inputs["wei"].nbytes
 
@@ -210,18 +216,36 @@ class Gemm(Space):
         busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.rows) * min(c.n_block, s.columns)
         return float(s.batch * s.rows * s.columns / c.threads / busiest)
 
+    def leads(self) -> bool:
+        """A flat convolution fills tiles that short lines would not, at the price of a copy."""
+        line = self.shape.problem.dst.shape[-1]
+        return self.shape.is_flat and self.shape.columns >= 128 and round_up(line, 32) > 1.25 * line
+
+    def usual_dot(self) -> Value:
+        """The fastest instruction, unless its tiles would be mostly padding.
+
+        Cores that have AMX run vdpbf16ps at half the rate of two fma, so there it pays only by
+        saving the decoding of 4-bit weights.
+        """
+        dots = [DOTS[str(name)] for name in self.dot.values(self, Config({}))]
+        if "amx-bf16" in self.machine.target.features and self.types[1].bits > 4:
+            dots.sort(key=lambda dot: dot.name == "vdpbf16ps")
+        best, integers = dots[0], dots[0].total.kind == "int"
+        padded = self.rows_per_weight < (8 if integers else 3)
+        padded |= integers and self._fill(best) < 0.4
+        return next((dot for dot in dots if not (dot.on_tiles and padded)), best).name
+
+    def _fill(self, dot: Dot) -> float:
+        return self.shape.depth / round_up(self.shape.depth, dot.depth * dot.words)
+
     def default(self) -> Config:
-        wanted: dict[str, Value] = {"unroll": 2, "lookahead": 1}
-        if self.shape.rows < 16 and DOTS[self.nearest({}).dot].on_tiles:
-            dots = self.shape.dots(self.machine.target)
-            wanted["dot"] = next(dot.name for dot in dots if not dot.on_tiles)
+        wanted: dict[str, Value] = {"dot": self.usual_dot(), "unroll": 2, "lookahead": 1}
         # Weights that come from beyond L2 arrive no faster in a wider panel.
         distant = self.weight_bytes > self.machine.l2
+        widest = 8 if not distant else 2 if DOTS[str(wanted["dot"])].on_tiles else 4
         tiles = [
             self.nearest(wanted | {"vectors": vectors, "rows": rows})
-            for vectors in list(self.vectors.values(self, self.nearest(wanted)))[
-                : 4 if distant else 8
-            ]
+            for vectors in list(self.vectors.values(self, self.nearest(wanted)))[:widest]
             for rows in self.rows.values(self, self.nearest(wanted | {"vectors": vectors}))
         ]
         c = min(tiles, key=self._tile_cost)
@@ -237,7 +261,7 @@ class Gemm(Space):
         if self.weight_bytes <= self.shape.batch * 2 * self.machine.l1:  # so write whole rows
             wanted["order"] = "rows"
         if DOTS[c.dot].on_tiles:
-            wanted |= self._for_tiles(c, distant)
+            wanted |= self.for_tiles(c, distant)
         elif self.shape.depth <= 256 and self.shape.problem.dst.nbytes > self.machine.l2:
             wanted["fetch_dst"] = 2
         c = self.nearest(wanted)
@@ -256,13 +280,14 @@ class Gemm(Space):
         ]
         return min(splits, key=self._block_cost)
 
-    def _for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
+    def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
         """A tile load waits for all its lines, so every operand must be in L1 beforehand. Rows
         that about fit there stay, while the weights, which lie in one run, are fetched ahead."""
         strip = c.rows * self.shape.depth * self.shape.taps * DOTS[c.dot].left.bits // 8
         stay = strip <= 1.5 * self.machine.l1 and (self.shape.rows > 4 * c.rows or not distant)
         order, passing = ("rows", "wei") if stay else ("columns", "src")
-        return {"order": order, "passing": passing, "prefetch": 2048, "fetch_dst": 2}
+        ahead = 2048 if self.rows_per_weight > c.rows else 4096
+        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2}
 
     def _tile_cost(self, c: Config) -> float:
         """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""

@@ -80,6 +80,14 @@ class Image:
         return pointwise and not self.is_depthwise
 
     @property
+    def can_be_flat(self) -> bool:
+        """Whether tiles may run across lines, over a copy of each row's window."""
+        p = self.problem
+        plain = p.driver == "conv" and not (self.merged or self.is_depthwise or self.channels_first)
+        alike = p.src.type.bits == p.wei.type.bits and prod(self.taps) > 1
+        return plain and alike and not p.variable_weights and not p.attributes.zero_points
+
+    @property
     def is_depthwise(self) -> bool:
         """Whether a vector is better filled across groups than within one."""
         groups, layout = self.problem.groups, self.problem.src.layout
@@ -125,12 +133,13 @@ class Image:
             scale_group=groups["scale_group"],
             zero_group=groups["zero_group"],
             src_along_depth=src.layout.strides[1] == 1 and not src.layout.blocks,
+            is_flat=flat and not self.is_pointwise,
         )
 
 
 @gemm_shape.register
 def _(problem: Convolution) -> GemmShape:
     image = Image.of(problem)
-    if not image.is_pointwise:
-        raise UnsupportedError("only a pointwise convolution is a matmul")
+    if not (image.is_pointwise or image.can_be_flat):
+        raise UnsupportedError("this convolution is not a matmul")
     return image.shape(flat=True)

@@ -32,6 +32,8 @@ class GemmShape:
     src_along_depth: bool = True
     wei_along_depth: bool = False
     runtime_rows: bool = False
+    is_flat: bool = False
+    """Whether the rows are a convolution's windows, copied one by one."""
 
     @property
     def group(self) -> int:

@@ -36,8 +36,8 @@ def share_turned_image(p: Plan, t: ImageTiles, output: Stage, threads: int) -> N
 
 def stage_patch(p: Plan, t: ImageTiles) -> None:
     """Copy a task's patch before its first tile."""
+    stage_src(p, t, at=t.mt)
     if t.patch is None:
-        stage_src(p, t, at=t.ko if t.ko.extent > 1 else t.no)
         return
     *_, pixel, run = t.patch.axes
     per_line = LINE * 8 // t.frame.dot.left.bits

@@ -56,9 +56,9 @@ class ImageTiles(Tiles):
         lines = frame.lines.split(lo=line_block, line=1)
         super().__init__(frame, sizes, packed, patch, False, False, lines)
 
-    def _src(self, copy: bool) -> Expr:
+    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
         frame, dot = self.frame, self.frame.dot
-        if not copy or (frame.merged and self.row):  # matrix operands need zeros after each row
+        if not copy:
             return super()._src(copy)
         walks = [(), (*self.lo, *self.line), (self.mo, self.mt, self.r, *self.row)]
         reaches = list(map(self._reach, frame.slides, walks[-len(frame.slides) :]))
@@ -75,6 +75,8 @@ class ImageTiles(Tiles):
         )
         codes_held: Buffer = self.patch.buffer
         *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
+        if self.row and frame.merged:  # matrix operands need zeros after each row
+            return super()._src(copy, codes_held[*at, k])
         if self.row:
             fields = [codes_held[*at, k + d] for d in range(dot.depth)]
             return word_of(fields, dot.left.bits)

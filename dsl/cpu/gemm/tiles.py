@@ -94,7 +94,8 @@ class Tiles:
         self.spilled = self.nest.stage("spilled", self.part.held, self.part()) if self.row else None
         self.total, self.result = self._finish(self.spilled or self.part)
 
-    def _src(self, copy: bool) -> Expr:
+    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
+        """A copy takes its codes from `source`, if they already lie in some other stage."""
         frame, left, depth = self.frame, self.frame.left, self.frame.dot.depth
         outer = [self.b, *self.lo, self.mo, self.ko, *self.line, self.mt]
         codes = [guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)]
@@ -107,7 +108,8 @@ class Tiles:
             self.k = self.g.within("k", grain=padded)
             inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
             axes = [*outer, self.r, self.g, *self.taps, *self.row, self.k]
-            self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, left.codes()))
+            code = left.codes() if source is None else source
+            self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, code))
             k = frame.depth.position([self.s, self.u, *self.word])
             if self.row:  # a matrix instruction loads its own operands
                 return word_of(
