@@ -24,12 +24,12 @@ class Quantizer:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The three numbers are the defaults of run-time arguments."""
+    """The three numbers are the defaults of run-time arguments. A `tag` of undef means no mask."""
 
     probability: float
     seed: int
     offset: int
-    has_mask: bool
+    tag: str
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from tilewright.problems import values
+from tilewright.problems import tags, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, Quantizer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
@@ -87,8 +87,10 @@ class Staged(Problem):
         outputs, given = {"dst": self.whole.dst}, self.attributes
         if computed_scales(given):
             outputs["dst_scales"] = self.whole.inputs["dst_scales"]
-        if given.dropout and given.dropout.has_mask:
-            outputs["dropout_mask"] = replace(self.whole.dst, type=DType.U8)
+        if given.dropout and (tag := given.dropout.tag) != "undef":
+            dst = self.whole.dst
+            layout = dst.layout if tag == "any" else tags.layout(tag, dst.shape)
+            outputs["dropout_mask"] = TensorSpec(dst.shape, DType.U8, layout)
         return outputs
 
     @property
@@ -107,7 +109,7 @@ class Staged(Problem):
     def key(self) -> str:
         whole = self.whole.canonical()
         given = whole.attributes
-        dropout = given.dropout and Dropout(0.5, 0, 0, given.dropout.has_mask)
+        dropout = given.dropout and Dropout(0.5, 0, 0, given.dropout.tag)
         seed = given.rounding_seed and 0
         return replace(whole, attributes=replace(given, dropout=dropout, rounding_seed=seed)).text
 
@@ -119,9 +121,7 @@ def read_dropout(text: str) -> Dropout | None:
     share, seed, tag, offset, _ = values.fields(text, 5, "P[:SEED[:TAG[:OFFSET[:HOST_SCALARS]]]]")
     if not 0 <= (probability := values.real(share or "0")) <= 1:
         raise InputError(f"a probability is from 0 to 1, not {share}")
-    if tag not in ("", "any", "undef"):
-        raise UnsupportedError("the mask has the layout of dst: write any, or undef for no mask")
-    return Dropout(probability, _seed(seed), _seed(offset), tag != "undef") if probability else None
+    return Dropout(probability, _seed(seed), _seed(offset), tag or "any") if probability else None
 
 
 def read_rounding(text: str) -> int | None:
@@ -138,8 +138,8 @@ def read_rounding(text: str) -> int | None:
 def options_of(attributes: Attributes) -> dict[str, str]:
     options = {}
     if dropout := attributes.dropout:
-        share, tag = values.real_text(dropout.probability), "any" if dropout.has_mask else "undef"
-        options["attr-dropout"] = f"{share}:{dropout.seed}:{tag}:{dropout.offset}"
+        share = values.real_text(dropout.probability)
+        options["attr-dropout"] = f"{share}:{dropout.seed}:{dropout.tag}:{dropout.offset}"
     if attributes.rounding_seed is not None:
         options["attr-rounding-mode"] = f"dst:stochastic:{attributes.rounding_seed}"
     return options

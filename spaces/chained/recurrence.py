@@ -32,6 +32,8 @@ class Recurrence(Space):
         return [1, *(count for count in range(2, most + 1) if width % count == 0)]
 
     def default(self) -> Config:
+        if self.machine.target.is_gpu:
+            return self.nearest({})
         p, lanes = self.rnn, self.machine.target.lanes
         work = p.src.shape[1] * p.state * p.gates * p.hidden / lanes
         threads = max(1, min(self.machine.threads, int(work / WORK_PER_THREAD)))
@@ -42,6 +44,8 @@ class Recurrence(Space):
         return (even or configs)[0]
 
     def features(self, c: Config) -> dict[str, float]:
+        if self.machine.target.is_gpu:
+            return {}
         rounds = -(-c.blocks // self.machine.threads)
         return {
             "thread_balance": c.blocks / rounds / self.machine.threads,

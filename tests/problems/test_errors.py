@@ -60,15 +60,19 @@ MISTAKES = {
     "lnorm --flags=R 2x3": "R is not a flag of lnorm",
     "sdpa 1x2x5x8:1x2x7x8:1x2x7x8": "transposed",
     "sdpa 1x4x5x8:1x3x8x7:1x3x7x8": "must divide 4",
+    "rnn --alg=VANILLA_GRU sic4dhc8": "sic4 dhc8 dic8: a GRU needs sic = dic",
+    "matmul --grouped=0:2:1+2 4x3:2x3x4": "2 groups of 3 rows in all, but the shapes have 2 and 4",
+    "matmul --attr-dropout=1.5 2x3:3x4": "from 0 to 1",
+    "matmul --attr-scales=dst:mx:e8m0:1x32 2x4:4x32": "fp8 or fp4 dst",
 }
 
 NOT_OURS = {
-    "rnn --alg=VANILLA_GRU sic4": "rnn",
-    "matmul --attr-dropout=0.5 2x3:3x4": "dropout",
-    "matmul --attr-rounding-mode=dst:stochastic 2x3:3x4": "stochastic",
-    "matmul --dt=f4_e2m1:f4_e2m1:f32 2x4:4x4": "fp4 activations",
-    "matmul --attr-scales=dst:mx:e8m0:1x32 2x4:4x32": "mx",
-    "matmul --encoding=csr+0.9:: 2x3:3x4": "sparse",
+    "zeropad 4x5": "zeropad",
+    "rnn --skip-nonlinear=true sic4": "skip-nonlinear",
+    "lnorm --attr-dropout=0.5 2x3": "dropout",
+    "matmul --attr-rounding-mode=wei:stochastic 2x3:3x4": "only dst",
+    "matmul --encoding=csr+0.9:: --attr-scales=src:common 2x3:3x4": "src_scales",
+    "matmul --grouped=1:2:1+2 2x3:2x3x4": "only the rows",
 }
 
 

@@ -68,11 +68,11 @@ def test_batch_files_resolve_from_their_includer_and_leak_state(tmp_path):
 
 
 def test_what_is_unsupported_or_conflicts_in_a_list_is_skipped(tmp_path):
-    path = write(tmp_path / "work.txt", "rnn sic4\nsoftmax --axis=1,2 4x5\n")
+    path = write(tmp_path / "work.txt", "zeropad 4x5\nsoftmax --axis=1,2 4x5\n")
     workload = read(path)
     assert workload.problems == [parse("softmax 4x5")]
     assert [(each.text, each.where, each.rejected) for each in workload.skipped] == [
-        ("rnn sic4", f"{path}:1", False),
+        ("zeropad 4x5", f"{path}:1", False),
         ("softmax --axis=2 4x5", f"{path}:2", True),
     ]
 
@@ -135,13 +135,14 @@ def test_the_benchmark_workloads_read_whole(path):
     "driver", sorted(path.name for path in BENCHDNN.glob("*") if path.is_dir()) or ["none"]
 )
 def test_onednns_own_inputs_parse(driver):
-    known = ("backward", "dropout", "sparse", "fp4", "kernel computes", "rnn")
     for path in sorted((BENCHDNN / driver).iterdir()):
         if not path.name.startswith(("test_", "shapes_")):
             continue  # The rest are included by these.
+        if path.name == "shapes_lstmp_small":
+            continue  # It needs the options of the files that include it.
         workload = read(driver, f"--batch={path}")
         for skipped in workload.skipped:
-            assert skipped.rejected or any(word in skipped.reason for word in known), skipped
-        assert workload.entries or driver == "rnn"
+            assert skipped.rejected, skipped
+        assert workload.entries
         for problem in workload.problems[::37]:
             assert parse(problem.text) == problem

@@ -1,0 +1,38 @@
+"""Every gradient against its reference, on ragged shapes."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support import assert_right, assert_sampled_configs_right
+from support.training_cases import ATTENTION, LAYERS, OTHERS
+from tilewright.tuner.check_inputs import random_inputs
+
+
+@pytest.mark.parametrize("text", [*LAYERS, *OTHERS, *ATTENTION])
+def test_the_default(text):
+    assert_right(text)
+
+
+@pytest.mark.parametrize("text", LAYERS[:4])
+def test_random_configs(text):
+    assert_sampled_configs_right(text, 1, "avx2")
+
+
+def test_attention_with_all_heads_in_each_kernel():
+    assert_right(ATTENTION[0], config={"heads": "together", "rows": 32})
+
+
+def test_a_wholly_masked_query_has_no_gradient():
+    mask = np.zeros((1, 1, 5, 7))
+    mask[..., 2, :] = -np.inf
+    text = "sdpa --dir=BWD_D --mask=buffer_2d 1x1x5x8:1x1x8x7:1x1x7x8"
+    diffs = assert_right(text, inputs={"mask": mask})
+    assert not diffs["diff_query"][0, 0, 2].any()
+    assert diffs["diff_query"][0, 0, 3].all()
+
+
+def test_gradients_repeat_bit_for_bit():
+    problem = tw.problem("conv --dir=BWD_WB mb8ic24oc40ih13kh3ph1")
+    kernel, inputs = tw.compile(problem, threads=2), random_inputs(problem)
+    assert len({b"".join(x.tobytes() for x in kernel(**inputs)) for _ in range(8)}) == 1
