@@ -1,7 +1,7 @@
 """Declarations: what a kernel computes, as tensor expressions that know nothing of configs.
 
 An argument appears as a placeholder of its logical shape and of its *value* type: float32 for
-every float up to 32 bits, float64, int32, or int64 for a seed. Layouts, decoding and the final
+every float up to 32 bits, float64, int32, or uint64 for a seed. Layouts, decoding and the final
 rounding are not part of the expression; lowering takes them from the argument's spec.
 """
 
@@ -17,7 +17,7 @@ from tilewright.problems.problem import Problem
 
 def value_type(type: DType) -> str:
     if type.is_integer:
-        return "int64" if type is DType.S64 else "int32"
+        return "uint64" if type is DType.S64 else "int32"
     return "float64" if type is DType.F64 else "float32"
 
 

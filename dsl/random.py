@@ -13,7 +13,7 @@ _ROUNDS = 10
 
 def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
     """In [0, 1), with 24 bits. The counter is (offset, position), less the two bits that pick one
-    of its four words. All three are 64-bit integers."""
+    of its four words. The seed and offset are uint64."""
 
     def word(value: int) -> Expr:
         return tirx.const(value % 2**32, "uint32")
@@ -41,5 +41,5 @@ def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
         return let(first, lambda a: let(second, lambda b: mixed(a, b)))
 
     pick = cast(position, "int32") & 3
-    bits = rounds([*halves(offset), *halves(position & -4)], 0)
+    bits = rounds([*halves(offset), *halves(cast(position & -4, "uint64"))], 0)
     return cast(cast(bits >> 8, "int32"), "float32") * 2.0**-24

@@ -56,7 +56,9 @@ def results(problem: Staged, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if "rounding_seed" not in inputs:
             return x
         chance = uniform(
-            read(inputs["rounding_seed"], 0), index(_ROUNDING_STREAM), _at(problem, at)
+            read(inputs["rounding_seed"], 0),
+            tirx.const(_ROUNDING_STREAM, "uint64"),
+            _at(problem, at),
         )
         return let(x, lambda x: _rounded(x, dst.type, chance))
 

@@ -31,8 +31,10 @@ def widen_bf16(bits: Expr) -> Expr:
 
 def decode(type: DType, bits: Expr) -> Expr:
     """The value of an element, given as any integer with nothing above the element's bits."""
-    if type in (DType.F32, DType.F64, DType.S64):
+    if type in (DType.F32, DType.F64):
         return bits
+    if type is DType.S64:
+        return cast(bits, "uint64")
     if type is DType.F16:
         return _half(bits)
     if type is DType.BF16 and type_of(bits) == "uint16":

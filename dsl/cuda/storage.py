@@ -27,7 +27,7 @@ def carrier(type: DType) -> str:
 def decode(type: DType, bits: Expr, position: Expr = 0) -> Expr:
     """The value of the element at a position in a word."""
     if type.bits == 64:
-        return bits
+        return cast("uint64", bits) if type.is_integer else bits
     bits, width = cast("uint32", bits), type.bits
     if type is DType.BF16:
         return _float(bits & word(0xFFFF0000) if position else bits << word(16))

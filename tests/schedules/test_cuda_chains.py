@@ -35,7 +35,7 @@ def test_a_graph(exported, tmp_path):
     machine_or_skip("cuda")
     torch, (problem, weights, x, y) = pytest.importorskip("torch"), gated_mlp()
     if exported:
-        tw.export([problem], tmp_path, target="cuda")
+        tw.export([problem], tmp_path, targets=["cuda"])
     kernel = (
         tw.deploy.load(tmp_path).kernel(problem) if exported else tw.compile(problem, target="cuda")
     )
