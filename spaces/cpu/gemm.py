@@ -269,6 +269,8 @@ class Gemm(Space):
         panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
         reused = self.shape.rows > c.rows
         depth = self.machine.l2 / 4 / panel if reused else self.shape.depth
+        if reused and not self.shape.src_along_depth:  # Its copy reads a line of every step.
+            depth = min(depth, 8192 // DOTS[c.dot].left.bits)
         blocks = ceil_div(self.shape.depth, max(1, int(depth)))
         wanted["k_block"] = ceil_div(self.shape.depth, blocks)
         wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))

@@ -21,7 +21,9 @@ class SplitGemm(Gemm):
 
     def shape_of(self, problem: Contraction) -> GemmShape:
         s = gemm_shape(problem)
-        step, counts = lcm(16, s.group or 1), range(2, self.machine.threads + 1)
+        given = *problem.attributes.scales, *problem.attributes.zero_points
+        step = lcm(16, s.group or 1, *(size for each in given for size in each.groups))
+        counts = range(2, self.machine.threads + 1)
         fitting = [n for n in counts if s.depth % (n * step) == 0 and s.depth >= n * SHORTEST_RUN]
         one_axis = problem.driver == "matmul" or len(problem.src.shape) == 2
         if (

@@ -118,7 +118,11 @@ class WeightGradient(Space):
             )
 
         wanted = Config({"splits": min(self.runs, key=traffic)})
-        return self.nearest({**self.gemm(wanted).default(), **wanted})
+        c = self.nearest({**self.gemm(wanted).default(), **wanted})
+        lanes = self.machine.target.lanes
+        if c.vectors == 3 and self.windows.channels % (4 * lanes) == 0:  # a panel within one tap
+            c = self.nearest({**c, "vectors": 4})
+        return c
 
     def features(self, c: Config) -> dict[str, float]:
         return self.gemm(c).features(c)

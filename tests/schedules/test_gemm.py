@@ -42,6 +42,8 @@ def test_random_problems_and_configs(target, seed):
         "brgemm --bs=5 --beta=0.5 --bia-dt=f32 13x21:21x70",
         "brgemm --dt=u8:s8:s32 --bs=3 --weights=variable 17x35:35x18",
         "matmul --dt=bf16 3x2100:2100x40",
+        "matmul --dt=bf16 --stag=ba 37x70:70x40",
+        "matmul --dt=u8:s8:f32 --attr-scales=src:3:f32:1x64+wei:3:f32:32x1 5x1984:1984x17",
         "matmul --weights=variable --wtag=ba 2x517:517x35",
         "matmul --attr-fpmath=bf16 20x70:70x33",
         f"matmul {INT4} --attr-zero-points=wei:per_ocic:u4:128x1 2x1024:1024x70",

@@ -13,13 +13,13 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.conv.frame import ImageFrame
 from tilewright.dsl.cpu.conv.slides import Slide, Span
-from tilewright.dsl.cpu.conv.turned import Turned
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.nest import Stage
+from tilewright.dsl.cpu.turned import Turned
 from tilewright.dsl.expr import Expr, Var, all_of, guarded, index, substitute
 from tilewright.spaces.cpu.sizes import ceil_div, round_up
 
@@ -41,7 +41,6 @@ class ImageTiles(Tiles):
     frame: ImageFrame
     patch: Stage | None = None
     output: Stage | None = None
-    src_turned: Turned | None = None
 
     def __init__(
         self,

@@ -46,6 +46,10 @@ def stage_src(p: Plan, t: Tiles, at: Axis) -> None:
         if at is not t.mt:
             p.reorder(t.src_copy, *t.steps, t.mt)
         p.vectorize(t.src_copy, t.r, t.frame.lanes)
+    elif t.src_copy and t.src_turned and t.s in t.src_copy.axes:
+        p.compute_at(t.src_copy, t.part, at)
+        t.src_turned.place(p, t.src_copy, t.s)
+        p.vectorize(t.src_copy, t.k, t.frame.lanes)
     elif t.src_copy:
         per_line = LINE * 8 // t.frame.dot.left.bits
         p.compute_at(t.src_copy, t.part, at)

@@ -25,6 +25,7 @@ from tilewright.dsl.cpu.gemm.weights import (
 )
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of, word_at, word_of
 from tilewright.dsl.cpu.nest import Nest, Stage
+from tilewright.dsl.cpu.turned import Turned
 from tilewright.dsl.expr import Expr, all_of, cast, guarded, index, substitute, type_of, variables
 from tilewright.spaces.cpu.sizes import round_up
 
@@ -80,6 +81,7 @@ class Tiles:
         self.wei_panel: Stage | None = None
         self.row_sums: Stage | None = None
         self.turned: Transposed | None = None
+        self.src_turned: Turned | None = None
         self.src: Stage | None = None
         self.wei: Stage | None = None
         left, right = self._src(copy_src), self._wei(keep_panel, transpose)
@@ -103,6 +105,8 @@ class Tiles:
             axes = [*outer, *self.steps, self.r]
             self.src_copy = self.nest.stage("src_copy", axes, word_of(codes, left.code.bits))
             word = self.src_copy()
+        elif copy and source is None and lies_along(left, frame.rows):
+            return self._turned_src([*outer, self.r, *self.steps[:-1]])
         elif copy:
             padded = depth * frame.dot.words
             self.k = self.g.within("k", grain=padded)
@@ -123,6 +127,26 @@ class Tiles:
             word = word_of(codes, left.code.bits)
         self.src = self.nest.stage("src", [*outer, *self.steps, self.r], word)
         return self.src()
+
+    def _turned_src(self, outer: list[Axis]) -> Expr:
+        """Matrix operands from a src that lies along its rows, transposed a step at a time."""
+        frame, dot, (row,) = self.frame, self.frame.dot, self.row
+        m, k = frame.rows.index, frame.depth.index
+
+        def code(along: Expr, down: Expr) -> Expr:
+            exists = tirx.all(m + down < frame.rows.size, k + along < frame.depth.size)
+            return guarded(exists, substitute(frame.left.codes(), {m: m + down, k: k + along}))
+
+        self.k = self.s.within("k", grain=dot.depth * dot.words)
+        self.src_turned = Turned(
+            self.nest, "src", outer, (self.s.unit, dot.rows), code, frame.lanes
+        )
+        turned = self.src_turned(self.k.var, row.var)
+        self.src_copy = self.nest.stage("src_copy", [*outer, row, self.k], turned)
+        first = frame.depth.position([self.u, *self.word])
+        return word_of(
+            [self.src_copy({self.k: first + d}) for d in range(dot.depth)], dot.left.bits
+        )
 
     def _wei(self, keep_panel: bool, transpose: bool) -> Expr:
         frame = self.frame

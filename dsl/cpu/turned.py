@@ -1,4 +1,4 @@
-"""Transposing a small matrix, for images whose pixels lie side by side in place of channels."""
+"""Transposing a small matrix, for an operand that lies the other way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
