@@ -4,7 +4,7 @@ A tensor is read where it lies if its elements are dense in any order, and is co
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -102,7 +102,7 @@ class _Conv(_Function):  # type: ignore[misc]
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, diff: Tensor) -> tuple[Tensor, ...]:
         (src, wei), diff = ctx.saved_tensors, _channels_last(diff)
-        gradients = (
+        gradients: Sequence[Callable[[], Tensor]] = (
             lambda: _run(f"conv --dir=BWD_D {ctx.text}", ctx.db, diff_dst=diff, wei=wei),
             lambda: _run(f"conv --dir=BWD_W {ctx.text}", ctx.db, diff_dst=diff, src=src),
             lambda: diff.sum((0, *range(2, diff.ndim))),
@@ -142,7 +142,7 @@ def _tag(tensor: Tensor) -> str:
 def _run(text: str, db: FilePath | None, **tensors: Tensor) -> Any:
     device = next(iter(tensors.values())).device.type
     target, threads = ("cuda", None) if device == "cuda" else ("host", torch.get_num_threads())
-    kernel = _kernel(text, db and os.fspath(db), target, threads)
+    kernel = _kernel(text, None if db is None else os.fspath(db), target, threads)
     return kernel(**{name: tensor.detach() for name, tensor in tensors.items()})
 
 

@@ -107,7 +107,7 @@ class Attention(Space):
             "value_vectors": ceil_div(
                 vectors, ceil_div(vectors, 2 if self.all_rows in range(7, 15) else widest)
             ),
-            "rows": 32,
+            "rows": 16,
             "prefetch": 32,
             "threads": max(1, int(self.useful_threads)),
         }

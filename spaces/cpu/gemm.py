@@ -225,10 +225,11 @@ class Gemm(Space):
         """The fastest instruction, unless its tiles would be mostly padding.
 
         Cores that have AMX run vdpbf16ps at half the rate of two fma, so there it pays only by
-        saving the decoding of 4-bit weights.
+        saving the decoding of 4-bit weights, or where a single row waits for memory anyway.
         """
         dots = [DOTS[str(name)] for name in self.dot.values(self, Config({}))]
-        if "amx-bf16" in self.machine.target.features and self.types[1].bits > 4:
+        pays = self.types[1].bits == 4 or (self.types[1].bits == 16 and self.rows_per_weight == 1)
+        if "amx-bf16" in self.machine.target.features and not pays:
             dots.sort(key=lambda dot: dot.name == "vdpbf16ps")
         best, integers = dots[0], dots[0].total.kind == "int"
         padded = self.rows_per_weight < (8 if integers else 3)

@@ -40,7 +40,7 @@ class Entries(Space):
         vectors = ceil_div(self.length, self.machine.target.lanes)
         fitting = max(2, self.machine.l2 // 2 // self._column_bytes())
         panels = max(
-            ceil_div(vectors, min(8 if self.gathers else 4, fitting)),
+            ceil_div(vectors, min(4, fitting)),
             1 if self.gathers else threads,
         )
         return self.nearest({"vectors": ceil_div(vectors, panels), "threads": threads})
