@@ -10,12 +10,14 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import click
 import torch
 import transformers
+from torch._inductor import config
 from transformers.models.llama import modeling_llama as llama
 
 import tilewright as tw
@@ -34,10 +36,10 @@ class DecoderLayer(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig(
+        settings = transformers.LlamaConfig(
             **sizes, num_attention_heads=32, attn_implementation="sdpa"
         )
-        self.layer = llama.LlamaDecoderLayer(config, 0)
+        self.layer = llama.LlamaDecoderLayer(settings, 0)
 
     def forward(self, hidden: Any, cos: Any, sin: Any, *past: Any) -> list[Any]:
         cache = _Past(*past) if past else None
@@ -105,14 +107,17 @@ def compare(name: str, type: str, db: Path | None, tune: float, inductor: bool) 
     report = tw.pytorch.explain(model, *inputs)
     if tune:
         tw.tune(Counter(report.workload), db or "tuning.db", time=tune, progress=False)
+    # Each has its own weights: one that takes them for writing would make ours be packed again.
     sides = {
         "eager": model,
-        "untuned": torch.compile(model, backend="tilewright", options={"db": None}),
+        "untuned": torch.compile(deepcopy(model), backend="tilewright", options={"db": None}),
     }
     if db:
-        sides["tuned"] = torch.compile(model, backend="tilewright", options={"db": db})
+        sides["tuned"] = torch.compile(deepcopy(model), backend="tilewright", options={"db": db})
     if inductor:
-        sides["inductor"] = torch.compile(model, options={"freezing": True})
+        sides["inductor"] = torch.compile(deepcopy(model))
+        with config.patch(freezing=True):  # As an option, it would come too late for Dynamo.
+            sides["inductor"](*inputs)
     errors = {
         side: float((run(*inputs)[0].float() - exact).norm() / exact.norm())
         for side, run in sides.items()

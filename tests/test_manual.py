@@ -17,7 +17,10 @@ import pytest
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs [^>]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
-LOG = "onednn_verbose,v1,primitive,exec,cpu,eltwise,jit,forward_inference,{},,alg:eltwise_relu,8x8,0.1\n"
+LOG = (
+    "onednn_verbose,v1,primitive,exec,cpu,eltwise,jit,forward_inference,"
+    "data:f32::blocked:ab::f0,,alg:eltwise_relu,8x8,0.1\n"
+)
 
 
 def blocks(page, language):
@@ -34,7 +37,7 @@ def commands(page):
 def folder(tmp_path_factory):
     """Shared by all pages, so that what one has tuned the next need not."""
     folder = tmp_path_factory.mktemp("manual")
-    (folder / "model.log").write_text(LOG.format("data:f32::blocked:ab::f0"))
+    (folder / "model.log").write_text(LOG)
     (folder / "shapes.txt").write_text("3x5:5x7\n")
     (folder / "logs").mkdir()
     shutil.copytree(TOP / "examples", folder / "examples")
