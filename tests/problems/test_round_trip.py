@@ -22,6 +22,12 @@ CHOICES = {
     "weights": ("variable",),
     "mask": ("buffer", "causal_top_left"),
     "inplace": ("true",),
+    "prop": ("FWD_D", "BWD_DW"),
+    "cfg": ("bf16f32", "u8u8u8f32"),
+    "direction": ("right2left", "concat"),
+    "trivial-strides": ("false",),
+    "scaling": ("per_oc",),
+    "encoding": ("", "", "csr+0.95::", ":coo+0.5:"),
 }
 
 
@@ -38,6 +44,11 @@ def random_text(rng):
         options.append(
             "--attr-scales=" + rng.choice(("dst:common:0.3:bf16", "wei:per_oc", "src:1"))
         )
+    if rng.random() < 0.1:
+        options.append(rng.choice(("--attr-dropout=0.1:7", "--attr-rounding-mode=dst:stochastic")))
+    if driver == "rnn":  # It takes few of the options above.
+        options = [o for o in options if not o.startswith(("--attr", "--flags"))]
+        options.append(f"--alg={rng.choice(('VANILLA_RNN', 'VANILLA_LSTM', 'LBR_GRU'))}")
     return " ".join((driver, *options, random_descriptor(rng, driver)))
 
 
@@ -61,6 +72,7 @@ def random_descriptor(rng, driver):
         "sdpa": text((b, 2, m, k), (b, 1, k, n), (b, 1, n, k)),
         "concat": text(shape, shape, shape),
         "ip": f"oc{n}{image('i')}",
+        "rnn": f"l{size()}t{b}mb{m}sic{n}",
         "pool": image("iksp"),
         "resampling": image("io"),
         "gnorm": f"g2{image('i')}eps1e-05",

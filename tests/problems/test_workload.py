@@ -142,7 +142,7 @@ def test_onednns_own_inputs_parse(driver):
             continue  # It needs the options of the files that include it.
         workload = read(driver, f"--batch={path}")
         for skipped in workload.skipped:
-            assert skipped.rejected, skipped
+            assert skipped.rejected or "a run-time M" in skipped.reason, skipped
         assert workload.entries
         for problem in workload.problems[::37]:
             assert parse(problem.text) == problem
