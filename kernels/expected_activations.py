@@ -79,7 +79,8 @@ def activated(x: Bounds, alg: str, alpha: float, beta: float) -> Bounds:
         return _FUNCTIONS[alg](values, alpha, beta)
 
     y = x.map(function, ulps=0)
-    if x.low is not x.high and alg in ("abs", "square", "pow"):
+    turns = alg in ("abs", "square", "pow") or (alg in ("relu", "elu") and alpha < 0)
+    if x.low is not x.high and turns:
         # These turn at zero, so the ends of an interval across it do not bound them.
         at_zero = function(np.zeros(()))
         across = (x.low < 0) & (x.high > 0) & np.isfinite(y.low)

@@ -94,3 +94,10 @@ def test_given_row_sums_take_the_place_of_the_kernels_own():
     zero, sums = rng.integers(-9, 9, (2, 5), np.int8), src.reshape(3, 2, 16).sum(2, np.int32)
     dst = kernel(src=src, wei=wei, wei_zero_points=zero, src_precomputed_reductions=sums)
     assert np.array_equal(dst, src.astype(int) @ (wei.astype(int) - zero.repeat(16, 0)))
+
+
+@pytest.mark.parametrize("op", ["abs", "relu:-2", "elu:-2"])
+def test_a_sum_that_rounds_to_zero_passes_an_activation_that_turns_there(op):
+    """In float32, the first term is lost to the second. Its exact value is 2^-30."""
+    inputs = {"src": [[2.0**-30, 1, -1]], "wei": 1}
+    assert not assert_right(f"matmul --attr-post-ops={op} 1x3:3x16", inputs=inputs).any()
