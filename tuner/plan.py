@@ -43,7 +43,7 @@ class Budget:
     @classmethod
     def of(cls, trials: int | None, seconds: float | None) -> "Budget":
         if trials is None and seconds is None:
-            return cls(None, 270, 32, time.monotonic())
+            return cls(None, 250, 32, time.monotonic())
         return cls(trials, seconds, 256 if trials is None else None, time.monotonic())
 
     @property
