@@ -158,6 +158,10 @@ def find(node: Any, kind: Any) -> list[Any]:
     return found
 
 
+def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
+    return [found for call in find(value, ir.Call) if (found := as_read(call))]
+
+
 def variables(node: Any) -> set[Var]:
     return set(find(node, tirx.Var))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 
-from tvm import ir, te, tirx
+from tvm import te, tirx
 
 from tilewright.dsl.contraction import Contraction, Factor
 from tilewright.dsl.declaration import Declaration
@@ -12,15 +12,14 @@ from tilewright.dsl.expr import (
     INDEX,
     Expr,
     Tensor,
-    as_read,
     cast,
     compute,
     element,
-    find,
     inline,
     is_argument,
     is_reduction,
     map_reads,
+    reads_in,
     shape_of,
     substitute,
     type_of,
@@ -47,11 +46,11 @@ class Product:
         (self.total,) = products
         output, *others = declaration.outputs.values()
         at = [tirx.Var(f"i{d}", INDEX) for d in range(output.ndim)]
-        reads = _reads(inline(output(*at)))
+        reads = reads_in(inline(output(*at)))
         own = all(list(map(str, at)) == list(map(str, i)) for t, i in reads if t == self.total)
         after = any(self.total in _upstream(tensor) for tensor in sums)
         self.fused = own and not (others or after) and shape_of(output) == shape_of(self.total)
-        right = (tensor for tensor, _ in _reads((_sides(self.total) or [])[1]))
+        right = (tensor for tensor, _ in reads_in((_sides(self.total) or [])[1]))
         self.constant = all(
             is_argument(t) and t.name in declaration.problem.constants for t in right
         )
@@ -77,10 +76,6 @@ class Product:
 
 def _moved(value: Expr, old: Sequence[Expr], new: Sequence[Expr]) -> Expr:
     return substitute(value, dict(zip(old, new, strict=True)))
-
-
-def _reads(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
-    return [found for call in find(value, ir.Call) if (found := as_read(call))]
 
 
 def _upstream(tensor: Tensor) -> set[Tensor]:

@@ -25,7 +25,7 @@ _POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
 _SCORES_AT_ONCE = 1 << 20
 
 
-def _lag(problem: Attention, keys: Expr) -> Expr | None:
+def causal_lag(problem: Attention, keys: Expr) -> Expr | None:
     """Under a causal mask, query i sees keys up to i + lag."""
     surplus = keys - problem.src.shape[2]
     return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
@@ -39,7 +39,7 @@ def declare(problem: Attention) -> Declaration:
     length = keys
     if problem.variable_keys:
         length = index(tirx.min(read(inputs["key_length"], 0), keys))
-    lag, hidden = _lag(problem, length), tirx.const(-inf, "float32")
+    lag, hidden = causal_lag(problem, length), tirx.const(-inf, "float32")
 
     def product(at: Sequence[Expr], d: Sequence[Expr]) -> Expr:
         b, h, i, j = at
@@ -88,7 +88,7 @@ def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Boun
         key[..., :keys],
         value[:, :, :keys],
         mask[..., :keys],
-        _lag(problem, keys),
+        causal_lag(problem, keys),
     )
     step, group = max(1, _SCORES_AT_ONCE // max(1, keys)), heads // key.shape[1]
     result, error = np.zeros((2, *problem.dst.shape))

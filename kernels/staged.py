@@ -8,6 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright import kernels
+from tilewright.dsl.activations import activation
 from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.expr import Expr, Tensor, compute, index, let, read
 from tilewright.dsl.post_ops import finished
@@ -39,7 +40,7 @@ def scales(problem: Staged, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     def scale(*at: Expr) -> Expr:
         if rule.rule == "mx":  # Storing it keeps only the exponent.
             return peak(*at) * 2.0 ** -floor(log2(top))
-        return _clamped(peak(*at) / top, _LEAST_SCALE, _GREATEST_SCALE)
+        return activation("clip", peak(*at) / top, _LEAST_SCALE, _GREATEST_SCALE)
 
     return {"dst_scales": compute(shape, scale, "scales")}
 
@@ -52,7 +53,7 @@ def results(problem: Staged, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         x = values(*at)
         if computed_scales(problem.attributes):
             top = float(ml_dtypes.finfo(dst.dtype).max)
-            x = _clamped(x, -top, top)
+            x = activation("clip", x, -top, top)
         if "rounding_seed" not in inputs:
             return x
         chance = uniform(
@@ -91,10 +92,6 @@ def _is_kept(problem: Staged, inputs: Mapping[str, Tensor], at: Sequence[Expr]) 
         read(inputs[f"dropout_{n}"], 0) for n in ("seed", "offset", "probability")
     )
     return uniform(seed, offset, _at(problem, at)) >= share
-
-
-def _clamped(x: Expr, low: float, high: float) -> Expr:
-    return tirx.Min(tirx.const(high, "float32"), tirx.Max(tirx.const(low, "float32"), x))
 
 
 def _rounded(x: Expr, type: DType, chance: Expr) -> Expr:

@@ -50,6 +50,8 @@ def command(
             for name, knob in space.knobs.items():
                 packs = " (changes the packed weights)" if knob.changes_packing else ""
                 click.echo(f"# {name}: {' '.join(map(str, knob.values(space, config)))}{packs}")
+        if not (parts["expression"] or parts["ir"] or parts["assembly"]):
+            continue
         program = schedules.schedule(problem, machine, config)
         if parts["expression"]:
             called = (

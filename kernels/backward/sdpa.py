@@ -18,16 +18,11 @@ from tilewright.dsl.reductions import along
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_noise import Noise, settled
+from tilewright.kernels.sdpa import causal_lag
 from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.gradient import Gradient
 
 _SCORES_AT_ONCE = 1 << 20
-
-
-def lag(problem: Attention) -> int | None:
-    """Under a causal mask, query i sees keys up to i + lag."""
-    surplus = problem.keys.shape[3] - problem.src.shape[2]
-    return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
 
 
 def logits(scale: float, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -66,7 +61,7 @@ def _gradients(p: Attention, inputs: Mapping[str, Array], noise: Noise) -> dict[
     dq, dk, dv = map(np.zeros_like, (q, k, v))
     (samples, heads, queries, depth), keys = q.shape, k.shape[3]
     mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
-    step, behind = max(1, _SCORES_AT_ONCE // keys), lag(p)
+    step, behind = max(1, _SCORES_AT_ONCE // keys), causal_lag(p, keys)
     for b, h, block in np.ndindex(samples, heads, -(-queries // step)):
         rows, own = (b, h, slice(block * step, (block + 1) * step)), (b, h * k.shape[1] // heads)
         x = noise.product(q[rows], k[own]) / sqrt(depth) + wide(mask[rows])

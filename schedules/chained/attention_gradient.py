@@ -18,6 +18,7 @@ from tilewright.dsl.chain import Call, Each
 from tilewright.dsl.expr import cast, compute
 from tilewright.dsl.views import Span, View
 from tilewright.kernels.backward import sdpa
+from tilewright.kernels.sdpa import causal_lag
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import OWN, SHARED, Formula
@@ -55,8 +56,8 @@ class _Heads:
         self.dv = self._room((self.p.dst.shape[3], self.keys), DType.F32)
         types = DType.F32, DType.F32, self.p.src.type, self.p.src.type
         self.blocks = [self._room((rows, self.keys), type) for type in types]
-        self.last = None
-        if (lag := sdpa.lag(self.p)) is not None:
+        self.lag, self.last = causal_lag(self.p, self.keys), None
+        if (lag := self.lag) is not None:
             self.last = last = chain.room((self.queries,), DType.S32)
             table = compute(last.shape, lambda i: cast(i + lag, "int32"), "last")
             chain.append(chain.fragment("last key", {"last": last}, {}, lambda _: {"last": table}))
@@ -70,7 +71,7 @@ class _Heads:
 
     def runs(self) -> Iterator[tuple[int, int, int, int]]:
         """Blocks that are alike: the first query, how many blocks, their queries and their keys."""
-        lag, grain = sdpa.lag(self.p), -(-self.keys // _CAUSAL_RUNS // 64) * 64
+        lag, grain = self.lag, -(-self.keys // _CAUSAL_RUNS // 64) * 64
 
         def sizes(first: int) -> tuple[int, int]:
             rows = min(self.rows, self.queries - first)

@@ -7,7 +7,7 @@ of their own. Everything else is inlined.
 from collections.abc import Sequence
 from math import prod
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
@@ -35,6 +35,7 @@ from tilewright.dsl.expr import (
     inline,
     is_argument,
     is_reduction,
+    reads_in,
     shape_of,
 )
 from tilewright.dsl.reductions import Reducer, extents_of, reducer_of
@@ -49,10 +50,6 @@ LEAST_TERMS = 32
 """A thread's share of a sum, below which partial results cost more than they save."""
 
 STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
-
-
-def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
-    return [found for call in find(value, ir.Call) if (found := as_read(call))]
 
 
 def main_offset(memory: Memory, value: Expr) -> Expr:

@@ -9,7 +9,7 @@ from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes, reads_in
+from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes
 from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
 from tilewright.dsl.cpu.stream.walk import (
     Extents,
@@ -29,6 +29,7 @@ from tilewright.dsl.expr import (
     inline,
     is_reduction,
     map_reads,
+    reads_in,
     shape_of,
     substitute,
     type_of,
