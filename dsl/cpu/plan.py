@@ -99,16 +99,15 @@ class Plan:
 
     def prefetch(self, stage: Stage, axis: Axis, elements: Sequence[Expr], level: int = 1) -> None:
         """At each step of a loop, ask for the cache lines of some elements. They may not exist."""
-        for element in elements:
-            loop, load = self._inside(stage, axis, element)
-            address = tirx.address_of(load)
-            hint = (0, _PREFETCH_LOCALITY[level], 1)
-            request = tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hint)
+        loop, loads = self._inside(stage, axis, elements)
+        hint = (0, _PREFETCH_LOCALITY[level], 1)
+        for load in loads:
+            request = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), *hint)
             self.prologues.setdefault(loop, []).append(tirx.Evaluate(request))
 
     def skip_unless(self, stage: Stage, axis: Axis, condition: Expr) -> None:
         """Leave out the steps of a reduction's loop that would add nothing."""
-        loop, self.conditions[loop] = self._inside(stage, axis, condition)
+        loop, [self.conditions[loop]] = self._inside(stage, axis, [condition])
 
     @cached_property
     def module(self) -> Any:
@@ -133,12 +132,12 @@ class Plan:
             else:
                 self.vector_loops.add(self._schedule.get(loops[stage.held[-1]]).loop_var)
 
-    def _inside(self, stage: Stage, axis: Axis, value: Expr) -> tuple[Var, Expr]:
-        """A loop's variable, and a value as it is at the top of that loop's body."""
+    def _inside(self, stage: Stage, axis: Axis, values: Sequence[Expr]) -> tuple[Var, list[Expr]]:
+        """A loop's variable, and values as they are at the top of that loop's body."""
         outer = self._order(stage)
         outer = outer[: outer.index(axis) + 1]
         loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
-        return loops[axis.var], substitute(self.nest.located(value, outer), loops)
+        return loops[axis.var], [substitute(self.nest.located(v, outer), loops) for v in values]
 
     def _order(self, stage: Stage) -> list[Axis]:
         """The axes of all the loops around a stage, outermost first."""
