@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
@@ -19,7 +20,7 @@ Scorer = Callable[[Sequence[Config]], list[float]]
 Queue = dict[Config, float]
 """Candidates, each with its promise in standard deviations of the model's scores."""
 
-_CALM = 1.05
+_DISTURBED = 1.3
 _CURIOSITY = 0.5
 _JITTER = 0.1
 _PARENTS = 4
@@ -198,10 +199,11 @@ def merits(trials: Iterable[Trial]) -> dict[Config, float]:
     A neighbour does not slow all kernels alike, so the greatest speedups tend to be its doing.
     """
     timed = [(t, t.speedup, t.speedup * t.seconds) for t in trials if t.speedup and t.seconds]
-    yardsticks = sorted(yardstick for *_, yardstick in timed)
-    calm = _CALM * yardsticks[len(yardsticks) // 4] if timed else 0
+    usual = statistics.median_low([yardstick for *_, yardstick in timed] or [0])
     return {
-        trial.config: speedup * (1 if trial.confirmed else min(1, math.sqrt(calm / yardstick)))
+        trial.config: speedup
+        if trial.confirmed or yardstick < _DISTURBED * usual
+        else speedup * math.sqrt(usual / yardstick)
         for trial, speedup, yardstick in timed
     }
 

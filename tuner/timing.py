@@ -1,10 +1,12 @@
 """Timing on a machine that is doing other things.
 
-Kernels are timed in alternation, so that drift moves them together. Interference only ever adds
-time, so a kernel's time is the lower quartile of its samples.
+Kernels take turns in rounds of a few milliseconds, within which a neighbour slows them all alike.
+So a speedup is the median of the rounds' ratios, and timing goes on until that is sure enough.
+Interference only ever adds time, so the yardstick's own time is the lower quartile of its samples.
 """
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +17,15 @@ _SAMPLE_SECONDS = 0.001
 _WARM_UP_BELOW = 0.005
 """Longer calls are not slowed by what another kernel left in the caches."""
 
-_TRIAL_SECONDS = 0.04
+_TRIAL_SECONDS = 0.2
+_TRIAL_DOUBT = 0.008
 _FINALIST_SECONDS = 0.06
+_FINALIST_DOUBT = 0.004
 _PATIENCE = 3
-"""How many times longer to go on while the samples are disturbed."""
+"""How many times longer finalists are timed while the result is in doubt."""
 
-_CALM_SPREAD = 0.08
+_SURE_AFTER = 6
+"""Fewer rounds may agree by chance."""
 
 
 @dataclass(frozen=True)
@@ -47,55 +52,70 @@ class Samples:
             while seconds * self._calls < _SAMPLE_SECONDS / 2 and self._calls < 100_000:
                 self._calls = math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-8))
                 seconds = self._runner.time(self._calls, self._cold)
-        elif self.seconds < _WARM_UP_BELOW and not self._cold:
+        elif min(self.values) < _WARM_UP_BELOW and not self._cold:
             self._runner.time(1, self._cold)
         self.values.append(max(self._runner.time(self._calls, self._cold), 1e-10))
 
-    def quartile(self, which: int) -> float:
-        return sorted(self.values)[which * (len(self.values) - 1) // 4]
+    def speedup(self, yardstick: "Samples") -> tuple[float, float]:
+        """The median ratio, and its doubt: a standard error, as a share of it."""
+        ratios = [theirs / ours for theirs, ours in zip(yardstick.values, self.values, strict=True)]
+        return statistics.median(ratios), _spread(ratios) / math.sqrt(len(ratios))
 
-    @property
-    def seconds(self) -> float:
-        return self.quartile(1)
-
-    @property
-    def spread(self) -> float:
-        upper = sorted(self.values)[-1 - (len(self.values) - 1) // 4]
-        return (upper - self.seconds) / self.quartile(2)
+    def is_settled(self, yardstick: "Samples", to_beat: float, tolerance: float) -> bool:
+        """The further it is behind, the less its exact speedup matters."""
+        speedup, doubt = self.speedup(yardstick)
+        behind = math.log(to_beat / speedup)
+        return len(self.values) >= _SURE_AFTER and doubt <= max(tolerance, behind / 6)
 
     def against(self, yardstick: "Samples") -> Timing:
-        return Timing(self.seconds, yardstick.seconds / self.seconds, self.spread)
+        speedup, _ = self.speedup(yardstick)
+        return Timing(_quartiles(yardstick.values)[0] / speedup, speedup, _spread(self.values))
 
 
 def time_candidate(candidate: Runner, yardstick: Runner, to_beat: float, cold: bool) -> Timing:
     """A quick timing, cut short once the speedup is plainly below `to_beat`."""
     ours, theirs = Samples(candidate, cold), Samples(yardstick, cold)
 
-    def hopeless() -> bool:
-        margin = (0.4, 0.75, 0.85)[min(len(ours.values), 3) - 1]
-        return theirs.seconds / min(ours.values) < margin * to_beat
+    def enough(seconds: float) -> bool:
+        rounds = len(ours.values)
+        if rounds < 3:
+            return min(theirs.values) / min(ours.values) < (0.4, 0.6)[rounds - 1] * to_beat
+        return seconds >= _TRIAL_SECONDS or ours.is_settled(theirs, to_beat, _TRIAL_DOUBT)
 
-    _alternate([ours, theirs], 3, _TRIAL_SECONDS, hopeless)
+    _alternate([ours, theirs], enough)
     return ours.against(theirs)
 
 
 def time_finalists(runners: Sequence[Runner], cold: bool, effort: float = 1) -> list[Timing]:
     """A careful timing of each. The first is the yardstick."""
     samples = [Samples(runner, cold) for runner in runners]
-    _alternate(samples, 5, effort * _FINALIST_SECONDS * len(runners), lambda: False)
-    return [each.against(samples[0]) for each in samples]
+    yardstick, least = samples[0], effort * _FINALIST_SECONDS * len(runners)
+
+    def enough(seconds: float) -> bool:
+        if seconds < least or len(yardstick.values) < 5:
+            return False
+        best = max(each.speedup(yardstick)[0] for each in samples)
+        settled = all(each.is_settled(yardstick, best, _FINALIST_DOUBT) for each in samples)
+        return settled or seconds >= _PATIENCE * least
+
+    _alternate(samples, enough)
+    return [each.against(yardstick) for each in samples]
 
 
-def _alternate(
-    samples: list[Samples], least_rounds: int, seconds: float, give_up: Callable[[], bool]
-) -> None:
-    start, rounds = time.perf_counter(), 0
-    while True:
-        turn = rounds % len(samples)
-        for each in samples[turn:] + samples[:turn]:
+def _alternate(samples: list[Samples], enough: Callable[[float], bool]) -> None:
+    """Rounds that each kernel starts in turn, until the seconds that they have taken are enough."""
+    start, turn = time.perf_counter(), 0
+    while not (turn and enough(time.perf_counter() - start)):
+        first, turn = turn % len(samples), turn + 1
+        for each in samples[first:] + samples[:first]:
             each.take()
-        rounds += 1
-        calm = all(each.spread <= _CALM_SPREAD for each in samples)
-        enough = seconds if calm else _PATIENCE * seconds
-        if give_up() or (rounds >= least_rounds and time.perf_counter() - start >= enough):
-            return
+
+
+def _quartiles(values: Sequence[float]) -> tuple[float, float]:
+    ordered, place = sorted(values), (len(values) - 1) // 4
+    return ordered[place], ordered[-1 - place]
+
+
+def _spread(values: Sequence[float]) -> float:
+    lower, upper = _quartiles(values)
+    return (upper - lower) / statistics.median(values)
