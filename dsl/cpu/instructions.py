@@ -49,7 +49,7 @@ def select_instructions(body: Stmt, target: Target, positive: Expr) -> Stmt:
             return let(call.args[0], lambda x: mutator.mutate(_POLYNOMIALS[name](x)))
         if name == "masked_store" and "avx512f" in target.features:
             return _hide_mask(call, positive) if call.args[1].ty.dtype.bits < 32 else call
-        if name == "call_pure_extern":
+        if name in ("call_extern", "call_pure_extern"):
             name, operands = call.args[0].value, list(call.args[1:])
             if name in OPERATIONS:
                 lower = OPERATIONS[name].lower

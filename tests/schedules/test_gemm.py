@@ -1,5 +1,6 @@
 """The contraction schedules, over random problems and configs, and in their machine code."""
 
+import itertools
 import random
 import re
 from dataclasses import replace
@@ -96,8 +97,17 @@ def test_the_inner_loop_has_the_targets_instruction_and_keeps_its_sums(target, d
         return sum(bool(re.match(pattern, line)) for line in loop)
 
     loop = max(inner_loops(assembly), key=lambda loop: count(instruction, loop))
-    assert count(instruction, loop) >= max(4, (len(loop) - count("prefetch", loop)) / 5)
+    assert count(instruction, loop) >= max(4, (len(loop) - count("prefetch|nop", loop)) / 5)
     assert not count(r"vmov\w+\t%[yz]mm\d+, .*\)|st[rp]\tq|tilestored|call|bl\t", loop)
+
+
+def test_tile_instructions_keep_apart_and_use_few_registers():
+    problem, machine = parse("matmul --dt=bf16 192x1024:1024x384"), described("amx")
+    assembly = schedules.schedule(problem, machine, default_config(problem, machine)).assembly()
+    loop = next(loop for loop in inner_loops(assembly) if any("tdp" in line for line in loop))
+    places = [place for place, line in enumerate(loop) if "%tmm" in line]
+    assert len(places) == 8 and all(b - a > 8 for a, b in itertools.pairwise(places))
+    assert len(set(re.findall(r"%tmm\d", assembly))) == 7
 
 
 def test_editing_the_tensor_expression_changes_the_result():

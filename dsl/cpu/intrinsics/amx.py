@@ -1,8 +1,11 @@
 """AMX: eight tile registers of 16 rows by 64 bytes, and the instructions that multiply them.
 
 The sums of a register tile take the first registers, in the order in which they lie in their
-buffer; operands share the rest. The instructions name registers by constants, which the offset of
-a sum in its buffer becomes once the loops over it are unrolled.
+buffer. The instructions name registers by constants, which the offset of a sum in its buffer
+becomes once the loops over it are unrolled.
+
+Operands share as few further registers as they can: while a core's other hardware thread is busy,
+every register in use slows all tile instructions, and on an idle core more of them gain nothing.
 """
 
 from dataclasses import dataclass
@@ -10,18 +13,33 @@ from functools import cached_property
 
 from tvm import tirx
 
+from tilewright.dsl.cpu.intrinsics.operation import llvm_helper
 from tilewright.dsl.cpu.intrinsics.tensor import Operand, TensorIntrinsic
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of
 from tilewright.dsl.cpu.memory import Buffer, buffer
-from tilewright.dsl.expr import Expr, Stmt, cast, index
+from tilewright.dsl.expr import Expr, Stmt, cast, index, sequence
 from tilewright.spaces.cpu.dots import TILE_REGISTERS, Dot
 
 SIDE = 16
 ROW_BYTES = 64
 
 
+# While a core's other hardware thread is busy, a tile instruction that comes within seven
+# instructions of the last takes 1.6 times as long. On an idle core these no-ops cost nothing.
+_gap = llvm_helper(
+    "tile_gap",
+    "void",
+    f"""
+define linkonce_odr void @tile_gap() alwaysinline {{
+  call void asm sideeffect "{"nop;" * 8}", ""()
+  ret void
+}}""",
+)
+
+
 def _run(instruction: str, *operands: Expr) -> Stmt:
-    return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{instruction}", *operands))
+    call = tirx.call_llvm_intrin("void", f"llvm.x86.{instruction}", *operands)
+    return sequence(tirx.Evaluate(call), tirx.Evaluate(_gap()))
 
 
 def _register(number: Expr) -> Expr:
@@ -43,8 +61,8 @@ def _configure() -> Stmt:
     config = buffer([64], "uint8", "tile_config", "local")
     constants = tirx.Shuffle([tirx.const(byte, "uint8") for byte in fields], list(range(64)))
     fill = tirx.BufferStore(config, constants, [tirx.Ramp(index(0), index(1), 64)])
-    return tirx.SeqStmt(
-        [tirx.AllocBuffer(config), fill, _run("ldtilecfg", tirx.address_of(config[index(0)]))]
+    return sequence(
+        tirx.AllocBuffer(config), fill, _run("ldtilecfg", tirx.address_of(config[index(0)]))
     )
 
 
@@ -90,9 +108,9 @@ class TileGrid:
     def multiply(self) -> TensorIntrinsic:
         """Each operand tile is loaded just before the first product that needs it, and once."""
         dot = self.dot
-        spare = TILE_REGISTERS - self.height * self.width
+        for_rows = self.height * self.width
         # Weights stay for the next row of the grid; with a single row they too can take turns.
-        for_weights = self.width if self.height > 1 else min(self.width, spare - 1)
+        for_weights = self.width if self.height > 1 else 1
 
         def meaning(
             sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
@@ -104,16 +122,13 @@ class TileGrid:
         def lowering(sums: Buffer, left: Buffer, right: Buffer) -> Stmt:
             number = sums.elem_offset // SIDE**2
             i, j = number // self.width, number % self.width
-            a = _register(TILE_REGISTERS - 1 - i % (spare - for_weights))
-            b = _register(TILE_REGISTERS - spare + j % for_weights)
+            a, b = _register(index(for_rows)), _register(for_rows + 1 + j % for_weights)
             load_left = _run(self._load("src"), a, *_place(left, dot.left.bits // 8))
             load_right = _run(self._load("wei"), b, *_place(right, 4))
-            return tirx.SeqStmt(
-                [
-                    tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
-                    tirx.IfThenElse(tirx.EQ(i, index(0)), load_right, None),
-                    _run(dot.name, _register(number), a, b),
-                ]
+            return sequence(
+                tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
+                tirx.IfThenElse(tirx.EQ(i, index(0)), load_right, None),
+                _run(dot.name, _register(number), a, b),
             )
 
         left = Operand((SIDE, SIDE * dot.depth), code_type(dot.left), "global")

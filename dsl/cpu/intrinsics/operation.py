@@ -73,6 +73,7 @@ def llvm(name: str, result: str, *operands: Expr) -> Expr:
 
 
 def llvm_helper(name: str, result: str, source: str) -> Definition:
-    """A function in LLVM's own language, for intrinsics on types that TVM cannot pass."""
+    """A function in LLVM's own language, for what TVM's cannot say."""
     LLVM_HELPERS[name] = source
-    return lambda *operands: tirx.call_pure_extern(result, name, *operands)
+    call = tirx.call_extern if result == "void" else tirx.call_pure_extern
+    return lambda *operands: call(result, name, *operands)
