@@ -1,4 +1,4 @@
-"""The cost model: boosted trees that rank the configs of a problem.
+"""The cost model: boosted trees that predict a config's gain over its problem's default.
 
 General trees learn from every problem that is known. A few more then correct them from the trials
 of the problem in hand, which is quick enough to do before each batch.
@@ -20,51 +20,40 @@ Scores = NDArray[np.float32]
 
 _MOST_EXAMPLES = 8000
 _MOST_NEWS = 150
-_LEVELS = 31
-_GRADE = 0.03
-_SETTINGS = {
-    "objective": "rank:pairwise",
-    "lambdarank_pair_method": "mean",
-    "lambdarank_num_pair_per_sample": 6,
-    "lambdarank_normalization": False,
-    "base_score": 0,
-    "max_bin": 64,
-    "colsample_bytree": 0.3,
-    "nthread": 1,
-    "verbosity": 0,
+_SLOWEST = 0.3
+_LINEAR_WITHIN = 0.1
+_SETTINGS = {"base_score": 0, "max_bin": 64, "nthread": 1, "verbosity": 0}
+_GENERAL = {
+    "rounds": 130,
+    "eta": 0.07,
+    "max_depth": 8,
+    "lambda": 10,
+    "subsample": 0.7,
+    "colsample_bynode": 0.15,
 }
-_GENERAL = {"max_depth": 6, "eta": 0.1, "lambda": 10, "rounds": 120}
-_LOCAL = {"max_depth": 3, "eta": 0.15, "min_child_weight": 0.2, "lambda": 3, "rounds": 30}
+_LOCAL = {"rounds": 30, "eta": 0.1, "max_depth": 4, "lambda": 1, "colsample_bynode": 0.08}
 
 
 class _Trees:
-    def __init__(
-        self, groups: Sequence[Examples], settings: dict[str, Any], start: Scores | None = None
-    ) -> None:
-        rows = [row for group in groups for row, _ in group]
+    def __init__(self, rows: Sequence[Row], gains: Scores, settings: dict[str, Any]) -> None:
         self._columns = sorted({name for row in rows for name in row})
-        data = self._matrix(rows, start)
-        data.set_info(
-            label=np.concatenate([_relevance(group) for group in groups]),
-            group=[len(group) for group in groups],
-        )
-        settings = _SETTINGS | settings
+        data, settings = self._matrix(rows), _SETTINGS | settings
+        data.set_label(gains)
         rounds = settings.pop("rounds")
         self._booster = xgboost.train(settings, data, rounds)
 
-    def score(self, rows: Sequence[Row], start: Scores | None = None) -> Scores:
-        return np.asarray(self._booster.predict(self._matrix(rows, start), output_margin=True))
+    def score(self, rows: Sequence[Row]) -> Scores:
+        return np.asarray(self._booster.predict(self._matrix(rows)))
 
-    def _matrix(self, rows: Sequence[Row], start: Scores | None) -> xgboost.DMatrix:
+    def _matrix(self, rows: Sequence[Row]) -> xgboost.DMatrix:
         values = np.array([[row.get(name, 0) for name in self._columns] for row in rows], float)
-        return xgboost.DMatrix(values.clip(-1e30, 1e30), base_margin=start, nthread=1)
+        return xgboost.DMatrix(values.clip(-1e30, 1e30), nthread=1)
 
 
-def _relevance(group: Examples) -> Scores:
-    """Grades down from the best. Trials within noise of each other share one, and teach nothing."""
-    speedups = np.array([speedup for _, speedup in group]).clip(1e-9)
-    steps = np.rint(np.log(speedups.max() / speedups) / _GRADE)
-    return np.asarray((_LEVELS - steps).clip(0), np.float32)
+def _gains(examples: Examples) -> Scores:
+    """Log speedups, squashed so that the trees are not spent on telling slow from slower."""
+    logs = np.log(np.array([speedup for _, speedup in examples]).clip(_SLOWEST))
+    return np.asarray(_LINEAR_WITHIN * np.arcsinh(logs / _LINEAR_WITHIN), np.float32)
 
 
 class CostModel:
@@ -88,16 +77,15 @@ class CostModel:
             return None
         if own is None:
             return general.score
-        local = _Trees([own], _LOCAL, general.score([row for row, _ in own]))
-        return lambda rows: local.score(rows, general.score(rows))
+        tried = [row for row, _ in own]
+        errors = _gains(own) - general.score(tried)
+        local = _Trees(tried, errors - errors.mean(), _LOCAL)
+        return lambda rows: general.score(rows) + local.score(rows)
 
     def _refresh(self) -> None:
         """Train the general trees again once there is enough news to be worth the time."""
         known = sum(map(len, self._groups.values()))
         if self._news > min(known / 5, _MOST_NEWS):
-            groups, room = [], _MOST_EXAMPLES
-            for group in reversed(self._groups.values()):
-                if room > 0:
-                    groups.append(group)
-                    room -= len(group)
-            self._general, self._news = _Trees(groups, _GENERAL), 0
+            examples = [each for group in self._groups.values() for each in group][-_MOST_EXAMPLES:]
+            self._general = _Trees([row for row, _ in examples], _gains(examples), _GENERAL)
+            self._news = 0
