@@ -272,6 +272,8 @@ class Gemm(Space):
         depth = self.machine.l2 / 4 / panel if reused else self.shape.depth
         if reused and not self.shape.src_along_depth:  # Its copy reads a line of every step.
             depth = min(depth, 8192 // DOTS[c.dot].left.bits)
+        if DOTS[c.dot].on_tiles and self.compression(c) > 2 and self.shape.rows <= 8:
+            depth = self.machine.l1 / 3 / panel  # Few rows would wait for what is decoded into L2.
         blocks = ceil_div(self.shape.depth, max(1, int(depth)))
         wanted["k_block"] = ceil_div(self.shape.depth, blocks)
         wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))
@@ -284,13 +286,17 @@ class Gemm(Space):
         return min(splits, key=self._block_cost)
 
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
-        """A tile load waits for all its lines, so every operand must be in L1 beforehand. Rows
-        that about fit there stay, while the weights, which lie in one run, are fetched ahead."""
+        """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
+        from beyond L2, which lie in one run, are fetched ahead."""
         strip = c.rows * self.shape.depth * self.shape.taps * DOTS[c.dot].left.bits // 8
         stay = strip <= 1.5 * self.machine.l1 and (self.shape.rows > 4 * c.rows or not distant)
         order, passing = ("rows", "wei") if stay else ("columns", "src")
-        ahead = 2048 if self.rows_per_weight > c.rows else 4096
+        ahead = 0 if self._weights_stay() else 2048 if self.rows_per_weight > c.rows else 4096
         return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2}
+
+    def _weights_stay(self) -> bool:
+        """Whether all of them remain in each core's L2 from one task to the next."""
+        return self.weight_bytes <= 0.6 * self.machine.l2
 
     def _tile_cost(self, c: Config) -> float:
         """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
@@ -327,6 +333,9 @@ class Gemm(Space):
         resident = kept * self.depth_bytes(c) <= self.machine.l2 / 2
         traffic = 2 / kept + 2 / (other if resident else tile)
         copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
+        if DOTS[c.dot].on_tiles and c.wei != "panel" and self._weights_stay():
+            # Tiles wait for a copy of the rows, and less if it is still in L1.
+            traffic, copies = 0.25 / rows, 8 * copies + rows * self.depth_bytes(c) / self.machine.l2
         return float(1 + traffic + copies) / self.balance(c)
 
     def features(self, c: Config) -> dict[str, float]:
