@@ -47,7 +47,7 @@ class DepthwiseTiles(Tiles):
     frame: ImageFrame
     words: Stage | None = None
 
-    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
+    def _src(self, copy: bool) -> Expr:
         frame, lane, depth = self.frame, self.lane, self.frame.dot.depth
         left = replace(frame.left, factor=replace(frame.left.factor, inside=None))
         tile = [self.b, *self.lo, self.mo, self.no, self.ko, *self.line, self.mt, self.nt]

@@ -55,7 +55,7 @@ class ImageTiles(Tiles):
         lines = frame.lines.split(lo=line_block, line=1)
         super().__init__(frame, sizes, packed, patch, False, False, lines)
 
-    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
+    def _src(self, copy: bool) -> Expr:
         frame, dot = self.frame, self.frame.dot
         if not copy:
             return super()._src(copy)
@@ -75,7 +75,7 @@ class ImageTiles(Tiles):
         codes_held: Buffer = self.patch.buffer
         *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
         if self.row and frame.merged:  # matrix operands need zeros after each row
-            return super()._src(copy, codes_held[*at, k])
+            return self._copied_src(codes_held[*at, k])
         if self.row:
             fields = [codes_held[*at, k + d] for d in range(dot.depth)]
             return word_of(fields, dot.left.bits)
@@ -84,9 +84,7 @@ class ImageTiles(Tiles):
             # The last word ends in the next pixel, whose NaN no weight of zero would cancel.
             kept = [guarded(self.u.inside(d), tirx.const(-1, "int32")) for d in range(dot.depth)]
             word &= word_of(kept, dot.left.bits)
-        self.src = self.nest.stage(
-            "src", [*task, self.ko, *self.line, self.mt, *self.steps, self.r], word
-        )
+        self.src = self.nest.stage("src", [*self._strip, *self.steps, self.r], word)
         return self.src()
 
     def _turn(self, axes: list[Axis], codes: Expr) -> Expr:

@@ -56,7 +56,7 @@ class WinogradTiles(Tiles):
         self.after: list[Stage] = []
         super().__init__(frame, sizes, packed, False, False, False)
 
-    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
+    def _src(self, copy: bool) -> Expr:
         frame, k = self.frame, self.frame.depth.index
         (self.kv,) = frame.depth.split("kv", kv=frame.lanes)
         lane, outer = self.kv.lanes("channel"), [self.mt, self.r, self.kv]

@@ -96,36 +96,43 @@ class Tiles:
         self.spilled = self.nest.stage("spilled", self.part.held, self.part()) if self.row else None
         self.total, self.result = self._finish(self.spilled or self.part)
 
-    def _src(self, copy: bool, source: Expr | None = None) -> Expr:
-        """A copy takes its codes from `source`, if they already lie in some other stage."""
+    @property
+    def _strip(self) -> list[Axis]:
+        """The axes that pick a tile's rows."""
+        return [self.b, *self.lo, self.mo, self.ko, *self.line, self.mt]
+
+    def _src(self, copy: bool) -> Expr:
         frame, left, depth = self.frame, self.frame.left, self.frame.dot.depth
-        outer = [self.b, *self.lo, self.mo, self.ko, *self.line, self.mt]
         codes = [guarded(self.u.inside(d), frame.further(left.codes(), d)) for d in range(depth)]
+        axes = [*self._strip, *self.steps, self.r]
         if copy and not self.row and lies_along(left, frame.rows):
-            axes = [*outer, *self.steps, self.r]
             self.src_copy = self.nest.stage("src_copy", axes, word_of(codes, left.code.bits))
             word = self.src_copy()
-        elif copy and source is None and lies_along(left, frame.rows):
-            return self._turned_src([*outer, self.r, *self.steps[:-1]])
+        elif copy and lies_along(left, frame.rows):
+            return self._turned_src([*self._strip, self.r, *self.steps[:-1]])
         elif copy:
-            padded = depth * frame.dot.words
-            self.k = self.g.within("k", grain=padded)
-            inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
-            axes = [*outer, self.r, self.g, *self.taps, *self.row, self.k]
-            code = left.codes() if source is None else source
-            self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, code))
-            k = frame.depth.position([self.s, self.u, *self.word])
-            if self.row:  # a matrix instruction loads its own operands
-                return word_of(
-                    [self.src_copy({self.k: k + d}) for d in range(depth)], left.code.bits
-                )
-            word = word_at(self.src_copy.buffer, self.src_copy({self.k: k}).indices, depth)
+            return self._copied_src(left.codes())
         elif left.is_stored and lies_along(left, frame.depth) and frame.depth.bound % depth == 0:
             element = left.element()
             word = word_at(element.source, element.indices, depth)
         else:
             word = word_of(codes, left.code.bits)
-        self.src = self.nest.stage("src", [*outer, *self.steps, self.r], word)
+        self.src = self.nest.stage("src", axes, word)
+        return self.src()
+
+    def _copied_src(self, code: Expr) -> Expr:
+        """Rows copied along the depth, and padded with zeros to a whole instruction's."""
+        frame, dot = self.frame, self.frame.dot
+        padded = dot.depth * dot.words
+        self.k = self.g.within("k", grain=padded)
+        inside = frame.depth.index < frame.depth.size if frame.depth.bound % padded else None
+        axes = [*self._strip, self.r, self.g, *self.taps, *self.row, self.k]
+        copy = self.src_copy = self.nest.stage("src_copy", axes, guarded(inside, code))
+        k = frame.depth.position([self.s, self.u, *self.word])
+        if self.row:  # a matrix instruction loads its own operands
+            return word_of([copy({self.k: k + d}) for d in range(dot.depth)], dot.left.bits)
+        word = word_at(copy.buffer, copy({self.k: k}).indices, dot.depth)
+        self.src = self.nest.stage("src", [*self._strip, *self.steps, self.r], word)
         return self.src()
 
     def _turned_src(self, outer: list[Axis]) -> Expr:
