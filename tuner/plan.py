@@ -18,7 +18,7 @@ from tilewright.tuner.knowledge import Knowledge
 from tilewright.tuner.lab import Batch
 from tilewright.tuner.search import Search, merits
 
-_BATCH = 8
+BATCH = 8
 _NEAR_THE_LIMIT = 0.97
 _OVERRUN = 0.05
 """The share of a time limit by which timing disturbed finalists again may exceed it."""
@@ -171,7 +171,7 @@ class Plan:
         if self._budget.seconds is None:
             for search in searches:
                 if self._is_ready(search) and self._is_open(search):
-                    return self._batch(search, _BATCH)
+                    return self._batch(search, BATCH)
                 if final := self._final(search):
                     return final
             return None
@@ -184,11 +184,11 @@ class Plan:
         self._ending |= left <= 0
         if candidates and not self._ending:
             search = max(candidates, key=self._promise)
-            return self._batch(search, min(_BATCH, 1 + int(left / self._cost[search.problem])))
+            return self._batch(search, min(BATCH, 1 + int(left / self._cost[search.problem])))
         return next(filter(None, map(self._final, searches)), None)
 
     def _batch(self, search: Search, size: int) -> Batch:
-        if size == _BATCH:
+        if size == BATCH:
             size = max(size, self._width)
         if self._budget.trials is not None:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
@@ -243,7 +243,7 @@ class Plan:
         """What a second of search may take off the workload's total, up to a common factor."""
         seconds = (search.working[0].seconds or 0) if search.working else 1
         room = min(max(1 - self._share(search), 0.02), 0.5)
-        effort = _BATCH + len(search.trials) + len(search.pending) + 2 * search.trials_since_gain
+        effort = BATCH + len(search.trials) + len(search.pending) + 2 * search.trials_since_gain
         gain = self._weights[search.problem] * seconds * room / effort**2
         return gain / self._cost[search.problem]
 

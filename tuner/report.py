@@ -161,7 +161,7 @@ def _prediction(tuned: Sequence[_Tuned]) -> str:
     chart = Chart(x, Axis("measured speed-up", [y for _, y in points]))
     for point in points[:: 1 + len(points) // _MOST_DOTS]:
         chart.dot(point, "faint")
-    caption = "The model ranks; it does not predict times."
+    caption = "The model scores gains; it does not predict times."
     if correlations:
         caption += f" The median rank correlation within a problem is {median(correlations):.2f}."
     return _figure(title, caption, chart.svg())

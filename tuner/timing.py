@@ -22,10 +22,10 @@ _TRIAL_DOUBT = 0.008
 _FINALIST_SECONDS = 0.06
 _FINALIST_DOUBT = 0.004
 _PATIENCE = 3
-"""How many times longer finalists are timed while the result is in doubt."""
+"""How many times longer finalists, and a new leader, are timed while in doubt."""
 
 _SURE_AFTER = 6
-"""Fewer rounds may agree by chance."""
+"""One stall can sway the median of fewer rounds, so until then the fastest samples count."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,14 @@ class Samples:
     def speedup(self, yardstick: "Samples") -> tuple[float, float]:
         """The median ratio, and its doubt: a standard error, as a share of it."""
         ratios = [theirs / ours for theirs, ours in zip(yardstick.values, self.values, strict=True)]
+        if len(ratios) < _SURE_AFTER:
+            return min(yardstick.values) / min(self.values), math.log(max(ratios) / min(ratios))
         return statistics.median(ratios), _spread(ratios) / math.sqrt(len(ratios))
 
     def is_settled(self, yardstick: "Samples", to_beat: float, tolerance: float) -> bool:
         """The further it is behind, the less its exact speedup matters."""
         speedup, doubt = self.speedup(yardstick)
-        behind = math.log(to_beat / speedup)
-        return len(self.values) >= _SURE_AFTER and doubt <= max(tolerance, behind / 6)
+        return doubt <= max(tolerance, math.log(to_beat / speedup) / 6)
 
     def against(self, yardstick: "Samples") -> Timing:
         speedup, _ = self.speedup(yardstick)
@@ -77,10 +78,11 @@ def time_candidate(candidate: Runner, yardstick: Runner, to_beat: float, cold: b
     ours, theirs = Samples(candidate, cold), Samples(yardstick, cold)
 
     def enough(seconds: float) -> bool:
-        rounds = len(ours.values)
+        rounds, (speedup, _) = len(ours.values), ours.speedup(theirs)
         if rounds < 3:
-            return min(theirs.values) / min(ours.values) < (0.4, 0.6)[rounds - 1] * to_beat
-        return seconds >= _TRIAL_SECONDS or ours.is_settled(theirs, to_beat, _TRIAL_DOUBT)
+            return speedup < (0.4, 0.6)[rounds - 1] * to_beat
+        limit = _TRIAL_SECONDS * (_PATIENCE if speedup > to_beat else 1)
+        return seconds >= limit or ours.is_settled(theirs, to_beat, _TRIAL_DOUBT)
 
     _alternate([ours, theirs], enough)
     return ours.against(theirs)

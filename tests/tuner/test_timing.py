@@ -48,6 +48,33 @@ def test_a_slow_candidate_is_cut_short(clock):
     assert slow.calls == 1
 
 
+@pytest.mark.parametrize("seconds", [1e-4, 0.01])
+@pytest.mark.parametrize("slower", [1, 2])
+def test_no_stall_of_the_yardstick_makes_a_leader(clock, seconds, slower):
+    for first, length in itertools.product(range(8), (1, 2)):
+        calls, yardstick = itertools.count(), Kernel(clock, seconds)
+        stalled, steady = range(first, first + length), yardstick.time
+
+        def time(count, cold, calls=calls, stalled=stalled, steady=steady):
+            stall = 0.1 * (next(calls) in stalled)
+            clock.now += stall
+            return steady(count, cold) + stall / count
+
+        yardstick.time = time
+        found = timing.time_candidate(Kernel(clock, slower * seconds), yardstick, 1, False)
+        assert found.speedup == pytest.approx(1 / slower)
+
+
+def test_a_calm_machine_takes_less_timing_than_a_noisy_one(clock):
+    rng, taken = random.Random(0), []
+    for noise in (0, 0.3):
+        clock.now, clock.slowdown = 0.0, lambda now, noise=noise: 1 + noise * rng.random()
+        found = timing.time_candidate(Kernel(clock, 1e-4), Kernel(clock, 1.1e-4), 1, False)
+        assert found.speedup == pytest.approx(1.1, rel=0.03)
+        taken.append(clock.now)
+    assert taken[0] < 0.02 < 0.1 < taken[1]
+
+
 @pytest.mark.parametrize("start", [0.0, 0.05, 0.1])
 def test_a_busy_neighbour_does_not_pick_the_winner(clock, start):
     rng = random.Random(0)
