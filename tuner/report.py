@@ -1,5 +1,6 @@
 """One HTML page about a database, with no script and nothing to fetch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from tilewright.tuner.maintenance import Summary, summaries
 
 _MOST_DOTS = 2000
 _MOST_KNOBS = 10
+_LABEL_ROOM = 20
+_PEAKS_APART = 1.6
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,10 @@ def _roofline(tuned: Sequence[_Tuned]) -> str:
     ]
     if not placed:
         return _figure("Roofline", "No problem has a contraction.", "")
-    peaks = {each.roof.peak / 1e9: each.best.instructions for each, *_ in placed if each.roof.peak}
+    peaks = _peaks(each for each, *_ in placed)
     speeds = [speed / by for each, _, speed in placed for by in (1, each.speedup)]
-    x = Axis("operations a byte", [intensity for _, intensity, _ in placed], log=True)
+    intensities = [intensity for _, intensity, _ in placed]
+    x = Axis("operations a byte", [*intensities, _LABEL_ROOM * max(intensities)], log=True)
     chart = Chart(x, Axis("Gop/s", [*speeds, *(1.3 * peak for peak in peaks)], log=True))
     bandwidth = max(each.roof.bandwidth for each, *_ in placed) / 1e9
     for peak, instructions in peaks.items() if bandwidth else ():
@@ -130,6 +134,15 @@ def _roofline(tuned: Sequence[_Tuned]) -> str:
         f"The slope is {units.rate(bandwidth * 1e9, 'B')}, for the data that is nearest the core."
     )
     return _figure("Roofline", f"{caption}. {slope if bandwidth else ''}", chart.svg())
+
+
+def _peaks(tuned: Iterable[_Tuned]) -> dict[float, str]:
+    """Gop/s, and the instruction; of peaks whose labels would overlap, only the highest."""
+    peaks: dict[float, str] = {}
+    for each in sorted(tuned, key=lambda each: -each.roof.peak):
+        if 0 < (peak := each.roof.peak / 1e9) < min(peaks, default=math.inf) / _PEAKS_APART:
+            peaks[peak] = each.best.instructions
+    return peaks
 
 
 def _convergence(tuned: Sequence[_Tuned]) -> str:
