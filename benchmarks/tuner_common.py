@@ -1,7 +1,6 @@
 """What the tuner's benchmarks share."""
 
 import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,14 +22,13 @@ def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path
 
 
 def retime(
-    lab: Lab, problem: Problem, configs: Iterable[Config], usual: float = math.inf
+    lab: Lab, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
 ) -> dict[Config, float]:
-    """Speedups over the default, timed afresh so that no config keeps the luck that picked it."""
-    default = default_config(problem, lab.machine)
-    others, speedups = [c for c in dict.fromkeys(configs) if c != default], {default: 1.0}
+    """Speedups over a yardstick, by default the default config, timed afresh so that no config
+    keeps the luck that picked it."""
+    first = yardstick or default_config(problem, lab.machine)
+    others, speedups = [c for c in dict.fromkeys(configs) if c != first], {first: 1.0}
     for start in range(0, len(others), _AT_ONCE):
-        batch = Batch(
-            problem, (default, *others[start : start + _AT_ONCE]), final=True, usual_seconds=usual
-        )
+        batch = Batch(problem, (first, *others[start : start + _AT_ONCE]), final=True)
         speedups |= {trial.config: trial.speedup or 0.0 for trial, _ in lab.run(batch)}
     return speedups

@@ -1,9 +1,9 @@
-"""The time that Tilewright takes to reach the best speed that TVM's MetaSchedule finds.
+"""The best kernel that TVM's MetaSchedule finds, against Tilewright's in a tenth of the time.
 
     python benchmarks/tuner_metaschedule.py [--trials 128]
 
 MetaSchedule gets the same cores and instruction set, and may lay the weights out as it likes.
-Its speed is the best that its own runner measured. Both clocks include starting the workers.
+Both clocks include starting the workers. The kernels that won are then timed in alternation.
 """
 
 import argparse
@@ -11,21 +11,30 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import tvm
 from tuner_common import logs_without
 from tvm import te
 from tvm.s_tir import meta_schedule
+from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-from tilewright.deploy.records import Records
-from tilewright.problems import parse
+from tilewright import schedules
+from tilewright.deploy.executable import Executable
+from tilewright.problems import Problem, parse
+from tilewright.spaces import default_config
 from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
 from tilewright.tuner import units
 from tilewright.tuner.knowledge import shipped_logs
 from tilewright.tuner.lab import Setup
 from tilewright.tuner.plan import Budget
 from tilewright.tuner.session import Session
+
+Timer = Callable[[int], float]
+"""From a number of calls to the seconds that they take."""
 
 
 def matmul(m: int, k: int, n: int) -> tuple[str, list]:
@@ -49,14 +58,14 @@ def convolution(size: int, channels: int) -> tuple[str, list]:
     return f"conv --dir=FWD_I mb1ic{channels}ih{size + 2}oc{channels}kh3", [src, wei, dst]
 
 
-def theirs(tensors: list, machine: Machine, trials: int, folder: str) -> tuple[float, float]:
-    """The best time, and the seconds spent in finding it."""
+def theirs(tensors: list, machine: Machine, trials: int, folder: str) -> tuple[Timer, float]:
+    """The best kernel, less its packing of the weights, and the seconds spent in finding it."""
     os.environ["TVM_NUM_THREADS"] = str(machine.threads)
     cpu = tvm.target.codegen.llvm_get_system_cpu()
     target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": machine.threads})
-    start = time.time()
+    function, start = te.create_prim_func(tensors), time.time()
     database = meta_schedule.tune_tir(
-        te.create_prim_func(tensors),
+        function,
         target,
         folder,
         trials,
@@ -64,8 +73,34 @@ def theirs(tensors: list, machine: Machine, trials: int, folder: str) -> tuple[f
         seed=1,
         num_trials_per_iter=min(trials, 64),
     )
-    times = [[float(t) for t in record.run_secs] for record in database.get_all_tuning_records()]
-    return min(sum(each) / len(each) for each in times if each), time.time() - start
+    spent = time.time() - start
+    best = meta_schedule.tir_integration.compile_tir(database, function, target).mod
+    best = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(best)
+    shapes = (info.shape for info in meta_schedule.arg_info.ArgInfo.from_entry_func(best))
+    arrays = [tvm.runtime.tensor(np.random.rand(*shape).astype("float32")) for shape in shapes]
+    module = tvm.driver.build(best, target=target)
+
+    def timer(calls: int) -> float:
+        return calls * module.time_evaluator("main", tvm.cpu(), number=calls)(*arrays).mean
+
+    return timer, spent
+
+
+def ours(problem: Problem, machine: Machine, config: Config) -> Timer:
+    executable = Executable(schedules.build(problem, machine, config), machine.threads)
+    inputs = problem.inputs.items()
+    return executable.timer({n: np.random.rand(*s.shape).astype(s.dtype) for n, s in inputs})
+
+
+def alternate(timers: list[Timer]) -> list[float]:
+    """Median seconds. Before each sample, the other side's threads are left to stop spinning."""
+
+    def sample(timer: Timer) -> float:
+        time.sleep(0.1)
+        timer(3)
+        return timer(10) / 10
+
+    return np.median([[sample(timer) for timer in timers] for _ in range(21)], axis=0).tolist()
 
 
 def main() -> None:
@@ -80,20 +115,22 @@ def main() -> None:
         matmul(197, 384, 1000),
         convolution(28, 128),
     )
-    print(units.machine_name(setup.machine()))
+    print(units.machine_name(machine := setup.machine()))
     for text, tensors in cases[: options.first]:
         problem = parse(parse(text).key)
         with tempfile.TemporaryDirectory() as folder:
-            goal, spent = theirs(tensors, setup.machine(), options.trials, folder)
+            peer, spent = theirs(tensors, machine, options.trials, folder)
             logs, db = logs_without([problem], shipped_logs(), Path(folder)), Path(folder, "t.db")
-            start, budget = time.time(), Budget.of(None, spent / 10)
+            budget = Budget.of(None, spent / 12)  # Finalists may overrun it.
             [result] = Session({problem: 1}, db, setup, budget, logs=logs).run_here()
-            with Records(db) as records:
-                fast = [t.measured - start for t in records.trials(1) if t.ok and t.seconds <= goal]
-        reached = f"as fast within {min(fast):.1f} s" if fast else "never as fast"
+            taken = budget.spent
+        configs = result.config, default_config(problem, machine)
+        goal, tuned, untuned = alternate([peer, *(ours(problem, machine, c) for c in configs)])
         print(
-            f"{text}: MetaSchedule {units.duration(goal)} in {spent:.0f} s;"
-            f" Tilewright {units.duration(result.seconds)} in {budget.spent:.0f} s, {reached}"
+            f"{text}: MetaSchedule {units.duration(goal)} after {spent:.0f} s;"
+            f" Tilewright {goal / tuned:.2f}x as fast after {taken:.0f} s,"
+            f" and {goal / untuned:.2f}x untuned",
+            flush=True,
         )
 
 

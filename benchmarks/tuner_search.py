@@ -2,17 +2,21 @@
 
     python benchmarks/tuner_search.py [--db search.db]
 
-It races the search, the search with the model off, and random sampling. The best is that of one
-long search and of all the runs, timed again; a run's own is the best of those that it has had in
-the lead, timed again likewise. Timings are kept in the database, so that a config
-is measured once however many runs ask for it, and a stopped benchmark goes on where it was.
+It races the search, the search with the model off, and random sampling. To find the best, a small
+space is then tried whole; in a larger one a search takes over all the runs' trials and goes on to
+1,000. Every config that was ever in the lead is timed again to choose the winners, as finalists
+are, and the winners a third time, beside the best, for their score. Trials are kept in the
+database, so that a config is measured once however many runs ask for it, and a stopped benchmark
+goes on where it was.
 """
 
 import argparse
 import copy
 import random
 import tempfile
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -21,7 +25,7 @@ from tuner_common import logs_without, retime
 from tilewright.deploy.records import Task, Trial, staleness
 from tilewright.problems import Problem, parse, read_workload
 from tilewright.spaces import spaces_for
-from tilewright.spaces.space import Config
+from tilewright.spaces.space import Config, Space
 from tilewright.tuner import units
 from tilewright.tuner.analysis import rank_correlation
 from tilewright.tuner.database import Database, MemoryDatabase
@@ -29,6 +33,7 @@ from tilewright.tuner.features import Describer
 from tilewright.tuner.knowledge import Knowledge, shipped_logs
 from tilewright.tuner.lab import Batch, Lab, Setup
 from tilewright.tuner.model import CostModel
+from tilewright.tuner.plan import BATCH
 from tilewright.tuner.search import Search, merits
 
 PROBLEMS = (
@@ -36,14 +41,14 @@ PROBLEMS = (
     "matmul --dt=bf16 7x1280:1280x1000",
     "matmul --dt=u8:s8:f32 77x512:512x2048",
     "matmul --dt=f32 --weights=variable 8x100x80:8x80x100",
-    "matmul --dt=bf16 --attr-post-ops=relu 784x144:144x24",
-    "matmul --dt=u8:s8:u8 --attr-scales=wei:per_oc 30x200:200x90",
     "matmul --dt=f32 3x2560:2560x2560",
-    "matmul --dt=f32 577x1024:1024x1024",
     "matmul --dt=bf16 --stag=ba 300x640:640x320",
-    "matmul --dt=bf16 24x5120:5120x1280",
-    "matmul --dt=s8:s8:f32 1500x384:384x1536",
-    "matmul --dt=f32 --weights=variable --wtag=ba 60x700:700x500",
+    "conv --dir=FWD_I --dt=f32 --stag=axb --dtag=axb mb1ic160ih19oc192kh3ph1",
+    "conv --dir=FWD_I --dt=bf16 --stag=axb --dtag=axb mb1ic96ih30oc128kh3ph1",
+    "matmul --dt=u8:s8:u8 --attr-scales=wei:per_oc 30x200:200x90",
+    "sdpa --dt=bf16 --ktag=abdc 1x6x257x64:1x6x64x257:1x6x257x64",
+    "sdpa --dt=bf16 --ktag=abdc 1x8x160x80:1x8x80x77:1x8x77x80",
+    "softmax --dir=FWD_I --axis=1 300x1000",
 )
 METHODS = ("search", "model off", "random")
 NEAR = 1.03
@@ -65,19 +70,28 @@ class Oracle:
         }
 
     def trials(self, configs: list[Config]) -> list[Trial]:
-        if missing := tuple(config for config in configs if config not in self.known):
+        missing = [config for config in configs if config not in self.known]
+        for start in range(0, len(missing), BATCH):
             yardstick = self.default if self.default in self.known else None
-            for trial, roof in self.lab.run(Batch(self.problem, missing, yardstick)):
+            to_beat = max(merits(self.known.values()).values(), default=1)
+            batch = Batch(self.problem, tuple(missing[start : start + BATCH]), yardstick, to_beat)
+            for trial, roof in self.lab.run(batch):
                 self.database.add(self.task, [trial], roof)
                 self.known[trial.config] = trial
         return [self.known[config] for config in configs]
 
     def search(
-        self, count: int, seed: int, model: CostModel | None, hints: list[Config]
+        self,
+        count: int,
+        seed: int,
+        model: CostModel | None,
+        hints: list[Config],
+        earlier: Iterable[Trial] = (),
     ) -> list[Trial]:
         search = Search(self.problem, self.task, copy.deepcopy(model), seed, self.spaces)
-        search.hints = hints
-        while configs := search.propose(min(8, count - len(search.trials))):
+        search.hints, search.trials = hints, {trial.config: trial for trial in earlier}
+        search.teach()
+        while configs := search.propose(min(BATCH, count - len(search.trials))):
             search.trials |= dict(zip(configs, self.trials(configs), strict=True))
             search.teach()
         return list(search.trials.values())
@@ -87,6 +101,23 @@ class Oracle:
         rng = random.Random(seed)
         drawn = (rng.choice(self.spaces).sample(rng) for _ in range(20 * count))
         return self.trials(list(dict.fromkeys([self.default, *drawn]))[:count])
+
+    def complete(self, count: int, model: CostModel, hints: list[Config]) -> None:
+        """Try every config, or if there are more than `count`, search until so many are known."""
+        every = chain.from_iterable(completions(s, {"schedule": s.name}) for s in self.spaces)
+        if len(configs := list(islice(every, count + 1))) <= count:
+            self.trials(configs)
+        elif len(self.known) < count:
+            self.search(count, -1, model, hints, self.known.values())
+
+
+def completions(space: Space, chosen: dict) -> Iterator[Config]:
+    name = next((name for name in space.knobs if name not in chosen), None)
+    if name is None:
+        yield Config(chosen)
+        return
+    for value in space.knobs[name].values(space, Config(chosen)):
+        yield from completions(space, chosen | {name: value})
 
 
 def leaders(run: list[Trial]) -> list[Config]:
@@ -104,24 +135,25 @@ def race(oracle: Oracle, knowledge: Knowledge, options: argparse.Namespace) -> d
         "model off": [oracle.search(options.trials, seed, None, []) for seed in seeds],
         "random": [oracle.sample(options.random, seed) for seed in seeds],
     }
-    oracle.search(options.long, options.seeds, model, hints)
+    oracle.complete(options.long, model, hints)
     merit = merits(oracle.known.values())
-    top = sorted(merit, key=merit.get)[-8:]
-    led = [config for found in runs.values() for run in found for config in leaders(run)]
-    usual = min(trial.seconds * trial.speedup for trial in oracle.known.values() if trial.ok)
-    speedups = retime(oracle.lab, oracle.problem, [*top, *led], usual)
-    best = max(speedups.values())
-    result = {
-        method: [list(accumulate((speedups[c] / best for c in leaders(run)), max)) for run in found]
-        for method, found in runs.items()
-    }
+    top = sorted(merit, key=merit.get, reverse=True)[:16]
+    led = {method: [leaders(run) for run in found] for method, found in runs.items()}
+    contenders = [config for found in led.values() for run in found for config in run]
+    finals = retime(oracle.lab, oracle.problem, [*top, *contenders], top[0])
+    better = partial(max, key=finals.get)
+    best = better(finals)
+    won = {m: [list(accumulate(run, better)) for run in found] for m, found in led.items()}
+    winners = [config for found in won.values() for run in found for config in run]
+    shares = retime(oracle.lab, oracle.problem, winners, best)
+    result = {m: [[shares[c] for c in run] for run in found] for m, found in won.items()}
     correlation = None
     if score := model.scorer(oracle.task):
         sampled = list({trial for run in runs["random"] for trial in run})
         describe = Describer(oracle.spaces, oracle.task.objective, oracle.default)
         scores = score([describe(trial.config) for trial in sampled]).tolist()
         correlation = rank_correlation(scores, [trial.speedup or 0 for trial in sampled])
-    return result | {"best": best, "correlation": correlation}
+    return result | {"best": 1 / shares[oracle.default], "correlation": correlation}
 
 
 def trials_to_near(curve: list[float]) -> int:
@@ -130,12 +162,13 @@ def trials_to_near(curve: list[float]) -> int:
 
 
 def summarize(results: list[dict], longest: int) -> None:
-    marks = [n for n in (1, 2, 4, 8, 16, 32, 64, 128, 256) if n <= longest]
+    marks = [n for n in (1, 2, 4, 8, 16, 32, 48, 96, 256) if n <= longest]
     print("\nshare of the best speed after so many trials: median (geometric mean)")
     print(f"{'':10}", *(f"{n:>14}" for n in marks))
     for method in METHODS:
         curves = [curve for result in results for curve in result[method]]
-        columns = [[curve[min(n, len(curve)) - 1] for curve in curves] for n in marks]
+        reached = [n for n in marks if n <= max(map(len, curves))]
+        columns = [[curve[min(n, len(curve)) - 1] for curve in curves] for n in reached]
         print(f"{method:10}", *(f" {median(c):.3f} ({geometric_mean(c):.3f})" for c in columns))
     if hard := [result for result in results if result["best"] > 1.05]:
         print(f"\nmedian trials to within 3%, on the {len(hard)} whose default is over 5% off:")
@@ -155,9 +188,9 @@ def main() -> None:
     parser.add_argument("--logs", nargs="*", type=Path, default=shipped_logs())
     parser.add_argument("--first", type=int, help="take only so many of the problems")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--trials", type=int, default=64)
-    parser.add_argument("--random", type=int, default=256, help="trials of each random search")
-    parser.add_argument("--long", type=int, default=1000, help="trials of the long search")
+    parser.add_argument("--trials", type=int, default=48)
+    parser.add_argument("--random", type=int, default=96, help="trials of each random search")
+    parser.add_argument("--long", type=int, default=1000, help="trials to find the best in")
     options = parser.parse_args()
     given = read_workload(options.workload).problems if options.workload else map(parse, PROBLEMS)
     problems, results = [parse(problem.key) for problem in given][: options.first], []
@@ -166,9 +199,11 @@ def main() -> None:
     with Database(options.db) as database, Lab(Setup()) as lab:
         print(units.machine_name(lab.machine))
         for problem in problems:
-            results.append(result := race(Oracle(lab, database, problem), knowledge, options))
+            oracle = Oracle(lab, database, problem)
+            results.append(result := race(oracle, knowledge, options))
             needed = (f"{m} {median(map(trials_to_near, result[m])):g}" for m in METHODS)
-            print(f"best {result['best']:.2f}x; trials to 3%: {', '.join(needed)}; {problem.key}")
+            print(f"{problem.key}\n  best of {len(oracle.known)}: {result['best']:.2f}x", end="; ")
+            print(f"trials to 3%: {', '.join(needed)}", flush=True)
     summarize(results, max(options.trials, options.random))
 
 
