@@ -107,6 +107,7 @@ def attention(
     *,
     dtype: Any = "f32",
     is_causal: bool = False,
+    scale: float | None = None,
 ) -> Problem:
     """`scaled_dot_product_attention` on shapes [batch, heads, length, size].
 
@@ -119,9 +120,8 @@ def attention(
         shape_from("value", value, 4),
     )
     mask = "causal_top_left" if is_causal else "none"
-    return parse(
-        f"sdpa --dt={type_from(dtype)} --ktag=abdc --mask={mask} {values.dims_text(*shapes)}"
-    )
+    options = f"--mask={mask} --sm-scale={'' if scale is None else values.real_text(scale)}"
+    return parse(f"sdpa --dt={type_from(dtype)} --ktag=abdc {options} {values.dims_text(*shapes)}")
 
 
 def softmax(src: Sequence[int], dim: int = -1, *, dtype: Any = "f32") -> Problem:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from math import inf, log, sqrt
+from math import inf, log
 
 import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr import Expr, broadcast, compute, guarded, index, read
+from tilewright.dsl.expr import Expr, broadcast, compute, guarded, index, read, type_of
 from tilewright.dsl.quantization import dequantized, real
 from tilewright.dsl.reductions import along
 from tilewright.kernels import expected
@@ -31,6 +31,11 @@ def causal_lag(problem: Attention, keys: Expr) -> Expr | None:
     return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
 
 
+def scaled(score: Expr, scale: float) -> Expr:
+    """Unlike the operator `*`, this keeps the score when the scale is 0."""
+    return tirx.Mul(score, tirx.const(scale, type_of(score)))
+
+
 def declare(problem: Attention) -> Declaration:
     inputs = placeholders(problem)
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
@@ -48,7 +53,7 @@ def declare(problem: Attention) -> Declaration:
     scores = summed(shape, [depth], product, "scores")
 
     def logit(*at: Expr) -> Expr:
-        x = read(scores, *at) * (1 / sqrt(max(1, depth)))
+        x = scaled(read(scores, *at), problem.scale)
         if "mask" in inputs:
             x += real(broadcast(inputs["mask"], shape, at))
         if lag is not None:
@@ -95,7 +100,7 @@ def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Boun
 
     @np.errstate(all="ignore")
     def fill(b: int, h: int) -> None:
-        k, v = key[b, h // group] / sqrt(max(1, depth)), value[b, h // group]
+        k, v = key[b, h // group] * problem.scale, value[b, h // group]
         for first in range(0, queries, step):
             rows = b, h, slice(first, first + step)
             logits = query[rows] @ k

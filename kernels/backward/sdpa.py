@@ -1,14 +1,14 @@
 """The gradients of attention, which recomputes its probabilities a block of queries at a time.
 
-    P  = softmax(Q K / sqrt(D) + mask)          dV = P' dO
-    dS = P (dO V' - rowsum(P dO V')) / sqrt(D)  dQ = dS K',  dK = Q' dS
+    P  = softmax(Q K scale + mask)              dV = P' dO
+    dS = P (dO V' - rowsum(P dO V')) scale      dQ = dS K',  dK = Q' dS
 
 Here are the two steps between the products. Tensors are [sample, head, query, key].
 """
 
 from collections.abc import Mapping
 from functools import partial
-from math import inf, sqrt
+from math import inf
 
 import numpy as np
 from tvm import tirx
@@ -18,7 +18,7 @@ from tilewright.dsl.reductions import along
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_noise import Noise, settled
-from tilewright.kernels.sdpa import causal_lag
+from tilewright.kernels.sdpa import causal_lag, scaled
 from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.gradient import Gradient
 
@@ -30,7 +30,7 @@ def logits(scale: float, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     shape = shape_of(inputs["scores"])
 
     def logit(*at: Expr) -> Expr:
-        x = inputs["scores"](*at) * scale
+        x = scaled(inputs["scores"](*at), scale)
         if "mask" in inputs:
             x += broadcast(inputs["mask"], shape, at)
         if "last" in inputs:
@@ -47,7 +47,7 @@ def diff_scores(scale: float, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]
     mean = along(shape, [3], lambda *at: p(*at) * diff_p(*at), "mean")
 
     def value(*at: Expr) -> Expr:
-        return p(*at) * (diff_p(*at) - broadcast(mean, shape, at)) * scale
+        return scaled(p(*at) * (diff_p(*at) - broadcast(mean, shape, at)), scale)
 
     return {"diff_scores": compute(shape, value, "result")}
 
@@ -59,19 +59,19 @@ def reference(problem: Gradient[Attention], inputs: Mapping[str, Array]) -> dict
 def _gradients(p: Attention, inputs: Mapping[str, Array], noise: Noise) -> dict[str, Array]:
     q, k, v, do = (wide(inputs[name]) for name in ("query", "key", "value", "diff_dst"))
     dq, dk, dv = map(np.zeros_like, (q, k, v))
-    (samples, heads, queries, depth), keys = q.shape, k.shape[3]
+    (samples, heads, queries, _), keys = q.shape, k.shape[3]
     mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
     step, behind = max(1, _SCORES_AT_ONCE // keys), causal_lag(p, keys)
     for b, h, block in np.ndindex(samples, heads, -(-queries // step)):
         rows, own = (b, h, slice(block * step, (block + 1) * step)), (b, h * k.shape[1] // heads)
-        x = noise.product(q[rows], k[own]) / sqrt(depth) + wide(mask[rows])
+        x = noise.product(q[rows], k[own]) * p.scale + wide(mask[rows])
         if behind is not None:
             x[~np.tri(len(x), keys, block * step + behind, bool)] = -inf
         powers = np.exp(x - np.nan_to_num(x.max(1, keepdims=True), neginf=0))
         share = noise.stored(powers / np.maximum(1, powers.sum(1, keepdims=True)), p.src.type)
         diff = noise.product(do[rows], v[own].T)
         mean = noise.stored((share * diff).sum(1, keepdims=True))
-        ds = noise.stored(share * (diff - mean) / sqrt(depth), p.src.type)
+        ds = noise.stored(share * (diff - mean) * p.scale, p.src.type)
         dq[rows] = noise.product(ds, k[own].T)
         dk[own] += noise.product(q[rows].T, ds)
         dv[own] += noise.product(share.T, do[rows])

@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 from dataclasses import dataclass
-from math import prod
+from math import isclose, prod, sqrt
 from typing import Self
 
 from tilewright.problems import descriptors, masks
@@ -11,7 +11,7 @@ from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.tensor import Shape, TensorSpec
-from tilewright.problems.values import dims_text
+from tilewright.problems.values import dims_text, quote, real, real_text
 
 # Along which dimensions of the scores each kind of buffer varies. The last two are our own.
 MASK_BUFFERS = {
@@ -23,22 +23,24 @@ MASK_BUFFERS = {
 }
 _MASKS = ("none", *MASK_BUFFERS, "causal_top_left", "causal_bottom_right")
 _TAGS = ("qtag", "ktag", "vtag", "dtag")
+_GREATEST_F32 = 3.4028234663852886e38
 
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """`softmax(query @ key / sqrt(D) + mask) @ value`; a row that is wholly masked gives zeros.
+    """`softmax(query @ key * scale + mask) @ value`; a row that is wholly masked gives zeros.
 
     query (the field `src`) is [B, H, Sq, D], key [B, Hkv, D, Sk] and value [B, Hkv, Sk, Dv]. Head h
     reads head `h // (H // Hkv)`. Query i sees keys up to i under `causal_top_left`, and up to
     `i + Sk - Sq` under `causal_bottom_right`. The specs of key and value are `keys` and `values`.
     With `variable_keys`, the input `key_length`, kept within 0 and Sk, takes the place of Sk.
+    The scale is `sm_scale`, or 1 / sqrt(D) if that is None, and multiplies the scores in f32.
     """
 
     driver = "sdpa"
     defaults = settings(
         "dir=FWD_I dt=f32 qtag=abx ktag=abx vtag=abx dtag=abx mask=none mdt=f32 scale=library "
-        "alg=softmax_accurate keys=all"
+        "alg=softmax_accurate keys=all sm-scale="
     )
     takes_scales = ("key", "value")
     takes_zero_points = ("key", "value")
@@ -50,6 +52,7 @@ class Attention(Primitive):
     mask: str
     mask_type: DType | None
     variable_keys: bool = False
+    sm_scale: float | None = None
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -65,7 +68,14 @@ class Attention(Primitive):
         query, key, value, dst = map(options.tensor, _TAGS, shapes, types)
         mask, type = options.word("mask", _MASKS), options.type("mdt")
         variable = options.word("keys", ("all", "variable")) == "variable"
-        return cls(query, dst, key, value, mask, type if mask in MASK_BUFFERS else None, variable)
+        mask_type, scale = type if mask in MASK_BUFFERS else None, options.read("sm-scale", _scale)
+        if scale is not None and isclose(scale, _usual_scale(q), rel_tol=1e-12):
+            scale = None  # D ** -0.5 and 1 / sqrt(D) may differ in a double's last bit.
+        return cls(query, dst, key, value, mask, mask_type, variable, scale)
+
+    @property
+    def scale(self) -> float:
+        return _usual_scale(self.src.shape) if self.sm_scale is None else self.sm_scale
 
     def saved(self, direction: str) -> tuple[str, ...]:
         return ("query", "key", "value", "mask")
@@ -83,6 +93,7 @@ class Attention(Primitive):
             "mask": "" if self.mask == "none" else self.mask,
             "mdt": self.mask_type or "",
             "keys": "variable" if self.variable_keys else "",
+            "sm-scale": "" if self.sm_scale is None else real_text(self.sm_scale),
         }
         return options, dims_text(*(spec.shape for spec in specs[:3]))
 
@@ -112,6 +123,16 @@ class Attention(Primitive):
         """Three products over the head size of the keys, and two over that of the values."""
         depth, width = self.src.shape[3], self.dst.shape[3]
         return self.operations // max(1, depth + width) * (3 * depth + 2 * width)
+
+
+def _usual_scale(query: Shape) -> float:
+    return 1 / sqrt(max(1, query[3]))
+
+
+def _scale(text: str) -> float | None:
+    if text and abs(real(text)) > _GREATEST_F32:
+        raise InputError(f"{quote(text)} is not a finite number in f32")
+    return real(text) if text else None
 
 
 def _mismatch(q: Shape, k: Shape, v: Shape) -> str:

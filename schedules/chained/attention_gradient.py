@@ -12,7 +12,6 @@ cannot see. Every run has kernels of its own, so more runs would take longer to 
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from math import sqrt
 
 from tilewright.dsl.chain import Call, Each
 from tilewright.dsl.expr import cast, compute
@@ -48,7 +47,7 @@ class _Heads:
         self.p, self.chain, self.rows, self.alone = space.forward, chain, rows, alone
         self.base, self.keys = OWN if alone else SHARED, space.keys
         samples, heads, self.queries, depth = self.p.src.shape
-        self.group, self.scale = heads // space.kv_heads, 1 / sqrt(depth)
+        self.group, self.scale = heads // space.kv_heads, self.p.scale
         self.sample = Span(_TASK // space.kv_heads, 1) if alone else Span(0, samples)
         self.head = Span(_TASK % space.kv_heads, 1) if alone else Span(0, space.kv_heads)
         self.outer = self.sample.size, self.head.size

@@ -8,6 +8,7 @@ import pytest
 from support import assert_right, assert_sampled_configs_right
 from tilewright import schedules
 from tilewright.problems import parse
+from tilewright.problems.errors import InputError
 from tilewright.spaces import host, spaces_for
 
 RAGGED = "1x4x37x24:1x2x24x150:1x2x150x40"
@@ -57,3 +58,24 @@ def test_scratch_memory_does_not_grow_with_the_keys():
     for config in (space.default(), space.sample(rng)):
         run = schedules.build(problem, machine, config).run
         assert run.shared_bytes + 2 * run.own_bytes < 8 << 20, config
+
+
+@pytest.mark.parametrize("scale", [1, 0, -0.37])
+def test_the_scale_may_be_any_number(scale):
+    options = f"--sm-scale={scale} --mask=causal_bottom_right 1x2x9x8:1x1x8x20:1x1x20x8"
+    assert parse(f"sdpa {options}").scale == scale
+    assert_right(f"sdpa --dt=bf16 {options}")
+    assert_right(f"sdpa --dir=BWD_D {options}")
+
+
+def test_the_usual_scale_is_no_other_problem():
+    usual = parse(f"sdpa {RAGGED}")
+    assert parse(f"sdpa --sm-scale={24**-0.5} {RAGGED}").text == usual.text
+    assert parse(f"sdpa --sm-scale=1 {RAGGED}").key != usual.key
+    with pytest.raises(InputError, match=r"--sm-scale=1e39: .* finite"):
+        parse(f"sdpa --sm-scale=1e39 {RAGGED}")
+
+
+@pytest.mark.parametrize("shapes", ["1x1x4x1:1x1x1x1:1x1x1x8", "1x1x1x1:1x1x1x1:1x1x1x1"])
+def test_sizes_of_one(shapes):
+    assert_right(f"sdpa {shapes}")
