@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright import kernels
 from tilewright.kernels.bounds import Array
+from tilewright.problems.custom import Custom
 from tilewright.problems.errors import InputError
 from tilewright.problems.problem import Problem
 from tilewright.tuner.check_buffers import NAN_BYTE, Buffer
@@ -16,6 +17,12 @@ from tilewright.tuner.check_results import Expectation
 from tilewright.tuner.errors import WrongResultError
 
 _CANARY_BYTE = 0xA5
+_DRAWS, _LOUDER = 16, 64
+"""A primitive that gives only NaN on so many draws, half of them louder, has no other result."""
+
+
+class VacuousCheckError(InputError):
+    """An operator gives only NaN on the inputs of its check, which any kernel could pass."""
 
 
 class Case:
@@ -43,20 +50,34 @@ class Case:
         for source, result in _in_place(problem):
             self.buffers[source] = self.buffers[result]
             written.add(source)
+        for attempt in range(1 if given else _DRAWS):
+            self._draw(seed + attempt, 1 if attempt < _DRAWS // 2 else _LOUDER, given)
+            if not (vacuous := [name for name, each in self._expected.items() if each.vacuous]):
+                break
+            if isinstance(problem, Custom):
+                raise VacuousCheckError(
+                    f"the check of {problem} compares nothing: on its inputs, every value of "
+                    f"{vacuous[0]} is NaN; give the operator `examples` that lie in its domain"
+                )
+        for name in problem.inputs.keys() - written:
+            self.buffers[name].freeze()
+        for name, expected in self._expected.items():
+            if all(self.buffers[name] is not self.buffers[source] for source in problem.inputs):
+                self.buffers[name].write(expected.sentinel())
+        self._blank = {name: self.buffers[name].memory.copy() for name in problem.outputs}
+
+    def _draw(self, seed: int, factor: int, given: Mapping[str, Any]) -> None:
+        problem = self.problem
         for name, spec in problem.inputs.items():
             values = np.asarray(given[name]) if name in given else random_input(problem, name, seed)
+            if factor != 1 and name.startswith("src") and not spec.type.is_integer:
+                values = values * factor
             self.buffers[name].write(np.broadcast_to(values.astype(spec.dtype), spec.shape))
-            if name not in written:
-                self.buffers[name].freeze()
         stored = {name: self.buffers[name].read() for name in problem.inputs}
         bounds = kernels.reference(problem, stored)
         self._expected = {
             name: Expectation(name, spec, bounds[name]) for name, spec in problem.outputs.items()
         }
-        for name, expected in self._expected.items():
-            if all(self.buffers[name] is not self.buffers[source] for source in problem.inputs):
-                self.buffers[name].write(expected.sentinel())
-        self._blank = {name: self.buffers[name].memory.copy() for name in problem.outputs}
 
     @property
     def nbytes(self) -> int:

@@ -28,7 +28,7 @@ def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     values: Array
     if name in (structured := kernels.examples(problem, seed)):
-        values = structured[name]
+        values = np.broadcast_to(structured[name], spec.shape)
     elif name.endswith("_scales"):
         values = rng.uniform(0.5, 1.5, spec.shape) * _scale(problem, name)
     elif name.endswith("_precomputed_reductions"):

@@ -40,6 +40,7 @@ class Expectation:
                     self.low[(low > 0) & (low < _SMALLEST_NORMAL)] = 0
                     self.high = np.where((high < 0) & (high > -_SMALLEST_NORMAL), 0, self.high)
         self.measured = np.isfinite(self.low) & np.isfinite(self.high) & ~self.nan_allowed
+        self.vacuous = bool(value.size and (undefined | self.free).all())
         self.largest = float(np.abs(self.value).max(initial=0, where=self.measured)) or 1.0
 
     def sentinel(self) -> Array:
