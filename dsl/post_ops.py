@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tilewright.dsl.activations import activation
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, let, read, type_of
+from tilewright.dsl.extremes import maximum, minimum
 from tilewright.dsl.quantization import quantized, real
 from tilewright.problems.attributes import BinaryOp, EltwiseOp, PostOp, PReluOp, SelectOp, SumOp
 from tilewright.problems.dtypes import DType
@@ -25,8 +26,7 @@ def binary(alg: str, x: Expr, y: Expr) -> Expr:
         return tirx.Select(tirx.EQ(x, y), zero, one)
     if alg in _COMPARISONS:
         return tirx.Select(_COMPARISONS[alg](x, y), one, zero)
-    extreme = tirx.Min if alg == "min" else tirx.Max
-    return let(x, lambda x: tirx.Select(tirx.isnan(x), x, extreme(x, y)))
+    return (minimum if alg == "min" else maximum)(y, x)
 
 
 def _old_dst(op: SumOp, stored: Expr) -> Expr:

@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from tilewright.dsl.expr import Expr, Tensor, compute, reduce_axis, type_of
+from tilewright.dsl.extremes import extreme_of, minimum
 
 Reducer = Callable[[Expr, Expr], Expr]
-"""tirx.Add, Mul, Min or Max."""
+"""tirx.Add, Mul, Min or Max, or the `minimum` or `maximum` that keeps NaN."""
 
 
 def identity_of(reducer: Reducer, type: str) -> Expr:
     """The value that a reduction starts from."""
     if reducer in (tirx.Add, tirx.Mul):
         return tirx.const(int(reducer is tirx.Mul), type)
+    least = reducer in (tirx.Min, minimum)
     if type.startswith("float"):
-        return tirx.const(float("inf" if reducer is tirx.Min else "-inf"), type)
-    return tirx.max_value(type) if reducer is tirx.Min else tirx.min_value(type)
+        return tirx.const(float("inf" if least else "-inf"), type)
+    return tirx.max_value(type) if least else tirx.min_value(type)
 
 
 def reduced(
@@ -55,8 +57,15 @@ def along(
     return reduced(kept, [shape[d] for d in dims], term, name, reducer)
 
 
+def step_parts(step: Expr) -> tuple[Reducer, Expr, Expr]:
+    """The reducer, the total and the term of one step of a reduction."""
+    if extreme := extreme_of(step):
+        return extreme, step.args[1], step.args[2]
+    return type(step), step.a, step.b
+
+
 def reducer_of(reduction: Expr) -> Reducer:
-    return type(reduction.combiner.result[0])
+    return step_parts(reduction.combiner.result[0])[0]
 
 
 def extents_of(reduction: Expr) -> dict[Expr, int]:

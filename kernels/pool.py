@@ -10,12 +10,13 @@ from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, all_of, cast, compute, guarded, read, type_of
+from tilewright.dsl.extremes import maximum
 from tilewright.dsl.post_ops import finished
 from tilewright.dsl.quantization import real
 from tilewright.dsl.reductions import identity_of, reduced
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
-from tilewright.kernels.expected_sums import anything_where, in_single, sum_error
+from tilewright.kernels.expected_sums import in_single, sum_error
 from tilewright.problems.drivers.pool import Pooling
 from tilewright.problems.drivers.window import extent
 from tilewright.problems.dtypes import DType
@@ -56,7 +57,7 @@ def divisor(problem: Pooling) -> Callable[[Sequence[Expr]], Expr]:
 
 def declare(problem: Pooling) -> Declaration:
     inputs, image = placeholders(problem), problem.src.shape[2:]
-    reducer = tirx.Max if problem.alg == "max" else tirx.Add
+    reducer = maximum if problem.alg == "max" else tirx.Add
     padded = [axis for axis, sides in enumerate(problem.padding) if max(sides) > 0]
 
     def tap(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
@@ -105,7 +106,7 @@ def reference(problem: Pooling, inputs: Mapping[str, Array]) -> dict[str, Bounds
         value = _windows(problem, x, -np.inf).max(taps)
         clamped = np.maximum(value, _lowest(problem.src.type))
         value = np.where(inside == 0, clamped, value)
-        y = anything_where(np.isnan(value), Bounds(value, value, clamped))
+        y = Bounds(value, value, clamped)
     else:
         count = inside if problem.alg == "avg_np" else prod(problem.kernel)
         error = sum_error(prod(problem.kernel)) * _windows(problem, np.abs(x), 0).sum(taps)

@@ -9,6 +9,7 @@ from tvm import tirx
 from tilewright.dsl.activations import activation
 from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, cast, read, type_of
+from tilewright.dsl.extremes import maximum, minimum
 from tilewright.dsl.post_ops import finished
 from tilewright.dsl.quantization import real
 from tilewright.dsl.reductions import along
@@ -19,7 +20,7 @@ from tilewright.kernels.expected_sums import anything_where, in_single, sum_erro
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.dtypes import DType
 
-_REDUCERS = {"min": tirx.Min, "max": tirx.Max, "mul": tirx.Mul}
+_REDUCERS = {"min": minimum, "max": maximum, "mul": tirx.Mul}
 
 
 def declare(problem: Reduction) -> Declaration:
@@ -55,8 +56,7 @@ def reference(problem: Reduction, inputs: Mapping[str, Array]) -> dict[str, Boun
     count = prod(x.shape[d] for d in axes)
     if alg in ("min", "max"):
         extreme, start = (np.min, np.inf) if alg == "min" else (np.max, -np.inf)
-        value = extreme(x, axes, keepdims=True, initial=start)
-        y = anything_where(np.isnan(value), Bounds.around(value))
+        y = Bounds.around(extreme(x, axes, keepdims=True, initial=start))
     elif alg == "mul":
         # In some order, a partial product may leave even the range of float64.
         bits = np.abs(np.log2(np.abs(x), where=x != 0, out=np.zeros_like(x)))

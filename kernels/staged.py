@@ -11,6 +11,7 @@ from tilewright import kernels
 from tilewright.dsl.activations import activation
 from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.expr import Expr, Tensor, compute, index, let, read
+from tilewright.dsl.extremes import maximum
 from tilewright.dsl.post_ops import finished
 from tilewright.dsl.random import uniform
 from tilewright.dsl.reductions import reduced
@@ -35,7 +36,7 @@ def scales(problem: Staged, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         within = (i * group + step for i, group, step in zip(at[-2:], rule.groups, k, strict=True))
         return tirx.abs(values(*at[:-2], *within))
 
-    peak = reduced(shape, rule.groups, size, "peak", tirx.Max)
+    peak = reduced(shape, rule.groups, size, "peak", maximum)
 
     def scale(*at: Expr) -> Expr:
         if rule.rule == "mx":  # Storing it keeps only the exponent.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from tilewright.problems.custom import Custom
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.integer_sums import refuse_overflow
 from tilewright.problems.problem import Problem
 from tilewright.spaces import chained, cpu, cuda, custom
 from tilewright.spaces.cuda.problems import on_gpu
@@ -25,6 +26,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     """
     if isinstance(problem, Custom):
         return [custom.space_for(problem, machine)]
+    refuse_overflow(problem)
     if mirror := mirror_of(problem, machine):
         problem = mirror.problem
     problem = model_of(problem, machine) or problem

@@ -32,7 +32,7 @@ from tilewright.dsl.expr import (
     variables,
     vector_type,
 )
-from tilewright.dsl.reductions import identity_of
+from tilewright.dsl.reductions import identity_of, step_parts
 
 
 def vectorize(body: Stmt, lanes: int) -> Stmt:
@@ -96,7 +96,7 @@ def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
 
 def _by_lanes(update: Stmt, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:
     """Turn `x = x op term` into a partial result for each lane, combined as a tree at the end."""
-    reducer, type = update.value.__class__, type_of(update.value)
+    (reducer, earlier, term), type = step_parts(update.value), type_of(update.value)
     partial, all_lanes = buffer([lanes], type, "partial", "local"), [_ramp(index(0), 1, lanes)]
 
     def fold(vector: Expr) -> Expr:
@@ -106,8 +106,8 @@ def _by_lanes(update: Stmt, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, li
         return let(vector, lambda v: fold(reducer(part(v, 0, half), part(v, half, half))))
 
     start = tirx.BufferStore(partial, tirx.Broadcast(identity_of(reducer, type), lanes), all_lanes)
-    step = tirx.BufferStore(partial, reducer(partial[lane], update.value.b), [lane])
-    total = reducer(update.value.a, fold(tirx.BufferLoad(partial, all_lanes)))
+    step = tirx.BufferStore(partial, reducer(partial[lane], term), [lane])
+    total = reducer(earlier, fold(tirx.BufferLoad(partial, all_lanes)))
     end = tirx.BufferStore(update.buffer, total, update.indices)
     return [tirx.AllocBuffer(partial), start], step, [end]
 

@@ -23,6 +23,7 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
+from tilewright.dsl.extremes import extreme_of, maximum
 from tilewright.problems.tensor import TensorSpec
 
 Known = Mapping[Expr, Expr]
@@ -140,6 +141,9 @@ class Evaluator:
         return self.index_type if type_of(node) == INDEX else type_of(node)
 
     def _call(self, node: Expr, known: Known) -> Expr:
+        if extreme := extreme_of(node):
+            a, b = (self(argument, known) for argument in node.args[1:])
+            return _keeping_nan(extreme is maximum, a, b)
         if not (read := as_read(node)):
             arguments = [self(argument, known) for argument in node.args]
             if called(node) == "log1p":  # TVM has no CUDA rule for it
@@ -175,11 +179,21 @@ def _sigmoid_power(divisor: Expr) -> Expr | None:
     return None
 
 
+def _keeping_nan(greatest: bool, a: Expr, b: Expr) -> Expr:
+    name = "max" if greatest else "min"
+    if type_of(a) == "float32":
+        return ptx.value("float32", f"{name}.NaN.f32 %0, %1, %2", a, b)
+    either = "setp.nan.f64 p, %1, %2; selp.f64 %0, 0d7FF8000000000000, r, p;"
+    return ptx.value(
+        "float64", f"{{.reg .pred p; .reg .f64 r; {name}.f64 r, %1, %2; {either}}}", a, b
+    )
+
+
 def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
     """`Max` or `Min` as declarations mean them: the second operand where either is NaN."""
     type = type_of(a)
     if type == "float32" and isinstance(a, tirx.FloatImm):
-        return ptx.value(type, f"{'max' if greatest else 'min'}.NaN.f32 %0, %1, %2", a, b)
+        return _keeping_nan(greatest, a, b)
     size, test = type[-2:], "gt" if greatest else "lt"
     text = f"{{.reg .pred p; setp.{test}.f{size} p, %1, %2; selp.f{size} %0, %1, %2, p;}}"
     return ptx.value(type, text, a, b)

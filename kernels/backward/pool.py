@@ -1,6 +1,7 @@
 """The gradient of pooling. Each pixel gathers from the windows that it is in, so none is raced for.
 
 A maximum's gradient goes to the first of its window's greatest elements, which is found again.
+As in PyTorch, it goes to the last NaN if the window has any.
 """
 
 import operator
@@ -35,7 +36,7 @@ def _number(pool: Pooling, tap: Sequence[Expr]) -> Expr:
 
 
 def _winners(pool: Pooling, src: Tensor) -> Tensor:
-    """For each window, the number of its first greatest tap."""
+    """For each window, the number of its first greatest tap, or -1 less that of its last NaN."""
 
     def over_taps(name: str, reducer: Callable[..., Expr], value: Callable[..., Expr]) -> Tensor:
         def term(at: Sequence[Expr], tap: Sequence[Expr]) -> Expr:
@@ -51,7 +52,9 @@ def _winners(pool: Pooling, src: Tensor) -> Tensor:
     peaks = over_taps("peaks", tirx.Max, lambda x, at, tap: x)
 
     def candidate(x: Expr, at: Sequence[Expr], tap: Sequence[Expr]) -> Expr:
-        return tirx.Select(x < read(peaks, *at), tirx.max_value("int32"), _number(pool, tap))
+        number = _number(pool, tap)
+        real = tirx.Select(x < read(peaks, *at), tirx.max_value("int32"), number)
+        return tirx.Select(tirx.isnan(x), -1 - number, real)
 
     return over_taps("winners", tirx.Min, candidate)
 
@@ -81,7 +84,8 @@ def declare(problem: Gradient[Pooling]) -> Declaration:
             conditions += [offset >= 0, offset < covered[axis], tirx.EQ(offset % gap, index(0))]
         value = read(dy, *at[:2], *window)
         if pool.alg == "max":
-            won = tirx.EQ(read(winners, *at[:2], *window), _number(pool, tap))
+            winner = read(winners, *at[:2], *window)
+            won = tirx.EQ(tirx.Max(winner, -1 - winner), _number(pool, tap))
             value = tirx.Select(won, value, tirx.const(0, type_of(value)))
         return guarded(all_of(conditions), value)
 
@@ -111,8 +115,9 @@ def reference(problem: Gradient[Pooling], inputs: Mapping[str, Array]) -> dict[s
         x, winner = np.pad(wide(inputs["src"]), margins), np.full(dy.shape, -1)
         peak = np.full(dy.shape, -np.inf)
         for number, tap in enumerate(taps):
-            wins = under(inside, tap) & ((under(x, tap) > peak) | (winner < 0))
-            peak, winner = np.where(wins, under(x, tap), peak), np.where(wins, number, winner)
+            found = under(x, tap)
+            wins = under(inside, tap) & ((found > peak) | np.isnan(found) | (winner < 0))
+            peak, winner = np.where(wins, found, peak), np.where(wins, number, winner)
     else:
         dy = dy / (len(taps) if pool.alg == "avg_p" else sum(under(inside, tap) for tap in taps))
     value, size = np.zeros((2, *dy.shape[:2], *inside.shape[2:]))
