@@ -4,11 +4,13 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.spaces import affinity
 from tilewright.spaces.machine import KIB, Machine
 from tilewright.spaces.target import CPU_TARGETS, Target
 
@@ -40,6 +42,7 @@ def resolve(target: str = "host", threads: int | None = None, runnable: bool = T
     if name != "host" and name not in CPU_TARGETS:
         raise InputError(f"unknown target {target!r}; use host, {', '.join(CPU_TARGETS)} or cuda")
     chosen = best_target() if name == "host" else CPU_TARGETS[name]
+    affinity.cpus()  # OpenMP must see them all when it loads, however many threads are asked for.
     threads = threads or default_threads()
     if not runnable and refusal(chosen):
         return Machine(f"generic {chosen}", chosen, threads)
@@ -93,9 +96,24 @@ def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), MAX_THREADS)
-    cpus = len(os.sched_getaffinity(0))
-    quota, _, period = _read(Path("/sys/fs/cgroup/cpu.max")).partition(" ")
-    return min(cpus, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cpus
+    return min([len(affinity.cpus()), MAX_THREADS, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The CPUs that our control group and each one above it allow, under cgroup v2 or v1."""
+    for line in _read(Path("/proc/self/cgroup")).splitlines() or ["0::/"]:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, files = "/sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = "/sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for folder in (Path(group), *Path(group).parents):
+            limit = " ".join(_read(Path(f"{root}{folder}", file)) for file in files)
+            quota, _, period = limit.partition(" ")
+            if quota.isdecimal():
+                yield math.ceil(int(quota) / int(period))
 
 
 def _missing_features(target: Target) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.deploy.records import Roof, Trial, identity
 from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.spaces import affinity
 from tilewright.spaces.machine import Machine
 from tilewright.tuner.database import Database
 from tilewright.tuner.lab import Batch, Lab, Setup
@@ -48,7 +49,7 @@ _labs: dict[Setup, Lab] = {}
 
 def _describe(setup: Setup) -> Station:
     # Name the cores, since Dask sets OMP_NUM_THREADS to 1 in every worker.
-    cores = setup.cores or sorted(os.sched_getaffinity(0))[: dask.system.cpu_count()]
+    cores = setup.cores or sorted(affinity.cpus())[: dask.system.cpu_count()]
     setup = replace(setup, cores=tuple(cores))
     machine = setup.machine()
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if machine.target.is_gpu else ""

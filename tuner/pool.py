@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from tilewright.problems import custom
 from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.spaces import affinity
 
 _START_SECONDS = 120
 _ATTEMPTS = 3
@@ -48,7 +49,7 @@ class _Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | environment,
+                env=environment,
                 process_group=0,  # Ctrl-C is for the coordinator to handle.
             )
 
@@ -88,7 +89,11 @@ class Pool:
             )
         search_path = os.pathsep.join(filter(None, sys.path))
         environment |= {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
-        cores = tuple(cores)
+        # Bound, the main thread of every worker would sit on the same core.
+        environment = {
+            k: v for k, v in os.environ.items() if k not in affinity.BINDING
+        } | environment
+        cores = tuple(cores or affinity.cpus())
         self._start: Callable[[], _Worker] = lambda: _Worker(cores, environment)
         self._workers = [self._start() for _ in range(size)]
 

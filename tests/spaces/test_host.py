@@ -1,4 +1,3 @@
-import os
 import platform
 
 import pytest
@@ -55,12 +54,31 @@ def test_caches_that_read_as_zero_get_sane_sizes(monkeypatch):
     assert 16 << 10 <= machine.l1 < machine.l2 < machine.l3
 
 
-def test_threads_follow_affinity_quota_and_environment(monkeypatch):
+def v1(folder, quota):
+    return {f"cpu{folder}/cpu.cfs_quota_us": quota, f"cpu{folder}/cpu.cfs_period_us": "50000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "threads"),
+    [
+        ("", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "1600000 100000"}, 8),
+        ("0::/a/b:c", {"a/b:c/cpu.max": "200000 100000", "a/cpu.max": "400000 100000"}, 2),
+        ("0::/a/b/c", {"a/b/c/cpu.max": "600000 100000", "a/cpu.max": "400000 100000"}, 4),
+        ("2:cpuset:/a\n1:cpu:/\n0::/", v1("", "-1") | v1("/a", "50000"), 8),
+        ("1:cpu,cpuacct:/a/b", v1("/a/b", "-1") | v1("/a", "100000"), 2),
+        ("1:cpuacct,cpu:/docker/not-mounted", v1("", "25000"), 1),
+    ],
+)
+def test_threads_follow_affinity_quota_and_environment(monkeypatch, groups, files, threads):
+    files = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files["/proc/self/cgroup"] = groups
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    for quota, threads in (("max 100000", 8), ("250000 100000", 3), ("", 8)):
-        monkeypatch.setattr(host, "_read", lambda _, quota=quota: quota)
-        assert host.default_threads() == threads
+    monkeypatch.setattr(host.affinity, "cpus", lambda: set(range(8)))
+    monkeypatch.setattr(host, "_read", lambda path: files.get(str(path), ""))
+    assert host.default_threads() == threads
     monkeypatch.setenv("OMP_NUM_THREADS", "5,1")
     assert host.default_threads() == 5
 
