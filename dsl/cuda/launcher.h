@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <stdint.h>
 
-enum { MAX_DEVICES = 64, MAX_PARAMETERS = 160, MAX_MAPS = 8, VECTOR_BYTES = 16 };
+enum { MAX_DEVICES = 64, VECTOR_BYTES = 16 };
 
 typedef struct {
     size_t bytes;
@@ -58,7 +58,7 @@ typedef struct {
     X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuOccupancyMaxActiveClusters)                \
     X(cuDeviceGetDefaultMemPool) X(cuMemPoolGetAttribute) X(cuMemPoolSetAttribute)              \
     X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemcpyDtoDAsync) X(cuTensorMapEncodeTiled)         \
-    X(cuTensorMapEncodeIm2col) X(cuLaunchKernelEx)
+    X(cuTensorMapEncodeIm2col) X(cuLaunchKernelEx) X(cuStreamIsCapturing) X(cuCtxGetDevice)
 
 /* cuda.h renames functions to their current versions, so names are expanded before quoting. */
 #define QUOTE(name) #name
@@ -162,9 +162,9 @@ static CUresult encode(CUtensorMap* encoded, const Map* map, const CUdeviceptr* 
 }
 
 static CUresult launch(const Grid* grid, const CUdeviceptr* bases, int device, CUstream stream) {
-    CUdeviceptr addresses[MAX_PARAMETERS];
-    _Alignas(128) CUtensorMap maps[MAX_MAPS];
-    void* parameters[MAX_PARAMETERS + MAX_MAPS];
+    CUdeviceptr addresses[grid->address_count + 1]; /* an array may not be empty */
+    _Alignas(128) CUtensorMap maps[grid->map_count + 1];
+    void* parameters[grid->address_count + grid->map_count + 1];
     for (int i = 0; i < grid->address_count; i++) {
         addresses[i] = bases[grid->addresses[i].argument] + grid->addresses[i].offset;
         parameters[i] = &addresses[i];
@@ -179,7 +179,7 @@ static CUresult launch(const Grid* grid, const CUdeviceptr* bases, int device, C
     return driver.cuLaunchKernelEx(&config, grid->on[device].function, parameters, 0);
 }
 
-/* Fills `bases` with where the grids find each argument, and launches them. */
+/* Points `bases` at scratch memory and at copies of unaligned arguments, and launches the grids. */
 static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdeviceptr* bases,
                         int device, CUstream stream) {
     const Argument* arguments = routine->arguments;
@@ -188,8 +188,6 @@ static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdevi
         if (arguments[i].aligned && given[i] % VECTOR_BYTES) {
             TRY(driver.cuMemAllocAsync(&bases[i], arguments[i].bytes, stream));
             TRY(driver.cuMemcpyDtoDAsync(bases[i], given[i], arguments[i].bytes, stream));
-        } else {
-            bases[i] = given[i];
         }
     }
     if (routine->scratch_bytes)
@@ -202,25 +200,37 @@ static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdevi
     return CUDA_SUCCESS;
 }
 
-/* The device is the one that holds the first output. */
-static CUresult find_device(const Routine* routine, const CUdeviceptr* given, int* device) {
-    int i = 0;
-    while (!routine->arguments[i].written) i++;
-    TRY(driver.cuPointerGetAttribute(device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, given[i]));
+/* Memory that a graph allocates is on no device until the graph runs. While one is being captured,
+ * such memory belongs to the current context. */
+static CUresult find_device(CUdeviceptr memory, CUstream stream, int* device) {
+    pthread_once(&driver_once, open_driver);
+    TRY(driver_status);
+    CUresult unknown =
+        driver.cuPointerGetAttribute(device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, memory);
+    if (unknown) {
+        CUstreamCaptureStatus capture;
+        if (driver.cuStreamIsCapturing(stream, &capture) || !capture) return unknown;
+        TRY(driver.cuCtxGetDevice(device));
+    }
     return *device < MAX_DEVICES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+/* The first output that has any memory tells the device. */
+static int first_output(const Routine* routine) {
+    for (int i = 0; i < routine->argument_count; i++)
+        if (routine->arguments[i].written && routine->arguments[i].bytes) return i;
+    return 0;
 }
 
 /* `arguments` holds the routine's device pointers, then the stream. */
 static CUresult run(Routine* routine, void* const* arguments) {
     int count = routine->argument_count, device;
     if (!routine->grid_count) return CUDA_SUCCESS;
-    CUdeviceptr given[MAX_PARAMETERS] = {0}, bases[MAX_PARAMETERS] = {0};
-    for (int i = 0; i < count; i++) given[i] = (CUdeviceptr)arguments[i];
+    CUdeviceptr given[count + 1], bases[count + 1]; /* the last is scratch memory */
+    for (int i = 0; i <= count; i++) bases[i] = given[i] = i < count ? (CUdeviceptr)arguments[i] : 0;
     CUstream stream = arguments[count];
 
-    pthread_once(&driver_once, open_driver);
-    TRY(driver_status);
-    TRY(find_device(routine, given, &device));
+    TRY(find_device(given[first_output(routine)], stream, &device));
     pthread_mutex_lock(&loading);
     CUresult status = load(routine, device);
     pthread_mutex_unlock(&loading);

@@ -5,8 +5,11 @@ from typing import Any
 
 from tilewright.deploy.image import Phase, Routine
 from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place, TensorMap
+from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
+
+_PARAMETER_BYTES, _POINTER_BYTES, _MAP_BYTES = 32764, 8, 128
 
 _HEAD = r"""#include "launcher.h"
 
@@ -57,6 +60,11 @@ def host_source(
 
 
 def _grid(grid: Grid, bases: Sequence[str]) -> tuple[Any, ...]:
+    most = (_PARAMETER_BYTES - _MAP_BYTES * len(grid.maps)) // _POINTER_BYTES
+    if len(grid.pointers) > most:
+        raise UnsupportedError(
+            f"a CUDA kernel takes at most {most} arguments, and this needs {len(grid.pointers)}"
+        )
     return (
         f'"{grid.name}"',
         *(grid.blocks, grid.threads, grid.cluster, grid.shared_bytes),

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tilewright.problems.errors import TilewrightError
+from tilewright.spaces import affinity
 
 
 def find() -> str | None:
@@ -45,7 +46,8 @@ def _run(files: Mapping[str, bytes], *flags: str) -> tuple[bytes, str]:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         command = [compiler, "-w", *flags, next(iter(files)), "-o", "output"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        with affinity.unpinned():
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise TilewrightError(f"nvcc failed: {done.stderr.strip()[:2000]}")
         return Path(folder, "output").read_bytes(), done.stderr

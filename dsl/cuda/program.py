@@ -80,8 +80,8 @@ class CudaProgram:
 
     def compile(self, config: Config, prefix: str) -> Image:
         routines = {"run": self.run, **({"pack": [*self.pack, _fence()]} if self.pack else {})}
-        cubin, _ = nvcc.cubin(self.source(), architecture(self.machine))
         source, entries = launcher.host_source(self.problem, routines, self._sizes, prefix)
+        cubin, _ = nvcc.cubin(self.source(), architecture(self.machine))
         return Image(
             self.problem,
             self.machine.target,

@@ -10,18 +10,14 @@ static CUresult open_workspace(Workspace* space, size_t bytes, void* beside, CUs
     static CUcontext contexts[MAX_DEVICES];
     int device;
     if (!bytes) return CUDA_SUCCESS;
-    pthread_once(&driver_once, open_driver);
-    TRY(driver_status);
-    TRY(driver.cuPointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                                     (CUdeviceptr)beside));
-    if (device >= MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
+    TRY(find_device((CUdeviceptr)beside, stream, &device));
     if (!contexts[device]) {
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         driver.cuThreadExchangeStreamCaptureMode(&mode);
         CUresult status = keep_scratch(bytes, device);
+        if (!status) status = driver.cuDevicePrimaryCtxRetain(&contexts[device], device);
         driver.cuThreadExchangeStreamCaptureMode(&mode);
         TRY(status);
-        TRY(driver.cuDevicePrimaryCtxRetain(&contexts[device], device));
     }
     TRY(driver.cuCtxPushCurrent(contexts[device]));
     space->context = contexts[device];
