@@ -49,7 +49,11 @@ def input_sets(problem: Problem) -> list[dict[str, Any]]:
     size = sum(spec.nbytes for spec in problem.inputs.values())
     count = min(MOST_SETS, 1 + -(-3 * torch.cuda.get_device_properties(0).L2_cache_size // size))
     specs = problem.inputs.items()
-    return [{name: random_tensor(name, spec) for name, spec in specs} for _ in range(count)]
+    sets = [{name: random_tensor(name, spec) for name, spec in specs} for _ in range(count)]
+    for name in getattr(problem, "runtime_parameters", ()):
+        for tensors in sets:
+            tensors[name].fill_(problem.typical(name))
+    return sets
 
 
 def bound(kernel: Any, problem: Problem, tensors: Mapping[str, Any]) -> Callable[[], Any]:

@@ -57,11 +57,11 @@ def _plain(problem: Any, t: Tensors) -> Any:
         case "softmax":
             x = torch.softmax(src, problem.axis)
         case "lnorm" if "M" in problem.flags:
-            x = functional.rms_norm(src, src.shape[-1:], affine[0], problem.eps)
+            x = functional.rms_norm(src, src.shape[-1:], affine[0], problem.typical("eps"))
         case "lnorm":
-            x = functional.layer_norm(src, src.shape[-1:], *affine, problem.eps)
+            x = functional.layer_norm(src, src.shape[-1:], *affine, problem.typical("eps"))
         case "gnorm":
-            x = functional.group_norm(src, problem.groups, *affine, problem.eps)
+            x = functional.group_norm(src, problem.groups, *affine, problem.typical("eps"))
     for op in problem.attributes.post_ops:
         x = _ACTIVATIONS[op.alg](x)
     return x

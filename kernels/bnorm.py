@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tilewright.dsl.declaration import Declaration
 from tilewright.kernels import normalization
 from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.parameters import examples as examples
 from tilewright.problems.drivers.normalization import BatchNormalization
 
 

@@ -6,6 +6,7 @@ from math import prod
 from tilewright.dsl.declaration import Declaration
 from tilewright.kernels import normalization
 from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.parameters import examples as examples
 from tilewright.problems.drivers.normalization import GroupNormalization
 
 

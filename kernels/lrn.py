@@ -15,6 +15,8 @@ from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import activated
 from tilewright.kernels.expected_sums import sum_error
+from tilewright.kernels.parameters import examples as examples
+from tilewright.kernels.parameters import given, number
 from tilewright.problems.drivers.lrn import LocalResponseNormalization
 
 
@@ -23,7 +25,9 @@ def _dims(problem: LocalResponseNormalization) -> list[int]:
 
 
 def declare(problem: LocalResponseNormalization) -> Declaration:
-    src, shape, dims = placeholders(problem)["src"], problem.src.shape, _dims(problem)
+    inputs = placeholders(problem)
+    src, shape, dims = inputs["src"], problem.src.shape, _dims(problem)
+    alpha, offset = (number(problem, inputs, name) for name in ("alpha", "k"))
     reach = (problem.size - 1) // 2
 
     def square(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
@@ -35,7 +39,7 @@ def declare(problem: LocalResponseNormalization) -> Declaration:
 
     def value(*at: Expr) -> Expr:
         x = real(read(src, *at))
-        base = window(*at) * (problem.alpha / problem.size ** len(dims)) + problem.k
+        base = window(*at) * (alpha / problem.size ** len(dims)) + offset
         if problem.beta == 0.75:  # AlexNet's, and nearly everyone's since
             return let(tirx.sqrt(base), lambda root: x / (root * tirx.sqrt(root)))
         return x * activation("pow", base, 1, -problem.beta)
@@ -51,8 +55,7 @@ def reference(
     for dim in _dims(problem):
         padded = np.pad(total, [(reach, reach) if d == dim else (0, 0) for d in range(x.ndim)])
         total = sliding_window_view(padded, 2 * reach + 1, dim).sum(-1)
-    base = Bounds.around(total * problem.alpha / count).widened(sum_error(count) / EPSILON + 2)
-    factor = activated(
-        expected.plus(base, np.array([problem.k], np.float32)), "pow", 1, -problem.beta
-    )
+    alpha, k = (given(problem, inputs, name) for name in ("alpha", "k"))
+    base = Bounds.around(total * alpha / count).widened(sum_error(count) / EPSILON + 2)
+    factor = activated(expected.plus(base, np.array([k], np.float32)), "pow", 1, -problem.beta)
     return {"dst": expected.binary("mul", factor, x)}

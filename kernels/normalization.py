@@ -19,6 +19,7 @@ from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY, activated
 from tilewright.kernels.expected_sums import sum_error
+from tilewright.kernels.parameters import given, number
 from tilewright.problems.drivers.normalization import Normalization
 from tilewright.problems.tensor import Shape
 
@@ -60,7 +61,8 @@ def declare(
         centred = compute(shape, lambda *at: src(*at) - broadcast(centre, shape, at), "centred")
     squares = compute(shape, lambda *at: let(centred(*at), lambda x: x * x), "squares")
     variance = statistics["variance"] = statistic("variance", squares)
-    inverse = compute(groups, lambda *at: 1.0 / tirx.sqrt(variance(*at) + problem.eps), "inverse")
+    eps = number(problem, inputs, "eps")
+    inverse = compute(groups, lambda *at: 1.0 / tirx.sqrt(variance(*at) + eps), "inverse")
     folds_scale = "C" in flags and groups[channel] > 1
 
     def gain(*at: Expr) -> Expr:
@@ -117,7 +119,7 @@ def reference(
         variance = average((x - mean) ** 2)
         variance_error = (sum_error(count) + 4 * EPSILON) * variance + mean_error**2 + TINY
 
-    spread = variance + np.float32(problem.eps)
+    spread = variance + np.float32(given(problem, inputs, "eps"))
     y = (x - mean) / np.sqrt(spread)
     error = mean_error / np.sqrt(spread) + np.abs(y) * (variance_error / spread / 2 + 5 * EPSILON)
     result = Bounds.around(y.reshape(shape), error.reshape(shape) + TINY)

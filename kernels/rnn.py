@@ -1,12 +1,14 @@
 """The reference of recurrent layers. Their declaration is in `rnn_cells.py`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from math import sqrt
 from typing import Any
 
 import numpy as np
 
+from tilewright.kernels import parameters
 from tilewright.kernels.backward.rnn import gradients
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
@@ -16,7 +18,7 @@ from tilewright.problems.drivers.rnn import Recurrent
 
 def examples(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
     """Inputs under which gates neither saturate nor blow up."""
-    specs, made = problem.inputs, {}
+    specs, made = problem.inputs, parameters.examples(problem, rng)
     for name in problem.constants:
         if not specs[name].type.is_integer:
             made[name] = rng.standard_normal(specs[name].shape) / sqrt(2 * specs[name].shape[2])
@@ -38,6 +40,7 @@ def reference(problem: Recurrent, inputs: Mapping[str, Array]) -> dict[str, Boun
                 given[name] = (given[name] - given["src_zero_points"]) * given["src_scales"]
         for name in problem.constants:
             given[name] *= given["projection_scales" if "projection" in name else "wei_scales"]
+    problem = replace(problem, alpha=parameters.given(problem, inputs, "alpha"))
     compute = gradients if problem.prop == "bwd_dw" else _forward
     return settled(partial(compute, problem, given), problem.attributes.fpmath)
 
@@ -97,7 +100,7 @@ def _cell(
     z = _by_gate(noise, s["h"], s["weights_iter"])
     a = np.moveaxis(x + z, 1, 0)
     if p.alg == "vanilla_rnn":
-        o = np.where(a[0] > 0, a[0], p.alpha * a[0])
+        o = np.where(a[0] > 0, a[0], p.typical("alpha") * a[0])
         o = {"tanh": tanh, "logistic": sigmoid}[p.activation](a[0]) if p.activation != "relu" else o
         return o, [noise.stored(o)]
     if p.is_lstm:

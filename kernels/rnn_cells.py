@@ -51,12 +51,18 @@ def _update(p: Recurrent) -> Equations:
     }
 
 
+def _activated(p: Recurrent, v: Any, total: Expr) -> Expr:
+    if p.alpha is None:
+        return let(total, lambda x: tirx.Select(x > 0, x, x * v.alpha))
+    return activation(p.activation, total, p.alpha)
+
+
 def forward(p: Recurrent) -> Cell:
     every = Product("z", "h_prev", "weights_iter", range(p.gates))
     if p.is_lstm:
         return [every, *_lstm(p)]
     if p.alg == "vanilla_rnn":
-        gate = {"o": lambda v: activation(p.activation, v.x0 + v.z0 + v.b0, p.alpha)}
+        gate = {"o": lambda v: _activated(p, v, v.x0 + v.z0 + v.b0)}
         return [every, gate, {"h": lambda v: v.o}]
     gates = {
         "u": lambda v: _sigmoid(v.x0 + v.z0 + v.b0),
@@ -102,13 +108,15 @@ def backward(p: Recurrent) -> Cell:
     back = Product("w", "dz", "weights_iter", range(p.gates))
     if "gru" in p.alg:
         return [arriving, _update(p), *_gru_backward(p, back)]
-    gates = _lstm_backward(p) if p.is_lstm else [{"dz0": lambda v: v.e * _slope(p, v.o)}]
+    gates = _lstm_backward(p) if p.is_lstm else [{"dz0": lambda v: v.e * _slope(p, v)}]
     return [arriving, *gates, back, {"dh_prev": lambda v: v.w0}]
 
 
-def _slope(p: Recurrent, y: Expr) -> Expr:
+def _slope(p: Recurrent, v: Any) -> Expr:
+    y = v.o
     if p.activation == "relu":
-        return tirx.Select(y > 0, tirx.const(1, "float32"), tirx.const(p.alpha, "float32"))
+        alpha = v.alpha if p.alpha is None else tirx.const(p.alpha, "float32")
+        return tirx.Select(y > 0, tirx.const(1, "float32"), alpha)
     return _slope_of_tanh(y) if p.activation == "tanh" else _slope_of_sigmoid(y)
 
 

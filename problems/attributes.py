@@ -1,6 +1,7 @@
 """What a problem adds to its primitive: quantization, post-ops and math modes."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tilewright.problems.dtypes import DType
 
@@ -10,7 +11,8 @@ class Quantizer:
     """The scales, the zero points or the precomputed sums of one argument.
 
     Bit d of `mask` is set if they vary along dimension d. `groups` is empty, or says how many
-    elements share a value along each of the last two dimensions. `value` needs a mask of 0.
+    elements share a value along each of the last two dimensions. `value` needs a mask of 0,
+    and is the default of the argument; if it is None, every call must give one.
     Scales of dst that have a `rule`, `mx` or `dynamic_fp`, are computed and are an output.
     """
 
@@ -24,11 +26,11 @@ class Quantizer:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The three numbers are the defaults of run-time arguments. A `tag` of undef means no mask."""
+    """The three numbers are the defaults, if any, of arguments. A `tag` of undef means no mask."""
 
-    probability: float
-    seed: int
-    offset: int
+    probability: float | None
+    seed: int | None
+    offset: int | None
     tag: str
 
 
@@ -99,5 +101,5 @@ class Attributes:
     acc_mode: str = "strict"
     precomputed_reductions: tuple[Quantizer, ...] = ()
     dropout: Dropout | None = None
-    rounding_seed: int | None = None
+    rounding_seed: int | Literal["runtime"] | None = None
     """Set if dst is rounded stochastically."""

@@ -62,7 +62,8 @@ class Gradient(Problem, Generic[P]):
     def inputs(self) -> Mapping[str, TensorSpec]:
         tensors = {**self.forward.operands, **self.forward.outputs}
         saved = (name for name in self.forward.saved(self.direction) if name in tensors)
-        return {"diff_dst": self.forward.dst, **{name: tensors[name] for name in saved}}
+        inputs = {"diff_dst": self.forward.dst, **{name: tensors[name] for name in saved}}
+        return inputs | self.forward.runtime_parameters
 
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:

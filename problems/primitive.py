@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from tilewright.problems import masks, post_ops, quantization, staged, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.gradient import BOTH, DATA, WEIGHTS, Gradient
 from tilewright.problems.options import Options, tag_text
@@ -32,6 +33,7 @@ class Primitive(Problem):
     A driver gives its options with their `defaults`, `read` and `write` for its text, and its
     `operands`. `takes_scales` and `takes_zero_points` name the arguments that may have them.
     It has the backward `directions` that it lists, for which it says what is `saved`.
+    `parameters` names the fields that become inputs when they are None, each with a typical value.
     """
 
     defaults: ClassVar[Mapping[str, str]]
@@ -40,6 +42,7 @@ class Primitive(Problem):
     takes_post_ops: ClassVar[bool] = True
     centres_floats: ClassVar[bool] = False
     directions: ClassVar[tuple[str, ...]] = ()
+    parameters: ClassVar[Mapping[str, float]] = {}
 
     src: TensorSpec
     dst: TensorSpec
@@ -57,6 +60,17 @@ class Primitive(Problem):
     def operands(self) -> dict[str, TensorSpec]:
         """The inputs, apart from those that attributes add."""
         return {"src": self.src}
+
+    @property
+    def runtime_parameters(self) -> dict[str, TensorSpec]:
+        """The numbers that the text leaves to the call."""
+        unset = (name for name in self.parameters if getattr(self, name) is None)
+        return dict.fromkeys(unset, TensorSpec.plain((1,), DType.F32))
+
+    def typical(self, parameter: str) -> float:
+        """Its value, or the one with which it is checked and timed if it is left to the call."""
+        value: float | None = getattr(self, parameter)
+        return self.parameters[parameter] if value is None else value
 
     def saved(self, direction: str) -> tuple[str, ...]:
         """The arguments that backward propagation reads, of those that the problem has."""
@@ -100,7 +114,7 @@ class Primitive(Problem):
 
     @cached_property
     def inputs(self) -> Mapping[str, TensorSpec]:
-        inputs = self.operands
+        inputs = self.operands | self.runtime_parameters
         for kind in KINDS:
             for quantizer in getattr(self.attributes, kind.field):
                 shape = self.argument(quantizer.argument).shape
@@ -137,7 +151,7 @@ class Primitive(Problem):
         """The problem whose text is this one's key."""
         neutral: dict[str, Any] = {
             kind.field: tuple(
-                quantizer if quantizer.value is None else replace(quantizer, value=kind.neutral)
+                quantizer if quantizer.mask else replace(quantizer, value=kind.neutral)
                 for quantizer in getattr(self.attributes, kind.field)
             )
             for kind in KINDS

@@ -44,7 +44,7 @@ def read(kind: Kind, argument: str, text: str, shape: Shape, policies: dict[str,
     if written == 0:
         type = _type(kind, second)
         return Quantizer(argument, type, value=_value(kind, first, type))
-    if first[:1].isdigit():
+    if first[:1].isdigit() or first == values.RUNTIME:
         raise InputError(f"only a common {argument} takes a value; the form is {_FORM}")
     mask = written & (1 << len(shape)) - 1
     if not mask:
@@ -61,7 +61,7 @@ def write(kind: Kind, quantizer: Quantizer) -> str:
     if quantizer.groups:
         groups = values.dims_text(quantizer.groups)
         return f"{quantizer.rule or quantizer.mask}:{quantizer.type}:{groups}"
-    if quantizer.value is None:
+    if quantizer.mask:
         return f"{quantizer.mask}:{type}".rstrip(":")
     if type or quantizer.value != kind.neutral:
         return f"common:{values.real_text(quantizer.value)}:{type}".rstrip(":")
@@ -90,8 +90,10 @@ def _type(kind: Kind, text: str) -> DType:
     return type
 
 
-def _value(kind: Kind, text: str, type: DType) -> float:
-    value = values.real(text) if text else kind.neutral
+def _value(kind: Kind, text: str, type: DType) -> float | None:
+    value = values.real_or_runtime(text) if text else kind.neutral
+    if value is None:
+        return None
     if type.is_integer:
         least, greatest = type.limits
         if not (value.is_integer() and least <= value <= greatest):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from tilewright.problems import tags, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, Quantizer
@@ -79,8 +79,9 @@ class Staged(Problem):
             inputs["dropout_probability"] = TensorSpec.plain((1,), DType.F32, dropout.probability)
             inputs["dropout_seed"] = TensorSpec.plain((1,), DType.S64, dropout.seed)
             inputs["dropout_offset"] = TensorSpec.plain((1,), DType.S64, dropout.offset)
-        if given.rounding_seed is not None:
-            inputs["rounding_seed"] = TensorSpec.plain((1,), DType.S64, given.rounding_seed)
+        if (seed := given.rounding_seed) is not None:
+            default = seed if isinstance(seed, int) else None
+            inputs["rounding_seed"] = TensorSpec.plain((1,), DType.S64, default)
         return inputs
 
     @cached_property
@@ -120,33 +121,40 @@ class Staged(Problem):
 
 def read_dropout(text: str) -> Dropout | None:
     share, seed, tag, offset, _ = values.fields(text, 5, "P[:SEED[:TAG[:OFFSET[:HOST_SCALARS]]]]")
-    if not 0 <= (probability := values.real(share or "0")) <= 1:
+    probability = values.real_or_runtime(share or "0")
+    if probability == 0:
+        return None
+    if probability and not 0 < probability <= 1:
         raise InputError(f"a probability is from 0 to 1, not {share}")
-    return Dropout(probability, _seed(seed), _seed(offset), tag or "any") if probability else None
+    return Dropout(probability, _seed(seed), _seed(offset), tag or "any")
 
 
-def read_rounding(text: str) -> int | None:
-    seed = None
+def read_rounding(text: str) -> int | Literal["runtime"] | None:
+    seed: int | Literal["runtime"] | None = None
     for entry in values.entries(text):
         argument, mode, given = values.fields(entry, 3, "ARG:MODE[:SEED]")
         if values.word(mode, ("environment", "stochastic")) == "stochastic":
             if argument != "dst":
                 raise UnsupportedError(f"only dst is rounded stochastically, not {argument}")
-            seed = _seed(given)
+            seed = values.RUNTIME if (number := _seed(given)) is None else number
     return seed
 
 
 def options_of(attributes: Attributes) -> dict[str, str]:
     options = {}
     if dropout := attributes.dropout:
-        share = values.real_text(dropout.probability)
-        options["attr-dropout"] = f"{share}:{dropout.seed}:{dropout.tag}:{dropout.offset}"
+        share, seed, offset = map(
+            values.real_text, (dropout.probability, dropout.seed, dropout.offset)
+        )
+        options["attr-dropout"] = f"{share}:{seed}:{dropout.tag}:{offset}"
     if attributes.rounding_seed is not None:
         options["attr-rounding-mode"] = f"dst:stochastic:{attributes.rounding_seed}"
     return options
 
 
-def _seed(text: str) -> int:
+def _seed(text: str) -> int | None:
+    if text.lower() == values.RUNTIME:
+        return None
     if (seed := values.integer(text or "0")) > _MOST_SEED:
         raise InputError(f"{text} is over 2^53; pass it as an argument of the call")
     return seed

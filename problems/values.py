@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Final
 
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import Shape
 
 MAX_RANK = 12
+RUNTIME: Final = "runtime"
+"""Written in place of a number that every call must give."""
 
 
 @contextmanager
@@ -42,8 +45,14 @@ def real(text: str) -> float:
     return value
 
 
-def real_text(value: float) -> str:
+def real_or_runtime(text: str) -> float | None:
+    return None if text.lower() == RUNTIME else real(text)
+
+
+def real_text(value: float | None) -> str:
     """The shortest exact spelling, without the `+` that would end an attribute's entry."""
+    if value is None:
+        return RUNTIME
     return repr(float(value) + 0.0).removesuffix(".0").replace("e+", "e")
 
 

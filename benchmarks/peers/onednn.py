@@ -30,7 +30,10 @@ def sides(dnnl: Library, problem: Problem, sets: Sequence[Buffers]) -> list[Call
 def _side(
     dnnl: Library, problem: Problem, sets: Sequence[Buffers], converted: Sequence[str]
 ) -> Side:
-    specs = {**problem.inputs, **problem.outputs}
+    numeric = getattr(getattr(problem, "forward", problem), "runtime_parameters", {})
+    specs = {
+        n: spec for n, spec in {**problem.inputs, **problem.outputs}.items() if n not in numeric
+    }
     packed = [name for name in problem.constants if not name.endswith(("scales", "zero_points"))]
     own_layout = {"diff_wei"} & specs.keys()  # It is left in that, and converted only to compare.
     numbers = {name: argument_number(dnnl, problem, name) for name in specs}

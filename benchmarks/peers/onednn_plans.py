@@ -83,7 +83,7 @@ def plan(dnnl: Library, p: Any, tensors: dict[str, Handle]) -> Handle:
         return dnnl[f"{kind}_{_ALGS.get(p.alg, p.alg)}"]
 
     def norm() -> tuple[c_float, int]:
-        return c_float(p.eps), sum(dnnl[_FLAGS[flag]] for flag in p.flags)
+        return c_float(p.typical("eps")), sum(dnnl[_FLAGS[flag]] for flag in p.flags)
 
     def window(p: Any = p) -> tuple[Any, ...]:
         return dims(d - 1 for d in p.dilations), *map(dims, zip(*p.padding, strict=True))
@@ -124,7 +124,7 @@ def plan(dnnl: Library, p: Any, tensors: dict[str, Handle]) -> Handle:
         case "bnorm":
             return forward("batch_normalization", src, dst, *norm())
         case "lrn":
-            parameters = map(c_float, (p.alpha, p.beta, p.k))
+            parameters = map(c_float, (p.typical("alpha"), p.beta, p.typical("k")))
             return forward("lrn", alg("lrn"), src, dst, c_int64(p.size), *parameters)
         case "prelu":
             return forward("prelu", src, tensors["wei"], dst)

@@ -148,15 +148,16 @@ def _attention_backward(p: Any, t: dict[str, torch.Tensor]) -> Call:
 
 def _normalization(p: Any, t: dict[str, torch.Tensor]) -> Call:
     src, scale, shift = t["src"], t.get("scale"), t.get("shift")
+    eps = p.typical("eps")
     if p.driver == "bnorm" and "G" in p.flags and "A" not in p.flags:
         finish = functional.relu_ if "R" in p.flags else lambda result: result
         arguments = src, t["mean"], t["variance"], scale, shift
-        return lambda: finish(functional.batch_norm(*arguments, eps=p.eps))
+        return lambda: finish(functional.batch_norm(*arguments, eps=eps))
     if p.driver == "bnorm" or "G" in p.flags or {"M", "H"} <= set(p.flags):
         raise NotOfferedError(f"--flags={p.flags} is not wired to PyTorch")
     if p.driver == "gnorm":
-        return lambda: functional.group_norm(src, p.groups, scale, shift, p.eps)
+        return lambda: functional.group_norm(src, p.groups, scale, shift, eps)
     if "M" in p.flags:
         weight = None if scale is None else scale.to(src.dtype)
-        return lambda: functional.rms_norm(src, src.shape[-1:], weight, p.eps)
-    return lambda: functional.layer_norm(src, src.shape[-1:], scale, shift, p.eps)
+        return lambda: functional.rms_norm(src, src.shape[-1:], weight, eps)
+    return lambda: functional.layer_norm(src, src.shape[-1:], scale, shift, eps)

@@ -1,5 +1,6 @@
 """The gradients of group normalization."""
 
 from tilewright.kernels.backward.normalization import declare, reference
+from tilewright.kernels.parameters import examples
 
-__all__ = ["declare", "reference"]
+__all__ = ["declare", "examples", "reference"]

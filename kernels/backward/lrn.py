@@ -18,6 +18,8 @@ from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY
 from tilewright.kernels.expected_sums import sum_error
+from tilewright.kernels.parameters import examples as examples
+from tilewright.kernels.parameters import given, number
 from tilewright.problems.drivers.lrn import LocalResponseNormalization
 from tilewright.problems.gradient import Gradient
 
@@ -27,9 +29,10 @@ def _dims(lrn: LocalResponseNormalization) -> list[int]:
 
 
 def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
-    lrn, (dy, x) = problem.forward, placeholders(problem).values()
+    lrn, inputs = problem.forward, placeholders(problem)
+    dy, x, offset = inputs["diff_dst"], inputs["src"], number(lrn, inputs, "k")
     shape, dims, reach = lrn.src.shape, _dims(lrn), (lrn.size - 1) // 2
-    alpha = lrn.alpha / lrn.size ** len(dims)
+    alpha = number(lrn, inputs, "alpha") / lrn.size ** len(dims)
 
     def window(name: str, value: Callable[..., Expr]) -> Tensor:
         def tap(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
@@ -40,7 +43,7 @@ def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
         return reduced(shape, [2 * reach + 1] * len(dims) or [1], tap, name)
 
     squares = window("squares", lambda *at: let(x(*at), lambda x: x * x))
-    bases = compute(shape, lambda *at: squares(*at) * alpha + lrn.k, "bases")
+    bases = compute(shape, lambda *at: squares(*at) * alpha + offset, "bases")
 
     def direct(*at: Expr) -> Expr:
         if lrn.beta == 0.75:
@@ -69,8 +72,9 @@ def reference(
             values = sliding_window_view(np.pad(values, widths), 2 * reach + 1, dim).sum(-1)
         return values
 
-    base = lrn.k + lrn.alpha / count * window(x * x)
-    direct, factor = dy * base**-lrn.beta, 2 * lrn.alpha * lrn.beta / count * x
+    alpha, k = (given(lrn, inputs, name) for name in ("alpha", "k"))
+    base = k + alpha / count * window(x * x)
+    direct, factor = dy * base**-lrn.beta, 2 * alpha * lrn.beta / count * x
     pull = direct * x / base
     relative = (2 + abs(lrn.beta)) * (sum_error(count) + (8 + 3 * np.abs(np.log(base))) * EPSILON)
     error = np.abs(direct) * relative + np.abs(factor) * window(np.abs(pull) * relative) + TINY

@@ -22,6 +22,7 @@ from tilewright.kernels.backward.layer import by_channel
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY
+from tilewright.kernels.parameters import given, number
 from tilewright.problems.drivers.normalization import (
     GroupNormalization,
     LayerNormalization,
@@ -83,7 +84,8 @@ def declare(problem: Gradient[Normalization]) -> Declaration:
         return single(name, *(at[d] for d in dims))
 
     mean = shared("mean", lambda *at: statistic("mean", at)) if "mean" in inputs else None
-    root = compute(groups, lambda *at: 1.0 / tirx.sqrt(statistic("variance", at) + norm.eps), "r")
+    eps = number(norm, inputs, "eps")
+    root = compute(groups, lambda *at: 1.0 / tirx.sqrt(statistic("variance", at) + eps), "r")
     inverse = shared("inverse", root)
     gain = shared("gain", lambda *at: scaled(root(*at), at)) if is_batch else inverse
 
@@ -134,7 +136,7 @@ def reference(problem: Gradient[Normalization], inputs: Mapping[str, Array]) -> 
         dy = np.where(single("dst") > 0, dy, 0)
     per_channel = [size if d == channel else 1 for d, size in enumerate(shape)]
     g = (dy * single("scale").reshape(per_channel) if "scale" in inputs else dy).reshape(view)
-    deviation = np.sqrt(single("variance").reshape(kept) + np.float32(norm.eps))
+    deviation = np.sqrt(single("variance").reshape(kept) + np.float32(given(norm, inputs, "eps")))
     mean = single("mean").reshape(kept) if "mean" in inputs else 0
     normal = (single("src").reshape(view) - mean) / deviation
 

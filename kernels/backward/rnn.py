@@ -46,7 +46,11 @@ def _layer(
         e = noise.stored(dy[t] + dh)
         if p.alg == "vanilla_rnn":
             y = kept[t, 0]
-            slopes = {"relu": np.where(y > 0, 1, p.alpha), "tanh": 1 - y * y, "logistic": y - y * y}
+            slopes = {
+                "relu": np.where(y > 0, 1, p.typical("alpha")),
+                "tanh": 1 - y * y,
+                "logistic": y - y * y,
+            }
             dx[t, :, 0] = dz[t, :, 0] = narrow(e * slopes[p.activation])
             dh = back(dz[t], u)
         elif p.is_lstm:

@@ -1,7 +1,8 @@
 """Local response normalization."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.gradient import BOTH, DATA
@@ -9,7 +10,7 @@ from tilewright.problems.options import Options, settings, tag_text
 from tilewright.problems.primitive import Primitive
 
 _ALGS = ("across", "within", "across_channels", "within_channel")
-_PARAMETERS = {"alpha": 1 / 8192, "beta": 0.75, "k": 1.0}
+_PARAMETERS = {"alpha": str(1 / 8192), "beta": "0.75", "k": "1"}
 
 
 @dataclass(frozen=True)
@@ -18,18 +19,20 @@ class LocalResponseNormalization(Primitive):
 
     The window reaches `(size - 1) // 2` each way: `across` channels, where n is `size`, or
     `within` one on every spatial axis, where n is `size` to the power of their number.
+    `--alpha` and `--k` are our own options, and serve where the descriptor has no such value.
     """
 
     driver = "lrn"
-    defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=across")
+    defaults = settings("dir=FWD_D dt=f32 tag=abx mb=0 alg=across alpha= k=")
     takes_post_ops = False
     directions = (DATA, BOTH)
+    parameters: ClassVar[Mapping[str, float]] = {"alpha": 1 / 128, "k": 2.0}
 
     alg: str
     size: int
-    alpha: float
+    alpha: float | None
     beta: float
-    k: float
+    k: float | None
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -38,7 +41,11 @@ class LocalResponseNormalization(Primitive):
         batch, *rest = descriptors.image(found)
         data = options.tensor("tag", (options.batch(batch), *rest), options.type("dt"), any="axb")
         alg = options.word("alg", _ALGS, prefix="lrn_").partition("_")[0]
-        alpha, beta, k = (float(found.get(key, default)) for key, default in _PARAMETERS.items())
+        alpha, k = (
+            values.real_or_runtime(found.get(key) or options[key] or _PARAMETERS[key])
+            for key in cls.parameters
+        )
+        beta = float(found.get("beta", _PARAMETERS["beta"]))
         return cls(data, data, alg, descriptors.size(found, "ls", 5), alpha, beta, k)
 
     def saved(self, direction: str) -> tuple[str, ...]:
@@ -46,5 +53,7 @@ class LocalResponseNormalization(Primitive):
 
     def write(self) -> tuple[dict[str, str], str]:
         options = {"dir": "FWD_I", "dt": self.src.type, "tag": tag_text(self.src), "alg": self.alg}
-        parameters = "".join(key + values.real_text(getattr(self, key)) for key in _PARAMETERS)
+        options |= dict.fromkeys(self.runtime_parameters, values.RUNTIME)
+        fixed = (key for key in _PARAMETERS if key not in options)
+        parameters = "".join(key + values.real_text(getattr(self, key)) for key in fixed)
         return options, f"{descriptors.image_text(self.src.shape)}ls{self.size}{parameters}"

@@ -15,7 +15,7 @@ from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 _EPS = "0.0625"  # benchdnn's
 _IMAGE_KEYS = ("mb", "ic", "id", "ih", "iw", "eps")
-_DEFAULTS = settings("dir=FWD_D dt=f32 tag=abx:any flags= inplace=false")
+_DEFAULTS = settings("dir=FWD_D dt=f32 tag=abx:any flags= inplace=false eps=")
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ class Normalization(Primitive):
     known_flags: ClassVar[str]
     takes_scales: ClassVar[tuple[str, ...]] = ("src", "dst")
     directions = (DATA, BOTH)
+    parameters: ClassVar[Mapping[str, float]] = {"eps": float(_EPS)}
 
     flags: str
-    eps: float
+    eps: float | None
     saves_statistics: bool
 
     @property
@@ -70,21 +71,23 @@ class Normalization(Primitive):
         return dict.fromkeys(names, self.statistics)
 
     @classmethod
-    def _read_fields(cls, options: Options, shape: Shape, eps: str) -> dict[str, Any]:
+    def _read_fields(cls, options: Options, shape: Shape, written: str = "") -> dict[str, Any]:
+        """An eps that is `written` in the descriptor overrides `--eps`, our own option."""
         if unknown := set(options["flags"]) - set(cls.known_flags):
             raise InputError(
                 f"--flags={options['flags']}: {min(unknown)} is not a flag of {cls.driver}, "
                 f"which has {', '.join(cls.known_flags)}"
             )
-        if values.real(eps) < 0:
-            raise InputError(f"eps cannot be negative, but is {eps}")
+        text = written or options["eps"] or _EPS
+        if (eps := values.real_or_runtime(text)) and eps < 0:
+            raise InputError(f"eps cannot be negative, but is {text}")
         types = options.types("dt", 2)
         src = options.tensor("tag", shape, types[0], part=(0, 2))
         return {
             "src": src,
             "dst": options.tensor("tag", shape, types[1], any=src, part=(1, 2)),
             "flags": "".join(flag for flag in cls.known_flags if flag in options["flags"]),
-            "eps": values.real(eps),
+            "eps": eps,
             "saves_statistics": options.direction() != "fwd_i" and "G" not in options["flags"],
         }
 
@@ -96,17 +99,18 @@ class Normalization(Primitive):
             "flags": self.flags,
         }
 
-    def _image_text(self) -> str:
-        eps = "" if self.eps == float(_EPS) else f"eps{values.real_text(self.eps)}"
-        return descriptors.image_text(self.src.shape) + eps
+    def _write_image(self, prefix: str = "") -> tuple[dict[str, str], str]:
+        options = self._options() | {"eps": values.RUNTIME if self.eps is None else ""}
+        eps = "" if self.eps in (None, float(_EPS)) else f"eps{values.real_text(self.eps)}"
+        return options, prefix + descriptors.image_text(self.src.shape) + eps
 
 
 @dataclass(frozen=True)
 class LayerNormalization(Normalization):
-    """Over the last axis. `--eps` is Tilewright's own option."""
+    """Over the last axis."""
 
     driver = "lnorm"
-    defaults = _DEFAULTS | settings(f"stat_tag=any ss_dt=f32 eps={_EPS}")
+    defaults = _DEFAULTS | settings("stat_tag=any ss_dt=f32")
     known_flags = "GCHM"
 
     affine_type: DType
@@ -117,7 +121,7 @@ class LayerNormalization(Normalization):
         shape = values.dims(descriptor)
         if len(shape) < 2:
             raise ConflictError(f"lnorm needs two dimensions at least, as in 1x{descriptor}")
-        fields = cls._read_fields(options, shape, options["eps"])
+        fields = cls._read_fields(options, shape)
         type, layout = (
             options.type("ss_dt"),
             options.tensor("stat_tag", shape[:-1], DType.F32).layout,
@@ -165,10 +169,10 @@ class GroupNormalization(Normalization):
         if rest[0] % groups:
             raise InputError(f"{groups} groups must divide ic{rest[0]}")
         shape = (options.batch(batch), *rest)
-        return cls(**cls._read_fields(options, shape, found.get("eps", _EPS)), groups=groups)
+        return cls(**cls._read_fields(options, shape, found.get("eps", "")), groups=groups)
 
     def write(self) -> tuple[dict[str, str], str]:
-        return self._options(), f"g{self.groups}{self._image_text()}"
+        return self._write_image(f"g{self.groups}")
 
     @property
     def statistics(self) -> TensorSpec:
@@ -188,12 +192,10 @@ class BatchNormalization(Normalization):
     def read(cls, options: Options, descriptor: str) -> Self:
         found = descriptors.pairs(descriptor, _IMAGE_KEYS)
         batch, *rest = descriptors.image(found)
-        return cls(
-            **cls._read_fields(options, (options.batch(batch), *rest), found.get("eps", _EPS))
-        )
+        return cls(**cls._read_fields(options, (options.batch(batch), *rest), found.get("eps", "")))
 
     def write(self) -> tuple[dict[str, str], str]:
-        return self._options(), self._image_text()
+        return self._write_image()
 
     @property
     def statistics(self) -> TensorSpec:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.dtypes import DType
@@ -43,15 +43,16 @@ class Recurrent(Primitive):
     defaults = settings(
         "prop=FWD_I cfg=f32 alg=VANILLA_RNN activation=RELU direction=left2right tag=any "
         "trivial-strides=true with-peephole=false with-projection=false scaling= scaling-proj= "
-        f"flags= skip-nonlinear=false l=0 t=0 mb=0 alpha={RELU_SLOPE}"
+        f"flags= skip-nonlinear=false l=0 t=0 mb=0 alpha={RELU_SLOPE} zero-point=0"
     )
     takes_post_ops = False
+    parameters: ClassVar[Mapping[str, float]] = {"alpha": RELU_SLOPE}
 
     prop: str
     cfg: str
     alg: str
     activation: str
-    alpha: float
+    alpha: float | None
     direction: str
     layers: int
     state: int
@@ -63,6 +64,7 @@ class Recurrent(Primitive):
     gaps: bool
     per_channel: tuple[bool, bool]
     overwrites: bool
+    zero_point: float | None = 0
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -106,7 +108,7 @@ class Recurrent(Primitive):
             cfg=cfg,
             alg=alg,
             activation=activation,
-            alpha=options.read("alpha", values.real) if activation == "relu" else 0.0,
+            alpha=options.read("alpha", values.real_or_runtime) if activation == "relu" else 0.0,
             direction=direction,
             layers=layers,
             state=state,
@@ -119,6 +121,7 @@ class Recurrent(Primitive):
             per_channel=(gates and quantized, projected and quantized and projection),
             overwrites=bool(options["flags"] and options.word("flags", ("o",)))
             and prop == "bwd_dw",
+            zero_point=options.read("zero-point", _zero_point) if quantized else 0,
         )
 
     def validate(self) -> None:
@@ -131,7 +134,7 @@ class Recurrent(Primitive):
             ("gru" in self.alg and self.state != self.output, "a GRU needs sic = dic"),
             (self.has_attention and self.layers * self.ways > 1, "AUGRU has one layer, one way"),
             (self.src.type.is_integer and self.prop != "fwd_i", "int8 is only for FWD_I"),
-            (self.alpha < 0, "--alpha cannot be negative"),
+            (self.typical("alpha") < 0, "--alpha cannot be negative"),
         ):
             if broken:
                 extras = " with peephole" * self.peephole + " with projection" * self.projection
@@ -158,10 +161,19 @@ class Recurrent(Primitive):
             "scaling": "per_oc" * self.per_channel[0],
             "scaling-proj": "per_oc" * self.per_channel[1],
             "flags": "O" * self.overwrites,
+            "zero-point": "" if self.zero_point == 0 else values.real_text(self.zero_point),
         }
         steps, batch, channels = self.src.shape
         sizes = f"sic{self.state}slc{channels}dhc{self.hidden}dic{self.output}"
         return options, f"l{self.layers}t{steps}mb{batch}{sizes}"
+
+    def canonical(self) -> Self:
+        return replace(super().canonical(), zero_point=0)
+
+    @property
+    def runtime_parameters(self) -> dict[str, TensorSpec]:
+        """As matrices, like all that a cell reads."""
+        return dict.fromkeys(super().runtime_parameters, TensorSpec.plain((1, 1), DType.F32))
 
     @property
     def steps(self) -> int:
@@ -221,7 +233,7 @@ class Recurrent(Primitive):
             projected = (1, self.output if self.per_channel[1] else 1)
             specs |= {
                 "src_scales": TensorSpec.plain((1, 1), DType.F32),
-                "src_zero_points": TensorSpec.plain((1, 1), DType.S32, 0),
+                "src_zero_points": TensorSpec.plain((1, 1), DType.S32, self.zero_point),
                 "wei_scales": TensorSpec.plain(gates, DType.F32),
                 "projection_scales": _plain(self.projection, projected, DType.F32),
             }
@@ -284,6 +296,10 @@ def _types(cfg: str) -> dict[str, DType]:
     else:
         raise InputError(f"--cfg={cfg}: use {', '.join(_FLOATS)}, or a form such as u8u8u8f32")
     return dict(zip(names, map(DType, types), strict=True))
+
+
+def _zero_point(text: str) -> int | None:
+    return None if text.lower() == values.RUNTIME else values.integer(text, least=-128)
 
 
 def _plain(exists: bool, shape: Shape, type: DType) -> TensorSpec | None:

@@ -12,19 +12,19 @@ from tilewright.problems.tensor import TensorSpec
 
 @dataclass(frozen=True)
 class Sum(ManySources):
-    """Every source has an input `src<i>_scales`, whose default is in `scales`."""
+    """Every source has an input `src<i>_scales`, whose default, if any, is in `scales`."""
 
     driver = "sum"
     defaults = settings("sdt=f32:f32 ddt=f32 stag=abx dtag=undef scales=1 inplace=false")
     takes_post_ops = False
 
-    scales: tuple[float, ...]
+    scales: tuple[float | None, ...]
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
         shape, count = values.dims(descriptor), options["sdt"].count(":") + 1
         parts = options.parts("scales", count)
-        scales = options.read("scales", lambda _: tuple(map(values.real, parts)))
+        scales = options.read("scales", lambda _: tuple(map(values.real_or_runtime, parts)))
         return cls(**cls.read_tensors(options, [shape] * count, shape), scales=scales)
 
     def write(self) -> tuple[dict[str, str], str]:
