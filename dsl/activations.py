@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, let, type_of
+from tilewright.dsl.expr import Expr, cast, let, type_of
 
 
 def _like(x: Expr, value: float) -> Expr:
@@ -71,12 +71,34 @@ def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
     return _clip(_times(alpha, x) + beta, 0, 1)
 
 
+def _to_bf16(x: Expr) -> Expr:
+    def nearest(bits: Expr) -> Expr:
+        return tirx.reinterpret("float32", (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000)
+
+    rounded = let(tirx.reinterpret("int32", cast(x, "float32")), nearest)
+    return tirx.Select(tirx.isnan(x), x, cast(rounded, type_of(x)))
+
+
+def _to_f16(x: Expr) -> Expr:
+    """A whole number of steps. A step is 2^-10 of x's power of two, from 2^-24 to 2^5."""
+    single = cast(x, "float32")
+    exponent = (tirx.reinterpret("int32", single) >> 23) & 255
+
+    def in_steps(power: Expr) -> Expr:
+        step, inverse = (tirx.reinterpret("float32", e << 23) for e in (power, 254 - power))
+        return tirx.nearbyint(single * inverse) * step
+
+    rounded = let(tirx.min(tirx.max(exponent - 10, 127 - 24), 127 + 5), in_steps)
+    return tirx.Select(tirx.abs(single) < 65520, cast(rounded, type_of(x)), x * math.inf)
+
+
 _GELU = 2 * math.sqrt(2 / math.pi)
 
 _ALGORITHMS: dict[str, Callable[[Expr, float, float], Expr]] = {
     "abs": lambda x, a, b: tirx.abs(x),
     "clip": _clip,
     "clip_v2": _clip,
+    "divide": lambda x, a, b: x / _like(x, a),
     "elu": lambda x, a, b: _elu(x, a),
     "exp": lambda x, a, b: tirx.exp(x),
     "gelu_erf": lambda x, a, b: let(x * 0.5, lambda h: h * tirx.erf(x * math.sqrt(0.5)) + h),
@@ -95,6 +117,8 @@ _ALGORITHMS: dict[str, Callable[[Expr, float, float], Expr]] = {
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: _gated(x, _times(a, x)),
     "tanh": lambda x, a, b: tirx.tanh(x),
+    "to_bf16": lambda x, a, b: _to_bf16(x),
+    "to_f16": lambda x, a, b: _to_f16(x),
 }
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 
@@ -29,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[[Array, float, float], Array]] = {
     "abs": lambda x, a, b: np.abs(x),
     "clip": lambda x, a, b: np.clip(x, a, b),
     "clip_v2": lambda x, a, b: np.clip(x, a, b),
+    "divide": lambda x, a, b: x / a,
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
     "exp": lambda x, a, b: np.exp(x),
     "gelu_erf": lambda x, a, b: x / 2 * np.asarray(_erfc(-x / math.sqrt(2)), np.float64),
@@ -47,9 +49,11 @@ _FUNCTIONS: dict[str, Callable[[Array, float, float], Array]] = {
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: x * _sigmoid(a * x),
     "tanh": lambda x, a, b: np.tanh(x),
+    "to_bf16": lambda x, a, b: x.astype(np.float32).astype(bfloat16).astype(np.float64),
+    "to_f16": lambda x, a, b: x.astype(np.float32).astype(np.float16).astype(np.float64),
 }
 
-_EXACT = ("abs", "clip", "clip_v2", "round")
+_EXACT = ("abs", "clip", "clip_v2", "round", "to_bf16", "to_f16")
 
 
 def _conditioning(alg: str, x: Array, y: Array, alpha: float, beta: float) -> Array | float:
@@ -90,6 +94,8 @@ def activated(x: Bounds, alg: str, alpha: float, beta: float) -> Bounds:
         y = Bounds(y.value, low, high)
     if alg in _EXACT:
         return y
+    if alg == "divide":
+        return y.widened(1, 2.0**-149)
     if alg == "relu":
         return y.widened(ulps=1 if alpha else 0)
     underflow = TINY * (1 + abs(alpha)) * np.clip(np.abs(x.value), 1, 200)

@@ -112,7 +112,7 @@ def examples(problem: Staged, rng: np.random.Generator) -> dict[str, Array]:
         n: rng.integers(2**63, size=1) for n in ("dropout_seed", "dropout_offset", "rounding_seed")
     }
     dropout = problem.attributes.dropout
-    return made | {"dropout_probability": np.array([dropout.probability if dropout else 0])}
+    return made | {"dropout_probability": np.array([(dropout and dropout.probability) or 0.5])}
 
 
 def reference(problem: Staged, inputs: Mapping[str, Array]) -> dict[str, Bounds]:

@@ -19,12 +19,15 @@ from tilewright.problems.tensor import TensorSpec
 
 MAX_POST_OPS = 32
 
+# Algorithms that oneDNN lacks, with which a graph's kernels compute exactly what was written.
+OWN_ELTWISE = {"divide": 1, "to_bf16": 0, "to_f16": 0}
 # How many of alpha and beta each algorithm reads.
 ELTWISE = {
     **dict.fromkeys(("abs", "exp", "gelu_erf", "gelu_tanh", "log", "logistic", "mish"), 0),
     **dict.fromkeys(("round", "sqrt", "square", "tanh"), 0),
     **dict.fromkeys(("elu", "relu", "soft_relu", "swish"), 1),
     **dict.fromkeys(("clip", "clip_v2", "hardsigmoid", "hardswish", "linear", "pow"), 2),
+    **OWN_ELTWISE,
 }
 BINARY = ("add", "sub", "mul", "div", "min", "max", "eq", "ne", "lt", "le", "gt", "ge")
 
@@ -39,6 +42,8 @@ def eltwise(alg: str, alpha: float, beta: float) -> EltwiseOp:
     """The operation, with zeros for the parameters that its algorithm does not read."""
     if alg in ("clip", "clip_v2") and alpha > beta:
         raise ConflictError(f"{alg} needs alpha <= beta, not {alpha:g} and {beta:g}")
+    if alg == "divide" and abs(alpha) < 2**-149:
+        raise ConflictError("divide divides by alpha, which is 0 in f32")
     if alg == "soft_relu" and alpha == 0:
         raise ConflictError("soft_relu divides by alpha, which is 0; softplus has an alpha of 1")
     return EltwiseOp(alg, *(alpha, beta)[: ELTWISE[alg]])

@@ -7,7 +7,16 @@ from math import prod
 from typing import Any
 
 from tilewright.frontends.graph.partition import partition
-from tilewright.frontends.graph.tensor import Tensor, made, ranked, reshaped
+from tilewright.frontends.graph.tensor import (
+    Tensor,
+    made,
+    pointwise,
+    promoted,
+    ranked,
+    regroups_rows,
+    reshaped,
+    stored_as,
+)
 from tilewright.problems import descriptors, post_ops, tags, values
 from tilewright.problems.drivers.window import Window, extent
 from tilewright.problems.dtypes import DType
@@ -125,15 +134,23 @@ class Graph:
         mask: Tensor | None = None,
         *,
         is_causal: bool = False,
+        bottom_right: bool = False,
+        scale: float | None = None,
     ) -> Tensor:
-        """On [batch, heads, length, size]. The mask is added to the scores."""
+        """On [batch, heads, length, size]. The mask is added to the scaled scores.
+
+        A causal mask aligns the first query and key or, with `bottom_right`, the last.
+        """
         if any(len(_real(x).shape) != 4 for x in (query, key, value)):
             raise InputError(f"{query}, {key} and {value} must each have four dimensions")
         if mask and is_causal:
             raise InputError("attention takes a mask or is_causal, not both")
         sources = {"query": query, "key": self.permute(key, (0, 1, 3, 2)), "value": value}
         mask, shape = mask and ranked(_real(mask), 4), (*query.shape[:3], value.shape[3])
-        return made("sdpa", shape, query.type, {**sources, "mask": mask}, is_causal=is_causal)
+        apart = bottom_right and query.shape[2] != key.shape[2]
+        causal = f"causal_{'bottom_right' if apart else 'top_left'}" if is_causal else "none"
+        scale = None if scale is None else values.real(str(scale))
+        return made("sdpa", shape, query.type, {**sources, "mask": mask}, mask=causal, scale=scale)
 
     def softmax(self, src: Tensor, dim: int = -1, *, log: bool = False) -> Tensor:
         alg, axis = "logsoftmax" if log else "softmax", _axis(_real(src), dim)
@@ -177,26 +194,24 @@ class Graph:
         offset = self.binary("add", offset, shift) if shift else offset
         each = (1, _real(src).shape[1], *(1 for _ in src.shape[2:]))
         scaled = self.binary("mul", src, reshaped(gain, each))
-        return self.cast(self.binary("add", scaled, reshaped(offset, each)), src.type)
+        return stored_as(self.binary("add", scaled, reshaped(offset, each)), src.type)
 
     # ---- Element by element ----
 
     def eltwise(self, alg: str, src: Tensor, alpha: float = 0, beta: float = 0) -> Tensor:
-        """One of oneDNN's eltwise algorithms."""
+        """One of oneDNN's eltwise algorithms, or `divide`, which divides by alpha."""
         alg = values.word(str(alg), post_ops.ELTWISE)
         operation = post_ops.eltwise(alg, values.real(str(alpha)), values.real(str(beta)))
-        return _under_reshape(
-            _real(src), lambda x: made("eltwise", x.shape, x.type, {"src": x}, post_op=operation)
-        )
+        return pointwise("eltwise", src, _real(src).type, post_op=operation)
 
     def binary(self, alg: str, src0: Tensor, src1: Tensor) -> Tensor:
-        """One of oneDNN's binary algorithms. Shapes broadcast, and the wider type wins."""
+        """One of oneDNN's binary algorithms. Shapes broadcast, and types promote."""
         rank = max(len(_real(src0).shape), len(_real(src1).shape))
         x, y, alg = ranked(src0, rank), ranked(src1, rank), values.word(str(alg), post_ops.BINARY)
         if (shape := descriptors.broadcast(x.shape, y.shape)) is None:
             raise InputError(f"{src0} and {src1} do not broadcast")
-        type = max(x.type, y.type, key=lambda type: type.bits)
-        full = [t.src for t in (x, y) if t.shape == shape and _regroups_rows(t)]
+        type = promoted(x, y)
+        full = [t.src for t in (x, y) if t.shape == shape and regroups_rows(t)]
         if full and all(t.shape == shape or prod(t.shape[:-1]) == 1 for t in (x, y)):
             inner = max(full, key=lambda t: t.number).shape
             row = (1,) * (len(inner) - 1)
@@ -205,10 +220,10 @@ class Graph:
         return made("binary", shape, type, {"src0": x, "src1": y}, alg=alg)
 
     def cast(self, src: Tensor, dtype: Any) -> Tensor:
-        """To another float type. Within a fused kernel, values keep their full precision."""
+        """To another float type. A narrowing cast rounds, even within a fused kernel."""
         if (type := type_from(dtype)) == _real(src).type:
             return src
-        return _real(_under_reshape(src, lambda x: made("cast", x.shape, type, {"src": x})))
+        return _real(pointwise("cast", src, type, rounds=type.bits <= src.type.bits))
 
     def quantize(
         self, src: Tensor, dtype: Any, scales: Tensor, zero_points: Tensor | None = None
@@ -253,7 +268,7 @@ class Graph:
         length = sum(_tensor(tensor).shape[axis] for tensor in tensors)
         shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
         sources = {f"src{i}": tensor for i, tensor in enumerate(tensors)}
-        return made("concat", shape, first.type, sources, axis=axis)
+        return made("concat", shape, promoted(*tensors), sources, axis=axis)
 
     def _argument(
         self, name: str, shape: Sequence[int], dtype: Any, tag: str, constant: bool
@@ -274,7 +289,7 @@ class Graph:
         result = made("lnorm", rows.shape, src.type, {"src": rows}, flags=flags, eps=float(eps))
         result = self.binary("mul", result, scale) if scale else result
         result = self.binary("add", result, shift) if shift else result
-        return reshaped(self.cast(result, src.type), src.shape)
+        return reshaped(stored_as(result, src.type), src.shape)
 
 
 def _checked_name(name: str) -> str:
@@ -346,12 +361,3 @@ def _moved(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
         return view(x)
     sources = {name: view(source) for name, source in x.sources.items()}
     return made(x.op, sources["src"].shape, x.type, sources)
-
-
-def _regroups_rows(x: Tensor) -> bool:
-    return x.op == "reshape" and x.src.shape[-1] == x.shape[-1] and x.src.op != "input"
-
-
-def _under_reshape(x: Tensor, operation: Callable[[Tensor], Tensor]) -> Tensor:
-    """Moves a pointwise operation next to what computes its source, where it can be fused."""
-    return reshaped(operation(x.src), x.shape) if _regroups_rows(x) else operation(x)

@@ -25,7 +25,12 @@ class Group:
 
     @property
     def post_ops(self) -> list[Tensor]:
-        return [tensor for tensor in self.tail if tensor.op in ("eltwise", "binary")]
+        """The store rounds for a cast that comes last."""
+        return [
+            tensor
+            for tensor in self.tail
+            if tensor.op in ("eltwise", "binary") or (_rounds(tensor) and tensor is not self.result)
+        ]
 
     def operands(self) -> dict[str, Tensor]:
         """What the kernel reads, by the names of its arguments."""
@@ -81,8 +86,15 @@ def _run_back_from(tensor: Tensor, uses: Counter[Tensor]) -> Iterator[Tensor]:
         yield (tensor := max(inner, key=lambda source: source.number))
 
 
+def _rounds(tensor: Tensor) -> bool:
+    return bool(tensor.options.get("rounds"))
+
+
 def _hosts(head: Tensor, tail: Sequence[Tensor]) -> bool:
     """Whether the head's kernel can compute the tail, which is given from its end."""
+    roundings = (tensor.type for tensor in (head, *tail[1:]) if _rounds(tensor))
+    if any(head.op not in _HOSTS or type.bits != 16 for type in roundings):
+        return False
     if tail[0].op == "quantize":
         return head.op in _LAYERS
     if head.op == "eltwise":

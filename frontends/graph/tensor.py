@@ -55,6 +55,28 @@ def ranked(x: Tensor, rank: int) -> Tensor:
     return reshaped(x, (1,) * (rank - len(x.shape)) + x.shape)
 
 
+def promoted(*tensors: Tensor) -> DType:
+    """As in PyTorch: floats win, then the widest, and two types of one width meet in f32."""
+    types = {x.type for x in tensors if not x.type.is_integer} or {x.type for x in tensors}
+    widest, *others = (type for type in types if type.bits == max(t.bits for t in types))
+    return DType.F32 if others else widest
+
+
+def regroups_rows(x: Tensor) -> bool:
+    return x.op == "reshape" and x.src.shape[-1] == x.shape[-1] and x.src.op != "input"
+
+
+def pointwise(op: str, x: Tensor, type: DType, **options: Any) -> Tensor:
+    """An operation on x, moved next to what computes x, where it can be fused."""
+    source = x.src if regroups_rows(x) else x
+    return reshaped(made(op, source.shape, type, {"src": source}, **options), x.shape)
+
+
+def stored_as(x: Tensor, type: DType) -> Tensor:
+    """x with another type, to which it is rounded only if it leaves its kernel."""
+    return x if x.type == type else pointwise("cast", x, type)
+
+
 def ancestry(results: Iterable[Tensor]) -> list[Tensor]:
     """They and all that they are made from, each after its sources."""
     found, waiting = set(), list(results)

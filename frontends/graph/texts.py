@@ -86,7 +86,7 @@ def _layer(group: Group, operands: Specs) -> str:
 def _attention(group: Group, operands: Specs) -> str:
     """dst lies as the query does, so that joining the heads again is a view."""
     q, k, v = (operands[name] for name in ("query", "key", "value"))
-    mask = "causal_top_left" if group.head.options["is_causal"] else "none"
+    mask, scale = group.head.options["mask"], group.head.options["scale"]
     if given := operands.get("mask"):
         scores = (*q.shape[:3], k.shape[3])
         kinds = (kind for kind, m in MASK_BUFFERS.items() if masks.apply(m, scores) == given.shape)
@@ -94,7 +94,10 @@ def _attention(group: Group, operands: Specs) -> str:
             raise UnsupportedError(f"no mask of {list(given.shape)} for scores of {list(scores)}")
         mask = f"{kind} --mdt={given.type}"
     layouts = f"--qtag={_tag(q)} --ktag={_tag(k)} --vtag={_tag(v)} --dtag={_tag(q)}"
-    return f"sdpa --dt={q.type}:{k.type}:{v.type}:{group.result.type} {layouts} --mask={mask}"
+    options = f"{layouts} --mask={mask}" + (
+        "" if scale is None else f" --sm-scale={real_text(scale)}"
+    )
+    return f"sdpa --dt={q.type}:{k.type}:{v.type}:{group.result.type} {options}"
 
 
 def _attributes(group: Group, operands: Specs) -> str:
@@ -102,6 +105,8 @@ def _attributes(group: Group, operands: Specs) -> str:
     for position, tensor in enumerate(group.post_ops):
         if spec := operands.get(f"post_op{position}"):
             chain.append(f"{tensor.options['alg']}:{spec.type}:{masks.of(spec.shape)}:{_tag(spec)}")
+        elif tensor.op == "cast":
+            chain.append(f"to_{tensor.type}")
         else:
             chain.append(post_ops.write(tensor.options["post_op"]))
     options = [f"--attr-post-ops={'+'.join(chain)}"]

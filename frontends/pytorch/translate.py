@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.frontends.graph.builder import Graph
-from tilewright.frontends.graph.tensor import Tensor
+from tilewright.frontends.graph.tensor import Tensor, stored_as
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.typed import type_from
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
+
+_LARGEST = torch.finfo(torch.float32).max
 
 LAYERS: dict[Any, Rule] = {}
 """What is worth a call of ours."""
@@ -40,13 +44,24 @@ class Padded(NamedTuple):
 def translated(graph: Graph, node: Any, value: Callable[[Any], Any]) -> Any:
     """A node's result, given the `value` of each node that it reads. Of several, only the first."""
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
-    if node.target in ATTENTIONS:
-        names = (argument.name for argument in node.target._schema.arguments)
-        args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
+    if isinstance(node.target, torch._ops.OpOverload):
+        args, kwargs = _by_schema(node.target, args, kwargs)
     rule = LAYERS.get(node.target) or POINTWISE.get(node.target) or FREE[node.target]
     result, traced = rule(graph, *args, **kwargs), node.meta["val"]
     traced = traced[0] if isinstance(traced, tuple | list) else traced
-    return graph.cast(result, traced.dtype) if isinstance(result, Tensor) else result
+    return stored_as(result, type_from(traced.dtype)) if isinstance(result, Tensor) else result
+
+
+def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """With defaults, and by position where the schema allows. Attention's go by name."""
+    schema = target._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    named = {each.name: given.get(each.name, each.default_value) for each in schema}
+    for number in named.values():
+        if isinstance(number, int | float) and math.isfinite(number) and number:
+            _require(2**-126 <= abs(number) <= _LARGEST, f"the number {number}, outside f32,")
+    placed = [] if target in ATTENTIONS else [each.name for each in schema if not each.kwarg_only]
+    return [named.pop(name) for name in placed], named
 
 
 def _rule(kind: dict[Any, Rule], *targets: Any) -> Callable[[Rule], Rule]:
@@ -73,8 +88,10 @@ LAYERS[aten.mm.default] = LAYERS[aten.bmm.default] = Graph.matmul
 
 
 @_rule(LAYERS, aten.addmm.default, aten.baddbmm.default)
-def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    product = _scaled(g, g.matmul(x, w), alpha)
+def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float, alpha: float) -> Any:
+    _require(alpha, "an alpha of 0")  # PyTorch then need not read x and w.
+    product = g.matmul(x, w)
+    product = _scaled(g, product if beta == 1 else stored_as(product, DType.F32), alpha)
     return _add(g, product, bias, beta) if beta else product
 
 
@@ -91,11 +108,13 @@ def _convolution(g: Graph, x: Tensor | Padded, w: Tensor, bias: Tensor | None, *
 @_rule(LAYERS, *ATTENTIONS)
 def _attention(g: Graph, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     _require(not options.get("dropout_p"), "attention with dropout")
-    usual = 1 / math.sqrt(query.shape[-1])
-    if (scale := options.get("scale")) is not None and not math.isclose(scale, usual, rel_tol=1e-7):
-        query = _scaled(g, query, scale / usual)
     mask = options.get("attn_mask") or options.get("attn_bias")
-    return g.attention(query, key, value, mask, is_causal=options.get("is_causal", False))
+    how = {name: options[name] for name in ("is_causal", "scale")}
+    return g.attention(query, key, value, mask, bottom_right="bottom_right" in options, **how)
+
+
+# Of the four, only this one aligns a causal mask with the last key.
+LAYERS[aten._scaled_dot_product_flash_attention.default] = partial(_attention, bottom_right=True)
 
 
 def _pool(
@@ -108,23 +127,21 @@ def _pool(
 
 @_rule(LAYERS, aten.max_pool2d_with_indices.default)
 def _max_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
-    defaults: list[Any] = [[], [0], [1], False]
-    stride, padding, dilation, ceil_mode = [*given, *defaults[len(given) :]]
+    stride, padding, dilation, ceil_mode = given
     _require(not ceil_mode, "ceil_mode")
+    # Where a window may miss the image, ours gives the least finite value in place of -inf.
+    _require(max(dilation) == 1 or not any(padding), "pooling with both dilation and padding")
     return _pool("max", g, x, kernel, stride, padding, dilation=_each(dilation, x))
 
 
 @_rule(LAYERS, aten.avg_pool2d.default)
 def _average_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
-    defaults: list[Any] = [[], [0], False, True, None]
-    stride, padding, ceil_mode, counts_padding, divisor = [*given, *defaults[len(given) :]]
+    stride, padding, ceil_mode, counts_padding, divisor = given
     _require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
     return _pool("avg_p" if counts_padding else "avg_np", g, x, kernel, stride, padding)
 
 
-def _reduce(
-    alg: str, g: Graph, x: Tensor, dims: Any, keepdim: bool = False, dtype: Any = None
-) -> Any:
+def _reduce(alg: str, g: Graph, x: Tensor, dims: Any, keepdim: bool, dtype: Any) -> Any:
     axes = {dim % len(x.shape) for dim in dims or range(len(x.shape))}
     result = g.reduce(alg, g.cast(x, dtype or x.type), list(axes))
     kept = [size for d, size in enumerate(x.shape) if d not in axes]
@@ -163,15 +180,18 @@ def _scaled(g: Graph, x: Tensor, factor: float) -> Tensor:
 
 
 @_rule(POINTWISE, aten.add.Tensor, aten.add.Scalar)
-def _add(g: Graph, x: Tensor, y: Any, alpha: float = 1) -> Any:
-    if isinstance(y, Tensor):
-        return g.binary("add", x, _scaled(g, y, alpha))
-    return g.eltwise("linear", x, 1, alpha * y)
+def _add(g: Graph, x: Tensor, y: Any, alpha: float) -> Any:
+    if not isinstance(y, Tensor):
+        _require(alpha == 1 or abs(alpha * y) <= _LARGEST, "a product beyond f32")
+        return g.eltwise("linear", x, 1, alpha * y)
+    if alpha in (1, -1):
+        return g.binary("add" if alpha == 1 else "sub", x, y)
+    return g.binary("add", x, _scaled(g, stored_as(y, DType.F32), alpha))
 
 
 @_rule(POINTWISE, aten.sub.Tensor, aten.sub.Scalar)
-def _sub(g: Graph, x: Tensor, y: Any, alpha: float = 1) -> Any:
-    return g.binary("sub", x, y) if isinstance(y, Tensor) and alpha == 1 else _add(g, x, y, -alpha)
+def _sub(g: Graph, x: Tensor, y: Any, alpha: float) -> Any:
+    return _add(g, x, y, -alpha)
 
 
 @_rule(POINTWISE, aten.mul.Tensor, aten.mul.Scalar)
@@ -181,18 +201,37 @@ def _mul(g: Graph, x: Tensor, y: Any) -> Any:
 
 @_rule(POINTWISE, aten.div.Tensor, aten.div.Scalar)
 def _div(g: Graph, x: Tensor, y: Any) -> Any:
-    _require(y, "a division by zero")
-    return g.binary("div", x, y) if isinstance(y, Tensor) else _scaled(g, x, 1 / y)
+    if isinstance(y, Tensor):
+        return g.binary("div", x, y)
+    has_exact_inverse = abs(math.frexp(y)[0]) == 0.5
+    return _scaled(g, x, 1 / y) if has_exact_inverse else g.eltwise("divide", x, y)
+
+
+@_rule(POINTWISE, aten.rsqrt.default)
+def _rsqrt(g: Graph, x: Tensor) -> Any:
+    return g.eltwise("pow", g.eltwise("sqrt", x), 1, -1)
+
+
+@_rule(POINTWISE, aten.pow.Tensor_Scalar)
+def _pow(g: Graph, x: Tensor, exponent: float) -> Any:
+    _require(abs(exponent) <= 16, "so high a power")  # Our error grows with the exponent.
+    return _rsqrt(g, x) if exponent == -0.5 else g.eltwise("pow", x, 1, exponent)
+
+
+@_rule(POINTWISE, aten.leaky_relu.default)
+def _leaky_relu(g: Graph, x: Tensor, slope: float) -> Any:
+    _require(slope, "a slope of 0")  # It makes NaN of -inf, and relu does not.
+    return g.eltwise("relu", x, slope)
 
 
 @_rule(POINTWISE, aten._to_copy.default)
-def _to(g: Graph, x: Tensor, dtype: Any = None, **_: Any) -> Any:
-    _require(dtype is not None and g.cast(x, dtype) is not x, "a copy of the same type")
-    return x
+def _to(g: Graph, x: Tensor, dtype: Any, **_: Any) -> Any:
+    _require(dtype is not None and type_from(dtype) != x.type, "a copy of the same type")
+    return g.cast(x, dtype)
 
 
 @_rule(POINTWISE, aten.cat.default)
-def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int = 0) -> Any:
+def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int) -> Any:
     """An empty tensor comes as None."""
     return g.concat([tensor for tensor in tensors if tensor], dim)
 
@@ -214,15 +253,12 @@ POINTWISE |= {
     aten.silu.default: _eltwise("swish", 1),
     aten.sqrt.default: _eltwise("sqrt"),
     aten.tanh.default: _eltwise("tanh"),
-    aten.gelu.default: lambda g, x, approximate="none": g.eltwise(
+    aten.gelu.default: lambda g, x, approximate: g.eltwise(
         "gelu_tanh" if approximate == "tanh" else "gelu_erf", x
     ),
-    aten.hardtanh.default: lambda g, x, low=-1, high=1: g.eltwise("clip", x, low, high),
-    aten.leaky_relu.default: lambda g, x, slope=0.01: g.eltwise("relu", x, slope),
+    aten.hardtanh.default: lambda g, x, low, high: g.eltwise("clip", x, low, high),
     aten.maximum.default: lambda g, x, y: g.binary("max", x, y),
     aten.minimum.default: lambda g, x, y: g.binary("min", x, y),
-    aten.pow.Tensor_Scalar: lambda g, x, exponent: g.eltwise("pow", x, 1, exponent),
-    aten.rsqrt.default: lambda g, x: g.eltwise("pow", g.eltwise("sqrt", x), 1, -1),
 }
 
 # ---- Free ----
@@ -258,9 +294,7 @@ def _squeeze(g: Graph, x: Tensor, dim: int) -> Any:
 
 
 @_rule(FREE, aten.slice.Tensor)
-def _slice(
-    g: Graph, x: Tensor, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
-) -> Any:
+def _slice(g: Graph, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
     _require(step == 1, "a slice with a step")
     return g.slice(x, dim, start, end)
 
@@ -271,7 +305,7 @@ def _select(g: Graph, x: Tensor, dim: int, position: int) -> Any:
 
 
 @_rule(FREE, aten.expand.default)
-def _expand(g: Graph, x: Tensor, shape: Sequence[int]) -> Any:
+def _expand(g: Graph, x: Tensor, shape: Sequence[int], **_: Any) -> Any:
     same = len(shape) == len(x.shape) and all(
         a in (-1, b) for a, b in zip(shape, x.shape, strict=True)
     )
@@ -280,7 +314,7 @@ def _expand(g: Graph, x: Tensor, shape: Sequence[int]) -> Any:
 
 
 @_rule(FREE, aten.constant_pad_nd.default)
-def _pad(g: Graph, x: Tensor, widths: Sequence[int], value: float = 0) -> Any:
+def _pad(g: Graph, x: Tensor, widths: Sequence[int], value: float) -> Any:
     spatial = 2 * (len(x.shape) - 2)
     _require(value == 0 <= min(widths) and len(widths) <= spatial, "this padding")
     last_first = [*widths, *[0] * (spatial - len(widths))]

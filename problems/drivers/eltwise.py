@@ -41,6 +41,8 @@ class Eltwise(Primitive):
         return ("dst",) if self.from_dst else ("src",)
 
     def for_backward(self, options: Options, direction: str) -> Self:
+        if self.alg in post_ops.OWN_ELTWISE:
+            raise ConflictError(f"{self.alg} has no backward form")
         if "_dst" not in options["alg"].lower():
             return self
         if self.alg not in _FROM_DST:
