@@ -107,7 +107,6 @@ def compare(name: str, type: str, db: Path | None, tune: float, inductor: bool) 
     report = tw.pytorch.explain(model, *inputs)
     if tune:
         tw.tune(Counter(report.workload), db or "tuning.db", time=tune, progress=False)
-    # Each has its own weights: one that takes them for writing would make ours be packed again.
     sides = {
         "eager": model,
         "untuned": torch.compile(deepcopy(model), backend="tilewright", options={"db": None}),

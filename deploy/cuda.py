@@ -13,7 +13,13 @@ from tilewright.deploy.cuda_memory import Memory, View, device_of, on, view_of
 from tilewright.deploy.image import Image, Routine
 from tilewright.deploy.portable.argument import Argument
 from tilewright.deploy.portable.library import Library
-from tilewright.deploy.portable.tensors import CARRIERS, FOUR_BIT, is_torch
+from tilewright.deploy.portable.tensors import (
+    CARRIERS,
+    FOUR_BIT,
+    has_memory,
+    is_torch,
+    mark_written,
+)
 from tilewright.deploy.signature import signature
 from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
@@ -81,6 +87,7 @@ class CudaKernel:
             self._pack(call.addresses, call.stream)
         self._run(call.addresses, call.stream)
         call.finish()
+        mark_written(map(given.get, self._outputs))
         if self._verbose:
             sys.stderr.write(f"tilewright_verbose,{self.problem} # {self._about()}\n")
         return results[0] if len(results) == 1 else self._results(*results)
@@ -176,9 +183,11 @@ class _Call:
         if self._devices.get(argument.name) is None:
             self._upload(argument, value)
             return
+        if is_torch(value) and not has_memory(value := value.detach()):
+            raise InputError(f"the storage of {argument.name} does not hold its elements")
         view = view_of(value, self.stream)
         self._views.append(view)
-        if _lies_as(view, argument):
+        if _lies_as(view, argument) and not (is_torch(value) and value.is_neg()):
             self.addresses[argument.name] = view.address
         elif not is_torch(value) or self.stream != self._usual:
             raise InputError(
@@ -186,7 +195,7 @@ class _Call:
                 f"expected {argument.type} {argument.shape} with strides {argument.strides}"
             )
         elif view.type == argument.type and view.shape == argument.shape:
-            self._temporaries.append(converted := self._tensor(argument).copy_(value.detach()))
+            self._temporaries.append(converted := self._tensor(argument).copy_(value))
             if argument.written:
                 self._copies.append(partial(value.copy_, converted))
         else:  # The host's checks name what is wrong, or else its conversions apply.

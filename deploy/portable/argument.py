@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.deploy.portable.memory import LINE, Array, address
-from tilewright.deploy.portable.tensors import CARRIERS, FOUR_BIT, numpy_type, to_numpy
+from tilewright.deploy.portable.tensors import CARRIERS, FOUR_BIT, new_torch, numpy_type, to_numpy
 from tilewright.problems.errors import InputError
 
 _SMALL = 1024  # Bytes for which aligning takes longer than it saves.
@@ -43,7 +43,7 @@ class Argument:
         self.row_strides, self.in_place = row_strides, in_place
         self.dtype = numpy_type(type)
         self.four_bit = type in FOUR_BIT
-        self._allocate = np.zeros if padded or self.four_bit else np.empty
+        self._zeroed = padded or self.four_bit
         self._itemsize = self.dtype.itemsize
         self._byte_strides = tuple(stride * self._itemsize for stride in strides)
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -78,9 +78,16 @@ class Argument:
     def empty(self) -> Array:
         """A new array in the argument's layout, a value an element, on a cache line if large."""
         size = self._span * self._itemsize
-        raw = self._allocate(size + LINE, np.uint8)
+        raw = (np.zeros if self._zeroed else np.empty)(size + LINE, np.uint8)
         start = -address(raw) % LINE if size > _SMALL else 0
         return np.ndarray(self.shape, self.dtype, raw, start, self._byte_strides)
+
+    def empty_torch(self) -> Any:
+        """The same as a PyTorch tensor."""
+        tensor = new_torch(self.type, self.shape, self.strides)
+        if self._zeroed:
+            tensor.untyped_storage().fill_(0)
+        return tensor
 
     def filled(self) -> Array:
         """The memory of an argument that was left out."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from tilewright.deploy.portable import sparse
 from tilewright.deploy.portable.argument import Argument
-from tilewright.deploy.portable.memory import Array, address, duplicate, lasting
-from tilewright.deploy.portable.tensors import describe_torch, is_torch, to_torch
+from tilewright.deploy.portable.memory import LINE, Array, address, duplicate, lasting
+from tilewright.deploy.portable.tensors import describe_torch, is_torch, mark_written
 from tilewright.problems.errors import InputError
 
 PACKED = "packed"
@@ -49,6 +49,8 @@ class _Route:
     addresses: dict[str, int]
     new_outputs: list[Argument]
     gives_torch: bool
+    torch_outputs: list[str]
+    """The outputs that are given, as PyTorch tensors."""
     neighbours: list[tuple[str, str, int, int]]
     """An output, another tensor, and the distances between which that overlaps the output."""
     pack: Entry | None
@@ -106,9 +108,15 @@ class Kernel:
         if not (route := self._routes.get(layouts)):
             return self._first_call(given, layouts)
         for output in route.new_outputs:
-            addresses[output.name] = address(array := output.empty())
-            given[output.name] = to_torch(array, output.type) if route.gives_torch else array
+            if route.gives_torch:
+                given[output.name] = tensor = output.empty_torch()
+                addresses[output.name] = tensor.data_ptr() or LINE  # An empty one has no address.
+            else:
+                given[output.name] = array = output.empty()
+                addresses[output.name] = address(array)
         _launch(route, route.addresses | addresses, self.packed_bytes)
+        if route.torch_outputs:
+            mark_written(map(given.get, route.torch_outputs))
         return self._results(given)
 
     def bind(self, **constants: Any) -> "Kernel":
@@ -139,7 +147,8 @@ class Kernel:
     def memory(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """Not public. The memory of every argument of a call, for one who times it."""
         route = self._route(given)
-        return route.held | {name: pair[0] for name, pair in _convert(route, given).items()}
+        converted = _convert(route, _with_outputs(route, given))
+        return route.held | {name: memory for name, (memory, _) in converted.items()}
 
     def _first_call(self, given: dict[str, Any], layouts: object) -> Any:
         """The call that checks and converts everything."""
@@ -147,7 +156,7 @@ class Kernel:
         if any(self._arguments[name].matrix for name in given.keys() & self._arguments.keys()):
             layouts = None  # Indices are checked in every call.
         route = self._route(given)
-        converted = _convert(route, given)
+        converted = _convert(route, given := _with_outputs(route, given))
         memories = {name: memory for name, (memory, _) in converted.items()}
         _launch(route, route.addresses | _addresses(memories), self.packed_bytes)
         for name in self._outputs:
@@ -158,10 +167,7 @@ class Kernel:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
             self._routes[layouts] = route
-        for output in route.new_outputs:
-            memory, original = converted[output.name]
-            array = memory if original is None else original
-            given[output.name] = to_torch(array, output.type) if route.gives_torch else array
+        mark_written(map(given.get, route.torch_outputs))
         return self._results(given)
 
     def _route(self, given: Mapping[str, Any]) -> _Route:
@@ -180,6 +186,7 @@ class Kernel:
         route.arguments, route.held, route.addresses = arguments, held, _addresses(held)
         route.new_outputs = [arguments[name] for name in self._outputs if name not in given]
         route.gives_torch = bool(needed) and is_torch(given.get(needed[0].name))
+        route.torch_outputs = [name for name in self._outputs if is_torch(given.get(name))]
         route.neighbours = [
             (output, name, -arguments[name].nbytes, arguments[output].nbytes)
             for output in self._outputs
@@ -208,9 +215,12 @@ class Kernel:
                 raise InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
 
 
-def _convert(route: _Route, given: Mapping[str, Any]) -> dict[str, tuple[Array, Array | None]]:
-    """`Argument.memory` of each tensor that was given, and of each new output."""
-    tensors = {**given, **{output.name: output.empty() for output in route.new_outputs}}
+def _with_outputs(route: _Route, given: Mapping[str, Any]) -> dict[str, Any]:
+    new = Argument.empty_torch if route.gives_torch else Argument.empty
+    return {**given, **{output.name: new(output) for output in route.new_outputs}}
+
+
+def _convert(route: _Route, tensors: Mapping[str, Any]) -> dict[str, tuple[Array, Array | None]]:
     return {name: route.arguments[name].memory(value) for name, value in tensors.items()}
 
 

@@ -2,13 +2,14 @@
 
 import ctypes
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tilewright.deploy.portable.memory import Array
+from tilewright.deploy.portable.memory import LINE, Array
 from tilewright.problems.errors import InputError
 
 # The types that NumPy lacks, as ml_dtypes and PyTorch name them, and the integers that carry them.
@@ -56,7 +57,7 @@ def describe_torch(tensors: Mapping[str, Any]) -> tuple[tuple[object, ...], dict
             addresses[name] = t.data_ptr()
     except (AttributeError, RuntimeError):
         return (), {}
-    return layouts, addresses
+    return (layouts, addresses) if all(addresses.values()) else ((), {})
 
 
 def to_numpy(name: str, value: Any) -> tuple[Array, str | None]:
@@ -65,7 +66,7 @@ def to_numpy(name: str, value: Any) -> tuple[Array, str | None]:
         return np.asarray(value), None
     try:
         if is_torch(value):
-            return _from_torch(value.detach() if value.requires_grad else value)
+            return _from_torch(value)
         if hasattr(value, "__dlpack__"):
             producer = _Carried(value)
             return np.from_dlpack(producer), producer.type
@@ -74,19 +75,46 @@ def to_numpy(name: str, value: Any) -> tuple[Array, str | None]:
     raise InputError(f"{name} is a {type(value).__name__}; pass a NumPy array or a DLPack tensor")
 
 
-def to_torch(array: Array, type: str) -> Any:
+def new_torch(type: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """An uninitialised tensor in memory of PyTorch's own, which it can resize and share."""
     torch = sys.modules["torch"]
-    if type not in CARRIERS:
-        return torch.from_numpy(array)
-    carried = torch.from_numpy(array.view(CARRIERS[type]))
-    return carried if type in FOUR_BIT else carried.view(getattr(torch, type))
+    dtype = getattr(torch, CARRIERS[type] if type in FOUR_BIT else type)
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def mark_written(tensors: Iterable[Any]) -> None:
+    """Raise the versions of PyTorch's among them, by which autograd knows that they changed."""
+    for tensor in filter(is_torch, tensors):
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def has_memory(tensor: Any) -> bool:
+    """Whether a PyTorch tensor's storage holds its elements. Offloading resizes it to nothing."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    enough = last * tensor.element_size() < tensor.untyped_storage().nbytes()
+    return not tensor.numel() or bool(enough and tensor.data_ptr())
 
 
 def _from_torch(tensor: Any) -> tuple[Array, str | None]:
+    """By its address, since `Tensor.numpy` forbids resizing the storage from then on."""
+    if not tensor.is_cpu or tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"it is {tensor.layout} on {tensor.device}")
+    if tensor.is_neg():
+        raise TypeError("it is negated lazily; call resolve_neg()")
+    if not has_memory(tensor):
+        raise TypeError("its storage does not hold its elements")
     type = str(tensor.dtype).removeprefix("torch.")
-    if type not in CARRIERS:
-        return tensor.numpy(), None
-    return tensor.view(getattr(sys.modules["torch"], CARRIERS[type])).numpy(), type
+    dtype = np.dtype(CARRIERS.get(type, type))
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr() or LINE, False),  # An empty tensor has no address.
+        "typestr": dtype.str,
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
+    }
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+    return array, type if type in CARRIERS else None
 
 
 class _Carried:

@@ -58,11 +58,14 @@ def attention(
     value: Tensor,
     *,
     is_causal: bool = False,
+    scale: float | None = None,
     db: FilePath | None = None,
 ) -> Tensor:
     """As `scaled_dot_product_attention`, on [batch, heads, length, size]. Heads may be grouped."""
-    constructors.attention(query.shape, key.shape, value.shape)  # It checks the shapes.
-    return _Attention.apply(query, key.mT, value, "causal_top_left" if is_causal else "none", db)
+    constructors.attention(query.shape, key.shape, value.shape, scale=scale)  # It checks them.
+    mask = "causal_top_left" if is_causal else "none"
+    options = f"--mask={mask} --sm-scale={'' if scale is None else float(scale)}"
+    return _Attention.apply(query, key.mT, value, options, db)
 
 
 class _Matmul(_Function):  # type: ignore[misc]
@@ -114,12 +117,12 @@ class _Conv(_Function):  # type: ignore[misc]
 class _Attention(_Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: str, db: FilePath | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: str, db: FilePath | None
     ) -> Tensor:
         ctx.save_for_backward(q, k, v)
         layouts = f"--qtag={_tag(q)} --ktag={_tag(k)} --vtag={_tag(v)}"
         shapes = dims_text(q.shape, k.shape, v.shape)
-        ctx.text, ctx.db = f"--dt={type_from(q.dtype)} {layouts} --mask={mask} {shapes}", db
+        ctx.text, ctx.db = f"--dt={type_from(q.dtype)} {layouts} {options} {shapes}", db
         return _run(f"sdpa {ctx.text}", db, query=q, key=k, value=v)
 
     @staticmethod

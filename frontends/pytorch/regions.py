@@ -10,7 +10,7 @@ import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.pytorch.support import Node, Support, tag_of
-from tilewright.frontends.pytorch.translate import rms_norm_at, translated
+from tilewright.frontends.pytorch.translate import FREE, rms_norm_at, translated
 from tilewright.problems.problem import Problem
 
 
@@ -22,6 +22,15 @@ class Region:
     constants: Sequence[Node]
     inputs: Sequence[Node]
     outputs: Sequence[Node]
+
+    @property
+    def device(self) -> torch.device:
+        return self.outputs[0].meta["val"].device
+
+    @property
+    def operations(self) -> list[Node]:
+        """The nodes that do work, without views and the like."""
+        return [node for node in self.nodes if node.target not in FREE]
 
     def problem(self, constants: Sequence[Any], inputs: Sequence[Any], winograd: bool) -> Problem:
         """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1..."""

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 
 from tilewright.deploy.records import FilePath
-from tilewright.frontends.pytorch.backend import Options, traced
+from tilewright.frontends.pytorch.backend import traced
+from tilewright.frontends.pytorch.isolation import compiled_apart
+from tilewright.frontends.pytorch.options import Options
 from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.support import Node, Support, hint
 from tilewright.frontends.pytorch.translate import ATTENTIONS, aten
+from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
+from tilewright.spaces import default_config, for_target, host
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -55,19 +59,31 @@ def explain(
     **kwargs: Any,
 ) -> Report:
     """Run the model once on these arguments, for inference, and report on its operations."""
-    report, winograd = Report(), Options.of(options).winograd
+    report, chosen = Report(), Options.of(options)
+
+    def leave(node: Node, reason: str) -> None:
+        if isinstance(node.target, torch._ops.OpOverload):
+            report.left[str(node.target), reason] += 1
+            report.left_operations += _operations(node)
 
     def inspect(support: Support) -> None:
         for node, reason in support.reasons.items():
-            if isinstance(node.target, torch._ops.OpOverload):
-                report.left[str(node.target), reason] += 1
-                report.left_operations += _operations(node)
+            leave(node, reason)
 
     def runner(region: Region) -> Callable[..., Sequence[Any]]:
         def run(constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
-            network = region.problem(constants, inputs, winograd)
-            assert isinstance(network, Network)
-            report.workload.update(network.kernels)
+            target, threads = chosen.where(region.device)
+            machine = None if target == "cuda" else host.resolve(target, threads)
+            try:
+                machine = machine or host.resolve(target)
+                network = region.problem(constants, inputs, chosen.winograd)
+                default_config(for_target(network, target), machine)  # It finds the schedules.
+            except InputError as error:
+                for node in region.operations:
+                    leave(node, str(error))
+            else:
+                assert isinstance(network, Network)
+                report.workload.update(network.kernels)
             return region.eagerly(constants, inputs)
 
         return run
@@ -75,8 +91,8 @@ def explain(
     def backend(module: Any, examples: Sequence[Any]) -> Any:
         return traced(module, examples, runner, inspect)
 
-    with torch.no_grad():
-        torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+    with torch.no_grad(), compiled_apart(model, backend) as compiled:
+        compiled(*args, **kwargs)
     return report
 
 

@@ -1,48 +1,74 @@
-"""Noticing that weights have changed since they were packed.
+"""Proof that weights still hold the values that were packed.
 
-A tensor's version counter misses writes through `.data`. Its storage's copy-on-write mark does
-not: any access for writing clears it, at no cost while no other tensor shares the memory.
+PyTorch cannot give it. A version counter misses writes through `.data`, NumPy and pointers. So
+does a storage's copy-on-write mark for pointers taken earlier, and a marked storage that is resized
+fails an assertion at its next write. So whole pages are watched by the operating system, and the
+bytes that share a page with other data are compared.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import ctypes
+from collections.abc import Sequence
+from mmap import PAGESIZE
 
 import torch
 
-_is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address
-_writes: Counter[int] = Counter()
-"""How often the storage at an address was found written. Several graphs may watch one."""
+from tilewright.frontends.pytorch.pages import Pages, Span
+
+_LEAST_WATCHED = 4 * PAGESIZE
+"""Fewer bytes are compared sooner than the system is asked about them."""
 
 
-def places(tensors: Sequence[Any]) -> tuple[int, ...]:
-    """Where they lie, found without clearing their marks."""
-    return (*map(_address, tensors), *map(torch.Tensor.storage_offset, tensors))
+class Watch:
+    """Watches tensors' memory from its making. It raises OSError if writes could go unseen.
+
+    The methods take or assume tensors at the same addresses, which the caller keeps alive.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        if not all(tensor.is_cpu and not tensor.is_pinned() for tensor in tensors):
+            raise OSError("a device may write to them")
+        self._spans = [_span(tensor) for tensor in tensors]
+        self._inner = [_whole_pages(*span) for span in self._spans]
+        watched = [(start, end) for start, end in self._inner if start < end]
+        self._pages = Pages(watched) if watched else None
+        self._edges = self._edges_at([start for start, _ in self._spans])
+        self._seen: bytes | None = None
+
+    def copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        """What to pack: copies that no thread writes to, and that are the weights' values whenever
+        `unchanged` holds. None if the weights have changed since the first copies were made."""
+        copies = [
+            tensor.detach()
+            .as_strided([(end - start) // tensor.element_size()], [1])
+            .clone()
+            .as_strided(tensor.shape, tensor.stride())
+            for tensor, (start, end) in zip(tensors, self._spans, strict=True)
+        ]
+        seen = b"".join(self._edges_at([copy.data_ptr() for copy in copies]))
+        self._seen = self._seen or seen
+        return copies if seen == self._seen else None
+
+    def unchanged(self) -> bool:
+        return b"".join(self._edges) == self._seen and (not self._pages or self._pages.unchanged())
+
+    def _edges_at(self, addresses: Sequence[int]) -> list[memoryview]:
+        """The bytes before and after each tensor's watched pages."""
+        return [
+            memoryview((ctypes.c_char * (b - a)).from_address(at + a - start))
+            for at, (start, end), (low, high) in zip(
+                addresses, self._spans, self._inner, strict=True
+            )
+            for a, b in ((start, low), (high, end))
+            if a < b
+        ]
 
 
-def state(tensors: Sequence[Any], where: Sequence[int]) -> tuple[int, ...] | None:
-    """Stays the same for as long as their values do. None if they are not being watched."""
-    return tuple(map(_writes.__getitem__, where)) if all(map(_is_marked, tensors)) else None
+def _span(tensor: torch.Tensor) -> Span:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.const_data_ptr()
+    return start, start + (last + 1) * tensor.element_size() * bool(tensor.numel())
 
 
-@contextmanager
-def reading(tensors: Sequence[Any]) -> Iterator[None]:
-    """Pack them within this, which does not count as a write. After it they are watched."""
-    for tensor in tensors:
-        if not _is_marked(tensor):
-            _mark(tensor)
-            _writes[_address(tensor)] += 1
-    try:
-        yield
-    finally:
-        for tensor in tensors:
-            _mark(tensor)
-
-
-def _mark(tensor: Any) -> None:
-    try:
-        torch._lazy_clone(tensor)
-    except RuntimeError:  # Memory that PyTorch does not own, such as a mapped file, takes no mark.
-        tensor.data = tensor.data.clone()
-        torch._lazy_clone(tensor)
+def _whole_pages(start: int, end: int) -> Span:
+    low, high = start + -start % PAGESIZE, end - end % PAGESIZE
+    return (low, high) if high - low >= _LEAST_WATCHED else (end, end)

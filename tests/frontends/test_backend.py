@@ -1,5 +1,7 @@
 """`torch.compile(backend="tilewright")` against eager PyTorch."""
 
+from importlib import import_module
+
 import pytest
 
 import tilewright as tw
@@ -18,6 +20,10 @@ def inference():
 
 def compiled(model):
     return torch.compile(model, backend="tilewright", options={"db": None})
+
+
+def runner():
+    return import_module("tilewright.frontends.pytorch.runner")
 
 
 class Block(nn.Module):
@@ -79,3 +85,64 @@ def test_what_is_left_to_pytorch_is_reported(tmp_path):
     assert "cumsum" in str(report)
     report.save(tmp_path / "model.txt")
     assert "4x8:8x8" in (tmp_path / "model.txt").read_text()
+
+
+def test_modes(monkeypatch, tmp_path):
+    tuned = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        import_module("tilewright.tuner.tune"), "tune", lambda *_, time, **__: tuned.append(time)
+    )
+    monkeypatch.setattr(runner(), "compile", lambda problem, *_: tw.compile(problem))
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    for mode, seconds in (("reduce-overhead", []), ("max-autotune", [10])):
+        fast = torch.compile(model, backend="tilewright", mode=mode)
+        torch.testing.assert_close(fast(x), model(x))
+        assert tuned == seconds
+    with pytest.raises(Exception, match="tilewright has no mode 'fastest'; use default"):
+        torch.compile(model, backend="tilewright", mode="fastest")(x)
+
+
+def test_explain_leaves_dynamo_as_it_was():
+    layer, traces = nn.Linear(8, 8), []
+
+    def model(x):
+        return layer(x)
+
+    def recording(module, examples):
+        traces.append(examples)
+        return module.forward
+
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=2):
+        for rows in (2, 3, 4):
+            assert tw.pytorch.explain(model, torch.ones(rows, 8)).workload
+        torch.compile(model, backend=recording)(torch.ones(5, 8))
+        assert tw.pytorch.explain(model, torch.ones(6, 8)).workload
+        torch.compile(model, backend=recording)(torch.ones(5, 8))
+    assert len(traces) == 1
+    assert not any(isinstance(example, torch.SymInt) for example in traces[0])
+
+
+@pytest.mark.parametrize("stage", ["graph", "schedule"])
+def test_a_refusal_leaves_the_region_to_pytorch(stage, monkeypatch, capsys):
+    def refuse(*_):
+        raise tw.UnsupportedError("it is too odd")
+
+    if stage == "graph":
+        monkeypatch.setattr(runner().Region, "problem", refuse)
+    else:
+        monkeypatch.setattr(runner(), "compile", refuse)
+        monkeypatch.setattr("tilewright.frontends.pytorch.report.default_config", refuse)
+    monkeypatch.setenv("TILEWRIGHT_VERBOSE", "1")
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    torch.testing.assert_close(compiled(model)(x), model(x))
+    assert "aten.addmm.default to PyTorch: it is too odd" in capsys.readouterr().err
+    report = tw.pytorch.explain(model, x)
+    assert report.share == 0
+    assert report.left == {("aten.addmm.default", "it is too odd"): 1}
+
+
+def test_a_mistake_in_the_options_is_no_refusal():
+    fast = torch.compile(nn.Linear(8, 8), backend="tilewright", options={"target": "avx9"})
+    with pytest.raises(tw.InputError, match="unknown target"):
+        fast(torch.ones(4, 8))

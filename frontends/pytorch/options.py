@@ -1,0 +1,53 @@
+"""What `torch.compile`'s `options` and `mode` mean to the back end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.deploy.records import FilePath
+from tilewright.problems.errors import InputError
+
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {},
+    "max-autotune": {"tune": 10},
+    "max-autotune-no-cudagraphs": {"tune": 10},
+}
+
+
+def _usual_database() -> Path | None:
+    return path.resolve() if (path := Path("tuning.db")).exists() else None
+
+
+@dataclass(frozen=True)
+class Options:
+    """`tune` is seconds for each region and shape. `freeze` promises that weights are constant."""
+
+    db: FilePath | None = field(default_factory=_usual_database)
+    tune: float = 0
+    threads: int | None = None
+    target: str = "host"
+    winograd: bool = False
+    freeze: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None, mode: str = "default") -> "Options":
+        if mode not in _MODES:
+            raise InputError(f"tilewright has no mode {mode!r}; use {', '.join(_MODES)}")
+        known = [each.name for each in fields(cls)]
+        if unknown := set(given or ()) - set(known):
+            raise InputError(f"tilewright has no option {min(unknown)!r}; use {', '.join(known)}")
+        options = cls(**{**_MODES[mode], **(given or {})})
+        if not isinstance(options.freeze, bool):
+            raise InputError(f"freeze is {options.freeze!r}; use True or False")
+        return options
+
+    def where(self, device: torch.device) -> tuple[str, int | None]:
+        """The target and the threads for work on a device."""
+        if device.type == "cpu":
+            return self.target, self.threads or torch.get_num_threads()
+        return "cuda", None
