@@ -24,6 +24,8 @@ from tilewright.deploy.portable.library import Library
 from tilewright.deploy.portable.memory import address, lasting
 from tilewright.deploy.signature import signature
 from tilewright.problems.places import PACKED
+from tilewright.problems.problem import Problem
+from tilewright.problems.verbose import kernel_lines
 from tilewright.spaces import host
 
 _VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
@@ -63,7 +65,7 @@ class Executable:
         }
         verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
         fields = signature(image.problem, ROWS in image.run.arguments)
-        call = _logged(self._run.call, about) if verbose else self._run.call
+        call = _logged(self._run.call, about, image.problem) if verbose else self._run.call
         self._entry = Entry(image.run.arguments, call)
         self._pack = Entry(image.pack.arguments, pack.call) if image.pack and pack else None
         arguments = [Argument(**argument) for argument in fields]
@@ -140,9 +142,11 @@ class _Timer:
         return float(seconds)
 
 
-def _logged(call: Callable[[bytes], None], about: Mapping[str, Any]) -> Callable[[bytes], None]:
+def _logged(
+    call: Callable[[bytes], None], about: Mapping[str, Any], problem: Problem
+) -> Callable[[bytes], None]:
     """Print each call as a line of a workload file, with the details in a comment."""
-    line = _VERBOSE_LINE.format_map(about)
+    line = kernel_lines(problem) + _VERBOSE_LINE.format_map(about)
     if reason := host.fallback_reason():
         line += f" ({reason})"
 

@@ -1,215 +1,106 @@
-"""Lines of ONEDNN_VERBOSE logs, in today's form and the older ones, as benchdnn text."""
+"""The lines of ONEDNN_VERBOSE and TILEWRIGHT_VERBOSE logs, wherever they stand in other output."""
 
 import re
-from dataclasses import dataclass
+from collections import Counter
+from typing import Literal, NamedTuple
 
-from tilewright.problems import values
+from tilewright.problems import onednn, parser
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.network import Network
+from tilewright.problems.problem import Problem
 
-_MARKER = re.compile(r"\b(onednn|dnnl|mkldnn|tilewright)_verbose,")
-_EVENT = re.compile(
-    r"(?:v[0-9]+,)?(?:[0-9.]+,)?(?:primitive,)?(exec|create(?::\w*(?:hit|miss|blob))?),"
-)
-_TENSOR = re.compile(r"(\w+?)[_:](f8_e\dm\d|f4_e\dm\d|[a-z]+[0-9]+|undef):(.*)")
+_MARKER = re.compile(r"(?=(?:onednn|dnnl|mkldnn|tilewright)_verbose,)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_HEAD = re.compile(r"(?:v[0-9]+,)?(?:[0-9.]+,){0,2}(?:(primitive|ukernel|graph|common),)?(.*)")
+_DIAGNOSTIC = re.compile(r"info|error|warn|debug|create_nested|\w+:(?:check|dispatch|debug)")
+_OPERATION = re.compile(r"exec|create(?::\w+)?")
+# A time with a decimal comma must end there: more commas mean that the fields have slipped.
+_TIME = re.compile(r"[0-9]+\.[0-9]|[0-9]++(?:,[0-9]+)?+(?![x:,_])")
+_IN_GRAPH = "in graph"
 
-_DRIVERS = {
-    "convolution": "conv",
-    "deconvolution": "deconv",
-    "inner_product": "ip",
-    "pooling": "pool",
-    "pooling_v2": "pool",
-    "softmax_v2": "softmax",
-    "logsoftmax": "softmax",
-    "batch_normalization": "bnorm",
-    "layer_normalization": "lnorm",
-    "group_normalization": "gnorm",
-}
-_DIRECTIONS = {
-    "forward_training": "FWD_D",
-    "forward_inference": "FWD_I",
-    "forward_scoring": "FWD_I",
-    "backward_data": "BWD_D",
-    "backward_weights": "BWD_W",
-    "backward": "BWD_DW",
-}
-_NAMES = {"data": "src", "diff": "diff_src", "diff_data": "diff_src"}
+Kind = Literal["call", "creation", "partition", "ours", "graph", "part", "damaged", "obsolete"]
 
-# For each driver, the tensors whose types or tags make up each option.
-_WEIGHTED = {"dt": "src wei dst", "bia-dt": "bia", "stag": "src", "wtag": "wei", "dtag": "dst"}
-_SEPARATE = {"sdt": "src", "ddt": "dst", "stag": "src", "dtag": "dst"}
-_SINGLE = {"dt": "src", "tag": "src"}
-_PAIRED = {"dt": "src dst", "tag": "src dst"}
-_TENSOR_OPTIONS = {
-    **dict.fromkeys(("conv", "deconv", "ip"), _WEIGHTED),
-    **dict.fromkeys(("binary", "concat", "reduction", "softmax", "sum"), _SEPARATE),
-    **dict.fromkeys(("bnorm", "eltwise", "lrn", "shuffle"), _SINGLE),
-    "matmul": _WEIGHTED | {"strides": "src wei dst"},
-    "reorder": _SEPARATE | {"strides": "src dst"},
-    "gnorm": _PAIRED,
-    "lnorm": _PAIRED | {"stat_tag": "stats", "ss_dt": "scale"},
-    "pool": {"dt": "src dst", "tag": "src"},
-    "prelu": {"sdt": "src wei", "stag": "src wei"},
-    "resampling": {"sdt": "src", "ddt": "dst", "tag": "src"},
-    "sdpa": {
-        "dt": "query key val dst",
-        "mdt": "msk",
-        "qtag": "query",
-        "ktag": "key",
-        "vtag": "val",
-        "dtag": "dst",
-    },
+# Lines of the first kind only repeat those of the second, in a log that has any.
+_REPEATS: dict[Kind, Kind] = {"creation": "call", "partition": "call", "graph": "part"}
+_REFUSALS: dict[Kind, tuple[type[InputError], str]] = {
+    "damaged": (InputError, "the line is cut short, or mixed with other output"),
+    "obsolete": (InputError, "MKL-DNN 0.x wrote this; logs are read from version 1.0 on"),
+    "partition": (UnsupportedError, "a partition of oneDNN Graph does not list its primitives"),
+    "graph": (UnsupportedError, "the log does not list this graph's kernels; tune the graph"),
 }
 
 
-@dataclass(frozen=True)
-class Event:
-    """One call or creation of a primitive. Calls of the same problem are equal events."""
+class Event(NamedTuple):
+    """What a line reports, less its times, so that calls of one problem are equal events."""
 
-    is_call: bool
+    kind: Kind
     record: str
-    is_ours: bool = False
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    type: str
-    tag: str
-    strides: str
-    flags: str
+class Log:
+    """How often each event occurs in one file."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Event] = Counter()
+        self._kinds: set[Kind] = set()
+
+    def add(self, event: Event) -> bool:
+        """Counts an event, and tells whether it is new."""
+        self._counts[event] += 1
+        self._kinds.add(event.kind)
+        return self._counts[event] == 1
+
+    def weight(self, event: Event) -> int:
+        return 0 if _REPEATS.get(event.kind) in self._kinds else self._counts[event]
 
 
-def is_log_line(line: str) -> bool:
-    return _marker(line) is not None
+def entries(line: str) -> list[str]:
+    """Each log line within a line of a file, from its marker on. A comment holds none."""
+    if "verbose" not in line:
+        return []
+    prefix, *found = _MARKER.split(_COLOUR.sub("", line))
+    first = (prefix.split() or [""])[0]
+    is_comment = "#" in prefix and (not first.strip("#") or parser.driver_name(first))
+    return [] if is_comment else found
 
 
-def event(line: str) -> Event | None:
-    """What a line reports, or None for headers, diagnostics and other programs' lines."""
-    marker = _marker(line)
-    if marker is None:
+def event(entry: str) -> Event | None:
+    """What one of the `entries` reports, or None for a header or a diagnostic."""
+    marker, _, rest = entry.strip().partition(",")
+    if marker == "tilewright_verbose":
+        return _ours(rest)
+    head = _HEAD.match(rest)
+    assert head
+    operation, *fields = head[2].split(",")
+    if head[1] == "graph":
+        return Event("partition", " ".join(fields[2:4])) if operation == "exec" else None
+    if _DIAGNOSTIC.match(operation):
         return None
-    rest = line[marker.end() :].strip()
-    if marker[1] == "tilewright":
-        return Event(True, rest.partition(" #")[0].strip(), is_ours=True)
-    match = _EVENT.match(rest)
-    if match is None:
-        return None
-    # The time is dropped. A line that was cut short loses another field, and is reported later.
-    return Event(match[1] == "exec", rest[match.end() :].rpartition(",")[0])
+    if marker == "mkldnn_verbose" and len(fields) > 5 and not re.match("[cg]pu", fields[0]):
+        return Event("obsolete", ",".join(fields[:-1]))
+    if not _OPERATION.fullmatch(operation) or not _TIME.match(",".join(fields[8:])):
+        return Event("damaged", entry.strip())
+    return Event("call" if operation == "exec" else "creation", ",".join(fields[:8]))
 
 
 def translate(event: Event) -> str:
     """The benchdnn text of an event."""
-    if event.is_ours:
-        return event.record
-    fields = event.record.split(",")
-    if len(fields) != 8:
-        raise InputError("the line is cut short, or mixed with other output")
-    _, kind, _, propagation, tensors, attributes, auxiliary, descriptor = fields
-    driver = _DRIVERS.get(kind, kind)
-    if driver not in _TENSOR_OPTIONS:
-        raise UnsupportedError(f"the primitive {values.quote(kind)} is not supported")
-    options = {"dir": _DIRECTIONS[propagation]} if propagation in _DIRECTIONS else {}
-    options |= _tensor_options(driver, _tensors(tensors))
-    options |= _attribute_options(attributes)
-    options |= dict(item.partition(":")[::2] for item in auxiliary.split())
-    if kind == "logsoftmax":
-        options["alg"] = "logsoftmax"
-    if driver == "sdpa":
-        options["mask"] = re.sub(r"^(?=[12]d)", "buffer_", options.pop("msk", ""))
-        options["scale"] = options.pop("scl", "").partition(":")[0]
-    if driver in ("matmul", "binary"):
-        descriptor = ":".join(descriptor.split(" ")[0].split(":")[:2])
-    flags = (f"--{name}={value}" for name, value in options.items() if value.strip(":"))
-    return " ".join((driver, *flags, descriptor))
+    if event.kind in _REFUSALS:
+        error, reason = _REFUSALS[event.kind]
+        raise error(reason)
+    return event.record if event.kind in ("ours", "part") else onednn.problem_text(event.record)
 
 
-def _marker(line: str) -> re.Match[str] | None:
-    if "_verbose," not in line or line.lstrip().startswith("#"):
-        return None
-    return _MARKER.search(line.partition(" # ")[0])
+def kernel_lines(problem: Problem) -> str:
+    """What our log has before the line of a graph's call: a line for each kernel that it runs."""
+    kernels = problem.kernels.items() if isinstance(problem, Network) else ()
+    return "".join(f"tilewright_verbose,{each} # {_IN_GRAPH}\n" * count for each, count in kernels)
 
 
-def _tensors(text: str) -> dict[str, list[_Tensor]]:
-    found: dict[str, list[_Tensor]] = {}
-    for item in text.split():
-        match = _TENSOR.fullmatch(item)
-        parts = match[3].split(":") if match else []
-        if not match or len(parts) < 4:
-            raise InputError(f"cannot read the tensor {values.quote(item)}")
-        if match[2] == "undef":
-            continue
-        properties, kind, tag, *rest = parts
-        if kind not in ("blocked", "any") and "a" not in properties:
-            raise UnsupportedError(f"tensors in the {kind} format are not supported")
-        strides = "" if rest[0].startswith("f") else rest.pop(0)
-        flags = ":".join(rest)
-        is_compensated = match[1] == "wei" and not flags.startswith("f0")
-        if "a" in properties or is_compensated:
-            tag, strides = "any", ""
-        name = _NAMES.get(match[1], match[1])
-        found.setdefault(name, []).append(_Tensor(match[2], tag, strides, flags))
-    for name in list(found):  # A gradient stands for its tensor, where the line leaves that out.
-        found.setdefault(name.removeprefix("diff_"), found[name])
-    if "src" in found:
-        found.setdefault("dst", found["src"])
-    if "shift" in found:
-        found.setdefault("scale", found["shift"])
-    return found
-
-
-def _tensor_options(driver: str, tensors: dict[str, list[_Tensor]]) -> dict[str, str]:
-    takes_strides = "strides" in _TENSOR_OPTIONS[driver]
-    if not takes_strides and any(each.strides for group in tensors.values() for each in group):
-        raise UnsupportedError(f"{driver} on tensors with gaps between elements is not supported")
-    if "dst" not in tensors:
-        raise InputError("the line lists no tensors")
-    if driver == "binary":
-        tensors["src"] = tensors.get("src", [])[:2]  # the third is the condition of a select
-    if "src_fused" in tensors:
-        tensors["dst"] = [_Tensor(tensors["src_fused"][0].type, tensors["dst"][0].tag, "", "")]
-    options = {}
-    for option, names in _TENSOR_OPTIONS[driver].items():
-        chosen = [each for name in names.split() for each in tensors.get(name, [])]
-        if option == "strides":
-            options[option] = ":".join(each.strides for each in chosen)
-        elif option.endswith("dt"):
-            options[option] = ":".join(each.type for each in chosen)
-        else:
-            options[option] = ":".join("" if each.strides else each.tag for each in chosen)
-    if driver == "matmul" and "bia" in tensors:
-        options["bia_mask"] = tensors["bia"][0].flags.partition("_mask")[2]
-    if driver == "reorder":
-        kinds = {"s8": "s8s8_comp", "zp": "zp_comp"}
-        found = re.findall(r":(s8|zp)m([0-9]+)", tensors["dst"][0].flags)
-        options["oflag"] = "+".join(f"{kinds[kind]}:{mask}" for kind, mask in found)
-    return options
-
-
-def _attribute_options(text: str) -> dict[str, str]:
-    # Before version 2.3 the form was `scratchpad_mode:user;post_ops:'sum;eltwise_relu;';`.
-    text = re.sub(r"post_ops:'(.*?);?'", lambda m: "attr-post-ops:" + m[1].replace(";", "+"), text)
-    options = {}
-    for item in text.replace("scratchpad_mode:", "attr-scratchpad:").replace(";", " ").split():
-        name, _, value = item.partition(":")
-        if name in ("attr-scales", "attr-zero-points", "attr-precomputed-reductions"):
-            value = "+".join(_quantizer(entry, name) for entry in values.entries(value))
-        elif name == "attr-dropout":
-            value = "0.5:0:undef" if value.startswith("undef") else "0.5"
-        elif name == "attr-oscale" or not name.startswith("attr-"):
-            raise UnsupportedError(f"the attribute {values.quote(item)} is not supported")
-        options[name] = value
-    return options
-
-
-def _quantizer(entry: str, option: str) -> str:
-    """`ARG:MASK[:DT[:GROUPS]]` in benchdnn's form, which has a value after a mask of 0."""
-    argument, _, rest = entry.partition(":")
-    mask, *others = rest.split(":")
-    argument = {"val": "value"}.get(argument, argument)
-    type = others[0] if others and others[0][:1].isalpha() else ""
-    if mask == "0":
-        return f"{argument}:common:{int(option == 'attr-scales')}:{type}"
-    groups = next((part for part in others if re.fullmatch(r"[0-9]+x[0-9]+", part)), "")
-    rules = {"mx": "mx", "dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
-    mask = next((rules[part] for part in others if part in rules), mask)
-    return f"{argument}:{mask}:{type}:{groups}"
+def _ours(rest: str) -> Event:
+    text, ended, comment = rest.partition(" #")
+    if not ended:
+        return Event("damaged", text)
+    if text.startswith("graph "):
+        return Event("graph", text)
+    return Event("part" if comment.startswith(f" {_IN_GRAPH}") else "ours", text)

@@ -2,10 +2,12 @@
 
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,13 @@ from tilewright.problems.problem import Problem
 MAX_PROBLEMS = 1_000_000
 MAX_DEPTH = 32
 MAX_INCLUDES = 10_000
+
+_TOKEN = re.compile(r"--[a-z]|-v[0-9]*$|[a-z]{0,3}[0-9]|\\$")
+_SIZES = re.compile(r"[a-z]*[0-9]+[a-z]+[0-9]")
+_PYTORCH = (
+    "PyTorch runs much without oneDNN, such as an f32 Linear, and logs no line for it: "
+    "tilewright.pytorch.explain lists a model's problems"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,8 @@ def read_workload(arguments: Sequence[str]) -> Workload:
             raise InputError(_located(first.where, f"{first.text}: {first.reason}"))
         raise InputError(
             f"there is no problem in {values.quote(' '.join(map(str, arguments)))}: "
-            "expected text such as 'matmul 2x3:3x4', a workload file or an ONEDNN_VERBOSE log"
+            "expected text such as 'matmul 2x3:3x4', a workload file or an ONEDNN_VERBOSE log. "
+            + _PYTORCH
         )
     entries = [Entry(problem, weight) for problem, weight in results.weights.items()]
     return Workload(entries, list(results.skipped.values()))
@@ -85,26 +95,29 @@ class _Results:
     weights: Counter[Problem] = field(default_factory=Counter)
     skipped: dict[str, Skipped] = field(default_factory=dict)
 
-    def add_cases(self, cases: parser.Expansion, where: str, weight: int, lenient: bool) -> None:
+    def add_cases(
+        self, cases: parser.Expansion, where: str, weight: int, skips: type[InputError]
+    ) -> None:
         for case in cases:
             try:
                 self.weights[case.build()] += weight
             except InputError as error:
-                is_conflict = isinstance(error, ConflictError)
-                if not (isinstance(error, UnsupportedError) or (is_conflict and lenient)):
+                if not isinstance(error, (UnsupportedError, skips)):
                     place = _located(where, f"{case.driver} {values.quote(case.token)}")
                     raise type(error)(f"{place}: {error}") from None
-                self._skip(str(case), error, where, weight)
+                self.skip(str(case), error, where, weight)
 
-    def add_event(self, event: verbose.Event, where: str, weight: int) -> None:
+    def add_event(self, event: verbose.Event, log: verbose.Log, where: str) -> None:
+        if not (weight := log.weight(event)):
+            return
         text = event.record
         try:
             text = verbose.translate(event)
             self.weights[parser.single_case(text).build()] += weight
         except InputError as error:
-            self._skip(text, error, where, weight)
+            self.skip(text, error, where, weight)
 
-    def _skip(self, text: str, error: InputError, where: str, weight: int) -> None:
+    def skip(self, text: str, error: InputError, where: str, weight: int) -> None:
         rejected = not isinstance(error, UnsupportedError)
         first = self.skipped.get(text) or Skipped(text, str(error), where, rejected, 0)
         self.skipped[text] = replace(first, weight=first.weight + weight)
@@ -138,7 +151,7 @@ class _Reader:
             raise InputError(f"{self._unused} has no problem after it; options come first")
         self._state = None
 
-    def _read_tokens(self, tokens: Iterable[tuple[str, str]]) -> None:
+    def _read_tokens(self, tokens: Iterable[tuple[str, str]], in_log: bool = False) -> None:
         for where, token in tokens:
             if token.startswith("--batch="):
                 self._include(token.removeprefix("--batch="), where)
@@ -147,9 +160,14 @@ class _Reader:
                 self._state, self._unused = parser.State(driver), _located(where, token)
             elif not parser.is_harness_option(token):
                 with values.context(where):
-                    self._read_token(token, where)
+                    self._read_token(token, where, in_log)
 
-    def _read_token(self, token: str, where: str) -> None:
+    def _read_token(self, token: str, where: str, in_log: bool) -> None:
+        if self._open and not (self._state or self.requests or in_log or token.startswith("-")):
+            raise InputError(
+                f"{values.quote(token)} is not a driver: {', '.join(DRIVERS)}. "
+                f"Nor has the file a line of an ONEDNN_VERBOSE log. {_PYTORCH}"
+            )
         if self._state is None or token.isalpha():
             parser.require_driver(token)
         assert self._state is not None
@@ -163,7 +181,8 @@ class _Reader:
         if self._problems > MAX_PROBLEMS:
             raise InputError(f"the options expand to more than {MAX_PROBLEMS:,} problems")
         lenient = cases.count > 1 or self._batches > 0
-        self.requests.append(lambda results: results.add_cases(cases, where, weight, lenient))
+        skips = InputError if in_log else ConflictError if lenient else UnsupportedError
+        self.requests.append(lambda results: results.add_cases(cases, where, weight, skips))
         self._unused = ""
 
     def _include(self, name: str, where: str) -> None:
@@ -184,38 +203,69 @@ class _Reader:
 
     def _read_file(self, path: Path, where: str = "") -> None:
         before: list[str] = []
+        self._open.append(path)
         with _lines(path, where) as lines:
             for line in lines:
-                if verbose.is_log_line(line):
-                    self._read_log(path, enumerate(itertools.chain([line], lines), len(before) + 1))
-                    return
                 before.append(line)
-        self._open.append(path)
-        self._read_tokens((f"{path}:{number}", token) for number, token in parser.tokens(before))
+                if verbose.entries(line):
+                    self._read_log(path, itertools.chain(before, lines))
+                    break
+            else:
+                self._read_tokens((f"{path}:{n}", token) for n, token in parser.tokens(before))
         self._open.pop()
 
-    def _read_log(self, path: Path, lines: Iterable[tuple[int, str]]) -> None:
-        counts: Counter[verbose.Event] = Counter()
-        first_lines: dict[verbose.Event, int] = {}
-        for number, line in lines:
-            if event := verbose.event(line):
-                counts[event] += 1
-                first_lines.setdefault(event, number)
-        # A primitive is created and then called: creations count only in a log without calls.
-        for event in [each for each in counts if each.is_call] or counts:
-            where = f"{path}:{first_lines[event]}"
-            self.requests.append(
-                partial(_Results.add_event, event=event, where=where, weight=counts[event])
-            )
+    def _read_log(self, path: Path, lines: Iterable[str]) -> None:
+        """Log lines, the lines of a workload file among them, and other programs' output."""
+        log, follows, held = verbose.Log(), self._state is not None, ""
+        for number, line in enumerate(lines, 1):
+            if entries := verbose.entries(line):
+                for event in filter(log.add, filter(None, map(verbose.event, entries))):
+                    where = f"{path}:{number}"
+                    self.requests.append(
+                        partial(_Results.add_event, event=event, log=log, where=where)
+                    )
+            elif line.rstrip().endswith("\\") and (held or _is_written(line.split(), follows)):
+                held += line
+            elif words := [token for _, token in parser.tokens((held + line).splitlines())]:
+                held = ""
+                if follows := _is_written(words, follows):
+                    self._read_in_log(words, f"{path}:{number}")
+
+    def _read_in_log(self, words: list[str], where: str) -> None:
+        """A program's output may only look like a problem, so a mistake is reported and passed."""
+        try:
+            self._read_tokens(((where, word) for word in words), in_log=True)
+        except InputError as error:
+            if any(word.startswith("--batch=") for word in words):
+                raise
+            cause, self._state = type(error)(str(error).removeprefix(f"{where}: ")), None
+            self.requests.append(lambda results: results.skip(" ".join(words), cause, where, 1))
+        self._unused = ""
+
+
+def _is_written(words: Sequence[str], follows: bool) -> bool:
+    """Whether a line in a log is one of a workload file, or `follows` one and goes on with it."""
+    first, *rest = words
+    if first.startswith("--batch=") or (follows and all(map(_TOKEN.match, words))):
+        return True
+    if parser.driver_name(first):
+        return not rest or _TOKEN.match(rest[0]) is not None
+    has_sizes = rest and all(map(_TOKEN.match, rest)) and _SIZES.match(rest[-1])
+    return bool(has_sizes and get_close_matches(first, DRIVERS, cutoff=0.8))
 
 
 @contextmanager
 def _lines(path: Path, where: str) -> Iterator[Iterator[str]]:
+    name = values.quote(str(path))
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open(encoding="utf-8-sig") as file:
             yield file
+    except UnicodeDecodeError as error:
+        byte = f"{error.object[error.start]:#x}"
+        message = f"{name} is not UTF-8 text (it has the byte {byte}); save it as UTF-8"
+        raise InputError(_located(where, message)) from None
     except OSError as error:
-        message = f"cannot read {values.quote(str(path))}: {error.strerror}"
+        message = f"cannot read {name}: {error.strerror}"
         if not where and isinstance(error, FileNotFoundError):
             message += f"; give a file, or one of the drivers {', '.join(DRIVERS)}"
         raise InputError(_located(where, message)) from None

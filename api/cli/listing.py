@@ -11,11 +11,13 @@ from tilewright.cli import options, output
 @options.as_json
 @options.strict
 def command(problems: Sequence[str], as_json: bool, strict: bool) -> None:
-    """Expand the problems to their canonical texts, one a line."""
+    """Expand the problems to their texts, one a line, which make a workload file."""
     from tilewright.cli.selection import Selection
 
-    for problem, weight in Selection.read(problems).announce(strict).items():
+    for problem, weight in Selection.read(problems, by_key=False).announce(strict).items():
         if as_json:
-            output.json_line(problem=problem.key, weight=weight, operations=problem.operations)
+            output.json_line(
+                problem=problem.key, text=problem.text, weight=weight, operations=problem.operations
+            )
         else:
-            click.echo(problem.key)
+            click.echo(problem.text)
