@@ -11,6 +11,7 @@ from tilewright.deploy.lookup import tuned
 from tilewright.deploy.portable.kernel import Kernel
 from tilewright.deploy.records import FilePath
 from tilewright.problems import Problem, parse
+from tilewright.problems.custom import Custom
 from tilewright.problems.errors import InputError
 from tilewright.spaces import default_config, for_target, host, space_of
 from tilewright.spaces.machine import Machine
@@ -27,6 +28,7 @@ def compile(
     """A kernel with this machine's winner in `db`, or else the default config.
 
     `config` forces one instead. Knobs that it leaves out stay as near their defaults as is legal.
+    A user's own operator is checked against its reference when it is first built.
     """
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
@@ -35,7 +37,12 @@ def compile(
         chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
-    image = _linked_image(problem, machine, chosen)
+    code = (
+        image_cache.identity_of_code(problem, machine, chosen)
+        if isinstance(problem, Custom)
+        else None
+    )
+    image = _linked_image(problem, machine, chosen, code)
     if machine.target.is_gpu:
         kernel: Kernel = import_module("tilewright.deploy.cuda").CudaKernel(image, match)
         return kernel
@@ -57,8 +64,10 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
 
 
 @lru_cache(maxsize=256)
-def _linked_image(problem: Problem, machine: Machine, config: Config) -> Image:
+def _linked_image(problem: Problem, machine: Machine, config: Config, _code: object) -> Image:
+    """`_code` keeps the edits of a user's schedule apart in memory."""
+
     def build() -> Image:
-        return link(import_module("tilewright.schedules").build(problem, machine, config))
+        return link(import_module("tilewright.tuner.first_build").build(problem, machine, config))
 
     return image_cache.remembered("linked", problem, machine, config, build)

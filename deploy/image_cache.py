@@ -10,7 +10,9 @@ from pathlib import Path
 from tilewright.deploy import cache as disk
 from tilewright.deploy.image import Image
 from tilewright.deploy.records import COMPILER
+from tilewright.problems.custom import Custom
 from tilewright.problems.problem import Problem
+from tilewright.spaces import space_of
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 
@@ -20,7 +22,15 @@ _COMPILER_PACKAGES = ("problems", "spaces", "deploy", "dsl", "kernels", "schedul
 def identity(problem: Problem, machine: Machine, config: Config) -> str:
     """All that decides a kernel's code, given the compiler."""
     sizes = machine.threads, machine.l1, machine.l2, machine.l3
-    return repr((problem.identity, machine.model, machine.target.name, sizes, config))
+    code = identity_of_code(problem, machine, config)
+    return repr((code, machine.model, machine.target.name, sizes, config))
+
+
+def identity_of_code(problem: Problem, machine: Machine, config: Config) -> object:
+    """A user's schedule is known by the steps that it takes now, wherever they were written."""
+    if not isinstance(problem, Custom):
+        return problem.identity
+    return problem.identity, space_of(problem, machine, config).version_of(config)
 
 
 def remembered(

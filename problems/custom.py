@@ -1,14 +1,17 @@
 """A problem of a user's own operator, and how another process finds that operator."""
 
 import importlib.util
+import inspect
 import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tilewright.problems.drivers import DRIVERS
-from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
 from tilewright.problems.problem import Listed, Problem
 
 loading: list[Path] = []
@@ -19,7 +22,8 @@ loading: list[Path] = []
 class Custom(Listed):
     """Its text holds a hash of the expression, so that records follow edits.
 
-    Its stock schedule has the knobs of the built-in problem that it is `like`.
+    Its stock schedule has the knobs of the built-in problem that it is `like`. `digest` covers
+    the expression in full, `intrinsics` their forms, and `source_hash` the rest of the definition.
     """
 
     driver = "custom"
@@ -28,6 +32,12 @@ class Custom(Listed):
     source: str = field(compare=False)
     source_hash: int = 0
     like: Problem | None = None
+    digest: str = ""
+    intrinsics: tuple[str, ...] = ()
+    definition: Any = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"definition": None}
 
     @property
     def operations(self) -> int:
@@ -35,11 +45,13 @@ class Custom(Listed):
 
     @property
     def identity(self) -> object:
-        return self.label, self.source_hash
+        return self.label, self.digest, self.source_hash
 
     @property
     def operator(self) -> Any:
         """A worker first runs the file that defines it. No text or record can name a file."""
+        if self.definition:
+            return self.definition
         name = self.label.partition(" ")[0]
         if name not in DRIVERS:
             load(self.source)
@@ -65,8 +77,33 @@ def load(file: str | os.PathLike[str]) -> None:
         loading.pop()
 
 
-def blamed(error: Exception, file: str) -> str:
-    """An error's message, after the last line of a user's file that led to it."""
+@contextmanager
+def blaming(function: Any, kind: type[TilewrightError] = InputError) -> Iterator[None]:
+    """Makes any failure an error at the line of the user's function that led to it."""
+    try:
+        yield
+    except Exception as error:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        place = (code.co_filename, code.co_firstlineno) if code else (repr(function), 0)
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else kind
+        failure = kind(blamed(error, *place))
+        if isinstance(error, TilewrightError) or _is_from_tvm(error):
+            raise failure from None
+        raise failure from error
+
+
+def blamed(error: Exception, file: str, line: int = 0) -> str:
+    """An error's message, after the last line of a user's file that led to it, or else `line`."""
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-    kind = "" if isinstance(error, TilewrightError) else f"{type(error).__name__}: "
-    return f"{file}{f':{lines[-1]}' if lines else ''}: {kind}{error}"
+    place = f"{file}:{last}" if (last := lines[-1] if lines else line) else file
+    if isinstance(error, TilewrightError):
+        return f"{place}: {error}"
+    if _is_from_tvm(error):  # The rest is a dump of its IR.
+        reason = str(error).strip().partition("\n")[0].rpartition(" is false: ")[2]
+        return f"{place}: TVM cannot take this: {reason[:200]}"
+    return f"{place}: {type(error).__name__}: {error}"
+
+
+def _is_from_tvm(error: Exception) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return frames[-1].filename.endswith((".cc", ".h", ".pxi")) or "/tvm" in frames[-1].filename

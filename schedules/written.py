@@ -1,9 +1,12 @@
 """Schedules that users write, for an output that reads at most one reduction, at its own place."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from tilewright import kernels
 from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.legality import CheckedDim, CheckedPlan
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest, Stage
 from tilewright.dsl.cpu.plan import Plan
@@ -20,9 +23,11 @@ from tilewright.dsl.expr import (
     substitute,
 )
 from tilewright.dsl.reductions import extents_of, reducer_of
-from tilewright.problems.custom import blamed
-from tilewright.problems.errors import TilewrightError, UnsupportedError
-from tilewright.spaces.space import Config, Space
+from tilewright.problems.custom import blaming
+from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
+from tilewright.spaces.space import Config, Knob, Space, Value, revised
+
+_TAKEN = ("schedule", "problem", "machine")
 
 
 class Loops:
@@ -36,10 +41,12 @@ class Loops:
             raise UnsupportedError(
                 f"a written schedule has one output and one reduction, not {names}"
             )
-        self.dims = [Dim(f"i{d}", size) for d, size in enumerate(shape_of(self._output))]
+        self.dims = [CheckedDim(f"i{d}", size) for d, size in enumerate(shape_of(self._output))]
         self._at = [dim.index for dim in self.dims]
         extents = extents_of(self._sums[0].op.body[0]) if self._sums else {}
-        self._reduced = {var: Dim(f"k{d}", size) for d, (var, size) in enumerate(extents.items())}
+        self._reduced = {
+            var: CheckedDim(f"k{d}", size) for d, (var, size) in enumerate(extents.items())
+        }
         self.reduced = list(self._reduced.values())
         self._nest = Nest(Memory(declaration.problem))
 
@@ -47,6 +54,8 @@ class Loops:
         """The reduction, in loops over these axes, outermost first."""
         if not self._sums or shape_of(self._sums[0]) != shape_of(self._output):
             raise UnsupportedError(f"{self._name} reads no reduction of its own shape")
+        if self._nest.stages:
+            raise UnsupportedError("call total() once, before result()")
         _require_whole("total", axes, [*self.dims, *self.reduced])
         reduction = element(self._sums[0], self._at)
         summed = dict(zip(extents_of(reduction), (dim.index for dim in self.reduced), strict=True))
@@ -56,15 +65,15 @@ class Loops:
 
     def result(self, *axes: Axis) -> Stage:
         """The output, in loops over the axes that `total` has for `dims`."""
+        if any(stage.name == "result" for stage in self._nest.stages):
+            raise UnsupportedError("call result() once")
         _require_whole("result", axes, self.dims)
 
         def staged(tensor: Tensor, at: list[Expr]) -> Expr | None:
             if not is_reduction(tensor):
                 return None
             if list(map(str, at)) != list(map(str, self._at)):
-                raise UnsupportedError(
-                    f"{self._name} reads {tensor.name} at {at}, not at its own place"
-                )
+                raise UnsupportedError(f"{self._name} must read {tensor.name} at its own place")
             if not self._nest.stages or set(self._nest.stages[0].held) != set(axes):
                 raise UnsupportedError(f"place {tensor.name} first, by total() over the same axes")
             return self._nest.stages[0]()
@@ -73,21 +82,31 @@ class Loops:
         store = self._nest.memory.store(self._name, self._at, value)
         return self._nest.output("result", axes, store)
 
-    def plan(self) -> Plan:
+    def plan(self) -> CheckedPlan:
         """Takes the steps that nest, share out, unroll and vectorize the stages."""
         if not self._nest.stages or self._nest.stages[-1].name != "result":
             raise UnsupportedError("call result() before plan()")
-        return Plan(self._nest)
+        return CheckedPlan(self._nest)
 
 
 class Schedule(Space):
     """Derive from it: declare knobs, and write `plan`. `self.problem` and `self.machine` are set.
 
-    Raise `version` when a config comes to mean other code, so that its records go stale.
+    Records and cached code follow the steps that `plan` takes, so an edit makes them stale.
     """
 
     name = "written"
     version = 1
+
+    def __init_subclass__(cls) -> None:
+        own = {name: knob for name, knob in vars(cls).items() if isinstance(knob, Knob)}
+        for name, knob in own.items():
+            if hasattr(Schedule, name) or hasattr(Config, name) or name in _TAKEN:
+                raise InputError(
+                    f"{name} cannot name a knob of {cls.__name__}; choose another name"
+                )
+            setattr(cls, name, _explained(name, knob))
+        super().__init_subclass__()
 
     @abstractmethod
     def plan(self, loops: Loops, c: Config) -> Plan: ...
@@ -96,24 +115,57 @@ class Schedule(Space):
         """The first value of each knob."""
         return self.nearest({})
 
-    def program(self, declaration: Declaration, c: Config) -> CpuProgram:
+    def version_of(self, config: Config) -> int:
         try:
-            plan = self.plan(Loops(declaration), c)
+            steps = self._planned(kernels.declare(self.problem), config).steps
+        except TilewrightError as refusal:
+            steps = [str(refusal)]
+        return revised(self.version, steps, getattr(self.problem, "intrinsics", ()))
+
+    def program(self, declaration: Declaration, c: Config) -> CpuProgram:
+        plan = self._planned(declaration, c)
+        with blaming(self.plan, TilewrightError):
             plan.module  # noqa: B018 - it applies the last steps, which may be refused
-        except Exception as error:
-            kind = UnsupportedError if isinstance(error, UnsupportedError) else TilewrightError
-            raise kind(blamed(error, self.plan.__code__.co_filename)) from error
         return CpuProgram(self.machine.target, plan.nest.memory, "vector", [plan])
+
+    def _planned(self, declaration: Declaration, c: Config) -> CheckedPlan:
+        with blaming(self.plan, TilewrightError):
+            if not isinstance(plan := self.plan(Loops(declaration), c), CheckedPlan):
+                raise InputError("plan() must return what loops.plan() gave it")
+            return plan
+
+
+def _explained(name: str, knob: Knob) -> Knob:
+    def values(space: Space, c: Config) -> Iterable[Value]:
+        with blaming(knob.values):
+            given = knob.values(space, c)
+            offered = (
+                list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+            )
+            if not offered or not all(isinstance(value, Value) for value in offered):
+                raise InputError(
+                    f"the knob {name} must give a list of integers or strings, not {given!r}"
+                )
+            return offered
+
+    return replace(knob, values=values)
 
 
 def _require_whole(stage: str, axes: Sequence[Axis], dims: Sequence[Dim]) -> None:
     """Each element must be visited once: by all the axes of one split, down to single steps."""
-    for dim in dict.fromkeys([*dims, *(axis.dim for axis in axes)]):
+    if not all(isinstance(axis, Axis) for axis in axes):
+        raise UnsupportedError(
+            f"{stage} takes axes, one by one, from a dimension's whole() or split()"
+        )
+    for axis in axes:
+        if axis.dim not in dims:
+            raise UnsupportedError(f"{stage} has no loop over {axis.name}, which is reduced")
+    for dim in dims:
         own = [axis for axis in axes if axis.dim is dim]
         chained = [axis.parent for axis in own] == [None, *own[:-1]]
-        even = all(axis.parent is None or axis.parent.unit % axis.unit == 0 for axis in own)
-        if dim not in dims or not (chained and even and own[-1].unit == 1):
+        if not (chained and own[-1].unit == 1 and all(axis.grain == 1 for axis in own)):
+            given = ", ".join(axis.name for axis in own) or "none"
             raise UnsupportedError(
-                f"{stage} must have every axis of one split of {dim.index.name}, outermost first, "
-                "with units that each divide the one before and end in 1"
+                f"{stage} must have every axis of one split of {dim.index.name}, outermost first "
+                f"and down to a unit of 1; it has {given}"
             )

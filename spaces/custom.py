@@ -1,5 +1,7 @@
 """The spaces of the stock schedules that users' operators take."""
 
+import warnings
+
 from tilewright.problems.custom import Custom
 from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.problem import Problem
@@ -8,10 +10,17 @@ from tilewright.spaces.cpu.gemm import Gemm
 from tilewright.spaces.cpu.rows import Rows
 from tilewright.spaces.cuda.general import General
 from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Borrowing, Config, Space
+from tilewright.spaces.space import Borrowing, Config, Space, revised
 
 
-class _Like(Borrowing):
+class _Stock(Space):
+    def version_of(self, config: Config) -> int:
+        assert isinstance(self.problem, Custom)
+        forms = self.problem.intrinsics
+        return revised(self.version, forms) if forms else self.version
+
+
+class _Like(Borrowing, _Stock):
     def model(self) -> Problem:
         assert isinstance(self.problem, Custom) and self.problem.like
         return self.problem.like
@@ -27,7 +36,7 @@ class OwnRows(_Like, lender=Rows):
     version = 1
 
 
-class OwnPasses(Streaming):
+class OwnPasses(Streaming, _Stock):
     name = "elementwise"
     version = 1
 
@@ -35,7 +44,7 @@ class OwnPasses(Streaming):
         return self.nearest(self.usual())
 
 
-class OwnGeneral(General):
+class OwnGeneral(General, _Stock):
     name = "custom"
 
 
@@ -43,6 +52,12 @@ def space_for(problem: Custom, machine: Machine) -> Space:
     kind: type[Space] = OwnPasses
     if machine.target.is_gpu:
         kind = OwnGeneral
+        if written := problem.operator.written:
+            warnings.warn(
+                f"{written.__name__} is a schedule for CPUs, so {problem.operator.name} takes the "
+                f"general schedule on {machine.target}",
+                stacklevel=1,
+            )
     elif problem.operator.written:
         kind = problem.operator.written
     elif problem.like:

@@ -1,5 +1,6 @@
 """Knobs, configs and the legal space that they form."""
 
+import hashlib
 import math
 import random
 from abc import ABC, abstractmethod
@@ -83,6 +84,10 @@ class Space(ABC):
     def default(self) -> Config:
         """A good config, derived from the machine's description without running anything."""
 
+    def version_of(self, config: Config) -> int:
+        """What a trial is recorded under. For a user's code, it follows every edit."""
+        return self.version
+
     def leads(self) -> bool:
         """Whether, for this problem, it should be the default ahead of the usual schedule."""
         return False
@@ -117,6 +122,11 @@ class Space(ABC):
 
     def __contains__(self, config: Mapping[str, Value]) -> bool:
         return self.nearest(config) == config
+
+
+def revised(version: int, *code: object) -> int:
+    """A version that changes with a description of the code."""
+    return int(hashlib.sha256(repr((version, code)).encode()).hexdigest()[:12], 16)
 
 
 class Borrowing(Space):

@@ -1,7 +1,6 @@
 """A machine's workers, which turn configs into trials: all build at once, then one times alone."""
 
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any, Self
 from tilewright.deploy.records import Objective, Roof, Trial
 from tilewright.problems import Problem
 from tilewright.problems.errors import InputError
-from tilewright.spaces import host, space_of
+from tilewright.spaces import affinity, host, space_of
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 from tilewright.tuner.device import Binary
@@ -43,7 +42,7 @@ class Setup:
     timeout: float = 30
 
     def machine(self) -> Machine:
-        allowed, instances = os.sched_getaffinity(0), self.objective.instances
+        allowed, instances = affinity.cpus(), self.objective.instances
         if foreign := set(self.cores) - allowed:
             raise InputError(f"core {min(foreign)} is not among this process's: {sorted(allowed)}")
         machine = host.resolve(self.target, self.threads)

@@ -1,6 +1,8 @@
 """`lang.operator`: a function over tensors, made a driver like any other."""
 
+import contextlib
 import inspect
+import marshal
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilewright.dsl.declaration import Declaration, placeholders
+import ml_dtypes
+
+from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import shape_of
-from tilewright.dsl.language import traced
+from tilewright.dsl.language import DIGEST, Trace
 from tilewright.frontends.custom.forms import FORMS
+from tilewright.kernels.custom import digest_of, traced
 from tilewright.problems import parse, values
-from tilewright.problems.custom import Custom, blamed
+from tilewright.problems.custom import Custom, blaming
 from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -25,7 +30,7 @@ from tilewright.problems.typed import shape_from, type_from
 from tilewright.schedules.written import Schedule
 
 _OWN_OPTIONS = {"dt": "f32", "ddt": "", "tag": "abx", "revision": ""}
-_RESERVED = ("packed", "rows", "stream", "status", "self")
+_RESERVED = ("packed", "rows", "stream", "status", "self", "partials")
 
 
 def operator(
@@ -33,17 +38,23 @@ def operator(
     *,
     constants: Sequence[str] = (),
     reference: Callable[..., Any] | None = None,
+    inputs: Callable[..., Mapping[str, Any]] | None = None,
 ) -> Callable[[Callable[..., Any]], "Operator"]:
     """Declares an operator. Its positional parameters are tensors, and its keywords are options.
 
     `schedule` is `contraction`, `rows`, `elementwise`, or a class of your own; by default, the
     first of those three that applies. `constants` may be packed once. `reference` takes the same
-    arguments as float64 arrays.
+    arguments as float64 arrays. `inputs` takes them as random arrays, and returns by name those
+    that the check is to use instead.
     """
     written = isinstance(schedule, type) and issubclass(schedule, Schedule)
     if not written and schedule not in (None, *FORMS):
         raise InputError(f"write @operator() or give it {', '.join(FORMS)} or a Schedule class")
-    return lambda function: Operator(function, schedule, constants, reference)
+    if isinstance(schedule, type) and inspect.isabstract(schedule):
+        raise InputError(f"{schedule.__name__} needs a method plan(self, loops, c)")
+    if not all(each is None or callable(each) for each in (reference, inputs)):
+        raise InputError("reference and inputs are functions of the operator's own arguments")
+    return lambda function: Operator(function, schedule, constants, reference, inputs)
 
 
 class Operator:
@@ -55,15 +66,19 @@ class Operator:
         schedule: str | type[Schedule] | None,
         constants: Sequence[str],
         reference: Callable[..., Any] | None,
+        inputs: Callable[..., Mapping[str, Any]] | None,
     ) -> None:
         self.function, self.reference, self.name = function, reference, function.__name__
+        self.inputs = inputs
         self.written = schedule if isinstance(schedule, type) else None
         self._form = schedule if isinstance(schedule, str) else None
         self._constants = (constants,) if isinstance(constants, str) else tuple(constants)
         self._source = inspect.getfile(function)
-        file = Path(self._source)
-        self._source_hash = zlib.crc32(file.read_bytes()) if file.is_file() else id(self)
+        parts = function, reference, inputs, self.written and self.written.plan
+        self._source_hash = zlib.crc32(repr([self._form, *map(_fingerprint, parts)]).encode())
         parameters = inspect.signature(function).parameters.values()
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+            raise InputError(f"{self.name} must name each parameter, without /, *args or **kwargs")
         self._inputs = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
         self._keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
         self.defaults = _OWN_OPTIONS | {name: str(value) for name, value in self._keywords.items()}
@@ -96,15 +111,19 @@ class Operator:
             self._source,
             self._source_hash,
             name=name,
+            definition=self,
         )
-        try:
-            tensors = traced(self.function, placeholders(problem), parameters)
-        except Exception as error:
-            raise InputError(blamed(error, self._source)) from error
-        outputs = self._output_specs(options, inputs, tensors)
-        problem = replace(problem, results=tuple(outputs.items()))
-        declaration = Declaration(problem, tensors)
-        revision = f"{zlib.crc32(f'{declaration.script()} {self._constants}'.encode()):08x}"
+        as_written, declaration, trace = traced(problem)
+        outputs = self._output_specs(options, inputs, declaration.outputs, trace)
+        with blaming(self.function):
+            script, digest = as_written.script(), digest_of(declaration)
+        intrinsics = tuple(dict.fromkeys(DIGEST.findall(script)))
+        problem = replace(
+            problem, results=tuple(outputs.items()), digest=digest, intrinsics=intrinsics
+        )
+        declaration = replace(declaration, problem=problem)
+        expression = f"{DIGEST.sub('', script)} {self._constants}"
+        revision = f"{zlib.crc32(expression.encode()):08x}"
         if options["revision"] not in ("", revision):
             raise UnsupportedError(f"the expression of {self.name} has been edited since")
         written = {
@@ -119,7 +138,8 @@ class Operator:
         }
         flags = (f"--{key}={value}" for key, value in written.items() if value)
         text = " ".join((self.name, *flags, values.dims_text(*(s.shape for s in inputs.values()))))
-        return replace(problem, label=text, like=self._stand_in(declaration))
+        with blaming(self.function):
+            return replace(problem, label=text, like=self._stand_in(declaration))
 
     def _input_specs(self, options: Options, descriptor: str) -> dict[str, TensorSpec]:
         shapes, count = [values.dims(part) for part in descriptor.split(":")], len(self._inputs)
@@ -129,12 +149,27 @@ class Operator:
         return {n: options.tensor("tag", s, t, part=(i, count)) for i, (n, s, t) in typed}
 
     def _output_specs(
-        self, options: Options, inputs: Mapping[str, TensorSpec], tensors: Mapping[str, Any]
+        self,
+        options: Options,
+        inputs: Mapping[str, TensorSpec],
+        tensors: Mapping[str, Any],
+        trace: Trace,
     ) -> dict[str, TensorSpec]:
-        """By default a float has the type of the first float input, and an integer is s32."""
+        """By default a float has the type of the first float input, and an integer is s32.
+
+        An index or a count that is too large for that float type stays f32.
+        """
         _check_names(tensors)
         real = next((s.type for s in inputs.values() if not s.type.is_integer), DType.F32)
-        types = [DType.S32 if str(t.dtype) == "int32" else real for t in tensors.values()]
+        exact = 2 ** (ml_dtypes.finfo(real.numpy).nmant + 1)
+
+        def usual(tensor: Any) -> DType:
+            if str(tensor.dtype) == "int32":
+                return DType.S32
+            low, high = trace.magnitudes.span_of(tensor)
+            return DType.F32 if max(-low, high) > exact else real
+
+        types = list(map(usual, tensors.values()))
         types = _types(options, "ddt", len(types)) if options["ddt"] else types
         typed = zip(tensors.items(), types, strict=True)
         return {name: TensorSpec.plain(shape_of(tensor), type) for (name, tensor), type in typed}
@@ -155,12 +190,28 @@ class Operator:
         taken = self.name in OTHER_DRIVERS or not isinstance(DRIVERS.get(self.name, self), Operator)
         if taken or not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
             raise InputError(f"{self.name} cannot name an operator; use a new name, in lower case")
+        if not self._inputs:
+            raise InputError(f"{self.name} needs a tensor parameter")
         _check_names(self._inputs)
         if unknown := set(self._constants) - set(self._inputs):
             raise InputError(f"{self.name} has no input {min(unknown)!r} to be a constant")
         for key, value in self._keywords.items():
             if type(value) not in (int, float) or key in (*_OWN_OPTIONS, "dtype"):
                 raise InputError(f"the option {key} needs a name of its own and a numeric default")
+
+
+def _fingerprint(function: Any) -> object:
+    """Changes with a function's file, or at the prompt with its code, and with its numbers."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return repr(function)
+    file, scope = Path(code.co_filename), function.__globals__
+    known = [scope.get(name) for name in code.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is not yet assigned.
+            known.append(cell.cell_contents)
+    numbers = [value for value in known if isinstance(value, int | float)]
+    source = file.read_bytes() if file.is_file() else marshal.dumps(code, 2)
+    return zlib.crc32(source), code.co_firstlineno, numbers
 
 
 def _types(options: Options, name: str, count: int) -> list[DType]:

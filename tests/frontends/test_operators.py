@@ -11,18 +11,11 @@ import pytest
 import tilewright as tw
 from support import assert_right, assert_sampled_configs_right
 from tilewright import lang
-from tilewright.problems.drivers import DRIVERS
 from tilewright.tuner.errors import WrongResultError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-
-@pytest.fixture(autouse=True)
-def own_drivers():
-    before = dict(DRIVERS)
-    yield
-    DRIVERS.clear()
-    DRIVERS.update(before)
+pytestmark = pytest.mark.usefixtures("own_drivers")
 
 
 def run(*arguments, cwd):
