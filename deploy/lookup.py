@@ -1,6 +1,7 @@
 """Looking up the best known config for a problem. A query never tunes, compiles or writes."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,7 +9,16 @@ from itertools import zip_longest
 from typing import Literal
 
 from tilewright.deploy.portable import misses
-from tilewright.deploy.records import FilePath, Records, Task, Trial, identity, in_order, staleness
+from tilewright.deploy.records import (
+    FilePath,
+    Objective,
+    Records,
+    Task,
+    Trial,
+    identity,
+    in_order,
+    staleness,
+)
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.network import Network
@@ -25,7 +35,8 @@ class Match:
 
     An `exact` config was measured for this problem on this machine, in `seconds`. A `nearest` one
     is legal here but unmeasured: it comes from the record of problem `source` on `machine`.
-    `reason` says why the match is not exact.
+    `reason` says why the match is not exact. The record was timed under `objective`. If none was
+    asked for, `rivals` are the other objectives, under which another config won.
     """
 
     problem: str
@@ -35,6 +46,8 @@ class Match:
     machine: Machine | None = None
     source: str | None = None
     reason: str = ""
+    objective: Objective | None = None
+    rivals: tuple[Objective, ...] = ()
 
 
 def query(
@@ -45,33 +58,57 @@ def query(
     machine: Machine | str | None = None,
     threads: int | None = None,
     strict: bool = False,
+    objective: Objective | str | None = None,
 ) -> Match:
     """Look up a problem for this host, or for the processor model named by `machine`.
 
-    If `strict`, whatever is not exact is `none`.
+    If `strict`, whatever is not exact is `none`. Only a record of `objective`, such as `cold` or
+    `warm x4`, is exact; by default, the one that was tuned last answers.
     """
-    problem = parse(problem)
+    problem, objective = parse(problem), _asked(objective)
     with Records(db) as records:
         wanted = _wanted(records, target, machine, threads)
         problem = for_target(problem, wanted.target)
-        match = _exact(records, problem, wanted)
+        match = _exact(records, problem, wanted, objective)
         if match and (match.kind == "exact" or not strict):
             return match
         if isinstance(problem, Network):
             return Match(problem.key, "none", reason=match.reason if match else "not tuned")
         misses.note(problem.text)
-        reason = _why_not(records, problem, wanted)
+        reason = _why_not(records, problem, wanted, objective)
         match = None if strict else _nearest(records, problem, wanted)
         return replace(match or Match(problem.key, "none"), reason=reason)
 
 
-def tuned(db: FilePath, problem: Problem, machine: Machine) -> Match:
+def tuned(db: FilePath, problem: Problem, machine: Machine, objective: str | None = None) -> Match:
     """What to compile: an exact match, or for a graph, whatever records its kernels have."""
-    return query(db, problem, machine=machine, strict=not isinstance(problem, Network))
+    strict = not isinstance(problem, Network)
+    match = query(db, problem, machine=machine, strict=strict, objective=objective)
+    warn_of_rivals(match)
+    return match
+
+
+def warn_of_rivals(match: Match) -> None:
+    if match.rivals:
+        taken = f"'{match.objective}'" if match.objective else "each kernel's"
+        others = " or ".join(f"'{objective}'" for objective in match.rivals)
+        warnings.warn(
+            f"{match.problem}: took the winner of the objective tuned last, {taken}, not that of "
+            f"{others}; name an objective to choose",
+            stacklevel=3,
+        )
+
+
+def _asked(objective: Objective | str | None) -> Objective | None:
+    return None if objective is None else Objective.named(objective)
 
 
 def winners(
-    db: FilePath, problem: Problem | str, target: Target, threads: int | None = None
+    db: FilePath,
+    problem: Problem | str,
+    target: Target,
+    threads: int | None = None,
+    objective: str | None = None,
 ) -> list[Match]:
     """The exact match of every machine that has one for the target, the most threads first."""
     problem = for_target(parse(problem), target)
@@ -79,7 +116,7 @@ def winners(
         keys = (p.key for p in (problem.kernels if isinstance(problem, Network) else [problem]))
         machines = dict.fromkeys(t.machine for key in keys for t in records.tasks(key).values())
         matches = (
-            _exact(records, problem, machine)
+            _exact(records, problem, machine, _asked(objective))
             for machine in sorted(machines, key=lambda machine: (-machine.threads, machine.model))
             if machine.target == target and threads in (None, machine.threads)
         )
@@ -173,54 +210,75 @@ def spaces_or_none(problem: Problem, machine: Machine) -> list[Space]:
         return []
 
 
-def _exact(records: Records, problem: Problem, machine: Machine) -> Match | None:
-    """Of several objectives, the one that was tuned last answers."""
+def _exact(
+    records: Records, problem: Problem, machine: Machine, objective: Objective | None
+) -> Match | None:
     if isinstance(problem, Network):
-        return _of_kernels(records, problem, machine)
+        return _of_kernels(records, problem, machine, objective)
     key, spaces = problem.key, spaces_or_none(problem, machine)
     found = [
         (trial, task)
         for number, task in records.tasks(key).items()
         if identity(task.machine) == identity(machine)
+        and objective in (None, task.objective)
         and (trial := best_trial(records, number, task, spaces))
     ]
     if not found:
         return None
     trial, task = max(found, key=lambda pair: pair[0].measured)
-    return Match(key, "exact", in_order(trial.config, spaces), trial.seconds, task.machine, key)
+    rivals = tuple(other.objective for winner, other in found if winner.config != trial.config)
+    config = in_order(trial.config, spaces)
+    return Match(key, "exact", config, trial.seconds, task.machine, key, "", task.objective, rivals)
 
 
-def _of_kernels(records: Records, network: Network, machine: Machine) -> Match | None:
+def _of_kernels(
+    records: Records, network: Network, machine: Machine, objective: Objective | None
+) -> Match | None:
     """Exact if every kernel has a record, and then with the sum of their times."""
-    matches = {kernel: _exact(records, kernel, machine) for kernel in network.kernels}
+    matches = {kernel: _exact(records, kernel, machine, objective) for kernel in network.kernels}
     configs = {kernel: match.config for kernel, match in matches.items() if match and match.config}
     config = network_space.Sequence(network, machine).joined(configs)
+    taken = {match.objective for match in matches.values() if match}
+    rivals = dict.fromkeys(rival for match in matches.values() if match for rival in match.rivals)
+    common = taken.pop() if len(taken) == 1 else None
+    partial = Match(network.key, "nearest", config, None, machine, None, "", common, tuple(rivals))
     for kernel in (missing := [kernel for kernel in matches if kernel not in configs]):
         misses.note(kernel.text)
     if missing:
         reason = f"{len(missing)} of its {len(matches)} kernels are not tuned"
-        return (
-            Match(network.key, "nearest", config, None, machine, None, reason) if configs else None
-        )
+        return replace(partial, reason=reason) if configs else None
     times = ((match and match.seconds) or 0 for match in matches.values())
     seconds = sum(time * count for time, count in zip(times, network.kernels.values(), strict=True))
-    return Match(network.key, "exact", config, seconds, machine, network.key)
+    return replace(partial, kind="exact", seconds=seconds, source=network.key)
 
 
-def _why_not(records: Records, problem: Problem, machine: Machine) -> str:
+def _why_not(
+    records: Records, problem: Problem, machine: Machine, objective: Objective | None
+) -> str:
     tasks = records.tasks(problem.key)
-    for number, task in tasks.items():
-        if identity(task.machine) == identity(machine):
+    here = {n: task for n, task in tasks.items() if identity(task.machine) == identity(machine)}
+    for number, task in here.items():
+        if objective in (None, task.objective):
             for trial in records.ranking(number):
                 why = staleness(task, trial, spaces_or_none(problem, machine))
                 return f"its record is stale: {why}"
             return "none of its trials worked"
+    if others := sorted({str(task.objective) for task in here.values()}):
+        return f"it was tuned only for another objective: {', '.join(others)}"
     return "it was tuned only for another machine, target or thread count" if tasks else "not tuned"
 
 
 def _nearest(records: Records, problem: Problem, machine: Machine) -> Match | None:
     for task, config in suggestions(records, problem, machine):
-        return Match(problem.key, "nearest", config, None, task.machine, task.problem)
+        return Match(
+            problem.key,
+            "nearest",
+            config,
+            None,
+            task.machine,
+            task.problem,
+            objective=task.objective,
+        )
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sqlite3
 import warnings
 from collections.abc import Iterator, Sequence
@@ -67,6 +68,14 @@ class Objective:
     def __str__(self) -> str:
         cache = "cold" if self.cold_cache else "warm"
         return cache if self.instances == 1 else f"{cache} x{self.instances}"
+
+    @classmethod
+    def named(cls, text: object) -> Self:
+        """From its text, as `db list` prints it."""
+        found = re.fullmatch(r"(warm|cold)(?: ?x([1-9][0-9]{0,8}))?", str(text).strip().lower())
+        if not found:
+            raise InputError(f"{text!r} is not an objective; use warm, cold, or such as 'warm x4'")
+        return cls(found[1] == "cold", int(found[2] or 1))
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,21 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
         if name not in trial.config or trial.config[name] not in knob.values(space, trial.config):
             return f"not a legal value of {name}"
     return ""
+
+
+def is_superseded(task: Task, trial: Trial, spaces: Sequence[Space]) -> bool:
+    """Whether a trial is known to be of an earlier release, rather than merely not of this one."""
+    versions = [space.version for space in spaces if space.name == trial.config["schedule"]]
+    theirs, ours = _release(task.compiler), _release(COMPILER)
+    if not (versions and theirs) or trial.version > versions[0] or theirs > ours:
+        return False
+    return trial.version < versions[0] or theirs < ours
+
+
+def _release(compiler: str) -> list[int]:
+    """Empty unless the compiler is a release of TVM."""
+    found = re.fullmatch(r"tvm (\d{1,9}(?:\.\d{1,9}){0,2})(?:\.post(\d{1,9}))?", compiler)
+    return [*map(int, f"{found[1]}.0.0".split(".")[:3]), int(found[2] or 0)] if found else []
 
 
 class Records:

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tilewright.problems.errors import TilewrightError
+from tilewright.spaces import affinity
 
 RUNTIME = Path(__file__).with_name("runtime")
 C_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fopenmp", "-fno-semantic-interposition")
@@ -21,7 +22,8 @@ def run(tool: str, *arguments: str | Path, cwd: Path, architecture: str | None =
     else:
         command = [f"{architecture}-linux-gnu-{'gcc' if tool == 'cc' else tool}"]
     try:
-        done = subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True)
+        with affinity.unpinned():
+            done = subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True)
     except OSError as error:
         raise TilewrightError(
             f"cannot run {command[0]} ({error.strerror}); install a C compiler with OpenMP"

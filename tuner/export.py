@@ -6,6 +6,7 @@ import keyword
 import platform
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,14 +15,14 @@ from typing import Any
 from tilewright.deploy import ranges
 from tilewright.deploy.portable.bundle import Bundle
 from tilewright.deploy.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, identity
-from tilewright.deploy.records import COMPILER, FilePath
+from tilewright.deploy.records import COMPILER, FilePath, Objective
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.parser import tokens
 from tilewright.spaces import for_target
-from tilewright.tuner import export_files
+from tilewright.tuner import export_files, export_install
 from tilewright.tuner.export_packing import packing
-from tilewright.tuner.export_plan import Exported, Plan, bases, plan
+from tilewright.tuner.export_plan import Exported, Plan, Source, bases, plan
 from tilewright.tuner.export_tables import tables
 
 
@@ -34,13 +35,16 @@ def export(
     machines: Sequence[str] | str = (),
     threads: int | None = None,
     name: str = "bundle",
+    objective: str | None = None,
 ) -> list[Exported]:
     """Write a bundle with each problem's winners for the targets, or else its default config.
 
-    `machines` names the processor models whose records to take; by default, all. Whatever this
-    host can run is checked against the reference before the bundle replaces an older one.
+    `machines` names the processor models whose records to take; by default, all. `objective` is as
+    in `deploy.query`. Whatever this host can run is checked against the reference before the bundle
+    replaces an older one.
     """
     _check_name(name)
+    objective = None if objective is None else str(Objective.named(objective))
     given = _listed(problems)
     if not (parsed := [parse(problem) for problem in given]):
         raise InputError("there are no problems to export")
@@ -56,9 +60,11 @@ def export(
     spellings = {for_target(parse(text), target).text: each for text, each in spellings.items()}
     parsed = [for_target(problem, target) for problem in parsed]
     architecture = platform.machine() if target.is_gpu else target.architecture
-    with export_files.replacing(Path(directory)) as folder:
-        plans = plan(parsed, defaults, db, models, threads, name)
-        parts = [part for each in plans for variant in each.variants for part in variant]
+    export_install.check_folder(Path(directory), name)
+    plans = plan(parsed, defaults, Source(db, models, threads, objective), name)
+    parts = [part for each in plans for variant in each.variants for part in variant]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         manifest: dict[str, Any] = {
             FORMAT_FIELD: FORMAT,
             "name": name,
@@ -66,12 +72,12 @@ def export(
             "architecture": architecture,
             "targets": [machine.target.name for machine in defaults],
             "kernels": [_entry(each) for each in plans],
+            "package": export_files.write_packages(folder, name),
         }
         checksum = identity(manifest)
         objects = list(dict.fromkeys(part.image.code for part in parts))
         source = tables(plans, spellings, name, checksum)
         export_files.write_libraries(folder, name, architecture, source, objects, target.is_gpu)
-        export_files.write_packages(folder, name)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
         library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
         manifest["library"] = library | {"identity": checksum}
@@ -79,6 +85,7 @@ def export(
         if not target.is_gpu:
             with contextlib.suppress(UnsupportedError):  # What cannot run here goes unchecked.
                 Bundle(folder).self_check()
+        export_install.install(folder, Path(directory))
     return [part.choice for part in parts]
 
 
@@ -111,6 +118,7 @@ def _entry(kernel: Plan) -> dict[str, Any]:
                 "problem": part.choice.problem.text,
                 "match": part.choice.match,
                 "seconds": part.choice.seconds,
+                "objective": part.choice.objective and str(part.choice.objective),
                 "instructions": part.image.instructions,
                 "config": dict(part.choice.config),
                 **({"outline": part.image.outline()} if machine.target.is_gpu else {}),

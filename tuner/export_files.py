@@ -1,23 +1,24 @@
-"""The files of a bundle: building its libraries, and putting it in place of an older one."""
+"""The files of a bundle: its libraries, and the packages by which programs find them."""
 
-import ctypes
-import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.deploy import portable, toolchain
-from tilewright.deploy.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST
+from tilewright.deploy.portable.manifest import FORMAT
 from tilewright.problems import errors
-from tilewright.problems.errors import InputError
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_FIRST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
+# Functions that glibc has moved into libc since 2.28, and those of libm that it has versioned anew.
+_MOVED = {
+    "libdl.so.2": "dlopen dlsym",
+    "libpthread.so.0": "pthread_getspecific pthread_key_create pthread_once pthread_setspecific",
+}
+_REVISED = "exp exp2 exp10 exp10f fmod fmodf hypot hypotf log log2 pow"
 
 
 def write_libraries(
@@ -37,96 +38,59 @@ def write_libraries(
             public += f"{name}_code*; "
         (work / "exports").write_text(f"{{ global: {public}local: *; }};\n")
         shared = f"-Wl,-soname,lib{name}.so,-Bsymbolic,--version-script=exports,--no-undefined"
+        archive, first = f"{folder}/lib{name}.a", _FIRST_GLIBC[architecture]
+        versions = (f"--redefine-sym={each}={each}@{first}" for each in _REVISED.split())
+        inputs = "-Wl,--whole-archive", "versioned.a", "-Wl,--no-whole-archive,--as-needed", *_MOVED
         flags = *toolchain.C_FLAGS, shared, *toolchain.RUNTIME_LINK_FLAGS
+        _write_stubs(work, architecture)
         for tool, *arguments in (
             ("cc", *toolchain.C_FLAGS, "-c", "bundle.c"),
-            ("cc", "bundle.o", *files, *flags, "-o", f"{folder}/lib{name}.so"),
-            ("ar", "rcsD", f"{folder}/lib{name}.a", "bundle.o", *files),
+            ("ar", "rcsD", archive, "bundle.o", *files),
+            ("objcopy", *versions, archive, "versioned.a"),
+            ("cc", *inputs, *flags, "-o", f"{folder}/lib{name}.so"),
         ):
             toolchain.run(tool, *arguments, cwd=work, architecture=architecture)
         (folder / f"{name}.h").write_text((work / "bundle.h").read_text())
 
 
-def write_packages(folder: Path, name: str) -> None:
-    """The files by which CMake, pkg-config and Python find the library."""
-    (folder / name).mkdir()
+def _write_stubs(work: Path, architecture: str) -> None:
+    """Libraries to link against, so that a bundle asks for each function where glibc 2.28 has it.
+
+    An old version alone is not enough: that loader also insists on the library that was named.
+    """
+    (work / "versions").write_text(f"{_FIRST_GLIBC[architecture]} {{ global: *; }};\n")
+    for library, functions in _MOVED.items():
+        (work / "stub.c").write_text("".join(f"void {f}(void) {{}}\n" for f in functions.split()))
+        flags = "-shared", "-nostdlib", f"-Wl,-soname,{library},--version-script=versions"
+        toolchain.run("cc", *flags, "stub.c", "-o", library, cwd=work, architecture=architecture)
+
+
+def write_packages(folder: Path, name: str) -> list[str]:
+    """The files for CMake, pkg-config and Python. Gives the Python package's, `__init__.py` last.
+
+    Its modules lie in a folder named for their contents, so that replacing `__init__.py` takes a
+    reader from all of one release's to all of another's.
+    """
+    imports = re.compile(r"^from tilewright\.(?:deploy\.portable|problems)\.?", re.MULTILINE)
+    sources = *sorted(Path(portable.__file__).parent.glob("*.py")), Path(errors.__file__)
+    modules = {path.name: imports.sub("from .", path.read_text()) for path in sources}
+    inner = f"_{zlib.crc32(repr(modules).encode()):08x}"
+    (folder / name / inner).mkdir(parents=True)
+    for file, text in modules.items():
+        (folder / name / inner / file).write_text(text)
     for template, file in (
         ("bundle.pc.in", f"{name}.pc"),
         ("bundle-config.cmake.in", f"{name}Config.cmake"),
         ("package.py.in", f"{name}/__init__.py"),
     ):
-        text = (toolchain.RUNTIME / template).read_text()
+        text = (toolchain.RUNTIME / template).read_text().replace("@MODULES@", inner)
         (folder / file).write_text(text.replace("@NAME@", name).replace("@FORMAT@", str(FORMAT)))
-    for module in (*Path(portable.__file__).parent.glob("[a-z]*.py"), Path(errors.__file__)):
-        imports = r"^from tilewright\.(?:deploy\.portable|problems)\.?"
-        text = re.sub(imports, "from .", module.read_text(), flags=re.MULTILINE)
-        (folder / name / module.name).write_text(text)
     # Bytecode halves the time to load from a read-only folder. A new process makes it reproducibly.
     compileall = "-ISB", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", name
     subprocess.run([sys.executable, *compileall], cwd=folder, check=True)
+    return [*(f"{inner}/{file}" for file in modules), "__init__.py"]
 
 
 def _renamed(source: str, name: str) -> str:
     prefixes = {"bundle_": f"{name}_", "BUNDLE_": f"{name.upper()}_"}
     return re.sub(r"\b(?:bundle|BUNDLE)_", lambda prefix: prefixes[prefix[0]], source)
-
-
-@contextmanager
-def replacing(destination: Path) -> Iterator[Path]:
-    """An empty folder that takes the destination's place, in one step, if all goes well.
-
-    Whatever the user keeps in an older bundle beside its own files stays there.
-    """
-    try:
-        destination = destination.resolve()
-        owned = _files_of(destination)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=destination.parent) as temporary:
-            folder = Path(temporary, "bundle")
-            folder.mkdir()
-            yield folder
-            if owned:
-                _keep_others(destination, folder, owned)
-                _exchange(folder, destination)
-            else:
-                folder.rename(destination)
-    except OSError as error:
-        raise InputError(f"cannot write the bundle {destination}: {error}") from None
-
-
-def _files_of(destination: Path) -> set[str]:
-    """The names that an older bundle owns there. Refuses to replace anything else."""
-    if not destination.exists() or not any(destination.iterdir()):
-        return set()
-    try:
-        manifest = json.loads((destination / MANIFEST).read_bytes())
-        name, _ = manifest["name"], manifest[FORMAT_FIELD]
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(
-            f"{destination} has files but no bundle's {MANIFEST}; use a new or empty folder"
-        ) from None
-    files = "{}", "{}.h", "{}.pc", "{}Config.cmake", "lib{}.so", "lib{}.a"
-    return {MANIFEST, *(file.format(name) for file in files)}
-
-
-def _keep_others(old: Path, new: Path, owned: set[str]) -> None:
-    """By hard links, so that the old folder is whole until it is replaced."""
-    for path in old.iterdir():
-        if path.name in owned:
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True, copy_function=os.link)
-        else:
-            os.link(path, new / path.name, follow_symlinks=False)
-
-
-def _exchange(new: Path, old: Path) -> None:
-    libc = ctypes.CDLL(None)
-    if libc.renameat2(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
-        # NFS cannot exchange, so there the bundle is absent for a moment, though never partial.
-        aside = old.rename(new.with_name("old"))
-        try:
-            new.rename(old)
-        except BaseException:
-            aside.rename(old)
-            raise

@@ -32,7 +32,7 @@ def packing(plan: Plan, variant: Variant) -> Packing:
     formats = [_format(part) for part in variant]
     images = {form: part.image for form, part in zip(formats, variant, strict=True) if form}
     read = {name for part in variant for name in part.image.run.arguments}
-    on_host = not variant[0].image.target.is_gpu  # Device memory has no header and no copies.
+    on_host = not variant[0].image.target.is_gpu  # On a device: no copies, and the header last.
     end, sections, copies = _HEADER * on_host, [], {}
     for image in images.values():
         sections.append((image, end))
@@ -41,8 +41,10 @@ def packing(plan: Plan, variant: Variant) -> Packing:
         if name in read and on_host:
             copies[name] = end
             end += _whole_lines(plan.problem.inputs[name].nbytes)
+    end += _HEADER * (not on_host)
     problem = ranges.family(plan.problem) if plan.has_rows else plan.problem.text
-    digest = hashlib.sha256(repr((problem, list(images), copies)).encode()).digest()
+    described = problem, list(images), copies if on_host else end
+    digest = hashlib.sha256(repr(described).encode()).digest()
     return Packing(
         sections,
         [list(images).index(form) if form else None for form in formats],

@@ -9,9 +9,9 @@ from tqdm import tqdm
 from tilewright import schedules
 from tilewright.deploy import ranges
 from tilewright.deploy.image import Image
-from tilewright.deploy.lookup import winners
+from tilewright.deploy.lookup import warn_of_rivals, winners
 from tilewright.deploy.portable.kernel import ROWS
-from tilewright.deploy.records import FilePath, Records
+from tilewright.deploy.records import FilePath, Objective, Records
 from tilewright.deploy.signature import signature
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.problem import Problem
@@ -29,6 +29,7 @@ class Exported:
     machine: Machine
     config: Config
     seconds: float | None = None
+    objective: Objective | None = None
 
     @property
     def target(self) -> Target:
@@ -37,6 +38,25 @@ class Exported:
     @property
     def match(self) -> str:
         return "default" if self.seconds is None else "exact"
+
+
+@dataclass(frozen=True)
+class Source:
+    """The records to take. A field that is empty or None does not narrow them."""
+
+    db: FilePath | None
+    models: Sequence[str]
+    threads: int | None
+    objective: str | None
+
+    def winners(self, problem: Problem, target: Target) -> Iterator[Exported]:
+        if self.db is None:
+            return
+        for match in winners(self.db, problem, target, self.threads, self.objective):
+            machine = match.machine
+            if machine and match.config and (not self.models or machine.model in self.models):
+                warn_of_rivals(match)
+                yield Exported(problem, machine, match.config, match.seconds, match.objective)
 
 
 @dataclass(frozen=True)
@@ -109,15 +129,10 @@ def bases(
 
 
 def plan(
-    problems: Sequence[Problem],
-    machines: Sequence[Machine],
-    db: FilePath | None,
-    models: Sequence[str],
-    threads: int | None,
-    name: str,
+    problems: Sequence[Problem], machines: Sequence[Machine], source: Source, name: str
 ) -> list[Plan]:
     groups = _groups(problems)
-    choices = [_choices(group, machines, db, models, threads) for group in groups]
+    choices = [_choices(group, machines, source) for group in groups]
     distinct = {
         _build_key(choice): choice for kernel in choices for variant in kernel for choice in variant
     }
@@ -159,16 +174,12 @@ def _groups(problems: Sequence[Problem]) -> list[list[Problem]]:
 
 
 def _choices(
-    group: list[Problem],
-    machines: Sequence[Machine],
-    db: FilePath | None,
-    models: Sequence[str],
-    threads: int | None,
+    group: list[Problem], machines: Sequence[Machine], source: Source
 ) -> list[list[Exported]]:
     variants: list[list[Exported]] = []
     for base in machines:
         try:
-            variants += _variants(group, base, db, models, threads)
+            variants += _variants(group, base, source)
         except UnsupportedError as reason:
             # A lower target serves the hosts of a higher one, but nothing stands in for the lowest.
             if base is machines[-1]:
@@ -176,19 +187,12 @@ def _choices(
     return variants
 
 
-def _variants(
-    group: list[Problem],
-    base: Machine,
-    db: FilePath | None,
-    models: Sequence[str],
-    threads: int | None,
-) -> Iterator[list[Exported]]:
+def _variants(group: list[Problem], base: Machine, source: Source) -> Iterator[list[Exported]]:
     """A variant for each processor model with records, `base`'s first; without any, the default."""
     records = {
-        (problem, match.machine): Exported(problem, match.machine, match.config, match.seconds)
+        (problem, each.machine): each
         for problem in group
-        for match in (winners(db, problem, base.target, threads) if db is not None else ())
-        if match.machine and match.config and (not models or match.machine.model in models)
+        for each in source.winners(problem, base.target)
     }
     tuned: dict[str, Machine] = {}
     for machine in sorted(

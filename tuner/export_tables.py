@@ -1,6 +1,7 @@
 """A bundle's kernels as the C tables that runtime/tables.h describes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 from tilewright.deploy import ranges
@@ -60,7 +61,7 @@ def _kernel(plan: Plan, spellings: Mapping[str, list[str]]) -> str:
     arguments = [_argument(plan, fields) for fields in plan.arguments]
     if plan.has_rows:
         arguments.append(_struct(name=_text(ROWS), type=_text("s64"), bytes=8, read=1))
-    probes = [] if plan.variants[0][0].image.target.is_gpu else _probes(plan)
+    probes = _probes(plan)
     return _struct(
         spellings=_array("char *const", [*map(_text, dict.fromkeys(texts)), 0]),
         driver=_text(problem.driver),
@@ -78,7 +79,7 @@ def _kernel(plan: Plan, spellings: Mapping[str, list[str]]) -> str:
 
 
 def _usual_spellings(problem: Problem) -> list[str]:
-    """C has no parser. So list the text, and it with defaults left out or types written in full."""
+    """C has no parser. So list the text, and it with defaults left out or written in full."""
     texts = [problem.text]
     for word in problem.text.split()[1:-1]:
         others = [""]
@@ -86,6 +87,10 @@ def _usual_spellings(problem: Problem) -> list[str]:
             others.append(f" {word}" + 2 * word.replace("--dt=", ":"))
         edits = [text.replace(f" {word} ", f"{other} ") for text in texts for other in others]
         texts += [text for text in edits if _means(text, problem)]
+    if wei := problem.inputs.get("wei"):
+        tag = f" --wtag={ascii_lowercase[: len(wei.shape)]} "
+        if _means(problem.text.replace(" ", tag, 1), problem) and "--wtag" not in problem.text:
+            texts += [text.replace(" ", tag, 1) for text in texts]
     return texts
 
 
@@ -191,7 +196,7 @@ def _step(routine: Routine, names: list[str], offset: int) -> str:
 def _probes(plan: Plan) -> list[str]:
     names, found = _names(plan), []
     for problem in plan.problems:
-        if each := probe(problem):
+        if each := probe(problem, plan.variants[0][0].image.target.is_gpu):
             patterns = [each.patterns.get(name, b"") for name in names]
             samples = [_braces((names.index(name), *rest)) for name, *rest in each.samples]
             fields = _struct(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.deploy.lookup import problem_of, spaces_or_none
-from tilewright.deploy.records import Records, Task, Trial, identity, staleness
+from tilewright.deploy.records import Records, Task, Trial, identity, is_superseded, staleness
 from tilewright.problems.errors import InputError
 from tilewright.spaces import host
 from tilewright.spaces.space import Space
@@ -64,18 +64,18 @@ def differences(old: Records, new: Records) -> Iterator[tuple[Task, Trial | None
 
 
 def surplus(summary: Summary, stale: bool, keep: int | None, model: str | None) -> list[Trial]:
-    """The trials that pruning removes: a machine's, the stale, or all but `keep` of each task."""
+    """The trials that pruning removes: a machine's, the stale, or all but `keep` of each task.
+
+    Unless its machine is named, a trial that may be a newer release's is not ours to judge.
+    """
     if summary.task.machine.model == model:
         return summary.trials
-    if (
-        problem_of(summary.task) is None
-    ):  # Of a newer release, or too large here: not ours to judge.
-        return []
-    current = summary.current
-    kept = set(current if keep is None else sample(current, keep))
-    if not stale:
-        kept.update(summary.stale if keep is None else sample(summary.stale, keep))
-    return [trial for trial in summary.trials if trial not in kept]
+    spaces, current = _spaces(summary.task), summary.current
+    old = [trial for trial in summary.stale if is_superseded(summary.task, trial, spaces)]
+    removed = set(old) if stale else set()
+    if keep is not None:
+        removed |= {*current, *old} - {*sample(current, keep), *sample(old, keep)}
+    return [trial for trial in summary.trials if trial in removed]
 
 
 def recheck(database: Database) -> Iterator[tuple[Task, list[Trial]]]:

@@ -44,7 +44,10 @@ def command(
     setup = Setup(target, threads, Objective(cold_cache, instances), cores)
     machine, selection = setup.machine(), Selection.read(problems, target=setup.target)
     selection.keep_supported(machine)
-    configs = {problem: config_for(db, problem, machine) for problem in selection.announce(strict)}
+    configs = {
+        problem: config_for(db, problem, machine, setup.objective)
+        for problem in selection.announce(strict)
+    }
     if not as_json:
         click.echo(f"{units.machine_name(machine)}, cache {setup.objective}")
     with Pool(1, cores) as pool:

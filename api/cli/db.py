@@ -130,7 +130,7 @@ def import_files(db: Path, files: Sequence[Path]) -> None:
 
 @command.command()
 @options.db
-@click.option("--stale", is_flag=True, help="Remove the trials that are stale.")
+@click.option("--stale", is_flag=True, help="Remove the stale trials of earlier releases.")
 @_keep
 @click.option("--machine", metavar="M", help="Remove all the trials of this processor model.")
 @click.option("--dry-run", is_flag=True, help="Only count them.")

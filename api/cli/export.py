@@ -23,6 +23,7 @@ from tilewright.tuner import units
 )
 @options.threads
 @options.rows
+@options.objective
 @click.option("--name", default="bundle", show_default=True, help="Starts every C symbol.")
 @click.option(
     "-o",
@@ -41,6 +42,7 @@ def command(
     machines: Sequence[str],
     threads: int | None,
     rows: tuple[int, int] | None,
+    objective: str | None,
     name: str,
     directory: Path,
     strict: bool,
@@ -50,16 +52,28 @@ def command(
     from tilewright.spaces import host
     from tilewright.tuner.export import export
 
-    selection = Selection.read(problems, rows, target=targets[0] if targets else "host")
+    selection = Selection.read(
+        problems, rows, by_key=False, target=targets[0] if targets else "host"
+    )
     selection.keep_supported(
         *(host.resolve(t, threads, runnable=False) for t in targets or ["host"])
     )
     chosen = list(selection.announce(strict))
     kernels = export(
-        chosen, directory, db=db, targets=targets, machines=machines, threads=threads, name=name
+        chosen,
+        directory,
+        db=db,
+        targets=targets,
+        machines=machines,
+        threads=threads,
+        name=name,
+        objective=objective,
     )
-    lines = ((units.duration(k.seconds), k.match, k.target, k.problem) for k in kernels)
-    output.table(("time", "config", "target", "problem"), lines, left=3)
+    lines = (
+        (units.duration(k.seconds), k.match, k.objective or "-", k.target, k.problem)
+        for k in kernels
+    )
+    output.table(("time", "config", "cache", "target", "problem"), lines, left=4)
     click.echo(f"wrote {units.counted(len(kernels), 'kernel')} to {directory}")
     if untuned := sum(kernel.match == "default" for kernel in kernels):
         click.echo(f"no record for {untuned} of them: used the default config", err=True)

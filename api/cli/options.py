@@ -100,6 +100,11 @@ seed = click.option(
 rows = click.option(
     "--rows", callback=_rows, metavar="FIRST:LAST", help="Give each matmul this range of M."
 )
+objective = click.option(
+    "--objective",
+    metavar="O",
+    help="Take only records timed so: warm, cold, or such as 'warm x4'.  [default: the latest]",
+)
 cold_cache = click.option("--cold-cache", is_flag=True, help="Empty the caches before each call.")
 instances = click.option(
     "--instances",

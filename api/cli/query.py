@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @click.option("--machine", metavar="M", help="A processor model, as `db list` names it.")
 @options.threads
 @options.rows
+@options.objective
 @options.as_json
 @click.option("--strict", is_flag=True, help="Accept only exact matches and supported problems.")
 def command(
@@ -28,6 +29,7 @@ def command(
     machine: str | None,
     threads: int | None,
     rows: tuple[int, int] | None,
+    objective: str | None,
     as_json: bool,
     strict: bool,
 ) -> None:
@@ -40,7 +42,15 @@ def command(
     if machine is None:
         selection.keep_supported(host.resolve(target, threads, runnable=False))
     for problem in selection.announce(strict):
-        match = query(db, problem, target=target, machine=machine, threads=threads, strict=strict)
+        match = query(
+            db,
+            problem,
+            target=target,
+            machine=machine,
+            threads=threads,
+            strict=strict,
+            objective=objective,
+        )
         failed |= match.kind == "none"
         (_print_json if as_json else _print_text)(match)
     if failed:
@@ -57,6 +67,7 @@ def _print_json(match: "Match") -> None:
         machine=machine and machine.model,
         target=machine and machine.target.name,
         threads=machine and machine.threads,
+        objective=match.objective and str(match.objective),
         source=match.source,
         reason=match.reason,
     )
@@ -66,6 +77,7 @@ def _print_text(match: "Match") -> None:
     click.echo(f"{match.kind:7} {match.problem}{f' ({match.reason})' if match.reason else ''}")
     if match.machine:
         origin = units.duration(match.seconds) if match.seconds else f"from {match.source}"
-        click.echo(
-            f"        {match.config}\n        {origin} on {units.machine_name(match.machine)}"
-        )
+        origin += f" on {units.machine_name(match.machine)}, cache {match.objective or 'mixed'}"
+        if match.rivals:
+            origin += f" (another config won under {', '.join(map(str, match.rivals))})"
+        click.echo(f"        {match.config}\n        {origin}")

@@ -21,9 +21,9 @@ from tilewright.cli import options
 def command(db: Path, path: Path) -> None:
     """Write one self-contained HTML page about a database."""
     from tilewright.deploy.records import Records
-    from tilewright.tuner.files import write_whole
+    from tilewright.tuner.files import descriptor_of, write_whole
     from tilewright.tuner.report import page
 
     with Records(db) as records:
         write_whole(path, [page(records)], source=db)
-    click.echo(f"wrote {path}")
+    click.echo(f"wrote {path}", err=descriptor_of(path) is not None)

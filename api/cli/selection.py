@@ -8,6 +8,7 @@ import click
 
 from tilewright.deploy.lookup import query
 from tilewright.deploy.ranges import row_range
+from tilewright.deploy.records import Objective
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.workload import Skipped
@@ -70,8 +71,12 @@ class Selection:
         return self.weights
 
 
-def config_for(db: Path | None, problem: Problem, machine: Machine) -> tuple[Config, str]:
-    """The tuned config and `exact`, or else the default one and `default`."""
-    if db and (tuned := query(db, problem, machine=machine, strict=True).config):
-        return tuned, "exact"
+def config_for(
+    db: Path | None, problem: Problem, machine: Machine, objective: Objective | None = None
+) -> tuple[Config, str]:
+    """The tuned config, of `objective` if there is one, and `exact`; or the default, `default`."""
+    for asked in dict.fromkeys((objective, None)):
+        match = db and query(db, problem, machine=machine, strict=True, objective=asked)
+        if match and match.config:
+            return match.config, "exact"
     return default_config(problem, machine), "default"

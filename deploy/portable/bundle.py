@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache, lru_cache
+from math import prod
 from typing import Any
 
 from tilewright.deploy.portable import manifest
@@ -14,6 +15,7 @@ from tilewright.deploy.portable.library import Library
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
 
 _ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
+_ERRORS |= {9: UnsupportedError}
 _READ_AT_LOAD = ("TILEWRIGHT_MAX_TARGET", "TILEWRIGHT_VERBOSE")
 _OPTIONS_WORDS = 8
 _TEXTS = ("problem", "target", "instructions", "config", "match", "machine")
@@ -56,8 +58,10 @@ class Bundle:
         return self._kernel(text, threads, strict, {})
 
     def self_check(self) -> None:
-        """Run all the code that this host can. Raises if a kernel is wrong or cannot run."""
+        """Run all the code that this host can. Raises unless every kernel was found right."""
         self._check(self._function("self_check")())
+        if "package" not in self._manifest and all(map(_had_no_probe, self._entries.values())):
+            raise UnsupportedError("nothing was checked: the bundle has no samples; export again")
 
     def _kernel(
         self, text: str, threads: int | None, strict: bool, defaults: dict[str, int | None]
@@ -121,6 +125,13 @@ class Bundle:
 def _pointer(word: bytes) -> Any:
     """Remembered, because making one takes as long as the call that it is for."""
     return c_void_p.from_param(int.from_bytes(word, "little"))
+
+
+def _had_no_probe(entry: dict[str, Any]) -> bool:
+    """Whether the self-check passes over a kernel, in a bundle whose manifest lists no package."""
+    text, sizes = entry["problem"], (prod(each["shape"]) for each in entry["arguments"])
+    indexed = " --encoding=" in text or " --grouped=" in text
+    return text.startswith("graph ") or indexed or max(sizes) > 2**27
 
 
 def _rows(text: str) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from contextlib import suppress
 from typing import Any
 
 from tilewright.problems.errors import InputError
@@ -10,6 +11,8 @@ from tilewright.problems.errors import InputError
 FORMAT = 1
 FORMAT_FIELD = "tilewright_bundle"
 MANIFEST = "manifest.json"
+PENDING = ".tilewright-export"
+"""The folder, within a bundle's, of the files that an export has yet to move into place."""
 
 
 def identity(manifest: dict[str, Any]) -> int:
@@ -20,14 +23,15 @@ def identity(manifest: dict[str, Any]) -> int:
 
 def read(folder: str) -> tuple[dict[str, Any], bytes]:
     """The manifest and the bytes of the shared library."""
-    try:
-        return _read(folder)
-    except InputError:
-        return _read(folder)  # An export may have replaced the bundle between its two files.
+    current, pending = os.path.join(folder, MANIFEST), os.path.join(folder, PENDING, MANIFEST)
+    # An export moves the library in first. Its manifest is then pending, or has followed by now.
+    for path in (current, pending) * 2:
+        with suppress(InputError):
+            return _read(folder, path)
+    return _read(folder, current)
 
 
-def _read(folder: str) -> tuple[dict[str, Any], bytes]:
-    path = os.path.join(folder, MANIFEST)
+def _read(folder: str, path: str) -> tuple[dict[str, Any], bytes]:
     try:
         manifest = json.loads(_contents(path))
         if manifest[FORMAT_FIELD] > FORMAT:

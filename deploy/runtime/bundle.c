@@ -11,5 +11,7 @@
 #include "cpu.c"
 #include "lookup.c"
 
+#include "device.c"
+
 #include "call.c"
 #include "self_check.c"

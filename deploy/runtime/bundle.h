@@ -28,7 +28,8 @@ typedef enum {
     BUNDLE_WRONG_LAYOUT = 5,
     BUNDLE_NO_MEMORY = 6,
     BUNDLE_WRONG_RESULT = 7,
-    BUNDLE_DEVICE_ERROR = 8
+    BUNDLE_DEVICE_ERROR = 8,
+    BUNDLE_UNCHECKED = 9
 } bundle_status;
 
 /* What went wrong in the latest call that failed on this thread. */
@@ -47,7 +48,8 @@ const bundle_kernel *bundle_at(int index); /* NULL past the end */
 /* By a problem's text as it was exported. Its options may come in any order. */
 bundle_status bundle_find(const char *problem, int flags, const bundle_kernel **kernel);
 
-/* By the dimensions of src followed by those of wei: {M, K, K, N} for a "matmul". */
+/* By the dimensions of src followed by those of wei: {M, K, K, N} for a "matmul". If two
+   problems have them, in whatever layouts or types, the result is BUNDLE_AMBIGUOUS. */
 bundle_status bundle_find_dims(const char *driver, const int64_t *dims, int count, int flags,
                                const bundle_kernel **kernel);
 
@@ -111,14 +113,16 @@ size_t bundle_scratch_bytes(const bundle_kernel *kernel, const bundle_options *o
 bundle_status bundle_pack(const bundle_kernel *kernel, void *const *arguments, void *packed,
                           const bundle_options *options);
 
-/* Whether bytes that were saved, perhaps elsewhere, are this kernel's packed weights here. */
+/* Whether bytes that were saved, perhaps elsewhere, are this kernel's packed weights here.
+   In a CUDA bundle they may be on the host or on a GPU, whose work this waits for. */
 bundle_status bundle_verify(const bundle_kernel *kernel, const void *packed, size_t bytes);
 
 /* If `packed` is NULL, the weights are packed for this call. An output may overlap an input. */
 bundle_status bundle_run(const bundle_kernel *kernel, void *const *arguments, const void *packed,
                          const bundle_options *options);
 
-/* Run all the code that this host can, and compare samples with references stored at export. */
+/* Run all the code that this host can, and compare samples with references stored at export.
+   If all that is right but a kernel has no reference, the result is BUNDLE_UNCHECKED. */
 bundle_status bundle_self_check(void);
 
 /* A checksum of the manifest's description of the kernels. */

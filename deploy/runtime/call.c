@@ -40,9 +40,7 @@ static inline bundle_status run_step(const tw_variant *variant, const tw_step *s
     }
     if (tw_execute(&step->routine, table, &team, options->scratch))
         return fail(BUNDLE_NO_MEMORY, "no memory for scratch");
-    if (ON_DEVICE && device_status)
-        return fail(BUNDLE_DEVICE_ERROR, "the CUDA driver gave error %d", device_status);
-    return BUNDLE_OK;
+    return ON_DEVICE ? from_driver(device_status) : BUNDLE_OK;
 }
 
 static size_t scratch_of(const tw_variant *variant, const bundle_options *options) {
@@ -97,8 +95,11 @@ static bundle_status pack_variant(const bundle_kernel *kernel, const tw_variant 
     }
     for (int i = 0; i < variant->pack_count && !status; i++)
         status = run_step(variant, &variant->packs[i], pointers, packed, options);
-    if (!status && !ON_DEVICE) memcpy(packed, &info->layout, sizeof info->layout);
-    return status;
+    if (status) return status;
+    if (ON_DEVICE)
+        return write_on_device(packed + info->packed_bytes - HEADER, info->layout, options->stream);
+    memcpy(packed, &info->layout, sizeof info->layout);
+    return BUNDLE_OK;
 }
 
 bundle_status bundle_pack(const bundle_kernel *kernel, void *const *arguments, void *packed,
@@ -119,9 +120,14 @@ bundle_status bundle_verify(const bundle_kernel *kernel, const void *packed, siz
     if (!kernel || !kernel->chosen) return require_variant(kernel);
     const bundle_info *info = kernel->chosen->parts->info;
     if (!packed && bytes) return fail(BUNDLE_BAD_ARGUMENT, "packed is NULL");
-    if (bytes == info->packed_bytes) return check_layout(info, packed);
-    return fail(BUNDLE_WRONG_LAYOUT, "the packed weights have %zu bytes, but those of %s have %zu",
-                bytes, info->problem, info->packed_bytes);
+    if (bytes != info->packed_bytes)
+        return fail(BUNDLE_WRONG_LAYOUT,
+                    "the packed weights have %zu bytes, but those of %s have %zu", bytes,
+                    info->problem, info->packed_bytes);
+    if (!ON_DEVICE || !bytes) return check_layout(info, packed);
+    uint64_t layout;
+    bundle_status status = read_anywhere((const char *)packed + bytes - HEADER, &layout);
+    return status ? status : check_layout(info, &layout);
 }
 
 /* ---- Running ---- */

@@ -103,10 +103,17 @@ static const char *next_word(const char *word) {
     return word + strspn(word, SPACES);
 }
 
+/* Not strtoll, which a recent glibc's headers rename to a function that an older one lacks. */
+static int64_t take_number(const char **text) {
+    int64_t number = 0;
+    for (; isdigit((unsigned char)**text); ++*text)
+        number = number < INT64_MAX / 10 ? 10 * number + (**text - '0') : INT64_MAX;
+    return number;
+}
+
 static int same_word(const char *pattern, const char *word, int64_t *rows) {
     for (; *pattern && *pattern != ' '; pattern++) {
-        if (*pattern == '*' && isdigit((unsigned char)*word))
-            *rows = strtoll(word, (char **)&word, 10);
+        if (*pattern == '*' && isdigit((unsigned char)*word)) *rows = take_number(&word);
         else if (tolower((unsigned char)*pattern) != tolower((unsigned char)*word++)) return 0;
     }
     return strchr(SPACES, *word) != NULL;
@@ -121,6 +128,12 @@ static int spells(const char *pattern, const char *text, int64_t *rows) {
         if (!*word) return 0;
     }
     return !*rest;
+}
+
+static int serves(const bundle_kernel *kernel, const char *text, int64_t *rows) {
+    for (const char *const *spelling = kernel->spellings; *spelling; spelling++)
+        if (spells(*spelling, text, rows)) return 1;
+    return 0;
 }
 
 /* One write to a file opened for appending, so that lines from many processes stay whole. */
@@ -155,9 +168,8 @@ bundle_status bundle_find(const char *problem, int flags, const bundle_kernel **
     *kernel = NULL;
     int64_t rows = 0;
     for (int i = 0; i < KERNELS; i++)
-        for (const char *const *spelling = all_kernels[i].spellings; *spelling; spelling++)
-            if (spells(*spelling, problem, &rows))
-                return answer(&all_kernels[i], rows, flags, kernel);
+        if (serves(&all_kernels[i], problem, &rows))
+            return answer(&all_kernels[i], rows, flags, kernel);
     note_miss(problem);
     for (int i = 0; i < KERNELS; i++)
         if (strstr(problem, strrchr(problem_of(&all_kernels[i]), ' ')))
@@ -186,7 +198,8 @@ bundle_status bundle_find_dims(const char *driver, const int64_t *dims, int coun
     int64_t rows = 0;
     for (const bundle_kernel *each = all_kernels; each < all_kernels + KERNELS; each++) {
         if (strcmp(each->driver, driver) || !has_dims(each, dims, count, &rows)) continue;
-        if (found && found->has_rows == each->has_rows)
+        /* A kernel of one shape and a range that covers it are the same problem. */
+        if (found && (found->has_rows || !serves(each, problem_of(found), &rows)))
             return fail(BUNDLE_AMBIGUOUS,
                         "both %s and %s have these dimensions; find one by its text",
                         problem_of(found), problem_of(each));

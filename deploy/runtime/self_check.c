@@ -8,7 +8,8 @@ static void fill(char *memory, size_t bytes, tw_pattern pattern) {
 
 /* An element as an integer that orders as its value does. Floats are sign and magnitude. */
 static int64_t ordered(const char *type, const unsigned char *memory, int64_t offset) {
-    int bits = !strcmp(type, "e8m0") ? 8 : atoi(type + strcspn(type, "123456789"));
+    const char *digits = type + strcspn(type, "123456789");
+    int bits = take_number(&digits);
     uint64_t raw = 0, sign = (uint64_t)1 << (bits - 1);
     if (bits == 4) raw = memory[offset / 2] >> offset % 2 * 4 & 15;
     else memcpy(&raw, memory + offset * bits / 8, bits / 8);
@@ -30,14 +31,59 @@ static bundle_status compare(const bundle_kernel *kernel, const tw_variant *vari
     return BUNDLE_OK;
 }
 
+/* A sparse operand's entries have no size of their own, and are as long as their pattern. */
+static size_t size_in(const bundle_kernel *kernel, const tw_probe *probe, int argument) {
+    size_t bytes = bytes_of(&kernel->arguments[argument], probe->rows);
+    return bytes ? bytes : (size_t)probe->patterns[argument].length;
+}
+
+static bundle_status pack_and_run(const bundle_kernel *kernel, const tw_variant *variant,
+                                  int64_t rows, void **arguments, void *packed) {
+    bundle_status status = pack_variant(kernel, variant, arguments, packed, &all_unset);
+    return status ? status : run_variant(kernel, variant, arguments, rows, packed, &all_unset);
+}
+
+static bundle_status run_on_host(const bundle_kernel *kernel, const tw_variant *variant,
+                                 const tw_probe *probe, void **arguments) {
+    void *packed = allocate(variant->parts->info->packed_bytes + 1);
+    if (!packed) return fail(BUNDLE_NO_MEMORY, "no memory for a check");
+    bundle_status status = pack_and_run(kernel, variant, probe->rows, arguments, packed);
+    free(packed);
+    return status;
+}
+
+/* On copies of the arguments, of which the outputs are brought back. */
+static bundle_status run_on_device(const bundle_kernel *kernel, const tw_variant *variant,
+                                   const tw_probe *probe, void **arguments) {
+    void *copies[MOST_ARGUMENTS] = {0}, *packed = NULL;
+    int count = kernel->argument_count, error = enter_device(NULL);
+    if (error) return from_driver(error);
+    error = cuda.cuMemAlloc_v2(&packed, variant->parts->info->packed_bytes + 1);
+    for (int i = 0; i < count && !error; i++) {
+        size_t bytes = size_in(kernel, probe, i);
+        if (i && arguments[i] == arguments[0]) copies[i] = copies[0];
+        else if (!(error = cuda.cuMemAlloc_v2(&copies[i], bytes + 1)) && bytes)
+            error = cuda.cuMemcpy(copies[i], arguments[i], bytes);
+    }
+    bundle_status status = from_driver(error);
+    if (!status) status = pack_and_run(kernel, variant, probe->rows, copies, packed);
+    if (!status) status = from_driver(cuda.cuCtxSynchronize());
+    for (int i = 0; i < count && !status; i++)
+        if (kernel->arguments[i].written && size_in(kernel, probe, i))
+            status = from_driver(cuda.cuMemcpy(arguments[i], copies[i], size_in(kernel, probe, i)));
+    for (int i = 0; i < count; i++)
+        if (copies[i] && (!i || copies[i] != copies[0])) cuda.cuMemFree_v2(copies[i]);
+    if (packed) cuda.cuMemFree_v2(packed);
+    return leave_device(status);
+}
+
 static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *variant,
                                const tw_probe *probe) {
-    void *arguments[MOST_ARGUMENTS] = {0},
-         *packed = allocate(variant->parts->info->packed_bytes + 1);
+    void *arguments[MOST_ARGUMENTS] = {0};
     int64_t rows = probe->rows;
-    int tensors = kernel->argument_count - kernel->has_rows, allocated = packed != NULL;
+    int tensors = kernel->argument_count - kernel->has_rows, allocated = 1;
     for (int i = 0; i < tensors && allocated; i++) {
-        size_t bytes = bytes_of(&kernel->arguments[i], rows);
+        size_t bytes = size_in(kernel, probe, i);
         if ((allocated = (arguments[i] = allocate(bytes + 1)) != NULL))
             fill(arguments[i], bytes, probe->patterns[i]);
     }
@@ -47,27 +93,39 @@ static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *va
     void *output = arguments[dst];
     if (kernel->in_place) arguments[dst] = arguments[0];
     bundle_status status = allocated ? BUNDLE_OK : fail(BUNDLE_NO_MEMORY, "no memory for a check");
-    if (!status) status = pack_variant(kernel, variant, arguments, packed, &all_unset);
-    if (!status) status = run_variant(kernel, variant, arguments, rows, packed, &all_unset);
+    if (!status)
+        status = (ON_DEVICE ? run_on_device : run_on_host)(kernel, variant, probe, arguments);
     if (!status) status = compare(kernel, variant, probe, arguments);
     arguments[dst] = output;
     for (int i = 0; i < tensors; i++) free(arguments[i]);
-    free(packed);
     return status;
 }
 
-/* A kernel that cannot run here does not stop the others from being checked. */
+/* A kernel that cannot run here, or has no reference, does not stop the others' checks. */
 bundle_status bundle_self_check(void) {
-    if (ON_DEVICE) return fail(BUNDLE_BAD_ARGUMENT, "a CUDA bundle has no self-check");
     bundle_status support = BUNDLE_OK;
+    char left_out[MESSAGE] = "";
+    int unchecked = 0, compared = 0;
     for (const bundle_kernel *kernel = all_kernels; kernel < all_kernels + KERNELS; kernel++) {
         if (!kernel->chosen) support = require_variant(kernel);
+        if (kernel->probe_count < kernel->variants->part_count) {
+            size_t used = strlen(left_out);
+            snprintf(left_out + used, MESSAGE - used, "%s %s", unchecked++ ? ";" : "",
+                     problem_of(kernel));
+        }
         for (int v = 0; v < kernel->variant_count; v++)
             for (int p = 0; p < kernel->probe_count && kernel->variants[v].level <= host_level;
                  p++) {
                 bundle_status status = try_probe(kernel, &kernel->variants[v], &kernel->probes[p]);
                 if (status) return status;
+                compared |= kernel->probes[p].sample_count;
             }
     }
-    return support;
+    if (support) return support;
+    if (unchecked)
+        return fail(BUNDLE_UNCHECKED,
+                    "%d of %d kernels were not checked, being too large for a reference or without "
+                    "a finite result:%s", unchecked, KERNELS, left_out);
+    if (!compared) return fail(BUNDLE_UNCHECKED, "nothing was checked: every output is empty");
+    return BUNDLE_OK;
 }

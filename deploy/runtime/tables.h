@@ -1,6 +1,7 @@
 /* What export writes about each kernel, for the rest of a bundle to read. None of it is public. */
 
-enum { HEADER = 64 }; /* bytes before packed weights; the first eight are their layout */
+/* Bytes before packed weights, or after those on a device. The first eight are their layout. */
+enum { HEADER = 64 };
 
 /* A routine's argument is one of the kernel's, by index, or one of these. */
 enum { SLOT_PACKED = -1, SLOT_STREAM = -2, SLOT_STATUS = -3 };

@@ -192,7 +192,7 @@ def test_verbose_lines_from_c_read_back_as_a_workload(bundle, monkeypatch, capfd
 
 def test_exports_are_reproducible_and_replace_only_their_own_files(run, tmp_path):
     first, second = tmp_path / "a", tmp_path / "deep" / "b c"
-    tw.export("matmul 3x3:3x3", first, name="old")
+    tw.export("matmul 3x3:3x3", first)
     loaded, one = deploy.load(first), np.ones((3, 3), np.float32)
     (first / "notes").write_text("mine")
     tw.export(TINY, first)
@@ -222,7 +222,8 @@ def test_a_wrong_kernel_is_not_exported_and_the_old_bundle_stays(bundle, monkeyp
         ({"targets": ["avx2", "neon"]}, "one architecture"),
         ({"machines": "Pentium"}, "no records of machine 'Pentium'"),
         ({"db": "absent.db"}, "no such database"),
-        ({}, "has files but no bundle's manifest"),
+        ({"name": "thesis"}, "thesis is in the way"),
+        ({"objective": "tepid"}, "not an objective"),
     ],
 )
 def test_a_bad_export_writes_nothing(tmp_path, options, message):
