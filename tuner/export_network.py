@@ -61,7 +61,9 @@ def _run(
     for step in network.steps:
         given = {name: _operand(step, name, memory) for name in step.problem.inputs}
         for name, bounds in kernels.reference(step.problem, given).items():
-            spec, at = step.problem.outputs[name], dict(step.places)[name]
+            if (at := dict(step.places).get(name)) is None:
+                continue
+            spec = step.problem.outputs[name]
             expected = Expectation(name, spec, bounds)
             values = expected.value
             if end is not None:

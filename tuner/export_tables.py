@@ -12,6 +12,7 @@ from tilewright.deploy.signature import specs_of
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
+from tilewright.problems.verbose import kernel_lines
 from tilewright.tuner.export_packing import Packing, packing
 from tilewright.tuner.export_plan import Part, Plan, Variant, level
 from tilewright.tuner.export_probes import probe
@@ -75,6 +76,7 @@ def _kernel(plan: Plan, spellings: Mapping[str, list[str]]) -> str:
         variant_count=len(plan.variants),
         probes=_array("tw_probe", probes),
         probe_count=len(probes),
+        kernel_lines=_text(kernel_lines(problem)),
     )
 
 

@@ -226,9 +226,9 @@ bundle_status bundle_run(const bundle_kernel *kernel, void *const *arguments, co
                          options ? options : &all_unset);
     if (verbose && !status) {
         const bundle_info *info = bundle_describe(kernel, rows);
-        fprintf(stderr, "tilewright_verbose,%s # %s %s %s match=%s%s %.4f ms\n", info->problem,
-                info->target, info->instructions, info->config, info->match, host_note,
-                milliseconds() - start);
+        fprintf(stderr, "%stilewright_verbose,%s # %s %s %s match=%s%s %.4f ms\n",
+                kernel->kernel_lines, info->problem, info->target, info->instructions,
+                info->config, info->match, host_note, milliseconds() - start);
     }
     return status;
 }

@@ -64,6 +64,7 @@ struct bundle_kernel {
     int variant_count;
     const tw_probe *probes;
     int probe_count;
+    const char *kernel_lines; /* what a graph's verbose line is preceded by */
     /* Set at load. `chosen` is NULL if nothing runs here. */
     const tw_variant *chosen;
     int measured_here;
