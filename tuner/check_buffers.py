@@ -1,7 +1,10 @@
 """Memory for one argument that shows up a kernel which strays from the tensor."""
 
+import copy
 import ctypes
 import mmap
+from collections.abc import Iterator, Sequence
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -9,12 +12,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.kernels.bounds import Array
-from tilewright.problems.tensor import TensorSpec
+from tilewright.kernels.pieces import Box, shape_of
+from tilewright.problems.tensor import Shape, TensorSpec
 
 NAN_BYTE = 0xFF
 """Repeated, it is NaN in every float type that has one."""
 
 _MARGIN = 256
+_BLOCK = 1 << 20
 _HUGE_PAGES_FROM = 4 << 20  # As NumPy allocates.
 _PROT_NONE = 0
 
@@ -48,7 +53,7 @@ class Buffer:
     @property
     def data(self) -> Array:
         """The tensor's bytes, gaps included."""
-        return self.memory[self.start : self.start + self.spec.nbytes]
+        return self.memory[self._inside]
 
     def replica(self) -> "Buffer":
         other = Buffer(self.spec, 0, guarded=False)
@@ -60,25 +65,73 @@ class Buffer:
         _protect(self.memory, mmap.PROT_READ)
         self.memory.flags.writeable = False
 
-    def read(self) -> Array:
-        """The values, in their logical shape. A view, where the layout allows."""
-        return _load(self.spec, self.data)
+    def read(self, box: Box | None = None, memory: Array | None = None) -> Array:
+        """The values, or a box of them, here or in a copy of `memory`. A view, where it can be."""
+        spec, data = self.spec, (self.memory if memory is None else memory)[self._inside]
+        box = box or _whole(spec)
+        if _is_strided(spec):
+            return _strided(spec, data, box).view(spec.dtype)
+        bits = np.empty(shape_of(box), _bits(spec))
+        for part in blocks(bits.shape):
+            at = _offsets(spec, part, box)
+            four_bit = spec.type.bits == 4
+            bits[part] = (
+                data[at >> 1] >> 4 * (at & 1) & 15 if four_bit else data.view(bits.dtype)[at]
+            )
+        return bits.view(spec.dtype)
 
-    def write(self, values: Array) -> None:
-        """Store values of the logical shape, and zeros in the padding of blocks."""
-        _store(self.spec, self.data, values)
+    def write(self, values: Array, box: Box | None = None) -> None:
+        """Store the values, or a box of them, and zeros in the padding of blocks beyond them."""
+        spec, data, bits = self.spec, self.data, values.view(_bits(self.spec))
+        box = box or _whole(spec)
+        bits = bits if bits.shape == shape_of(box) else bits.reshape(shape_of(box))
+        if _is_strided(spec):
+            _strided(spec, data, box)[...] = bits
+            return
+        ends = enumerate(zip(box, spec.shape, strict=True))
+        widths = [(0, -size % spec.layout.block(d) * (s.stop == size)) for d, (s, size) in ends]
+        bits = np.pad(bits, widths) if spec.layout.blocks else bits
+        for part in blocks(bits.shape):
+            at = _offsets(spec, part, box)
+            if spec.type.bits != 4:
+                data.view(bits.dtype)[at] = bits[part]
+                continue
+            for half in (0, 1):
+                byte = at[chosen := at & 1 == half] >> 1
+                data[byte] = data[byte] & 0xF0 >> 4 * half | (bits[part][chosen] & 15) << 4 * half
 
     def strayed_from(self, before: Array) -> bool:
         """Whether anything but the tensor's elements differs from an earlier copy of `memory`."""
-        end = self.start + self.spec.nbytes
-        if self.spec.nbytes * 8 == prod(self.spec.shape) * self.spec.type.bits:
-            outside = slice(self.start), slice(end, None)
-            return not all(np.array_equal(self.memory[part], before[part]) for part in outside)
-        allowed = before.copy()
-        _store(self.spec, allowed[self.start : end], self.read())
-        if self.spec.type.bits == 4 and self.spec.span % 2:  # The last byte's spare half is free.
-            allowed[end - 1] = self.memory[end - 1]
-        return not np.array_equal(self.memory, allowed)
+        spec, outside = self.spec, (slice(self.start), slice(self._inside.stop, None))
+        if not all(np.array_equal(self.memory[part], before[part]) for part in outside):
+            return True
+        if spec.span == prod(spec.shape):
+            return False
+        span = copy.copy(self)  # It has the gaps among its elements.
+        span.spec = TensorSpec.plain((spec.span,), spec.type)
+        return span._changes(before) > self._changes(before)
+
+    @property
+    def _inside(self) -> slice:
+        return slice(self.start, self.start + self.spec.nbytes)
+
+    def _changes(self, before: Array) -> int:
+        type, boxes = _bits(self.spec), blocks(self.spec.shape, self.spec.order)
+        changed = (self.read(box).view(type) != self.read(box, before).view(type) for box in boxes)
+        return sum(int(np.count_nonzero(each)) for each in changed)
+
+
+def blocks(shape: Shape, order: Sequence[int] | None = None) -> Iterator[Box]:
+    """Small boxes that cover a shape, each as whole as it can be along the last of `order`."""
+    steps, room = list(shape), _BLOCK
+    for dim in reversed(order or range(len(shape))):
+        steps[dim] = max(1, min(shape[dim], room))
+        room //= steps[dim]
+    sides = (
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    )
+    return product(*sides)
 
 
 def _extent(memory: Array) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
@@ -90,43 +143,26 @@ def _protect(memory: Array, protection: int) -> None:
         raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
-def _elements(spec: TensorSpec, data: Array) -> Array:
-    if spec.type.bits == 4:
-        data = np.stack([data & 15, data >> 4], axis=-1).ravel()
-    return data.view(f"u{spec.dtype.itemsize}")
+def _whole(spec: TensorSpec) -> Box:
+    return tuple(slice(0, size) for size in spec.shape)
 
 
-def _blocked_view(spec: TensorSpec, elements: Array) -> Array:
-    """An axis for each dimension, followed by one for each of that dimension's blocks."""
-    blocks = spec.layout.blocks
-    axes = []
-    for dim, count in enumerate(spec.outer_shape):
-        axes.append((count, spec.layout.strides[dim]))
-        for i, (blocked, size) in enumerate(blocks):
-            if blocked == dim:
-                axes.append((size, prod(inner for _, inner in blocks[i + 1 :])))
-    strides = [stride * elements.itemsize for _, stride in axes]
-    return as_strided(elements, [size for size, _ in axes], strides)
+def _bits(spec: TensorSpec) -> str:
+    return f"u{spec.dtype.itemsize}"
 
 
-def _padded_shape(spec: TensorSpec) -> list[int]:
-    return [count * spec.layout.block(dim) for dim, count in enumerate(spec.outer_shape)]
+def _is_strided(spec: TensorSpec) -> bool:
+    return not spec.layout.blocks and spec.type.bits != 4
 
 
-def _load(spec: TensorSpec, data: Array) -> Array:
-    padded = _blocked_view(spec, _elements(spec, data)).reshape(_padded_shape(spec))
-    inside: Any = (*map(slice, spec.shape), ...)
-    values: Array = padded[inside].view(spec.dtype)
+def _strided(spec: TensorSpec, data: Array, box: Box) -> Array:
+    strides = [stride * spec.dtype.itemsize for stride in spec.layout.strides]
+    inside: Any = (*box, ...)
+    values: Array = as_strided(data.view(_bits(spec)), spec.shape, strides)[inside]
     return values
 
 
-def _store(spec: TensorSpec, data: Array, values: Array) -> None:
-    elements = _elements(spec, data)
-    bits = values.view(elements.dtype)
-    if spec.layout.blocks:
-        widths = zip(_padded_shape(spec), spec.shape, strict=True)
-        bits = np.pad(bits, [(0, padded - size) for padded, size in widths])
-    view = _blocked_view(spec, elements)
-    view[...] = bits.reshape(view.shape)
-    if spec.type.bits == 4:
-        data[:] = elements[::2] & 15 | elements[1::2] << 4
+def _offsets(spec: TensorSpec, part: Box, box: Box) -> Array:
+    """Where the elements of a part of a box lie."""
+    sides = (np.arange(p.start, p.stop) + b.start for p, b in zip(part, box, strict=True))
+    return np.asarray(spec.layout.offset(np.ix_(*sides)))

@@ -5,14 +5,18 @@ results are near 1: there activations are not flat, and quantized outputs do not
 """
 
 import zlib
+from collections.abc import Iterator
 from math import prod, sqrt
 
 import numpy as np
 
 from tilewright import kernels
 from tilewright.kernels.bounds import Array
+from tilewright.kernels.pieces import Box, shape_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Shape
+from tilewright.tuner.check_buffers import blocks
 
 # The size of a typical result that is stored as an 8-bit integer.
 _QUANTIZED_RESULT = 32
@@ -24,30 +28,56 @@ def random_inputs(problem: Problem, seed: int = 0) -> dict[str, Array]:
 
 
 def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
-    spec = problem.inputs[name]
+    values = np.empty(problem.inputs[name].shape, problem.inputs[name].dtype)
+    for box, block in random_blocks(problem, name, seed):
+        values[box] = block
+    return values
+
+
+def random_blocks(problem: Problem, name: str, seed: int = 0) -> Iterator[tuple[Box, Array]]:
+    """One input, a little at a time."""
+    spec, whole = problem.inputs[name], kernels.examples(problem, seed).get(name)
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    values: Array
-    if name in (structured := kernels.examples(problem, seed)):
-        values = np.broadcast_to(structured[name], spec.shape)
-    elif name.endswith("_scales"):
-        values = rng.uniform(0.5, 1.5, spec.shape) * _scale(problem, name)
-    elif name.endswith("_precomputed_reductions"):
+    if whole is None and name.endswith("_precomputed_reductions"):
         codes = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)
         sums = codes.reshape(*codes.shape[:-1], spec.shape[-1], -1).sum(-1, dtype=np.int64)
-        values = sums[tuple(slice(size) for size in spec.shape)]
-    elif name.endswith("_condition"):
-        values = rng.integers(0, 2, spec.shape) * rng.integers(1, 100, spec.shape)
-    elif name == "key_length":  # nearly full, since that is what gets timed
-        values = np.full(spec.shape, problem.inputs["key"].shape[-1] * 15 // 16)
-    elif name == "variance":
-        values = rng.uniform(0.25, 4, spec.shape)
-    elif spec.type.is_integer:
+        whole = sums[tuple(slice(size) for size in spec.shape)]
+    for box in blocks(spec.shape, spec.order):
+        if whole is None:
+            values = _drawn(problem, name, shape_of(box), rng)
+        else:
+            values = np.broadcast_to(whole, spec.shape)[box]
+        yield box, np.asarray(values).astype(spec.dtype)
+
+
+def _drawn(problem: Problem, name: str, shape: Shape, rng: np.random.Generator) -> Array:
+    spec = problem.inputs[name]
+    if name.endswith("_scales"):
+        return rng.uniform(0.5, 1.5, shape) * _scale(problem, name)
+    if name.endswith("_condition"):
+        return rng.integers(0, 2, shape) * rng.integers(1, 100, shape)
+    if name == "key_length":  # nearly full, since that is what gets timed
+        return np.full(shape, problem.inputs["key"].shape[-1] * 15 // 16)
+    if name == "variance":
+        return rng.uniform(0.25, 4, shape)
+    if spec.type.is_integer:
         least, greatest = _integer_range(problem, name)
         wide = np.int16 if spec.type.bits <= 8 else np.int64
-        values = rng.integers(least, greatest, spec.shape, wide, endpoint=True)
-    else:
-        values = rng.standard_normal(spec.shape, np.float32) * np.float32(_deviation(problem, name))
-    return np.asarray(values).astype(spec.dtype)
+        return rng.integers(least, greatest, shape, wide, endpoint=True)
+    values = rng.standard_normal(shape, np.float32) * np.float32(_deviation(problem, name))
+    if name in ("src", "src0") and (count := _nan_count(problem, prod(spec.shape))):
+        values[rng.random(shape, np.float32) < count / prod(spec.shape)] = np.nan
+    return values
+
+
+def _nan_count(problem: Problem, size: int) -> int:
+    """Maxima and minima must keep NaN, so it is put where it reaches about one result in 16."""
+    forward = getattr(problem, "forward", problem)
+    specs = (*problem.inputs.values(), *problem.outputs.values())
+    if getattr(forward, "alg", "") not in ("min", "max") or any(s.type.bits < 8 for s in specs):
+        return 0
+    results = prod(forward.outputs["dst"].shape)
+    return min(results, size // prod(getattr(forward, "kernel", ()))) // 16
 
 
 def _depth(problem: Problem) -> float:

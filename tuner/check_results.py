@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.dtypes import DType
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.tuner.errors import WrongResultError
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
@@ -13,10 +13,13 @@ _LAST_FLOAT_IN_S32 = 2**31 - 128
 
 
 class Expectation:
-    """Bounds rounded to an output's type once, so that each comparison is a few passes."""
+    """Bounds rounded to an output's type once, so that each comparison is a few passes.
 
-    def __init__(self, name: str, spec: TensorSpec, bounds: Bounds) -> None:
-        self.name, self.type = name, spec.type
+    If `spec` is only a box of the output, `origin` is where that starts.
+    """
+
+    def __init__(self, name: str, spec: TensorSpec, bounds: Bounds, origin: Shape = ()) -> None:
+        self.name, self.type, self._origin = name, spec.type, origin or (0,) * len(spec.shape)
         value, low, high = (
             np.broadcast_to(np.asarray(part, np.float64), spec.shape)
             for part in (bounds.value, bounds.low, bounds.high)
@@ -40,8 +43,26 @@ class Expectation:
                     self.low[(low > 0) & (low < _SMALLEST_NORMAL)] = 0
                     self.high = np.where((high < 0) & (high > -_SMALLEST_NORMAL), 0, self.high)
         self.measured = np.isfinite(self.low) & np.isfinite(self.high) & ~self.nan_allowed
-        self.vacuous = bool(value.size and (undefined | self.free).all())
-        self.largest = float(np.abs(self.value).max(initial=0, where=self.measured)) or 1.0
+        self.vacuous = bool((undefined | self.free).all())
+        self.largest = float(np.abs(self.value).max(initial=0, where=self.measured))
+
+    def shrink(self) -> int:
+        """Hold the same values in fewer bytes, at some cost to each comparison; say how many."""
+        if self.type.bits <= 16:
+            type = (DType.F16 if self.type is DType.F16 else DType.BF16).numpy
+            self.value, self.low, self.high = (
+                part.astype(type) for part in (self.value, self.low, self.high)
+            )
+        self.free, self.nan_allowed, self.measured = (
+            mask if mask.any() != mask.all() else np.array(mask.any())
+            for mask in (self.free, self.nan_allowed, self.measured)
+        )
+        return self.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        masks = self.free, self.nan_allowed, self.measured
+        return int(3 * self.value.nbytes + sum(mask.nbytes for mask in masks))
 
     def sentinel(self) -> Array:
         """A wrong value for every element, to show up those that a kernel leaves unwritten."""
@@ -53,24 +74,26 @@ class Expectation:
         return values.astype(self.type.numpy)
 
     def compare(self, stored: Array) -> float:
-        """The greatest error, relative to the greatest value. Raises if an element is wrong."""
+        """The greatest absolute error. Raises if an element is wrong."""
         with np.errstate(all="ignore"):
-            got = stored.astype(self.value.dtype, copy=False)
-            right = (self.low <= got) & (got <= self.high)
+            type = "float64" if self.value.itemsize == 8 else "float32"
+            got, value, low, high = (
+                part.astype(type, copy=False) for part in (stored, self.value, self.low, self.high)
+            )
+            right = (low <= got) & (got <= high)
             if not right.all():
                 right |= self.free | (self.nan_allowed & np.isnan(got))
             if not right.all():
-                raise WrongResultError(self._describe(got, np.asarray(~right)))
-            return (
-                float(np.abs(got - self.value).max(initial=0, where=self.measured)) / self.largest
-            )
+                raise WrongResultError(self._describe(np.asarray(~right), got, value, low, high))
+            return float(np.abs(got - value).max(initial=0, where=self.measured))
 
-    def _describe(self, got: Array, wrong: Array) -> str:
+    def _describe(self, wrong: Array, got: Array, value: Array, low: Array, high: Array) -> str:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
+        index = [int(i) + start for i, start in zip(first, self._origin, strict=True)]
         return (
-            f"{np.count_nonzero(wrong)} of {wrong.size} elements are wrong: "
-            f"{self.name}{[int(i) for i in first]} is {got[first]:.9g}, expected "
-            f"{self.value[first]:.9g} (from {self.low[first]:.9g} to {self.high[first]:.9g})"
+            f"{np.count_nonzero(wrong)} of {wrong.size} elements are wrong: {self.name}{index} is "
+            f"{got[first]:.9g}, expected {value[first]:.9g} "
+            f"(from {low[first]:.9g} to {high[first]:.9g})"
         )
 
 

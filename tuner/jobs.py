@@ -92,9 +92,10 @@ def creation(problem: Problem, machine: Machine, config: Config) -> tuple[Binary
 
 def _case(problem: Problem, machine: Machine) -> Case:
     new = case_for if machine.target.is_gpu else Case
-    _cases[problem] = case = _cases.pop(problem, None) or new(problem)
-    while len(_cases) > 1 and sum(kept.nbytes for kept in _cases.values()) > _CASE_BYTES:
-        del _cases[next(iter(_cases))]
+    case = _cases.pop(problem, None)
+    while _cases and sum(kept.nbytes for kept in _cases.values()) > _CASE_BYTES:
+        del _cases[next(iter(_cases))]  # First, so that two large cases never stand side by side.
+    _cases[problem] = case = case or new(problem)
     return case
 
 
