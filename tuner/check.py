@@ -18,8 +18,8 @@ from tilewright.tuner.check_results import Expectation
 from tilewright.tuner.errors import WrongResultError
 
 _CANARY_BYTE = 0xA5
-_PIECE_ELEMENTS = 1 << 22
-_KEPT_BYTES = 128 << 20
+_PIECE_ELEMENTS = 1 << 21
+_KEPT_BYTES = 256 << 20
 _DRAWS, _LOUDER = 16, 64
 """A primitive that gives only NaN on so many draws, half of them louder, has no other result."""
 
@@ -56,10 +56,11 @@ class Case:
             self.buffers[source], self._written[source] = self.buffers[result], result
         size = sum(buffer.spec.nbytes for buffer in set(self.buffers.values()))
         self._pieces = pieces(problem, _PIECE_ELEMENTS + size // 128)
+        room = size - sum(spec.nbytes for spec in problem.outputs.values())
+        room += _KEPT_BYTES // 8 if guarded else _KEPT_BYTES  # The tuner checks at every trial.
         self._blank: dict[str, Array] = {}
         for attempt in range(1 if given else _DRAWS):
             self._draw(seed + attempt, 1 if attempt < _DRAWS // 2 else _LOUDER, given)
-            room = _KEPT_BYTES + size - sum(spec.nbytes for spec in problem.outputs.values())
             if not (vacuous := self._expect(room)):
                 break
             if isinstance(problem, Custom) and not given:
