@@ -170,8 +170,8 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
         return f"built by {task.compiler}, not {COMPILER}"
     if space is None:
         return f"schedule {trial.config['schedule']} does not take this problem"
-    if space.version != trial.version:
-        return f"version {trial.version} of schedule {space.name}, not {space.version}"
+    if trial.version != space.version and trial.version != (now := space.version_of(trial.config)):
+        return f"version {trial.version} of schedule {space.name}, not {now}"
     if unknown := trial.config.keys() - space.knobs.keys() - {"schedule"}:
         return f"unknown knob {min(unknown)}"
     for name, knob in space.knobs.items():

@@ -6,7 +6,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tilewright import schedules
 from tilewright.deploy import ranges
 from tilewright.deploy.image import Image
 from tilewright.deploy.lookup import warn_of_rivals, winners
@@ -19,6 +18,7 @@ from tilewright.spaces import default_config, host
 from tilewright.spaces.machine import Machine
 from tilewright.spaces.space import Config
 from tilewright.spaces.target import CPU_TARGETS, Target
+from tilewright.tuner import first_build
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def plan(
     }
     progress = tqdm(distinct.items(), "compiling", unit="kernel", leave=False, disable=None)
     images = {
-        key: schedules.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
+        key: first_build.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
         for i, (key, choice) in enumerate(progress)
     }
     for choice in distinct.values():
