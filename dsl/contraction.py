@@ -233,10 +233,11 @@ def factors_of(term: Expr, depth: Axes, problem: Problem) -> tuple[Factor, Facto
         raise UnsupportedError(
             f"a contraction sums a product of two factors, not a {type(product).__name__}"
         )
-    return _factor(product.a, depth, problem, []), _factor(product.b, depth, problem, scales)
+    return factor_of(product.a, depth, problem), factor_of(product.b, depth, problem, scales)
 
 
-def _factor(value: Expr, depth: Axes, problem: Problem, outer: list[Expr]) -> Factor:
+def factor_of(value: Expr, depth: Axes, problem: Problem, outer: Sequence[Expr] = ()) -> Factor:
+    """A value as a factor of a sum over `depth`, times any `outer` scales."""
     inside = zero = None
     value, scales = _scales(value, depth)
     if called(value) == "if_then_else" and getattr(value.args[2], "value", None) == 0:

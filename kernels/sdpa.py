@@ -9,7 +9,17 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr import Expr, broadcast, compute, guarded, index, read, type_of
+from tilewright.dsl.expr import (
+    Expr,
+    Tensor,
+    broadcast,
+    cast,
+    compute,
+    guarded,
+    index,
+    read,
+    type_of,
+)
 from tilewright.dsl.quantization import dequantized, real
 from tilewright.dsl.reductions import along
 from tilewright.kernels import expected
@@ -31,9 +41,11 @@ def causal_lag(problem: Attention, keys: Expr) -> Expr | None:
     return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
 
 
-def scaled(score: Expr, scale: float) -> Expr:
+def scaled(problem: Attention, inputs: Mapping[str, Tensor], score: Expr) -> Expr:
     """Unlike the operator `*`, this keeps the score when the scale is 0."""
-    return tirx.Mul(score, tirx.const(scale, type_of(score)))
+    given = "sm_scale" in inputs
+    scale = read(inputs["sm_scale"], 0) if given else tirx.const(problem.scale, type_of(score))
+    return tirx.Mul(score, cast(scale, type_of(score)))
 
 
 def declare(problem: Attention) -> Declaration:
@@ -53,7 +65,7 @@ def declare(problem: Attention) -> Declaration:
     scores = summed(shape, [depth], product, "scores")
 
     def logit(*at: Expr) -> Expr:
-        x = scaled(read(scores, *at), problem.scale)
+        x = scaled(problem, inputs, read(scores, *at))
         if "mask" in inputs:
             x += real(broadcast(inputs["mask"], shape, at))
         if lag is not None:
@@ -84,6 +96,11 @@ def declare(problem: Attention) -> Declaration:
     return Declaration(problem, {"dst": compute(problem.dst.shape, result, "result")})
 
 
+def examples(problem: Attention, _: np.random.Generator) -> dict[str, Array]:
+    """A scale near the usual one, but not so near that a kernel could ignore it."""
+    return {"sm_scale": np.array([0.75 * problem.scale])}
+
+
 def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     query, key, value = (expected.dequantized(inputs, name) for name in ("query", "key", "value"))
     (samples, heads, queries, depth), keys = query.shape, key.shape[3]
@@ -96,11 +113,12 @@ def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Boun
         causal_lag(problem, keys),
     )
     step, group = max(1, _SCORES_AT_ONCE // max(1, keys)), heads // key.shape[1]
+    scale = np.asarray(inputs.get("sm_scale", problem.scale)).item()
     result, error = np.zeros((2, *problem.dst.shape))
 
     @np.errstate(all="ignore")
     def fill(b: int, h: int) -> None:
-        k, v = key[b, h // group] * problem.scale, value[b, h // group]
+        k, v = key[b, h // group] * scale, value[b, h // group]
         for first in range(0, queries, step):
             rows = b, h, slice(first, first + step)
             logits = query[rows] @ k

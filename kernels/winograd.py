@@ -4,7 +4,7 @@ A square tile of outputs is `A' [(G g G') * (B' d B)] A`, for the filter g and t
 the tile. The sum over input channels goes inside the brackets, as a matmul for each point.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from tvm import tirx
 
 from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, Tensor, compute, read, shape_of
+from tilewright.dsl.matching import around_sum
 from tilewright.dsl.quantization import dequantized
 from tilewright.kernels.bounds import Array
-from tilewright.kernels.conv import filters, layer, padded
+from tilewright.kernels.conv import filters, padded
 from tilewright.problems.drivers.conv import Convolution
 
 # Where the polynomials are evaluated, besides infinity. Pairs either side of 1 in size keep the
@@ -63,15 +64,23 @@ def _toom_cook(outputs: int, taps: int) -> Transforms:
     return Transforms(pixels, powers(taps) / np.array(weights)[:, None], powers(outputs).T)
 
 
-def declare(problem: Convolution, tile: int) -> Declaration:
+def declare(direct: Declaration, problem: Convolution, tile: int) -> Declaration:
+    """The `direct` declaration with its sum, which must be the plain convolution, replaced."""
     inputs = placeholders(problem)
     batch, outputs, *size = problem.dst.shape
     grid = [-(-length // tile) for length in size]
     down, across = map(Transforms.of, [tile] * 2, problem.kernel, problem.strides)
     sides = zip(problem.padding, grid, size, problem.strides, strict=True)
     whole = tuple((left, right + (n * tile - length) * s) for (left, right), n, length, s in sides)
-    src, wei = padded(dequantized(inputs, "src"), whole), filters(problem, inputs)
-    channels, (sh, sw) = problem.src.shape[1], problem.strides
+    image, wei = dequantized(inputs, "src"), filters(problem, inputs)
+    src, channels, (sh, sw) = padded(image, whole), problem.src.shape[1], problem.strides
+
+    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+        (n, o, y, x), (dy, dx, c) = at, k
+        pixel = read(padded(image, problem.padding), n, c, y * sh + dy, x * sw + dx)
+        return pixel * read(wei, 0, o, c, dy, dx)
+
+    finish = around_sum(direct, [*problem.kernel, channels], product, "a plain convolution")
 
     pixels = compute(
         [batch, *grid, channels, down.pixels.shape[1], across.pixels.shape[1]],
@@ -88,10 +97,10 @@ def declare(problem: Convolution, tile: int) -> Declaration:
     )
     total = _transformed(products, down.outputs, across.outputs, "dst")
 
-    def value(n: Expr, _: Expr, o: Expr, y: Expr, x: Expr) -> Expr:
-        return read(total, n, y // tile, x // tile, o, y % tile, x % tile)
+    def value(n: Expr, o: Expr, y: Expr, x: Expr) -> Expr:
+        return finish((n, o, y, x), read(total, n, y // tile, x // tile, o, y % tile, x % tile))
 
-    return layer(problem, inputs, value)
+    return Declaration(problem, {"dst": compute(problem.dst.shape, value, "result")})
 
 
 def _transformed(squares: Tensor, down: Array, across: Array, name: str) -> Tensor:

@@ -1,12 +1,47 @@
 """The program of a forward problem, under the names of the gradient that it computes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tvm import tirx
+
+from tilewright import kernels
 from tilewright.deploy.image import Image, Routine
+from tilewright.dsl.declaration import Declaration, placeholders
+from tilewright.dsl.expr import Expr, shape_of
+from tilewright.dsl.matching import around_sum, axes, require
 from tilewright.dsl.program import Program
+from tilewright.kernels.conv import padded
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
 from tilewright.spaces.space import Config
+
+
+def as_forward(gradient: Declaration, mirror: Problem) -> Declaration:
+    """The mirror's declaration. The gradient of src is declared as that, and the gradient of
+    weights must be the plain sum that the mirror computes in another order."""
+    problem = gradient.problem
+    if not isinstance(problem, Gradient):
+        return gradient
+    layer, inputs = problem.forward, placeholders(problem)
+    way = -1 if layer.driver == "deconv" else 1
+    coarse, fine = (inputs["diff_dst"], inputs["src"])[::way]
+    batch, _, *size = shape_of(coarse)
+
+    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+        (o, i, *taps), (n, *position) = at[-len(layer.src.shape) :], k
+        row, column = (o, i)[::way]
+        if not isinstance(layer, Convolution):
+            return coarse(n, row) * fine(n, column, *taps)
+        steps = zip(position, layer.strides, taps, layer.dilations, strict=True)
+        pixel = (x * stride + tap * dilation for x, stride, tap, dilation in steps)
+        return coarse(n, row, *position) * padded(fine, layer.padding)(n, column, *pixel)
+
+    finish = around_sum(gradient, [batch, *size], product, "that of diff_dst x src")
+    at, total = axes("i", problem.outputs["diff_wei"].shape), tirx.Var("total", str(fine.dtype))
+    require(finish(list(at), total).same_as(total), "diff_wei is just a sum")
+    return kernels.declare(mirror)
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,17 @@
-"""Reading a declaration of attention as two contractions around a softmax."""
+"""Attention as two contractions for the tensor cores, around a softmax."""
 
 from dataclasses import dataclass
-from math import inf
-from typing import Any
+from math import prod
 
-from tvm import ir, tirx
+from tvm import tirx
 
-from tilewright.dsl.contraction import Axes, Contraction, Factor
-from tilewright.dsl.declaration import Declaration
-from tilewright.dsl.expr import (
-    INDEX,
-    Expr,
-    Tensor,
-    Var,
-    as_read,
-    element,
-    find,
-    index,
-    inline,
-    is_reduction,
-    map_reads,
-    simplify,
-    variables,
-)
-from tilewright.dsl.reductions import extents_of, reducer_of
-from tilewright.problems.errors import UnsupportedError
+from tilewright.dsl.attention import Attention, multipliers
+from tilewright.dsl.contraction import Axes, Contraction, Factor, factor_of
+from tilewright.dsl.expr import INDEX, Expr, Var, map_reads, simplify, substitute
+from tilewright.dsl.matching import require, same
+
+# Beyond these, a gain that is fused into the exponent could underflow, or magnify its rounding.
+_LEAST_GAIN, _GREATEST_GAIN = 2.0**-64, 4.0
 
 
 @dataclass(frozen=True)
@@ -44,47 +31,39 @@ class Heads:
     queries: int
 
     @classmethod
-    def of(cls, declaration: Declaration, packed: bool) -> "Heads":
+    def of(cls, attention: Attention, packed: bool) -> "Heads":
         """If `packed`, the heads that share keys count as rows, and otherwise as batch."""
-        problem: Any = declaration.problem
-        samples, heads, queries, width = problem.dst.shape
-        shared = problem.keys.shape[1]
-        b, h, g, i, e = (tirx.Var(name, INDEX) for name in "bhgie")
-        batch, group, rows = {b: samples, h: shared}, {g: heads // shared}, {i: queries}
-        roles = (Axes(batch), Axes(group | rows)) if packed else (Axes(batch | group), Axes(rows))
-        extents, at = batch | group | rows, [b, h * group[g] + g, i, e]
+        op, h, g = attention.unscaled(), tirx.Var("h", INDEX), tirx.Var("g", INDEX)
+        (b, head, i, e), problem, sizes = op.at, op.problem, op.extents
+        batch, group = {b: sizes[b], h: sizes[head] // op.group}, {g: op.group}
+        rows, depth, keys, columns = (Axes({var: sizes[var]}) for var in (i, op.d, op.j, e))
+        roles = (Axes(batch | group), rows)
+        if packed:
+            roles = (Axes(batch), Axes({**group, **rows.extents}))
+        extents, at = {**batch, **group, **rows.extents}, [b, h * op.group + g, i, e]
+        logit, length, lag = op.masks
+        require(length is None or "key_length" in problem.inputs, "only key_length ends the keys")
 
-        def factor(node: Expr, name: str) -> Factor:
-            reads = (as_read(call) for call in find(inline(node), ir.Call))
-            tensor, indices = next(read for read in reads if read and read[0].name == name)
-            codes = tensor(*(simplify(each, extents) for each in indices))
-            return Factor(codes, problem.inputs[name].type)
+        def by_group(node: Expr) -> Expr:
+            return substitute(node, {head: at[1]})
 
-        reductions = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
-        peak = next(t for t in reductions if reducer_of(t.op.body[0]) is tirx.Max)
-        weighted = element(next(t for t in reductions if _reads(t, "value")), at)
-        greatest, total, sums = element(peak, [*at[:3], index(0)][: peak.ndim]), _float("total"), []
+        def factor(operand: Expr, over: Axes) -> Factor:
+            found = factor_of(by_group(operand), over, problem)
+            unread = length is not None and over is keys  # The walk never passes the length.
+            whole = found.inside is None or (unread and same(found.inside, op.j < length, {}))
+            require(whole, "no operand has a mask of its own")
+            codes = map_reads(found.codes, lambda t, at: t(*(simplify(x, extents) for x in at)))
+            return Factor(codes, found.type)
 
-        def name_total(tensor: Tensor, indices: list[Expr]) -> Expr | None:
-            if is_reduction(tensor):
-                sums.append(element(tensor, indices))
-            return total if is_reduction(tensor) else None
-
-        keys = extents_of(greatest)
-        logit = map_reads(inline(greatest.source[0]), name_total)
-        logit, length = _unmasked(logit, tirx.LT, next(iter(keys)), others={*extents})
-        logit, lag = _unmasked(logit, tirx.LE, next(iter(keys)) - i, others={*extents, *keys})
-        product = inline(sums[0].source[0])
-        if not (isinstance(product, tirx.Mul) and as_read(product.a) and as_read(product.b)):
-            raise UnsupportedError("scores must be plain sums of products of query and key")
-        query, key = factor(product, "query"), factor(product, "key")
-        value, depth = factor(weighted.source[0], "value"), Axes(extents_of(sums[0]))
-        scores = Contraction(problem, "", [], *roles, Axes(keys), depth, query, key, total, logit)
-        columns, depth, powers = Axes({e: width}), Axes(extents_of(weighted)), Factor(logit, None)
-        output = Contraction(
-            problem, "dst", at, *roles, columns, depth, powers, value, total, total
+        logit, mean = by_group(logit), tirx.Var("total", "float32")
+        factors = factor(op.query, depth), factor(op.key, depth)
+        scores = Contraction(problem, "", [], *roles, keys, depth, *factors, op.score, logit)
+        factors, result = (
+            (Factor(logit, None), factor(op.value, keys)),
+            by_group(op.normalized(mean)),
         )
-        return cls(scores, output, _gain(logit, total), lag, length, queries)
+        output = Contraction(problem, "dst", at, *roles, columns, keys, *factors, mean, result)
+        return cls(scores, output, _gain(logit, op.score), lag, length, sizes[i])
 
     def position(self, row: Expr) -> Expr:
         """Which query of its head a row is."""
@@ -97,28 +76,9 @@ class Heads:
         return tirx.const(0, "int32"), tirx.const(self.queries - 1, "int32")
 
 
-def _float(name: str) -> Var:
-    return tirx.Var(name, "float32")
-
-
-def _reads(reduction: Tensor, name: str) -> bool:
-    reads = (as_read(call) for call in find(inline(reduction.op.body[0].source[0]), ir.Call))
-    return any(read and read[0].name == name for read in reads)
-
-
-def _unmasked(logit: Expr, test: Any, of: Expr, others: set[Var]) -> tuple[Expr, Expr | None]:
-    """The logit without an outer mask of the form `test(of, limit)`, and that limit."""
-    masked = isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf
-    if masked and isinstance(logit.condition, test):
-        limit = simplify(logit.condition.b - logit.condition.a + of)
-        if not variables(limit) & (others | variables(of)):
-            return logit.true_value, limit
-    return logit, None
-
-
-def _gain(logit: Expr, total: Var) -> float | None:
-    if isinstance(logit, tirx.Mul):
-        for score, gain in ((logit.a, logit.b), (logit.b, logit.a)):
-            if score.same_as(total) and isinstance(gain, tirx.FloatImm) and gain.value > 0:
-                return float(gain.value)
-    return 1.0 if logit.same_as(total) else None
+def _gain(logit: Expr, score: Var) -> float | None:
+    found = multipliers(logit, score)
+    if found is None or not all(isinstance(each, tirx.FloatImm) for each in found):
+        return None
+    gain = float(prod(each.value for each in found))
+    return gain if _LEAST_GAIN <= gain <= _GREATEST_GAIN else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import isclose, prod, sqrt
-from typing import Self
+from typing import Literal, Self
 
 from tilewright.problems import descriptors, masks
 from tilewright.problems.dtypes import DType
@@ -25,6 +25,8 @@ _MASKS = ("none", *MASK_BUFFERS, "causal_top_left", "causal_bottom_right")
 _TAGS = ("qtag", "ktag", "vtag", "dtag")
 _GREATEST_F32 = 3.4028234663852886e38
 
+Scale = float | Literal["runtime"] | None
+
 
 @dataclass(frozen=True)
 class Attention(Primitive):
@@ -35,6 +37,7 @@ class Attention(Primitive):
     `i + Sk - Sq` under `causal_bottom_right`. The specs of key and value are `keys` and `values`.
     With `variable_keys`, the input `key_length`, kept within 0 and Sk, takes the place of Sk.
     The scale is `sm_scale`, or 1 / sqrt(D) if that is None, and multiplies the scores in f32.
+    If it is "runtime", the input `sm_scale` gives it.
     """
 
     driver = "sdpa"
@@ -52,7 +55,7 @@ class Attention(Primitive):
     mask: str
     mask_type: DType | None
     variable_keys: bool = False
-    sm_scale: float | None = None
+    sm_scale: Scale = None
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -69,16 +72,18 @@ class Attention(Primitive):
         mask, type = options.word("mask", _MASKS), options.type("mdt")
         variable = options.word("keys", ("all", "variable")) == "variable"
         mask_type, scale = type if mask in MASK_BUFFERS else None, options.read("sm-scale", _scale)
-        if scale is not None and isclose(scale, _usual_scale(q), rel_tol=1e-12):
+        if isinstance(scale, float) and isclose(scale, _usual_scale(q), rel_tol=1e-12):
             scale = None  # D ** -0.5 and 1 / sqrt(D) may differ in a double's last bit.
         return cls(query, dst, key, value, mask, mask_type, variable, scale)
 
     @property
     def scale(self) -> float:
-        return _usual_scale(self.src.shape) if self.sm_scale is None else self.sm_scale
+        """Unless the call gives it."""
+        fixed = self.sm_scale
+        return _usual_scale(self.src.shape) if fixed is None or fixed == "runtime" else fixed
 
     def saved(self, direction: str) -> tuple[str, ...]:
-        return ("query", "key", "value", "mask")
+        return ("query", "key", "value", "mask", "sm_scale")
 
     def for_backward(self, options: Options, direction: str) -> Self:
         if self.variable_keys:
@@ -86,14 +91,14 @@ class Attention(Primitive):
         return self
 
     def write(self) -> tuple[dict[str, str], str]:
-        specs = (self.src, self.keys, self.values, self.dst)
+        specs, scale = (self.src, self.keys, self.values, self.dst), self.sm_scale
         options = {
             "dt": types_text(*specs),
             **{name: tag_text(spec) for name, spec in zip(_TAGS, specs, strict=True)},
             "mask": "" if self.mask == "none" else self.mask,
             "mdt": self.mask_type or "",
             "keys": "variable" if self.variable_keys else "",
-            "sm-scale": "" if self.sm_scale is None else real_text(self.sm_scale),
+            "sm-scale": (scale or "") if scale is None or scale == "runtime" else real_text(scale),
         }
         return options, dims_text(*(spec.shape for spec in specs[:3]))
 
@@ -105,6 +110,8 @@ class Attention(Primitive):
             operands["mask"] = TensorSpec.plain(shape, self.mask_type)
         if self.variable_keys:
             operands["key_length"] = TensorSpec.plain((1,), DType.S32)
+        if self.sm_scale == "runtime":
+            operands["sm_scale"] = TensorSpec.plain((1,), DType.F32)
         return operands
 
     @property
@@ -129,10 +136,12 @@ def _usual_scale(query: Shape) -> float:
     return 1 / sqrt(max(1, query[3]))
 
 
-def _scale(text: str) -> float | None:
-    if text and abs(real(text)) > _GREATEST_F32:
+def _scale(text: str) -> Scale:
+    if text in ("", "runtime"):
+        return "runtime" if text else None
+    if abs(real(text)) > _GREATEST_F32:
         raise InputError(f"{quote(text)} is not a finite number in f32")
-    return real(text) if text else None
+    return real(text)
 
 
 def _mismatch(q: Shape, k: Shape, v: Shape) -> str:

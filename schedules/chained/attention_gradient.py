@@ -47,7 +47,7 @@ class _Heads:
         self.p, self.chain, self.rows, self.alone = space.forward, chain, rows, alone
         self.base, self.keys = OWN if alone else SHARED, space.keys
         samples, heads, self.queries, depth = self.p.src.shape
-        self.group, self.scale = heads // space.kv_heads, self.p.scale
+        self.group = heads // space.kv_heads
         self.sample = Span(_TASK // space.kv_heads, 1) if alone else Span(0, samples)
         self.head = Span(_TASK % space.kv_heads, 1) if alone else Span(0, space.kv_heads)
         self.outer = self.sample.size, self.head.size
@@ -96,12 +96,13 @@ class _Heads:
             packing.extend(packs)
             return call
 
-        masks = {"last": self.last[queries]} if self.last else {}
+        scale = {name: view for name, view in chain.given.items() if name == "sm_scale"}
+        masks = scale | ({"last": self.last[queries]} if self.last else {})
         if "mask" in chain.given:
             masks["mask"] = self._of_queries("mask", queries)[:, :, :, :keys]
         softmax = Softmax(logits.spec, p.spec, "softmax_inf_as_zero", 3)
-        masked, differences = (partial(f, self.scale) for f in (sdpa.logits, sdpa.diff_scores))
-        both = {"probabilities": p, "diff_probabilities": s}
+        masked, differences = (partial(f, self.p) for f in (sdpa.logits, sdpa.diff_scores))
+        both = {"probabilities": p, "diff_probabilities": s, **scale}
         block = [
             by_packed(s, q, k),
             chain.fragment("logits", {"logits": logits}, {"scores": s, **masks}, masked, alone),

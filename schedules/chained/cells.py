@@ -50,7 +50,7 @@ class Steps:
         self.chain, self.blocks = chain, blocks
         self._block: Count = Formula("block") if blocks > 1 else 0
         self._packed: dict[tuple[View, int], Call] = {}
-        names = ("src_scales", "src_zero_points", "projection_scales")
+        names = ("src_scales", "src_zero_points", "projection_scales", "alpha")
         self._scales = {name: chain.given[name] for name in names if name in chain.given}
 
     def run(self, cell: Cell, views: Views, operands: Operands) -> None:

@@ -2,20 +2,22 @@
 
 from functools import partial
 
-from tilewright.deploy.image import Image
 from tilewright.dsl.chain import Call
 from tilewright.dsl.views import View
 from tilewright.kernels import staged
+from tilewright.problems.problem import Problem
 from tilewright.problems.staged import Staged
+from tilewright.schedules.chained import part
 from tilewright.schedules.chained.composer import Composer
 from tilewright.spaces.machine import Machine
+from tilewright.spaces.space import Config
 
 
-def schedule(problem: Staged, machine: Machine, first: Image) -> Composer:
+def schedule(problem: Staged, first: Problem, machine: Machine, c: Config) -> Composer:
     chain, spec = Composer(problem, machine), problem.first.dst
     result = View(chain.reserve(spec.nbytes), spec)
     places = {name: view.at for name, view in chain.given.items()}
-    chain.append(Call(first, places | {"dst": result.at}))
+    chain.append(Call(part(first, machine, c), places | {"dst": result.at}))
     late = {n: chain.given[n] for n in problem.inputs if n not in problem.first.inputs}
     late["first"] = result
     outputs = {name: chain.given[name] for name in problem.outputs}

@@ -26,8 +26,8 @@ from tilewright.spaces.cpu.winograd import Winograd
 from tilewright.spaces.space import Config
 
 
-def schedule(_: Declaration, space: Winograd, c: Config) -> CpuProgram:
-    declaration, lanes = winograd.declare(space.conv, c.tile), space.machine.target.lanes
+def schedule(direct: Declaration, space: Winograd, c: Config) -> CpuProgram:
+    declaration, lanes = winograd.declare(direct, space.conv, c.tile), space.machine.target.lanes
     frame = Frame(point_products(declaration), Memory(space.conv), DOTS["fma"], lanes)
     base = SHARED if space.variable_weights else PACKED
     packed = PackedWeights(frame, c.vectors * lanes, 1, base)

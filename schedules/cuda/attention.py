@@ -11,6 +11,7 @@ from math import inf
 
 from tvm import tirx
 
+from tilewright.dsl import attention
 from tilewright.dsl.cuda import operands, ptx, wgmma
 from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
 from tilewright.dsl.cuda.grid import Grid
@@ -22,7 +23,7 @@ from tilewright.dsl.cuda.ring import Ring, Roles, Turns, start
 from tilewright.dsl.cuda.softmax import OnlineSoftmax, round_to
 from tilewright.dsl.cuda.tiles import Corner, add_across_cluster
 from tilewright.dsl.declaration import Declaration
-from tilewright.dsl.expr import Expr
+from tilewright.dsl.expr import Expr, map_reads, variables
 from tilewright.spaces.cuda.attention import Attention
 from tilewright.spaces.cuda.hardware import SLAB, ceil_div, owners
 from tilewright.spaces.space import Config
@@ -31,7 +32,9 @@ from tilewright.spaces.space import Config
 def schedule(declaration: Declaration, space: Attention, config: Config) -> CudaProgram:
     atom = wgmma.Atom(space.type, space.type, config.columns)
     program = CudaProgram(declaration, space.machine, f"wgmma.{atom.name}")
-    plan = _Plan(program, Heads.of(declaration, space.packed), space, config)
+    plan = _Plan(
+        program, Heads.of(attention.Attention.of(declaration), space.packed), space, config
+    )
     threads = Roles.threads(config.warpgroups, trades=config.warpgroups > 1)
     blocks, split = plan.items * config.split, config.split
     with program.grid(blocks, threads, cluster=split, persistent=split == 1) as grid:
@@ -113,14 +116,18 @@ class _Plan:
                 tile = tirx.Select(second > 0, nth, last) if self.pairs else last
                 yield Corner(head, let(tile * self.rows), 0)
 
-    def read_limits(self) -> None:
-        """How many keys there are and the causal lag, either of which an input may give."""
+    def read_scalars(self) -> None:
+        """How many keys there are and the causal lag, and the scalars that logits read."""
         heads, evaluate = self.heads, self.program.evaluator(self.grid)
         self.grid.await_inputs()
         self.lag = None if heads.lag is None else let(cast("int32", evaluate(heads.lag, {})))
         self.length = cast("int32", heads.scores.columns.size)
         if heads.length is not None:
             self.length = let(tirx.max(cast("int32", evaluate(heads.length, {})), 0))
+        self.logit = map_reads(
+            heads.scores.epilogue,
+            lambda tensor, at: None if variables(at) else let(evaluate(tensor(*at), {})),
+        )
 
     def blocks(self, at: Corner) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
@@ -142,7 +149,7 @@ class _Plan:
         return let(tirx.min(first, self.length - self.config.columns))
 
     def produce(self) -> None:
-        self.read_limits()
+        self.read_scalars()
         with self.each_tile() as at:
             first, _, end = self.blocks(at)
             self.keys.load(at.batch, self.first_key(end - 1), 0)
@@ -155,7 +162,7 @@ class _Plan:
 
     def consume(self, group: Expr) -> None:
         grid, heads = self.grid, self.heads
-        self.read_limits()
+        self.read_scalars()
         with self.each_tile() as at:
             first, edge, end = self.blocks(at)
             at, mine = at.moved(rows=group * SLAB), True
@@ -238,7 +245,7 @@ class _Walk:
         plan, scores, qk = self.plan, self.scores, self.plan.heads.scores
         at = self.at.moved(columns=plan.first_key(block))
         if plan.heads.gain is None:
-            for i, logit in enumerate(self.fragments.values(qk.epilogue, qk.total, scores, at)):
+            for i, logit in enumerate(self.fragments.values(plan.logit, qk.total, scores, at)):
                 scores[i] = logit
         for i in range(len(scores) if masked else 0):
             if (seen := self.sees(block, *self.fragments.index(at, i))) is not True:

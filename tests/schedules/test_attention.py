@@ -60,10 +60,10 @@ def test_scratch_memory_does_not_grow_with_the_keys():
         assert run.shared_bytes + 2 * run.own_bytes < 8 << 20, config
 
 
-@pytest.mark.parametrize("scale", [1, 0, -0.37])
+@pytest.mark.parametrize("scale", [1, 0, -0.37, "runtime"])
 def test_the_scale_may_be_any_number(scale):
     options = f"--sm-scale={scale} --mask=causal_bottom_right 1x2x9x8:1x1x8x20:1x1x20x8"
-    assert parse(f"sdpa {options}").scale == scale
+    assert parse(f"sdpa {options}").sm_scale == scale
     assert_right(f"sdpa --dt=bf16 {options}")
     assert_right(f"sdpa --dir=BWD_D {options}")
 

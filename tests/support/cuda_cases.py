@@ -74,6 +74,8 @@ _WALKS = [
     {"warpgroups": 1, "columns": 64, "split": 3},
 ]
 
+_HEADS = "1x2x150x32:1x1x32x210:1x1x210x32"
+
 ATTENTION = [
     ("sdpa --dt=bf16 --ktag=abdc 1x3x333x128:1x3x128x407:1x3x407x128", _WALKS),
     ("sdpa --dt=f16 --mask=causal_top_left 2x40x600x64:2x8x64x600:2x8x600x64", _WALKS),
@@ -86,6 +88,16 @@ ATTENTION = [
         "sdpa --dt=f16 --mask=buffer_1d --mdt=f16 --dtag=acbd 1x4x130x256:1x1x256x150:1x1x150x256",
         [],
     ),
+    *(
+        (f"sdpa --dt=bf16 --sm-scale={scale} --mask=causal_top_left {_HEADS}", _WALKS[3:])
+        for scale in (1, 0, -0.2, 9, "runtime")
+    ),
+    (
+        "sdpa --dt=f16 --ktag=abdc --keys=variable --sm-scale=-1 1x4x1x64:1x2x64x99:1x2x99x64",
+        [],
+    ),
+    ("sdpa --dt=bf16 1x1x4x1:1x1x1x1:1x1x1x8", []),
+    ("sdpa --dt=f16 1x1x1x1:1x1x1x1:1x1x1x1", []),
 ]
 
 ROWS = [
@@ -119,6 +131,8 @@ GENERAL = [
     (f"conv --dt=u8:s8:f32 {_QUANTIZED} mb2ic16ih9oc8kh3ph1", []),
     (f"conv --dt=s8:s8:f32 {_QUANTIZED} g16mb2ic16ih5oc16kh3ph1", []),
     ("sdpa --mask=causal_bottom_right 1x4x33x20:1x2x20x29:1x2x29x12", []),
+    ("sdpa --sm-scale=runtime 1x2x5x1:1x2x1x1:1x2x1x3", []),
+    ("sdpa --sm-scale=0 1x2x5x4:1x2x4x7:1x2x7x3", []),
     (
         "sdpa --dt=f16:s8:s8:f16 --attr-scales=key:common+value:common 1x2x9x16:1x2x16x9:1x2x9x16",
         [],

@@ -6,20 +6,33 @@ query by query. It carries each row's `peaks` (the greatest logit so far), `tota
 keeps its logits and their powers in L1.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 
 from tvm import te, tirx
 
+from tilewright.dsl.attention import Attention
 from tilewright.dsl.contraction import Axes, Contraction, Factor
-from tilewright.dsl.cpu.attention.parts import Parts
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.frame import Frame
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.declaration import Declaration
-from tilewright.dsl.expr import INDEX, Expr, Tensor, Var, all_of, guarded, index, read, substitute
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    Var,
+    all_of,
+    as_read,
+    called,
+    guarded,
+    index,
+    read,
+    simplify,
+    substitute,
+)
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import OWN, SHARED
 from tilewright.problems.tensor import TensorSpec
@@ -44,7 +57,8 @@ class Online:
 
     def __init__(self, declaration: Declaration, dot: Dot, lanes: int, sizes: Blocks) -> None:
         problem = declaration.problem
-        self.parts, self.memory = Parts(declaration), Memory(problem)
+        op, self.memory = Attention.of(declaration), Memory(problem)
+        self.op = op.unscaled() if dot.left == BF16 else op
         self.dot, self.lanes, self.sizes = dot, lanes, sizes
         samples, heads, queries, self._width = problem.outputs["dst"].shape
         _, self._sets, self._depth, self._keys = problem.inputs["key"].shape
@@ -90,7 +104,7 @@ class Online:
         nest, rows = Nest(self.memory), Dim("m", self.sizes.rows).whole()
         depth, width = Dim("d", self._depth).whole(), Dim("e", self._width).whole()
         m, zero = rows.var, tirx.const(0, "float32")
-        query = substitute(self.parts.query, self._at(m) | {self.parts.d: depth.var})
+        query = substitute(self.op.query, self._at(m) | {self.op.d: depth.var})
         stores = [
             ("queries", [rows, depth], [m, depth.var], query),
             ("peaks", [rows], [self._slot, m], tirx.const(-inf, "float32")),
@@ -103,17 +117,17 @@ class Online:
 
     def scores(self) -> Frame:
         """logits = the strip's queries x the block's keys, masked."""
-        m, n, total = *(tirx.Var(name, INDEX) for name in "mn"), tirx.Var("score", "float32")
-        at = self._at(self._in_task(m)) | {self.parts.j: self._first_key(self.block) + n}
-        query = Factor(read(self.queries, self._in_task(m), self.parts.d), self._operand)
-        key = self._existing(self.parts.key(self._keys_at(at)), at)
+        m, n, total = *(tirx.Var(name, INDEX) for name in "mn"), self.op.score
+        at = self._at(self._in_task(m)) | {self.op.j: self._first_key(self.block) + n}
+        query = Factor(read(self.queries, self._in_task(m), self.op.d), self._operand)
+        key = self._factor(self.op.key, at)
         logit = guarded(
-            self._exists(at), substitute(self.parts.logit(total), at), tirx.const(-inf, "float32")
+            self._exists(at), substitute(self.op.logit, at), tirx.const(-inf, "float32")
         )
         axes = (
             Axes({m: self.sizes.strip}),
             Axes({n: self.sizes.keys}),
-            Axes({self.parts.d: self._depth}),
+            Axes({self.op.d: self._depth}),
         )
         frame = self._frame("logits", [m, n], axes, query, key, total, logit)
         frame.columns.limit(self.span, self._grain)
@@ -129,12 +143,12 @@ class Online:
         top = nest.reduction("top", [rows, keys], [keys], logit, tirx.Max)
         peak = nest.stage("peak", [rows], tirx.Max(top(), old))
         nest.output(
-            "power", [rows, keys], store("logits", [m, keys.var], self.parts.power(logit, peak()))
+            "power", [rows, keys], store("logits", [m, keys.var], self.op.power(logit, peak()))
         )
         added = nest.reduction("added", [rows, keys], [keys], logit)
         if self._operand is not DType.F32:
             nest.output("round", [rows, keys], store("powers", [m, keys.var], logit))
-        nest.output("lose", [rows], store("losses", [m], self.parts.power(old, peak())))
+        nest.output("lose", [rows], store("losses", [m], self.op.power(old, peak())))
         total = read(self.totals, *state) * read(self.losses, m) + added()
         nest.output("add", [rows], store("totals", state, total))
         nest.output("rise", [rows], store("peaks", state, peak()))
@@ -143,11 +157,11 @@ class Online:
     def weighted(self) -> Frame:
         """sums = what is left of the sums + the strip's powers x the block's values."""
         m, k, total = *(tirx.Var(name, INDEX) for name in "mk"), tirx.Var("sum", "float32")
-        e = self.parts.at[3]
-        at = self._at(index(0)) | {self.parts.j: self._first_key(self.block) + k}
+        e = self.op.at[3]
+        at = self._at(index(0)) | {self.op.j: self._first_key(self.block) + k}
         source = self.logits if self._operand is DType.F32 else self.powers
         power = Factor(read(source, m, k), self._operand)
-        value = self._existing(self.parts.value(self._keys_at(at)), at)
+        value = self._factor(self.op.value, at)
         place = [self._slot, self._in_task(m), e]
         updated = read(self.sums, *place) * read(self.losses, m) + total
         axes = Axes({m: self.sizes.strip}), Axes({e: self._width}), Axes({k: self.sizes.keys})
@@ -164,12 +178,12 @@ class Online:
         if splits.extent > 1:
             own = read(self.peaks, *state)
             peak = nest.reduction("peak", [splits, rows], [splits], own, tirx.Max)
-            loss = nest.stage("loss", [splits, rows], self.parts.power(own, peak()))
+            loss = nest.stage("loss", [splits, rows], self.op.power(own, peak()))
             total = nest.reduction("total", [splits, rows], [splits], total * loss())()
             sum = nest.reduction("sum", [splits, rows, width], [splits], sum * loss())()
-        at = self._at(rows.var, owner) | {self.parts.at[3]: width.var}
-        value = substitute(self.parts.result(sum, total), at)
-        store = self.memory.store("dst", [at[var] for var in self.parts.at], value)
+        at = self._at(rows.var, owner) | {self.op.at[3]: width.var}
+        value = substitute(substitute(self.op.result, at), {self.op.sum: sum, self.op.total: total})
+        store = self.memory.store("dst", [at[var] for var in self.op.at], value)
         nest.output("result", [rows, width], store, self._first_row(owner) + rows.var < self._rows)
         return _vectorized(nest)
 
@@ -210,25 +224,29 @@ class Online:
             owner // self._row_blocks,
         )
         head = keys % self._sets * self._group + row % self._group
-        return dict(
-            zip(self.parts.at, (keys // self._sets, head, row // self._group), strict=False)
-        )
+        return dict(zip(self.op.at, (keys // self._sets, head, row // self._group), strict=False))
 
     def _keys_at(self, at: dict[Var, Expr]) -> dict[Var, Expr]:
         """A position for keys and values, which are the same for all of a task's rows."""
         keys = self.task // self.sizes.splits // self._row_blocks
-        return at | {self.parts.at[1]: keys % self._sets * self._group}
+        return at | {self.op.at[1]: keys % self._sets * self._group}
 
     def _seen(self, row_of_task: Expr) -> Expr:
-        return self.memory.resolve(
-            substitute(self.parts.keys_seen(self._keys), self._at(row_of_task))
-        )
+        return self.memory.resolve(substitute(self.op.keys_seen(), self._at(row_of_task)))
 
     def _exists(self, at: dict[Var, Expr]) -> Expr | None:
-        return at[self.parts.j] < self._keys if self._keys % self._grain else None
+        return at[self.op.j] < self._keys if self._keys % self._grain else None
 
-    def _existing(self, factor: Factor, at: dict[Var, Expr]) -> Factor:
-        return replace(factor, inside=all_of([self._exists(at), factor.inside]))
+    def _factor(self, operand: Expr, at: dict[Var, Expr]) -> Factor:
+        """The keys or the values, which are zero past their end."""
+        value, inside = substitute(operand, self._keys_at(at)), self._exists(at)
+        if called(value) == "if_then_else" and getattr(value.args[2], "value", None) == 0:
+            inside, value = all_of([inside, value.args[0]]), value.args[1]
+        if (found := as_read(value.value if isinstance(value, tirx.Cast) else value)) is None:
+            return Factor(value, None, inside=inside)
+        tensor, indices = found
+        type = self.op.problem.inputs[tensor.name].type
+        return Factor(tensor(*map(simplify, indices)), type, inside=inside)
 
 
 def _vectorized(nest: Nest, lanes: dict[Axis, int] | None = None) -> Plan:
