@@ -28,9 +28,13 @@ from tilewright.problems.errors import UnsupportedError
 tvm_ffi.register_error(UnsupportedError.__name__, UnsupportedError)
 
 
+def refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(f"the schedule needs a declaration in which {what}")
+
+
 def require(holds: object, what: str) -> None:
     if not holds:
-        raise UnsupportedError(f"the schedule needs a declaration in which {what}")
+        raise refusal(what)
 
 
 def axes(name: str, shape: Sequence[int]) -> dict[Var, int]:

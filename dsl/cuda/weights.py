@@ -16,6 +16,7 @@ from tilewright.dsl.cuda.ir import WARPGROUP, cast, let, unravel, when, word
 from tilewright.dsl.cuda.operands import is_constant
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.expr import Expr, as_read
+from tilewright.dsl.matching import refusal
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
 from tilewright.spaces.cuda.hardware import SLAB, ceil_div
@@ -34,7 +35,8 @@ class Weights:
     """
 
     def __init__(self, program: CudaProgram, op: Contraction, type: DType, group: int) -> None:
-        assert op.right.type is not None
+        if op.right.type is None:
+            raise refusal("the weights are elements of an argument, with a zero point and a scale")
         self._op, self._type, self._stored, self.group = op, type, op.right.type, group
         self.scale = op.right.scale if op.run_of(op.right.scale) else None
         read = as_read(self.scale) if self.scale is not None else None

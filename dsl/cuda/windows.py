@@ -27,6 +27,7 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
+from tilewright.dsl.matching import refusal, require, same
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout
 from tilewright.spaces.cuda.hardware import LINE, ceil_div
@@ -91,18 +92,22 @@ def windowed(
     program: CudaProgram, op: Contraction, right: DType, depth: int
 ) -> tuple[Source, Source]:
     """Both factors of a sum over taps and then channels. Each tap's channels fill whole steps."""
-    found = as_read(op.left.codes)
-    assert found is not None
+    if (found := as_read(op.left.codes)) is None:
+        raise refusal("the left factor is an element of an image")
     (image, (_, _, *pixel)), (*taps, channel) = found, op.depth.extents
+    window = [op.at[0], channel]
     place, channels = _channels_last(program, image), op.depth.extents[channel]
     outputs = program.places[op.output].spec.shape[2:]
     axes = []
     for dim, (x, o, t) in enumerate(zip(pixel, op.at[2:], taps, strict=True)):
         start = int(simplify(substitute(x, dict.fromkeys(variables(x), index(0)))))
-        steps = (stride_of(x, var) or 1 for var in (o, t))
+        steps = [abs(stride_of(x, var) or 1) for var in (o, t)]
+        window.append(start + o * steps[0] + t * steps[1])
         axes.append(
             _Axis(place.spec.shape[2 + dim], outputs[dim], op.depth.extents[t], start, *steps)
         )
+    extents = {**op.batch.extents, **op.rows.extents, **op.columns.extents, **op.depth.extents}
+    require(same(op.left.codes, image(*window), extents), "a window slides over the image")
     padded = Axes({**op.depth.extents, channel: ceil_div(channels, depth) * depth})
     weights = tirx.if_then_else(channel < channels, op.right.codes, 0)
     return (

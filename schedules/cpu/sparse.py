@@ -26,17 +26,21 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
+    called,
     element,
     guarded,
     index,
     inline,
     is_reduction,
     map_reads,
+    reads_in,
     shape_of,
     substitute,
     type_of,
+    variables,
 )
-from tilewright.dsl.reductions import extents_of
+from tilewright.dsl.matching import require, same
+from tilewright.dsl.reductions import extents_of, reducer_of
 from tilewright.problems.places import OWN, PACKED, SHARED
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.spaces.cpu.sizes import ceil_div
@@ -57,6 +61,13 @@ def schedule(declaration: Declaration, space: Entries, c: Config) -> CpuProgram:
     )
 
 
+def _guard(term: Expr, test: type) -> tuple[Expr, Expr]:
+    """The condition without which a term is zero, and its value otherwise."""
+    guards = called(term) == "if_then_else" and getattr(term.args[2], "value", None) == 0
+    require(guards and isinstance(term.args[0], test), "only entries add to the sum")
+    return term.args[0], term.args[1]
+
+
 class _Sum:
     """The declaration's sum, whose `term` counts for the first `length` steps of its last axis."""
 
@@ -68,8 +79,14 @@ class _Sum:
         self.output, total = declaration.outputs["dst"], next(filter(is_reduction, tensors))
         self.at = [tirx.Var(name, INDEX) for name in "ij"]
         reduction = element(total, self.at)
+        sums = [t(*at) for t, at in reads_in(inline(self.output(*self.at))) if is_reduction(t)]
+        own = all(same(each, total(*self.at), {}) for each in sums)
+        require(own and reducer_of(reduction) is tirx.Add, "a result reads only its own sum")
         self.over = extents_of(reduction)
-        exists, self.term, _ = inline(reduction.source[0], lambda t: t in self.tables).args
+        exists, self.term = _guard(inline(reduction.source[0], lambda t: t in self.tables), tirx.LT)
+        *_, (entry, most) = self.over.items()
+        whole = exists.a.same_as(entry) and most == space.sparse.matrix.shape[1]
+        require(whole, "the sum runs over all the entries of a row")
         self.length = exists.b
 
     def table(self, starts: Tensor) -> Job:
@@ -118,7 +135,10 @@ class _Sum:
     def scatter(self) -> Loop:
         (i, j), (k, q), columns = self.at, self.over, shape_of(self.output)[1]
         panel, column = tirx.Var("panel", INDEX), tirx.Var("column", INDEX)
-        (chosen, product, _), type = self.term.args, type_of(self.term)
+        (chosen, product), type = _guard(self.term, tirx.EQ), type_of(self.term)
+        scatters = isinstance(product, tirx.Mul) and chosen.b.same_as(j)
+        scatters = scatters and not {i, j} & variables([chosen.a, product.a])
+        require(scatters and not {j, q} & variables(product.b), "a term is an entry x src")
         totals = self.memory.reserve("totals", [columns * self.width], type, OWN)
         factors = self.memory.reserve("factors", [self.width], product.b.ty.dtype, OWN)
         down = Dim("i", self.width)

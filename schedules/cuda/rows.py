@@ -19,11 +19,14 @@ from tilewright.dsl.expr import (
     Tensor,
     Var,
     element,
+    index,
     inline,
     is_argument,
     map_reads,
     substitute,
 )
+from tilewright.dsl.matching import require, same
+from tilewright.dsl.reductions import extents_of
 from tilewright.spaces.cuda.hardware import ceil_div
 from tilewright.spaces.cuda.rows import Rows
 from tilewright.spaces.space import Config
@@ -34,7 +37,7 @@ def schedule(declaration: Declaration, space: Rows, config: Config) -> CudaProgr
     dst, team, lanes = program.places["dst"], config.team, space.lanes
     at = axes_of(declaration.outputs["dst"])
     along, others = at[space.axis], [d for d in dst.spec.order if d != space.axis]
-    row = _Row(along)
+    row = _Row(along, dict(zip(at, dst.spec.shape, strict=True)))
     value = row.read(declaration.outputs["dst"](*at))
     saved = {n: row.read(t(*at[: t.ndim])) for n, t in declaration.outputs.items() if n != "dst"}
     sizes = [dst.spec.shape[d] for d in others]
@@ -44,8 +47,8 @@ def schedule(declaration: Declaration, space: Rows, config: Config) -> CudaProgr
         number = (
             cast(evaluate.index_type, grid.block) * (grid.threads // team) + grid.thread // team
         )
-        index = unravel(tirx.min(number, prod(sizes) - 1), sizes)
-        known = {at[d]: let(i) for d, i in zip(others, index, strict=True)}
+        position = unravel(tirx.min(number, prod(sizes) - 1), sizes)
+        known = {at[d]: let(i) for d, i in zip(others, position, strict=True)}
         grid.admit_next()
         grid.await_inputs()
 
@@ -85,8 +88,8 @@ def schedule(declaration: Declaration, space: Rows, config: Config) -> CudaProgr
 class _Row:
     """Rewrites expressions so that each reduction is a variable, and src is one shared read."""
 
-    def __init__(self, along: Var) -> None:
-        self._along, self._src = along, None
+    def __init__(self, along: Var, extents: dict[Var, int]) -> None:
+        self._along, self._extents, self._src = along, extents, None
         self._results: dict[Tensor, Var] = {}
         self.reductions: list[tuple[Var, object, Expr]] = []
         """The result, combiner and term of each, after those that it needs."""
@@ -102,11 +105,17 @@ class _Row:
 
     def _replace(self, tensor: Tensor, at: list[Expr]) -> Expr | None:
         if is_argument(tensor):
-            if tensor.name == "src" and self._src is None:
-                self._src = tensor(*at)
-            return self._src if tensor.name == "src" else None
+            if tensor.name != "src":
+                return None
+            self._src = tensor(*at) if self._src is None else self._src
+            require(same(tensor(*at), self._src, self._extents), "all read one element of src")
+            return self._src
+        row = [index(0) if var.same_as(self._along) else var for var in self._extents]
+        require(same(tensor(*at), tensor(*row), self._extents), f"only its row reads {tensor.name}")
         if tensor not in self._results:
             node = element(tensor, at)
+            whole = list(extents_of(node).values()) == [self._extents[self._along]]
+            require(whole, f"{tensor.name} runs along a whole row")
             term = self.read(substitute(node.source[0], {node.axis[0].var: self._along}))
             self._results[tensor] = tirx.Var(tensor.name, str(tensor.dtype))
             self.reductions.append((self._results[tensor], node.combiner, term))

@@ -50,7 +50,7 @@ def edited(declaration, edits):
         reducer = reducer_of(tensor.op.body[0])
         if ("reducer", name) in edits:
             reducer = tirx.Max if reducer is tirx.Add else tirx.Min
-        over = [*outer, last // 2 + 1 if ("shorter", name) in edits else last]
+        over = [*outer, last - 1 if ("shorter", name) in edits else last]
         return wrapped(reduced(shape, over, term, name, reducer), name)
 
     outputs = {name: wrapped(rebuilt(t), name) for name, t in declaration.outputs.items()}
@@ -64,7 +64,8 @@ def edits_of(declaration):
     values = [*(n for n in declaration.problem.inputs if n in DATA), *declaration.outputs]
     edits = [(kind, name) for name in values for kind in ("scaled", "bent", "flipped")]
     for tensor in filter(expr.is_reduction, declaration.tensors()):
-        edits += [(kind, tensor.name) for kind in ("terms", "reducer", "shorter", "bent")]
+        edits += [(kind, tensor.name) for kind in ("terms", "reducer", "shorter")]
+        edits += [("bent", tensor.name)] * (tensor.dtype != "int32")  # An integer is an index.
     return edits
 
 

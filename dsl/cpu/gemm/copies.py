@@ -12,7 +12,8 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
 from tilewright.dsl.cpu.stream.walk import variables_for
 from tilewright.dsl.declaration import value_type
-from tilewright.dsl.expr import Expr, Tensor, Var, as_read, index, simplify, substitute
+from tilewright.dsl.expr import Expr, Tensor, Var, as_read, index, simplify, stride_of, substitute
+from tilewright.dsl.matching import refusal, require
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
@@ -44,6 +45,8 @@ class ImageCopies:
         def corner(i: Expr, values: Mapping[Var, int]) -> int:
             return int(simplify(substitute(i, {v: index(n) for v, n in values.items()})))
 
+        steps = (stride_of(i, var) for i in at for var in extents)
+        require(all(step is not None and step >= 0 for step in steps), "windows slide forwards")
         margins = [-corner(i, dict.fromkeys(extents, 0)) for i in at]
         ends = [corner(i, {v: n - 1 for v, n in extents.items()}) + 1 for i in at]
         shape = tuple(map(operator.add, margins, map(max, ends, spec.shape)))
@@ -54,7 +57,8 @@ class ImageCopies:
         jobs = [Job(copy.name, list(whole), zero, whole), Job(copy.name, inner, image(*own), own)]
         for job in jobs[shape == spec.shape :]:
             self.plans += sweeps(self.memory, [job], self.pace)
-        return Factor(copy(*(simplify(i + m) for i, m in zip(at, margins, strict=True))), spec.type)
+        moved = (simplify(i + m) for i, m in zip(at, margins, strict=True))
+        return replace(factor, codes=copy(*moved), inside=None)
 
     def _keep(self, name: str, shape: Shape, type: DType, room: int = 0) -> Tensor:
         """A channels-last tensor in scratch memory, with `room` for reading past its end."""
@@ -70,6 +74,6 @@ def windows_last(op: Contraction, image: str) -> tuple[Factor, Factor]:
 
 
 def source_of(factor: Factor) -> tuple[Tensor, list[Expr]]:
-    found = as_read(factor.codes)
-    assert found is not None, "each factor is an element of an image"
+    if (found := as_read(factor.codes)) is None:
+        raise refusal("each factor is an element of an image")
     return found

@@ -13,7 +13,7 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.contraction import Axes, Contraction
+from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.gemm.copies import ImageCopies, source_of, windows_last
 from tilewright.dsl.cpu.memory import Memory
@@ -24,6 +24,7 @@ from tilewright.dsl.cpu.stream.sweep import Pace
 from tilewright.dsl.cpu.stream.walk import step_of
 from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import INDEX, Expr, Var, all_of, substitute, variables
+from tilewright.dsl.matching import require
 from tilewright.spaces.cpu.sizes import ceil_div
 from tilewright.spaces.cpu.weight_gradient import Windows
 
@@ -90,6 +91,7 @@ class PixelSum:
 
     def _split(self, op: Contraction, splits: int) -> Contraction:
         part, k, length = tirx.Var("part", INDEX), tirx.Var("k", INDEX), op.depth.size // splits
+        require(op.depth.size % splits == 0, f"the sum falls into {splits} equal runs")
         op = _moved(op, op.depth.at(k + part * length if splits > 1 else k))
         op = replace(op, depth=Axes({k: length}))
         if splits == 1:
@@ -110,7 +112,8 @@ def _moved(op: Contraction, values: Mapping[Var, Expr]) -> Contraction:
         return None if node is None else substitute(node, values)
 
     left, right = (
-        replace(f, codes=move(f.codes), inside=move(f.inside)) for f in (op.left, op.right)
+        Factor(move(f.codes), f.type, move(f.zero), move(f.scale), move(f.inside))
+        for f in (op.left, op.right)
     )
     at, where, epilogue = list(map(move, op.at)), move(op.where), move(op.epilogue)
     return replace(op, left=left, right=right, at=at, where=where, epilogue=epilogue)

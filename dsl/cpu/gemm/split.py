@@ -14,6 +14,7 @@ from tilewright.dsl.cpu.partials import Partials
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.declaration import value_type
 from tilewright.dsl.expr import INDEX, Expr, cast, map_reads, simplify, substitute
+from tilewright.dsl.matching import require
 
 
 def split_depth(op: Contraction, memory: Memory, parts: int) -> tuple[Contraction, Plan]:
@@ -23,6 +24,7 @@ def split_depth(op: Contraction, memory: Memory, parts: int) -> tuple[Contractio
     """
     ((k, depth),) = op.depth.extents.items()
     part, length = tirx.Var("part", INDEX), depth // parts
+    require(depth % parts == 0, f"the sum falls into {parts} equal runs")
     scales: list[Expr] = []
 
     def moved(value: Expr | None) -> Expr | None:
