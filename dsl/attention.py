@@ -173,7 +173,9 @@ class Attention:
         own, leader = (substitute(operand, {h: first * self.group + n}) for n in (member, 0))
         return i not in variables(operand) and same(own, leader, extents)
 
-    def _unmasked(self, logit: Expr, test: type, of: Expr) -> tuple[Expr, Expr | None]:
+    def _unmasked(
+        self, logit: Expr, test: type[tirx.LT | tirx.LE], of: Expr
+    ) -> tuple[Expr, Expr | None]:
         """The logit without an outer mask of the form `test(of, limit)`, and that limit."""
         masked = isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf
         if masked and isinstance(logit.condition, test) and type_of(logit.condition.a) == INDEX:

@@ -95,7 +95,8 @@ def windowed(
     if (found := as_read(op.left.codes)) is None:
         raise refusal("the left factor is an element of an image")
     (image, (_, _, *pixel)), (*taps, channel) = found, op.depth.extents
-    window = [op.at[0], channel]
+    group = Axes({var: n for var, n in op.batch.extents.items() if n > 1}).flat()
+    window = [op.at[0], group * op.depth.extents[channel] + channel]
     place, channels = _channels_last(program, image), op.depth.extents[channel]
     outputs = program.places[op.output].spec.shape[2:]
     axes = []

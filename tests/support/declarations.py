@@ -78,10 +78,19 @@ def _like(tensor, number):
 
 
 _OPERATORS = {
-    **{name: getattr(operator, name.lower()) for name in "Add Sub Mul EQ NE LT LE GT GE".split()},
-    **{"Div": np.divide, "FloorDiv": np.floor_divide, "FloorMod": np.mod},
-    **{"Min": np.minimum, "Max": np.maximum, "And": np.logical_and, "Or": np.logical_or},
-    **{"if_then_else": np.where, "fabs": np.abs, "exp": np.exp, "sqrt": np.sqrt},
+    **{name: getattr(operator, name.lower()) for name in ("Add", "Sub", "Mul")},
+    **{name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
+    "Div": np.divide,
+    "FloorDiv": np.floor_divide,
+    "FloorMod": np.mod,
+    "Min": np.minimum,
+    "Max": np.maximum,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "if_then_else": np.where,
+    "fabs": np.abs,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
 }
 
 
