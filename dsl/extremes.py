@@ -10,7 +10,7 @@ from math import isnan
 from tvm import tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import operation
-from tilewright.dsl.expr import Expr, called, type_of
+from tilewright.dsl.expr import Expr, called, retyped, type_of
 
 
 class Extreme:
@@ -18,8 +18,11 @@ class Extreme:
 
     def __init__(self, name: str, plain: Callable[[Expr, Expr], Expr]) -> None:
         def meaning(total: Expr, term: Expr) -> Expr:
-            # Only the term is tested, so a reduction does not wait for the test.
-            return tirx.Select(tirx.isnan(term), term, plain(term, total))
+            # Only the term is tested, so a reduction does not wait for the test. A NaN of all ones
+            # is the test's own mask; given the term itself, LLVM would not use its max instruction.
+            ones = tirx.const(-1, "int32").astype(retyped(term, f"int{term.ty.dtype.bits}"))
+            nan = tirx.reinterpret(type_of(term), ones)
+            return tirx.Select(tirx.isnan(term), nan, plain(term, total))
 
         self.plain, self.name = plain, operation("float32", name)(meaning).name
 
