@@ -59,8 +59,8 @@ def entries(line: str) -> list[str]:
     if "verbose" not in line:
         return []
     prefix, *found = _MARKER.split(_COLOUR.sub("", line))
-    first = (prefix.split() or [""])[0]
-    is_comment = "#" in prefix and (not first.strip("#") or parser.driver_name(first))
+    words = prefix.split()
+    is_comment = "#" in words and (words[0] == "#" or parser.driver_name(words[0]))
     return [] if is_comment else found
 
 
@@ -78,6 +78,8 @@ def event(entry: str) -> Event | None:
         return None
     if marker == "mkldnn_verbose" and len(fields) > 5 and not re.match("[cg]pu", fields[0]):
         return Event("obsolete", ",".join(fields[:-1]))
+    if fields[1:2] == ["gemm_api"] and any(fields[6:7]):  # Version 2 has no auxiliary field here.
+        fields.insert(6, "")
     if not _OPERATION.fullmatch(operation) or not _TIME.match(",".join(fields[8:])):
         return Event("damaged", entry.strip())
     return Event("call" if operation == "exec" else "creation", ",".join(fields[:8]))

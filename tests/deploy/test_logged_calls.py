@@ -85,6 +85,7 @@ def test_losing_a_default_keeps_the_key_and_so_the_records(text):
         ("bnorm --dir=BWD_DW --flags=CH --eps={eps} mb2ic8ih3", {"eps": 0.25}),
         ("lrn --alpha={alpha} --k={k} mb1ic20ih3", {"alpha": 0.5, "k": 3}),
         ("lrn --dir=BWD_D --alpha={alpha} --k={k} mb1ic20ih3", {"alpha": 0.5, "k": 3}),
+        ("rnn --alpha={alpha} t2mb2sic8", {"alpha": 0.25}),
     ],
 )
 def test_a_number_of_the_call_acts_as_one_in_the_text(text, numbers):
@@ -112,8 +113,11 @@ def test_a_gpu_reads_the_numbers(text):
 def test_our_log_of_a_graph_lists_its_kernels(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TILEWRIGHT_VERBOSE", "1")
     problem, weights, x, _ = gated_mlp()
-    kernel = tw.compile(problem).bind(**weights)
-    kernel(x=x), kernel(x=x)
+    tw.export([problem], tmp_path / "bundle")
+    kernels = tw.compile(problem), deploy.load(tmp_path / "bundle").kernel(problem)
+    capfd.readouterr()
+    for kernel in kernels:
+        kernel(x=x, **weights)
     (log := tmp_path / "run.log").write_text(capfd.readouterr().err)
     workload = read_workload([str(log)])
     assert {each.problem: each.weight / 2 for each in workload.entries} == problem.kernels

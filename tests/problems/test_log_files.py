@@ -26,6 +26,7 @@ def reports(workload):
 
 WRAPPERS = {
     "buildkit": "#12 0.345 {}\n".format,
+    "label": "conv #1: {}\n".format,
     "actions": "##[debug]{}\n".format,
     "compose": "\x1b[36mweb # 1 | \x1b[0m{}\x1b[0m\n".format,
     "grep": lambda line: line.replace("verbose", "\x1b[01;31m\x1b[Kverbose\x1b[m\x1b[K") + "\n",

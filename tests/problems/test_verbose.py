@@ -70,10 +70,10 @@ LINES = {
     ),
     NEW + "sdpa,ocl,forward_inference,query:f16::blocked:abcd::f0 key:s8::blocked:abdc::f0 "
     "val:f16::blocked:abcd::f0 msk:f16::blocked:abcd::f0 dst:f16::blocked:abcd::f0,"
-    "attr-scales:key:0:f16,alg:softmax_accurate msk:1d,"
+    "attr-scales:key:0:f16,alg:softmax_accurate msk:1d scl:div:f16:device,"
     "1x2x4x8:1x2x8x6:1x2x6x8,0.1": (
         "sdpa --dt=f16:s8:f16:f16 --ktag=abdc --mask=buffer_1d --mdt=f16 "
-        "--attr-scales=key:common:runtime:f16 1x2x4x8:1x2x8x6:1x2x6x8"
+        "--attr-scales=key:common:runtime:f16 --sm-scale=runtime 1x2x4x8:1x2x8x6:1x2x6x8"
     ),
     NEW + f"sdpa,ocl,forward_inference,{HEADS},,msk:causal:top_left,{SCORES},0.1": (
         f"sdpa --dt=f16 --mask=causal_top_left {SCORES}"
@@ -107,6 +107,9 @@ LINES = {
     "dst_f32::blocked:ab:f0,lda:6 ldb:9 attr-scales:src:common:2 attr-post-ops:sum:0.5 ,,"
     "4x16:16x8,0.1": (
         "matmul --strides=1x6:9x1: --attr-scales=src:common:2 --attr-post-ops=sum:0.5 4x16:16x8"
+    ),
+    f"onednn_verbose,exec,cpu,gemm_api,,undef,{PRODUCT},attr-oscale:common:2 ,4x16:16x8,0,1": (
+        "matmul --attr-scales=src:common:2 4x16:16x8"
     ),
     NEW + "gemm_api,,undef,src_u8::blocked:ab:f0 wei_s8::blocked:ab:f0 dst_s32::blocked:ab:f0,,,"
     "4x16:16x8,0.1": (
