@@ -1,6 +1,6 @@
 """A reduction over some dimensions. Products, and sums of s32, are taken in float64."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
@@ -52,24 +52,40 @@ def declare(problem: Reduction) -> Declaration:
 
 
 def reference(problem: Reduction, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    x, axes, alg = expected.wide(inputs["src"]), problem.axes, problem.alg
-    count = prod(x.shape[d] for d in axes)
+    src, axes, alg = inputs["src"], problem.axes, problem.alg
+    count = prod(src.shape[d] for d in axes)
+
+    def over(term: Callable[[Array], Array], combine: np.ufunc = np.add, start: float = 0) -> Array:
+        """Reduce a slice at a time, as a whole tensor in float64 may not fit."""
+        longest, total = max(axes, key=lambda d: src.shape[d], default=0), np.array(start, float)
+        for x in np.array_split(src, 1 + (src.size >> 20) * bool(axes), longest):
+            part = combine.reduce(term(expected.wide(x)), axes, keepdims=True, initial=start)
+            total = combine(total, part)
+        return total
+
     if alg in ("min", "max"):
-        extreme, start = (np.min, np.inf) if alg == "min" else (np.max, -np.inf)
-        y = Bounds.around(extreme(x, axes, keepdims=True, initial=start))
+        extreme, start = (np.minimum, np.inf) if alg == "min" else (np.maximum, -np.inf)
+        y = Bounds.around(over(np.asarray, extreme, start))
     elif alg == "mul":
         # In some order, a partial product may leave even the range of float64.
-        bits = np.abs(np.log2(np.abs(x), where=x != 0, out=np.zeros_like(x)))
-        large, small = ((bits * side).sum(axes, keepdims=True) for side in (abs(x) > 1, abs(x) < 1))
-        y = Bounds.around(x.prod(axes, keepdims=True)).widened(1, TINY)
+        large = over(lambda x: np.log2(np.maximum(abs(x), 1)))
+        small = over(lambda x: -np.log2(np.where(x == 0, 1, np.minimum(abs(x), 1))))
+        y = Bounds.around(over(np.asarray, np.multiply, 1)).widened(1, TINY)
         y = anything_where(np.maximum(large, small) > 1000, in_single(y))
     elif alg in ("sum", "mean"):
-        error = sum_error(count) * np.abs(x).sum(axes, keepdims=True)
-        y = Bounds.around(x.sum(axes, keepdims=True), 0 if problem.src.type.is_integer else error)
+        error = 0 if problem.src.type.is_integer else sum_error(count) * over(np.abs)
+        y = Bounds.around(over(np.asarray), error)
         y = y.map(lambda v: v / max(1, count), ulps=2) if alg == "mean" else y
     else:
-        powers = activated(Bounds.around(np.abs(x)), "pow", 1, problem.p)
-        y = Bounds(*(v.sum(axes, keepdims=True) for v in (powers.value, powers.low, powers.high)))
+
+        def power(x: Array) -> Bounds:
+            return activated(Bounds.around(np.abs(x)), "pow", 1, problem.p)
+
+        y = Bounds(
+            over(lambda x: power(x).value),
+            over(lambda x: power(x).low),
+            over(lambda x: power(x).high),
+        )
         y = y.widened(sum_error(count) / EPSILON)
         eps = np.float32(problem.eps)
         y = y.map(lambda v: np.maximum(v, eps) if alg.endswith("max") else np.maximum(v + eps, 0))

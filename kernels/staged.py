@@ -1,7 +1,7 @@
 """What follows an f32 result: dropout, post-ops, computed scales and stochastic rounding."""
 
 from collections.abc import Mapping, Sequence
-from math import floor, log2
+from math import floor, log2, prod
 
 import ml_dtypes
 import numpy as np
@@ -119,16 +119,19 @@ def reference(problem: Staged, inputs: Mapping[str, Array]) -> dict[str, Bounds]
     early = {name: inputs[name] for name in problem.first.inputs}
     x, dst, outputs = kernels.reference(problem.first, early)["dst"], problem.whole.dst, {}
     x = x.map(lambda v: v)
+    positions = inputs.get("positions")  # in the whole, if this is a piece of a larger problem
+    if positions is None:
+        positions = np.arange(prod(dst.shape)).reshape(dst.shape)
     if problem.attributes.dropout:
         share = float(inputs["dropout_probability"].item())
-        chance = _uniform(inputs["dropout_seed"].item(), inputs["dropout_offset"].item(), dst.shape)
+        chance = _uniform(inputs["dropout_seed"].item(), inputs["dropout_offset"].item(), positions)
         x = x.map(lambda v: np.where(chance >= share, v / (1 - np.float64(share)), 0), ulps=4)
         outputs["dropout_mask"] = Bounds.around(expected.wide(chance >= share))
     x = expected.finished(problem, inputs, x)
     if computed_scales(problem.attributes):
         outputs["dst_scales"], x = _scaled(problem, x)
     if "rounding_seed" in inputs:
-        chance = _uniform(inputs["rounding_seed"].item(), _ROUNDING_STREAM, dst.shape)
+        chance = _uniform(inputs["rounding_seed"].item(), _ROUNDING_STREAM, positions)
         info = ml_dtypes.finfo(dst.dtype)
 
         def rounded(v: Array) -> Array:
@@ -167,8 +170,8 @@ def _scaled(problem: Staged, x: Bounds) -> tuple[Bounds, Bounds]:
     )
 
 
-def _uniform(seed: int, offset: int, shape: Sequence[int]) -> Array:
-    position, low = np.arange(np.prod(shape), dtype=np.uint64), np.uint64(2**32 - 1)
+def _uniform(seed: int, offset: int, positions: Array) -> Array:
+    position, low = positions.astype(np.uint64), np.uint64(2**32 - 1)
     block, offset = position - position % 4, offset % 2**64
     a, b = (np.full_like(position, half) for half in (offset % 2**32, offset >> 32))
     c: Array = block & low
@@ -178,4 +181,4 @@ def _uniform(seed: int, offset: int, shape: Sequence[int]) -> Array:
         p, q = a * 0xD2511F53, c * 0xCD9E8D57
         a, b, c, d = q >> 32 ^ b ^ key[0], q & low, p >> 32 ^ d ^ key[1], p & low
     words = np.choose((position % 4).astype(np.intp), [a, b, c, d])
-    return np.asarray((words >> 8) * 2.0**-24).reshape(shape)
+    return np.asarray((words >> 8) * 2.0**-24)

@@ -17,7 +17,7 @@ def test_against_the_reference(text):
 def test_the_generator_is_philox():
     """The known answer of Random123 for a counter and a key of zeros."""
     words = np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])
-    np.testing.assert_array_equal(_uniform(0, 0, [4]), (words >> 8) / 2**24)
+    np.testing.assert_array_equal(_uniform(0, 0, np.arange(4)), (words >> 8) / 2**24)
 
 
 def test_dropout_keeps_the_mean_and_follows_its_arguments():

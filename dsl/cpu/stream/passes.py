@@ -61,6 +61,8 @@ def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
         return prod(extents.get(var, 1) for var in moving), prod(shape_of(found[0]))
 
     reads = [(tensor, at) for tensor, at in reads_in(value) if tensor.name in memory.specs]
+    if not reads:
+        return sum(extents, index(0))
     tensor, at = max(reads, key=weight)
     return memory.offset(tensor.name, at)
 

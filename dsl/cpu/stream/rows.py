@@ -54,6 +54,9 @@ class _Frame:
         self.shape = shape_of(first)
         self.rows = variables_for(self.shape)
         self.along = variables_for([n for n in extents_of(first.op.body[0]).values() if n > 1])
+        boxes = [size // n for n, size in zip(self.shape, shape_of(dst), strict=True) if size != n]
+        if boxes and boxes != list(self.along.values()):
+            raise UnsupportedError(f"{first.name} does not run along whole rows")
         steps = iter(self.along)
         self.at = [
             row if size == count else row * (size // count) + next(steps)

@@ -24,6 +24,7 @@ from tilewright.dsl.expr import (
     constant_of,
     find,
     index,
+    map_reads,
     simplify,
     stride_of,
     substitute,
@@ -67,7 +68,9 @@ def tidied(node: Any, extents: Extents) -> Any:
         if called(call) == "tensor_load":
             return call.args[0](*(mutator.mutate(i) for i in call.args[1:]))
         if called(call) == "if_then_else":
-            holds = constant_of(analyzer.simplify(call.args[0]))
+            # TVM's simplifier cannot hash a read of a tensor.
+            blind = map_reads(call.args[0], lambda tensor, _: tirx.Var("element", tensor.dtype))
+            holds = constant_of(analyzer.simplify(blind))
             if holds is not None:
                 return mutator.mutate(call.args[1 if holds else 2])
         return mutator.default_mutate(call)
