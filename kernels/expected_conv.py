@@ -48,14 +48,17 @@ def _correlate(problem: Convolution, src: Array, wei: Array) -> Array:
     """Add up, tap by tap, the products for the pixels that the tap connects."""
     groups, (batch, channels, *size) = problem.groups, problem.dst.shape
     wei = wei.reshape(groups, channels // groups, -1, *problem.kernel)
-    src = src.reshape(batch, groups, wei.shape[2], *src.shape[2:])
+    src = np.ascontiguousarray(src).reshape(batch, groups, wei.shape[2], *src.shape[2:])
     dst = np.zeros((batch, groups, channels // groups, *size))
     for tap in np.ndindex(*problem.kernel):
         sources, targets = zip(*(_connected(problem, *at) for at in enumerate(tap)), strict=True)
         taken, sums = src[..., *sources], dst[..., *targets]
-        flat = taken.reshape(*taken.shape[:3], prod(taken.shape[3:]))
         weights = np.ascontiguousarray(wei[..., *tap])
-        sums += (weights * flat if wei.shape[2] == 1 else weights @ flat).reshape(sums.shape)
+        if wei.shape[2] == 1:
+            sums += weights.reshape(*weights.shape[:2], *[1] * len(size)) * taken
+        else:
+            flat = taken.reshape(*taken.shape[:3], prod(taken.shape[3:]))
+            sums += (weights @ flat).reshape(sums.shape)
     return dst.reshape(problem.dst.shape)
 
 

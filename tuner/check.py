@@ -55,7 +55,7 @@ class Case:
         for source, result in _in_place(problem):
             self.buffers[source], self._written[source] = self.buffers[result], result
         size = sum(buffer.spec.nbytes for buffer in set(self.buffers.values()))
-        self._pieces = pieces(problem, _PIECE_ELEMENTS + size // 128)
+        self._pieces = pieces(problem, _PIECE_ELEMENTS + min(size // 128, _PIECE_ELEMENTS))
         room = size - sum(spec.nbytes for spec in problem.outputs.values())
         room += _KEPT_BYTES // 8 if guarded else _KEPT_BYTES  # The tuner checks at every trial.
         self._blank: dict[str, Array] = {}

@@ -16,7 +16,8 @@ def verify(
 
     def call(problem: Problem) -> Call:
         arguments = problem, machine, extra_configs, seed
-        return setup.call("check_guarded", problem, *arguments, kernels=1 + extra_configs)
+        # A large problem's reference runs once beforehand, and again for each kernel.
+        return setup.call("check_guarded", problem, *arguments, kernels=2 + extra_configs)
 
     # Nothing is timed and the workers share the cores, so idle threads must not spin.
     with Pool(min(setup.workers(), len(problems)), OMP_WAIT_POLICY="passive") as pool:

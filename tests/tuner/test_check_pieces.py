@@ -109,7 +109,7 @@ def test_a_wrong_element_is_found_in_any_piece(text, small_limits):
     "text",
     [
         "conv --dir=FWD_I g8mb1ic8oc8ih200iw150kh3kw3ph1pw1",
-        "conv --dt=u8:s8:u8 mb1ic16oc16ih500iw100kh3kw3ph1pw1",
+        "conv --dt=u8:s8:u8 mb1ic16oc16ih240kh1",
         "conv --dir=BWD_WB mb1ic512oc512ih8kh1",
         "matmul --dt=bf16:u4:bf16 --attr-fpmath=bf16:true 1x1024:1024x2048",
         "matmul --attr-post-ops=sum 600x4:4x600",
