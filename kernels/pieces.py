@@ -159,8 +159,6 @@ class _Cutter:
     def _free(self, output: str) -> list[str]:
         """The axes along which an output can be cut, outermost first."""
         problem: Any = self.problem
-        if problem.inputs.keys() & {"dropout_seed", "rounding_seed"}:
-            return []  # Their random numbers depend on the position.
         # These come from the same pieces as another output, or depend on it.
         leaders = {"diff_bia": "diff_wei", "diff_query": "diff_key"}
         if "dst_scales" in problem.outputs:
