@@ -66,7 +66,7 @@ class Case:
             if isinstance(problem, Custom) and not given:
                 raise VacuousCheckError(
                     f"the check of {problem} compares nothing: on its inputs, every value of "
-                    f"{min(vacuous)} is NaN; give the operator `examples` that lie in its domain"
+                    f"{min(vacuous)} is NaN; give the operator `inputs` that lie in its domain"
                 )
         for name in problem.inputs.keys() - self._written.keys():
             self.buffers[name].freeze()

@@ -12,16 +12,16 @@ from tilewright.tuner.errors import WrongResultError
 
 @lang.operator()
 def summed_logs(x):
-    return lang.reduce((8, 1), 100, lambda i, _, k: lang.log(x[i, k]))
+    return lang.reduce((8, 1), 100, lambda i, _, k: lang.log(x[i, k] - 1e6))
 
 
-def test_an_operator_that_gives_only_nan_needs_examples(monkeypatch):
+def test_an_operator_that_gives_only_nan_needs_inputs(monkeypatch):
     problem = parse("summed_logs 8x100")
     with pytest.raises(VacuousCheckError, match="every value of dst is NaN"):
         Case(problem)
-    monkeypatch.setattr(kernels, "examples", lambda *_: {"x": np.e})
+    monkeypatch.setattr(kernels, "examples", lambda *_: {"x": 1e6 + 1})
     case = Case(problem)
-    case.check(lambda: case.buffers["dst"].write(np.full((8, 1), 100, np.float32)))
+    case.check(lambda: case.buffers["dst"].write(np.zeros((8, 1), np.float32)))
 
 
 @pytest.mark.parametrize("text", ["eltwise --alg=log 1", "matmul --attr-post-ops=sqrt 1x9:9x1"])
