@@ -21,13 +21,16 @@ def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: 
     if not entries:
         misses.note(problem.text)
         raise InputError(f"the bundle has no kernel for {problem}; manifest.json lists them")
-    entry = min(entries, key=lambda entry: entry["problem"] != problem.text)
-    exported = problem
-    if entry["problem"] != problem.text:
-        exported = replace(parse(entry["problem"]), attributes=problem.attributes)
-    for name in problem.constants:
-        if exported.inputs[name].layout.blocks != problem.inputs[name].layout.blocks:
-            raise InputError(f"the bundle has {problem} only in another layout: {exported}")
+    entries.sort(key=lambda entry: entry["problem"] != problem.text)
+    for entry in entries:
+        exported = problem
+        if entry["problem"] != problem.text:
+            exported = replace(parse(entry["problem"]), attributes=problem.attributes)
+        pairs = ((exported.inputs[name], problem.inputs[name]) for name in problem.constants)
+        if all(has.layout.blocks == asks.layout.blocks for has, asks in pairs):
+            break
+    else:
+        raise InputError(f"the bundle has {problem} only in another layout: {exported}")
     machine = host.resolve(entry["variants"][0]["target"])
     variant = min(entry["variants"], key=lambda variant: variant["machine"] != machine.model)
     [part] = variant["parts"]
