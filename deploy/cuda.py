@@ -23,6 +23,7 @@ from tilewright.deploy.portable.tensors import (
 from tilewright.deploy.signature import signature
 from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
+from tilewright.problems.verbose import kernel_lines
 from tilewright.spaces.cuda import driver
 
 
@@ -62,8 +63,10 @@ class CudaKernel:
         self._results = namedtuple("Outputs", self._outputs)  # type: ignore[misc]
         self._in_place = getattr(image.problem, "inplace", False)
         self._verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
+        self._kernel_lines = kernel_lines(image.problem) if self._verbose else ""
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, Memory] = {}
+        self._usable: set[object] = set()
         self._defaults: dict[int, dict[str, Memory]] = {}
         self._defaults_on(driver.current_device())  # Now, as a capture would not allow the copies.
 
@@ -89,7 +92,9 @@ class CudaKernel:
         call.finish()
         mark_written(map(given.get, self._outputs))
         if self._verbose:
-            sys.stderr.write(f"tilewright_verbose,{self.problem} # {self._about()}\n")
+            sys.stderr.write(
+                f"{self._kernel_lines}tilewright_verbose,{self.problem} # {self._about()}\n"
+            )
         return results[0] if len(results) == 1 else self._results(*results)
 
     def bind(self, stream: int | None = None, **constants: Any) -> "CudaKernel":
@@ -125,8 +130,19 @@ class CudaKernel:
             call.addresses[name] = memory.address
         for name, value in given.items():
             if value is not None:
-                call.take(self._arguments[name], value)
+                self._take(call, name, value)
         return call
+
+    def _take(self, call: "_Call", name: str, value: Any) -> None:
+        """A PyTorch tensor like one that was used in place skips the checks: a model has many."""
+        at = value.data_ptr() if is_torch(value) and value.is_cuda else 0
+        layout = at and (name, value.shape, value.stride(), value.dtype, value.is_neg())
+        if layout in self._usable:
+            call.addresses[name] = at
+            return
+        call.take(self._arguments[name], value)
+        if at and call.addresses[name] == at:
+            self._usable.add(layout)
 
     def _defaults_on(self, device: int) -> dict[str, Memory]:
         if device not in self._defaults:

@@ -67,7 +67,7 @@ class Runner:
             return self._refused(built, constants, inputs)
         given = {name: inputs[i] for name, i in built.inputs.items()}
         try:
-            if not (kernel := given and self._bound(built, form, constants)):
+            if not (kernel := given and constants and self._bound(built, form, constants)):
                 kernel = built.kernel
                 given |= {name: constants[i] for name, i in built.constants.items()}
             results = kernel(**given)

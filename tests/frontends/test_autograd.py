@@ -8,13 +8,13 @@ import tilewright as tw
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
-causal = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+causal = partial(functional.scaled_dot_product_attention, is_causal=True, scale=0.4, enable_gqa=True)
 
 
 def operations(ours):
     if not ours:
         return {"matmul": torch.matmul, "conv": functional.conv2d, "attention": causal}
-    attention = partial(tw.pytorch.attention, is_causal=True)
+    attention = partial(tw.pytorch.attention, is_causal=True, scale=0.4)
     return {"matmul": tw.pytorch.matmul, "conv": tw.pytorch.conv, "attention": attention}
 
 
