@@ -65,7 +65,7 @@ class Pages:
         if process is not _process(os.getpid()) or not all(f.unchanged() for f in self._files):
             return False
         if process.faults is None:
-            return not any(process.copied(*span) for span in self._spans)
+            return not process.copied(self._spans)
         # `_lost` is read last, as it is set before pages are protected again.
         return not any(map(process.written, self._scans)) and not self._lost
 
@@ -90,14 +90,12 @@ class _Process:
         except OSError:  # It is not registered, or has been mapped anew.
             return True
 
-    def copied(self, start: int, end: int) -> bool:
+    def copied(self, spans: Sequence[Span]) -> bool:
         """Whether any page of a private mapping is no longer the file's."""
-        size = (end - start) // PAGESIZE * 8
-        entries = os.pread(self.pagemap, size, start // PAGESIZE * 8)
+        step = PAGESIZE // 8  # An entry of eight bytes stands for a page.
+        entries = b"".join(os.pread(self.pagemap, (b - a) // step, a // step) for a, b in spans)
         kinds = np.frombuffer(entries, np.uint64) >> np.uint64(61)
-        return len(entries) < size or bool(
-            ((kinds > _FILE_PAGE) > (kinds == _PRESENT_FILE_PAGE)).any()
-        )
+        return bool(((kinds > _FILE_PAGE) & (kinds != _PRESENT_FILE_PAGE)).any())
 
 
 @cache

@@ -20,6 +20,7 @@ from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.spaces import default_config, for_target, host
+from tilewright.tuner.files import write_whole
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -42,7 +43,7 @@ class Report:
 
     def save(self, path: FilePath) -> None:
         """Write the workload as a file that the command line reads."""
-        Path(path).write_text("".join(f"{problem}\n" for problem in self.workload.elements()))
+        write_whole(Path(path), (f"{problem}\n" for problem in self.workload.elements()))
 
     def __str__(self) -> str:
         calls, kinds = self.workload.total(), len(self.workload)

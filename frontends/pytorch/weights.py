@@ -32,7 +32,7 @@ class Watch:
         watched = [(start, end) for start, end in self._inner if start < end]
         self._pages = Pages(watched) if watched else None
         self._edges = self._edges_at([start for start, _ in self._spans])
-        self._seen: bytes | None = None
+        self._seen: list[bytes] = []
 
     def copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """What to pack: copies that no thread writes to, and that are the weights' values whenever
@@ -44,12 +44,15 @@ class Watch:
             .as_strided(tensor.shape, tensor.stride())
             for tensor, (start, end) in zip(tensors, self._spans, strict=True)
         ]
-        seen = b"".join(self._edges_at([copy.data_ptr() for copy in copies]))
+        seen = list(map(bytes, self._edges_at([copy.data_ptr() for copy in copies])))
         self._seen = self._seen or seen
         return copies if seen == self._seen else None
 
     def unchanged(self) -> bool:
-        return b"".join(self._edges) == self._seen and (not self._pages or self._pages.unchanged())
+        if len(self._seen) < len(self._edges):
+            return False
+        same = all(map(bytes.startswith, self._seen, self._edges))  # `==` is slow for views.
+        return same and (not self._pages or self._pages.unchanged())
 
     def _edges_at(self, addresses: Sequence[int]) -> list[memoryview]:
         """The bytes before and after each tensor's watched pages."""

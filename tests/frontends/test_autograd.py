@@ -8,7 +8,9 @@ import tilewright as tw
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
-causal = partial(functional.scaled_dot_product_attention, is_causal=True, scale=0.4, enable_gqa=True)
+causal = partial(
+    functional.scaled_dot_product_attention, is_causal=True, scale=0.4, enable_gqa=True
+)
 
 
 def operations(ours):
