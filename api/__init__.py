@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from tilewright.constructors import rms_norm as rms_norm
     from tilewright.constructors import softmax as softmax
     from tilewright.deploy.ranges import row_range as row_range
+    from tilewright.exporter.bundle import export as export
     from tilewright.frontends.graph.builder import Graph as Graph
     from tilewright.problems.errors import InputError as InputError
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
     from tilewright.problems.parser import parse
     from tilewright.quantization import quantize as quantize
-    from tilewright.tuner.export import export as export
     from tilewright.tuner.tune import tune as tune
 
     problem = parse
@@ -36,7 +36,7 @@ _HOMES = {
     "attention": "constructors",
     "compile": "compiler",
     "conv": "constructors",
-    "export": "tuner.export",
+    "export": "exporter.bundle",
     "layer_norm": "constructors",
     "linear": "constructors",
     "matmul": "constructors",

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from functools import lru_cache
 from importlib import import_module
 
-from tilewright.deploy import image_cache
-from tilewright.deploy.executable import Executable, link
-from tilewright.deploy.image import Image
+from tilewright.deploy.database.records import FilePath
 from tilewright.deploy.lookup import tuned
-from tilewright.deploy.portable.kernel import Kernel
-from tilewright.deploy.records import FilePath
 from tilewright.problems import Problem, parse
 from tilewright.problems.custom import Custom
 from tilewright.problems.errors import InputError
-from tilewright.spaces import default_config, for_target, host, space_of
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config, Value
+from tilewright.runtime import module_cache
+from tilewright.runtime.config import Config, Value
+from tilewright.runtime.executable import Executable, link
+from tilewright.runtime.module import CompiledModule
+from tilewright.runtime.portable.kernel import Kernel
+from tilewright.schedules.registry import default_config, for_target, space_of
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
 
 
 def compile(
@@ -38,13 +39,13 @@ def compile(
     else:
         chosen, match = default_config(problem, machine), "default"
     code = (
-        image_cache.identity_of_code(problem, machine, chosen)
+        module_cache.identity_of_code(problem, machine, chosen)
         if isinstance(problem, Custom)
         else None
     )
     image = _linked_image(problem, machine, chosen, code)
     if machine.target.is_gpu:
-        kernel: Kernel = import_module("tilewright.deploy.cuda").CudaKernel(image, match)
+        kernel: Kernel = import_module("tilewright.runtime.cuda").CudaKernel(image, match)
         return kernel
     return Executable(image, machine.threads, match, linked=True).kernel
 
@@ -64,10 +65,14 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
 
 
 @lru_cache(maxsize=256)
-def _linked_image(problem: Problem, machine: Machine, config: Config, _code: object) -> Image:
+def _linked_image(
+    problem: Problem, machine: Machine, config: Config, _code: object
+) -> CompiledModule:
     """`_code` keeps the edits of a user's schedule apart in memory."""
 
-    def build() -> Image:
-        return link(import_module("tilewright.tuner.first_build").build(problem, machine, config))
+    def build() -> CompiledModule:
+        return link(
+            import_module("tilewright.tuner.check.first_build").build(problem, machine, config)
+        )
 
-    return image_cache.remembered("linked", problem, machine, config, build)
+    return module_cache.remembered("linked", problem, machine, config, build)

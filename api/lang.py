@@ -1,6 +1,6 @@
 """The language in which users write operators, schedules and intrinsics. It imports TVM."""
 
-from tilewright.dsl.language import (
+from tilewright.dsl.expr.operators import (
     Intrinsic,
     absolute,
     compute,
@@ -19,8 +19,8 @@ from tilewright.dsl.language import (
     where,
 )
 from tilewright.frontends.custom.operator import operator
+from tilewright.schedules.space import knob
 from tilewright.schedules.written import Schedule
-from tilewright.spaces.space import knob
 
 __all__ = [
     "Intrinsic",

@@ -24,16 +24,17 @@ import numpy as np
 from peers import onednn
 from peers.onednn_library import Library
 from peers.side import Buffers, NotOfferedError, Side, compared, copy, random_buffers, values
-from tilewright import schedules
-from tilewright.deploy.executable import Executable
+from tilewright.deploy.database.records import Roof
 from tilewright.deploy.lookup import query
-from tilewright.deploy.portable.memory import address
-from tilewright.deploy.records import Roof
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import default_config, host
-from tilewright.spaces.machine import Machine
-from tilewright.tuner import probe, roofline
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.portable.memory import address
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure import probe, roofline
 
 SAMPLE_SECONDS = 0.01
 LEAST_ROUNDS = 5
@@ -68,7 +69,7 @@ class Contest:
     def run(self, problem: Problem) -> Row:
         match = query(self.db, problem, machine=self.machine, strict=True) if self.db else None
         tuned = match and match.config
-        image = schedules.build(
+        image = compiler.build(
             problem, self.machine, tuned or default_config(problem, self.machine)
         )
         sets = self._buffer_sets(problem)

@@ -14,9 +14,10 @@ from statistics import median
 import numpy as np
 
 import tilewright as tw
-from tilewright import deploy, schedules
+from tilewright import deploy
 from tilewright.problems import read_workload
-from tilewright.spaces import host
+from tilewright.schedules import compiler
+from tilewright.targets import host
 
 HERE = Path(__file__).parent
 TINY = "matmul 8x8:8x8"
@@ -47,7 +48,7 @@ def size_and_loading(folder: Path) -> None:
 
 def call_from_c(folder: Path) -> None:
     [choice] = tw.export(TINY, folder, threads=1)
-    image = schedules.build(choice.problem, choice.machine, choice.config)
+    image = compiler.build(choice.problem, choice.machine, choice.config)
     [phase] = image.run.phases
     (folder / "bare.o").write_bytes(image.code)
     macros = f"-DPHASE={phase.symbol}", f"-DARGUMENTS={','.join(image.run.arguments)}"

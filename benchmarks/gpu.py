@@ -22,7 +22,7 @@ import torch
 import tilewright as tw
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.tensor import TensorSpec
-from tilewright.spaces import host
+from tilewright.targets import host
 
 ROUNDS = 21
 ROUND_SECONDS = 0.01

@@ -18,10 +18,10 @@ from tuner_common import logs_without, retime
 
 from tilewright.cli.selection import Selection
 from tilewright.problems import parse
-from tilewright.tuner import units
-from tilewright.tuner.knowledge import shipped_logs
-from tilewright.tuner.lab import Lab, Setup
-from tilewright.tuner.plan import Budget
+from tilewright.tuner.measure.measurer import Measurer, Setup
+from tilewright.tuner.report import units
+from tilewright.tuner.search.priors import shipped_logs
+from tilewright.tuner.search.tasks import Budget
 from tilewright.tuner.session import Session
 
 
@@ -66,7 +66,7 @@ def main() -> None:
             print(f"{budget.spent:.0f} s, {trials} trials, {units.size(max(memory))}")
             runs.append(results)
     totals = [0.0, 0.0, 0.0]
-    with Lab(setup) as lab:
+    with Measurer(setup) as lab:
         for short, long in zip(*runs, strict=True):
             speedups = retime(lab, parse(short.problem), [short.config, long.config])
             default = long.weight * long.seconds * long.speedup

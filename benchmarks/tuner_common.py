@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilewright.problems import Problem
-from tilewright.spaces import default_config
-from tilewright.spaces.space import Config
-from tilewright.tuner.lab import Batch, Lab
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import default_config
+from tilewright.tuner.measure.measurer import Batch, Measurer
 
 _AT_ONCE = 8
 
@@ -22,7 +22,7 @@ def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path
 
 
 def retime(
-    lab: Lab, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
+    lab: Measurer, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
 ) -> dict[Config, float]:
     """Speedups over a yardstick, by default the default config, timed afresh so that no config
     keeps the luck that picked it."""

@@ -21,16 +21,16 @@ from tvm import te
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-from tilewright import schedules
-from tilewright.deploy.executable import Executable
 from tilewright.problems import Problem, parse
-from tilewright.spaces import default_config
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config
-from tilewright.tuner import units
-from tilewright.tuner.knowledge import shipped_logs
-from tilewright.tuner.lab import Setup
-from tilewright.tuner.plan import Budget
+from tilewright.runtime.config import Config
+from tilewright.runtime.executable import Executable
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.report import units
+from tilewright.tuner.search.priors import shipped_logs
+from tilewright.tuner.search.tasks import Budget
 from tilewright.tuner.session import Session
 
 BUILD_SECONDS = 120
@@ -91,7 +91,7 @@ def theirs(tensors: list, machine: Machine, trials: int, folder: str) -> tuple[T
 
 
 def ours(problem: Problem, machine: Machine, config: Config) -> Timer:
-    executable = Executable(schedules.build(problem, machine, config), machine.threads)
+    executable = Executable(compiler.build(problem, machine, config), machine.threads)
     inputs = problem.inputs.items()
     return executable.timer({n: np.random.rand(*s.shape).astype(s.dtype) for n, s in inputs})
 

@@ -17,13 +17,14 @@ from statistics import median, quantiles
 from tuner_common import retime
 
 from tilewright import deploy
-from tilewright.deploy.records import Records, Task, Trial
+from tilewright.deploy.database.records import Records, Task, Trial
+from tilewright.deploy.database.writing import Database
 from tilewright.problems import parse
-from tilewright.spaces import host, spaces_for
-from tilewright.spaces.space import Config
-from tilewright.tuner import units
-from tilewright.tuner.database import Database
-from tilewright.tuner.lab import Lab, Setup
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
+from tilewright.tuner.measure.measurer import Measurer, Setup
+from tilewright.tuner.report import units
 
 
 def speed(options: argparse.Namespace) -> None:
@@ -58,7 +59,7 @@ def nearest(options: argparse.Namespace) -> None:
     with Records(options.unseen) as records:
         keys = dict.fromkeys(task.problem for task in records.tasks().values())
     shares, defaults = [], []
-    with Lab(Setup()) as lab:
+    with Measurer(Setup()) as lab:
         for key in keys:
             tuned, near = deploy.query(options.unseen, key), deploy.query(options.known, key)
             if (tuned.kind, near.kind) == ("exact", "nearest"):

@@ -22,19 +22,20 @@ from statistics import geometric_mean, median
 
 from tuner_common import logs_without, retime
 
-from tilewright.deploy.records import Task, Trial, staleness
+from tilewright.deploy.database.records import Task, Trial, staleness
+from tilewright.deploy.database.writing import Database, MemoryDatabase
 from tilewright.problems import Problem, parse, read_workload
-from tilewright.spaces import spaces_for
-from tilewright.spaces.space import Config, Space
-from tilewright.tuner import units
-from tilewright.tuner.analysis import rank_correlation
-from tilewright.tuner.database import Database, MemoryDatabase
-from tilewright.tuner.features import Describer
-from tilewright.tuner.knowledge import Knowledge, shipped_logs
-from tilewright.tuner.lab import Batch, Lab, Setup
-from tilewright.tuner.model import CostModel
-from tilewright.tuner.plan import BATCH
-from tilewright.tuner.search import Search, merits
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import spaces_for
+from tilewright.schedules.space import Space
+from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
+from tilewright.tuner.report import units
+from tilewright.tuner.report.analysis import rank_correlation
+from tilewright.tuner.search.features import Featurizer
+from tilewright.tuner.search.model import CostModel
+from tilewright.tuner.search.priors import PriorRecords, shipped_logs
+from tilewright.tuner.search.search import Search, merits
+from tilewright.tuner.search.tasks import BATCH
 
 PROBLEMS = (
     "matmul --dt=f32 49x960:960x160",
@@ -57,7 +58,7 @@ NEAR = 1.03
 class Oracle:
     """The quick timings of one problem's configs."""
 
-    def __init__(self, lab: Lab, database: Database, problem: Problem) -> None:
+    def __init__(self, lab: Measurer, database: Database, problem: Problem) -> None:
         self.lab, self.database, self.problem = lab, database, problem
         self.task, self.spaces = Task(problem.key, lab.machine), spaces_for(problem, lab.machine)
         self.default = self.spaces[0].default()
@@ -126,7 +127,7 @@ def leaders(run: list[Trial]) -> list[Config]:
     return [max(merit, key=merit.get) for merit in standings]
 
 
-def race(oracle: Oracle, knowledge: Knowledge, options: argparse.Namespace) -> dict:
+def race(oracle: Oracle, knowledge: PriorRecords, options: argparse.Namespace) -> dict:
     machine, seeds = oracle.lab.machine, range(options.seeds)
     model = knowledge.model(machine, {space.name for space in oracle.spaces})
     hints = knowledge.hints(oracle.problem, machine)
@@ -150,7 +151,7 @@ def race(oracle: Oracle, knowledge: Knowledge, options: argparse.Namespace) -> d
     correlation = None
     if score := model.scorer(oracle.task):
         sampled = list({trial for run in runs["random"] for trial in run})
-        describe = Describer(oracle.spaces, oracle.task.objective, oracle.default)
+        describe = Featurizer(oracle.spaces, oracle.task.objective, oracle.default)
         scores = score([describe(trial.config) for trial in sampled]).tolist()
         correlation = rank_correlation(scores, [trial.speedup or 0 for trial in sampled])
     return result | {"best": 1 / shares[oracle.default], "correlation": correlation}
@@ -195,8 +196,10 @@ def main() -> None:
     given = read_workload(options.workload).problems if options.workload else map(parse, PROBLEMS)
     problems, results = [parse(problem.key) for problem in given][: options.first], []
     with tempfile.TemporaryDirectory() as folder:
-        knowledge = Knowledge(MemoryDatabase(), logs_without(problems, options.logs, Path(folder)))
-    with Database(options.db) as database, Lab(Setup()) as lab:
+        knowledge = PriorRecords(
+            MemoryDatabase(), logs_without(problems, options.logs, Path(folder))
+        )
+    with Database(options.db) as database, Measurer(Setup()) as lab:
         print(units.machine_name(lab.machine))
         for problem in problems:
             oracle = Oracle(lab, database, problem)

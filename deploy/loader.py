@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from tilewright.deploy.portable.bundle import Bundle
-from tilewright.deploy.portable.kernel import Kernel
 from tilewright.problems.errors import InputError
+from tilewright.runtime.portable.bundle import Bundle
+from tilewright.runtime.portable.kernel import Kernel
 
 
 def load(directory: str | os.PathLike[str]) -> Bundle:
@@ -18,8 +18,8 @@ class _ParsingBundle(Bundle):
         if isinstance(problem, str) and problem in self._entries and not self._on_gpu:
             return self._kernel(problem, threads, strict, {})
         # The parser takes longer to import than a bundle takes to load.
-        from tilewright.deploy.signature import signature
         from tilewright.problems.parser import parse
+        from tilewright.runtime.signature import signature
 
         problem = parse(problem)
         if self._on_gpu:

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, cast
 
-from tilewright.deploy.cuda import CudaKernel
-from tilewright.deploy.image import Image
-from tilewright.deploy.portable import misses
-from tilewright.deploy.portable.kernel import Kernel
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import for_target, host
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.runtime.cuda import CudaKernel
+from tilewright.runtime.module import CompiledModule
+from tilewright.runtime.portable import misses
+from tilewright.runtime.portable.kernel import Kernel
+from tilewright.schedules.registry import for_target
+from tilewright.targets import host
 
 
 def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: bool) -> Kernel:
@@ -40,5 +41,5 @@ def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: 
         if strict:
             raise InputError(f"the match for {problem} on {machine.model} is {match}, not exact")
     config = Config(part["config"])
-    image = Image.restore(exported, machine.target, config, library, part["outline"])
+    image = CompiledModule.restore(exported, machine.target, config, library, part["outline"])
     return cast(Kernel, CudaKernel(image, match))

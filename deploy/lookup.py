@@ -8,8 +8,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Literal
 
-from tilewright.deploy.portable import misses
-from tilewright.deploy.records import (
+from tilewright.deploy.database.records import (
     FilePath,
     Objective,
     Records,
@@ -22,11 +21,14 @@ from tilewright.deploy.records import (
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.network import Network
-from tilewright.spaces import for_target, host, spaces_for
-from tilewright.spaces.chained import network as network_space
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config, Space
-from tilewright.spaces.target import Target
+from tilewright.runtime.config import Config
+from tilewright.runtime.portable import misses
+from tilewright.schedules.composite.network import space as network_space
+from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.schedules.space import Space
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
+from tilewright.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,7 @@ def _of_kernels(
     """Exact if every kernel has a record, and then with the sum of their times."""
     matches = {kernel: _exact(records, kernel, machine, objective) for kernel in network.kernels}
     configs = {kernel: match.config for kernel, match in matches.items() if match and match.config}
-    config = network_space.Sequence(network, machine).joined(configs)
+    config = network_space.NetworkSpace(network, machine).joined(configs)
     taken = {match.objective for match in matches.values() if match}
     rivals = dict.fromkeys(rival for match in matches.values() if match for rival in match.rivals)
     common = taken.pop() if len(taken) == 1 else None

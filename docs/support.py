@@ -2,7 +2,8 @@
 
 from tilewright.problems import parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import default_config, for_target, host
+from tilewright.schedules.registry import default_config, for_target
+from tilewright.targets import host
 
 CHECKED = {
     "avx2": "Natively",

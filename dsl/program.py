@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from tilewright.deploy.image import Image
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule
 
 
 class Program(Protocol):
@@ -15,5 +15,5 @@ class Program(Protocol):
     def assembly(self) -> str:
         """The machine code, as text."""
 
-    def compile(self, config: Config, prefix: str) -> Image:
+    def compile(self, config: Config, prefix: str) -> CompiledModule:
         """The object code, with every symbol starting with `prefix`."""

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import numpy as np
 
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.expr.declaration import Declaration
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.problem import Problem
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, broadcast, cast, read
-from tilewright.dsl.post_ops import binary, finished
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.post_ops import binary, finished
+from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY

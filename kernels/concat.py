@@ -6,9 +6,9 @@ from itertools import accumulate
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, cast, compute, guarded, read, shape_of
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.concat import Concat

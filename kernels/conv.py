@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, read, shape_of
-from tilewright.dsl.post_ops import biased, finished
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr.post_ops import biased, finished
+from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels.expected_conv import reference as reference
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.window import Padding

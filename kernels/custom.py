@@ -10,10 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
-from tilewright.dsl.canonical import canonical
-from tilewright.dsl.declaration import Declaration, placeholders, value_type
 from tilewright.dsl.expr import Expr, let, shape_of, type_of
-from tilewright.dsl.language import Trace, floats_in
+from tilewright.dsl.expr.canonical import canonical
+from tilewright.dsl.expr.declaration import Declaration, placeholders, value_type
+from tilewright.dsl.expr.operators import Trace, floats_in
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY
 from tilewright.problems.custom import Custom, blaming

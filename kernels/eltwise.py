@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, read
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.quantization import real
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.quantization import real
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected_activations import activated

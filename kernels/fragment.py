@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Tensor
+from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.problems.problem import Listed
 
 Define = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -12,7 +12,7 @@ Define = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Fragment(Listed):
+class ElementwiseOp(Listed):
     driver = "fragment"
 
     define: Define = field(compare=False)
@@ -22,5 +22,5 @@ class Fragment(Listed):
         return self.arguments, self.results, declare(self).script()
 
 
-def declare(problem: Fragment) -> Declaration:
+def declare(problem: ElementwiseOp) -> Declaration:
     return Declaration(problem, problem.define(placeholders(problem)))

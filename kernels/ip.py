@@ -5,10 +5,10 @@ from math import prod
 
 import numpy as np
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, read
-from tilewright.dsl.post_ops import biased, finished
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr.post_ops import biased, finished
+from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.problem import Problem

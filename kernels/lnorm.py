@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.expr.declaration import Declaration
 from tilewright.kernels import normalization
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.parameters import examples as examples

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, all_of, compute, guarded, let, read
-from tilewright.dsl.quantization import real
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.quantization import real
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import activated

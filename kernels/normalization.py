@@ -10,11 +10,11 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, let, read
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY, activated

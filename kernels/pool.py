@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, all_of, cast, compute, guarded, read, type_of
-from tilewright.dsl.extremes import maximum
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.quantization import real
-from tilewright.dsl.reductions import identity_of, reduced
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.extremes import maximum
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.quantization import real
+from tilewright.dsl.expr.reductions import identity_of, reduced
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected_sums import in_single, sum_error

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, broadcast, cast, compute, let, read, type_of
-from tilewright.dsl.quantization import real
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.quantization import real
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected_sums import in_single

@@ -6,13 +6,13 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, cast, read, type_of
-from tilewright.dsl.extremes import maximum, minimum
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.quantization import real
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.extremes import maximum, minimum
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.quantization import real
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY, activated

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, read, type_of
-from tilewright.dsl.quantization import dequantized, quantized, real
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.quantization import dequantized, quantized, real
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.attributes import SumOp

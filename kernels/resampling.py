@@ -8,9 +8,9 @@ from itertools import product
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, cast, compute, index, read
-from tilewright.dsl.post_ops import finished
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.post_ops import finished
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_sums import in_single

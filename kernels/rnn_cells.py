@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
 from tilewright.dsl.expr import Expr, let
+from tilewright.dsl.expr.activations import activation
 from tilewright.problems.drivers.rnn import Recurrent
 
 Equations = Mapping[str, Callable[[Any], Expr]]
 
 
-class Product(NamedTuple):
+class GateProduct(NamedTuple):
     """Forward, `result<k> = left @ weights[k]` for each of the gates. Backward, `result0` is the
     sum over them of `left[k] @ weights[k].T`."""
 
@@ -28,7 +28,7 @@ class Product(NamedTuple):
     gates: range
 
 
-Cell = list[Product | Equations]
+Cell = list[GateProduct | Equations]
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -58,7 +58,7 @@ def _activated(p: Recurrent, v: Any, total: Expr) -> Expr:
 
 
 def forward(p: Recurrent) -> Cell:
-    every = Product("z", "h_prev", "weights_iter", range(p.gates))
+    every = GateProduct("z", "h_prev", "weights_iter", range(p.gates))
     if p.is_lstm:
         return [every, *_lstm(p)]
     if p.alg == "vanilla_rnn":
@@ -77,7 +77,7 @@ def forward(p: Recurrent) -> Cell:
         every._replace(gates=range(2)),
         gates,
         {"reset": lambda v: v.r * v.h_prev},
-        Product("z", "reset", "weights_iter", range(2, 3)),
+        GateProduct("z", "reset", "weights_iter", range(2, 3)),
         {"o": lambda v: tirx.tanh(v.x2 + v.z2 + v.b2)},
         _update(p),
         mixed,
@@ -99,13 +99,13 @@ def _lstm(p: Recurrent) -> Cell:
         {"m" if p.projection else "h": lambda v: v.o * tirx.tanh(v.c)},
     ]
     if p.projection:
-        cell += [Product("p", "m", "weights_projection", range(1)), {"h": lambda v: v.p0}]
+        cell += [GateProduct("p", "m", "weights_projection", range(1)), {"h": lambda v: v.p0}]
     return cell
 
 
 def backward(p: Recurrent) -> Cell:
     arriving: Equations = {"e": lambda v: v.dy + v.dh}
-    back = Product("w", "dz", "weights_iter", range(p.gates))
+    back = GateProduct("w", "dz", "weights_iter", range(p.gates))
     if "gru" in p.alg:
         return [arriving, _update(p), *_gru_backward(p, back)]
     gates = _lstm_backward(p) if p.is_lstm else [{"dz0": lambda v: v.e * _slope(p, v)}]
@@ -131,7 +131,7 @@ def _lstm_backward(p: Recurrent) -> Cell:
 
     cell: Cell = [{"dm": lambda v: v.e}]
     if p.projection:
-        projection = Product("q", "dp", "weights_projection", range(1))
+        projection = GateProduct("q", "dp", "weights_projection", range(1))
         cell = [{"dp0": lambda v: v.e}, projection, {"dm": lambda v: v.q0}]
     return [
         *cell,
@@ -150,7 +150,7 @@ def _lstm_backward(p: Recurrent) -> Cell:
     ]
 
 
-def _gru_backward(p: Recurrent, back: Product) -> Cell:
+def _gru_backward(p: Recurrent, back: GateProduct) -> Cell:
     shared: Equations = {
         "dkeep": lambda v: v.e * (v.h_prev - v.o),
         "do": lambda v: v.e * (1.0 - v.keep) * _slope_of_tanh(v.o),
@@ -169,7 +169,7 @@ def _gru_backward(p: Recurrent, back: Product) -> Cell:
     return [
         shared,
         {**update, "dz2": lambda v: v.do, "reset": lambda v: v.r * v.h_prev},
-        Product("q", "dz", "weights_iter", range(2, 3)),
+        GateProduct("q", "dz", "weights_iter", range(2, 3)),
         {"dz1": lambda v: v.q0 * v.h_prev * _slope_of_sigmoid(v.r)},
         back._replace(gates=range(2)),
         {"dh_prev": lambda v: v.w0 + v.e * v.keep + v.q0 * v.r},

@@ -8,7 +8,6 @@ from math import inf, log
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -20,8 +19,9 @@ from tilewright.dsl.expr import (
     read,
     type_of,
 )
-from tilewright.dsl.quantization import dequantized, real
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr.quantization import dequantized, real
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY

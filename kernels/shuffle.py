@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, compute, read
+from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.shuffle import Shuffle

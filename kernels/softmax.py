@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, broadcast, cast, compute, read, shape_of, type_of
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.quantization import real
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.quantization import real
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected_activations import TINY

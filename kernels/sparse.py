@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, read
-from tilewright.dsl.post_ops import biased, finished
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.kernels import matmul
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.sparse import Sparse

@@ -8,13 +8,13 @@ import numpy as np
 from tvm import tirx
 
 from tilewright import kernels
-from tilewright.dsl.activations import activation
 from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.expr import Expr, Tensor, compute, index, let, read
-from tilewright.dsl.extremes import maximum
-from tilewright.dsl.post_ops import finished
-from tilewright.dsl.random import uniform
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.extremes import maximum
+from tilewright.dsl.expr.post_ops import finished
+from tilewright.dsl.expr.random import uniform
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.dtypes import DType

@@ -6,9 +6,9 @@ from functools import reduce
 
 import numpy as np
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, compute
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.problems.drivers.sum import Sum

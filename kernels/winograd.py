@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, Tensor, compute, read, shape_of
-from tilewright.dsl.matching import around_sum
-from tilewright.dsl.quantization import dequantized
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
+from tilewright.dsl.expr.quantization import dequantized
+from tilewright.dsl.patterns.matching import around_sum
 from tilewright.kernels.bounds import Array
 from tilewright.kernels.conv import filters, padded
 from tilewright.problems.drivers.conv import Convolution

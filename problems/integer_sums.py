@@ -4,7 +4,7 @@ from math import gcd, prod
 
 from tilewright.problems import masks
 from tilewright.problems.drivers.brgemm import BatchReduceGemm
-from tilewright.problems.drivers.contraction import Contraction
+from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.conv import Deconvolution
 from tilewright.problems.drivers.layer import Layer
 from tilewright.problems.drivers.reorder import Reorder
@@ -22,7 +22,7 @@ def refuse_overflow(problem: Problem) -> None:
             refuse_overflow(problem.dense)
         case Staged():
             refuse_overflow(problem.first)
-        case Contraction() if problem.src.type.is_integer:
+        case ContractionProblem() if problem.src.type.is_integer:
             _limit(_terms(problem), _size(problem, "src") * _size(problem, "wei"))
         case Recurrent() if problem.src.type.is_integer:
             _limit(max(problem.src.shape[-1], problem.state, problem.hidden), 255 * 128)
@@ -40,13 +40,13 @@ def _limit(terms: int, size: int) -> None:
         )
 
 
-def _size(problem: Contraction, name: str) -> int:
+def _size(problem: ContractionProblem, name: str) -> int:
     """The largest magnitude of an operand less its zero point, which is one of its values."""
     least, greatest = problem.inputs[name].type.limits
     return greatest - least if f"{name}_zero_points" in problem.inputs else max(-least, greatest)
 
 
-def _terms(problem: Contraction) -> int:
+def _terms(problem: ContractionProblem) -> int:
     """How many products are added as integers. The parts between scales are added as floats."""
     if isinstance(problem, Layer):
         terms = prod(problem.wei.shape) // max(1, problem.dst.shape[1])

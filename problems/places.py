@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.problems.tensor import TensorSpec
 
-SHARED, OWN, PACKED = "shared scratch", "own scratch", "packed"
+SHARED, PER_THREAD, PACKED = "shared scratch", "own scratch", "packed"
 """The bases that are not arguments: memory for one call, for one thread, and between calls."""
 
 ALIGNMENT = 256

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from tilewright import kernels
-from tilewright.deploy.image import Image, Routine
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, shape_of
-from tilewright.dsl.matching import around_sum, axes, require
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.patterns.matching import around_sum, axes, require
 from tilewright.dsl.program import Program
 from tilewright.kernels.conv import padded
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule, Routine
 
 
 def as_forward(gradient: Declaration, mirror: Problem) -> Declaration:
@@ -57,7 +57,7 @@ class Mirrored:
     def assembly(self) -> str:
         return self.program.assembly()
 
-    def compile(self, config: Config, prefix: str) -> Image:
+    def compile(self, config: Config, prefix: str) -> CompiledModule:
         image = self.program.compile(config, prefix)
         run, pack = self._renamed(image.run), image.pack and self._renamed(image.pack)
         return replace(image, problem=self.problem, run=run, pack=pack)

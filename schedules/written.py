@@ -8,10 +8,9 @@ from tilewright import kernels
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.legality import CheckedDim, CheckedPlan
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.nest import Nest, Stage
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.cpu.stages import Stage, Stages
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -22,10 +21,12 @@ from tilewright.dsl.expr import (
     shape_of,
     substitute,
 )
-from tilewright.dsl.reductions import extents_of, reducer_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import extents_of, reducer_of
 from tilewright.problems.custom import blaming
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
-from tilewright.spaces.space import Config, Knob, Space, Value, revised
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.space import Knob, Space, revised
 
 _TAKEN = ("schedule", "problem", "machine")
 
@@ -48,7 +49,7 @@ class Loops:
             var: CheckedDim(f"k{d}", size) for d, (var, size) in enumerate(extents.items())
         }
         self.reduced = list(self._reduced.values())
-        self._nest = Nest(Memory(declaration.problem))
+        self._nest = Stages(Memory(declaration.problem))
 
     def total(self, *axes: Axis) -> Stage:
         """The reduction, in loops over these axes, outermost first."""

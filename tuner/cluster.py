@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from tilewright.deploy.records import Roof, Trial, identity
+from tilewright.deploy.database.records import Roof, Trial, identity
+from tilewright.deploy.database.writing import Database
 from tilewright.problems.errors import InputError, TilewrightError
-from tilewright.spaces import affinity
-from tilewright.spaces.machine import Machine
-from tilewright.tuner.database import Database
-from tilewright.tuner.lab import Batch, Lab, Setup
-from tilewright.tuner.plan import Plan, Result
+from tilewright.targets import affinity
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
+from tilewright.tuner.search.tasks import Result, TaskScheduler
 from tilewright.tuner.session import Progress, Session
 
 try:
@@ -44,7 +44,7 @@ class Station:
 
 # What runs on a Dask worker.
 
-_labs: dict[Setup, Lab] = {}
+_labs: dict[Setup, Measurer] = {}
 
 
 def _describe(setup: Setup) -> Station:
@@ -58,7 +58,7 @@ def _describe(setup: Setup) -> Station:
 
 def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
     if setup not in _labs:
-        _labs[setup] = Lab(setup)
+        _labs[setup] = Measurer(setup)
     try:
         return list(_labs[setup].run(batch))
     except BaseException:
@@ -111,7 +111,7 @@ class _Coordinator:
         self._session, self._database, self._client = session, database, client
         self._stations: dict[str, Station] = {}
         self._known: set[str] = set()
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, TaskScheduler] = {}
         self._queued: dict[object, list[Batch]] = defaultdict(list)
         self._flights: dict[Any, _Flight] = {}
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tilewright.deploy.records import FilePath, Trial
+from tilewright.deploy.database.records import FilePath, Trial
+from tilewright.deploy.database.writing import Database
 from tilewright.problems import Problem
-from tilewright.spaces.machine import Machine
-from tilewright.tuner.database import Database
-from tilewright.tuner.knowledge import Knowledge, shipped_logs
-from tilewright.tuner.lab import Batch, Lab, Setup
-from tilewright.tuner.plan import Budget, Plan, Result
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
+from tilewright.tuner.search.priors import PriorRecords, shipped_logs
+from tilewright.tuner.search.tasks import Budget, Result, TaskScheduler
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Session:
     logs: Sequence[Path] = field(default_factory=shipped_logs)
 
     def run_here(self) -> list[Result]:
-        with Database(self.db) as database, Lab(self.setup) as lab:
+        with Database(self.db) as database, Measurer(self.setup) as lab:
             plan = self.plan(database, lab.machine, self.setup.workers())
             with Progress(self, plan.planned_trials) as progress:
                 while batch := plan.next_batch():
@@ -39,10 +39,10 @@ class Session:
                     plan.finish(batch, time.monotonic() - start)
             return plan.results()
 
-    def plan(self, database: Database, machine: Machine, width: int) -> Plan:
-        knowledge = Knowledge(database, self.logs)
+    def plan(self, database: Database, machine: Machine, width: int) -> TaskScheduler:
+        knowledge = PriorRecords(database, self.logs)
         objective = self.setup.objective
-        return Plan(
+        return TaskScheduler(
             self.weights, machine, objective, database, knowledge, self.budget, width, self.seed
         )
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from tilewright.deploy.records import FilePath, Objective
+from tilewright.deploy.database.records import FilePath, Objective
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.network import Network
-from tilewright.spaces import for_target, spaces_for
-from tilewright.tuner.lab import Setup
-from tilewright.tuner.plan import Budget, Result
+from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.search.tasks import Budget, Result
 from tilewright.tuner.session import Session
 
 

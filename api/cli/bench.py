@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.cli import options, output
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 if TYPE_CHECKING:
-    from tilewright.tuner.bench import Measurement
+    from tilewright.tuner.measure.bench import Measurement
 
 
 @options.command_over_problems("bench")
@@ -36,10 +36,10 @@ def command(
 ) -> None:
     """Check and time each problem's tuned kernel, or its default one if there is no record."""
     from tilewright.cli.selection import Selection, config_for
-    from tilewright.deploy.records import Objective
-    from tilewright.tuner.bench import measure
-    from tilewright.tuner.lab import Setup
-    from tilewright.tuner.pool import Pool
+    from tilewright.deploy.database.records import Objective
+    from tilewright.tuner.measure.bench import measure
+    from tilewright.tuner.measure.measurer import Setup
+    from tilewright.tuner.measure.pool import Pool
 
     setup = Setup(target, threads, Objective(cold_cache, instances), cores)
     machine, selection = setup.machine(), Selection.read(problems, target=setup.target)

@@ -44,9 +44,9 @@ def command(
 
     from tilewright.cli.selection import Selection
     from tilewright.problems.errors import UnsupportedError
-    from tilewright.spaces import host
-    from tilewright.tuner.pool import Failure
-    from tilewright.tuner.verify import verify
+    from tilewright.targets import host
+    from tilewright.tuner.check.verify import verify
+    from tilewright.tuner.measure.pool import Failure
 
     counts: Counter[str] = Counter()
 

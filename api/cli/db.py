@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.cli import options, output
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 if TYPE_CHECKING:
-    from tilewright.deploy.records import Task
-    from tilewright.tuner.database import Database
+    from tilewright.deploy.database.records import Task
+    from tilewright.deploy.database.writing import Database
 
 _keep = click.option(
     "--keep",
@@ -33,8 +33,8 @@ def command() -> None:
 @options.as_json
 def list_tasks(db: Path, as_json: bool) -> None:
     """Show each task's winner, and whether it is stale."""
-    from tilewright.deploy.records import Records
-    from tilewright.tuner.maintenance import summaries
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.database.upkeep import summaries
 
     tables: dict[str, list[Sequence[object]]] = {}
     with Records(db) as records:
@@ -63,15 +63,15 @@ def merge(db: Path, sources: Sequence[Path]) -> None:
     """Add the trials of other databases. Merging twice changes nothing."""
     from contextlib import ExitStack
 
-    from tilewright.deploy.records import Records
-    from tilewright.tuner import maintenance
-    from tilewright.tuner.database import Database
+    from tilewright.deploy.database import upkeep
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.database.writing import Database
 
     with ExitStack() as stack:
         opened = [stack.enter_context(Records(source)) for source in sources]
         database = stack.enter_context(Database(db))
         for source in opened:
-            added = 0 if source.path.samefile(db) else maintenance.merge(database, source)
+            added = 0 if source.path.samefile(db) else upkeep.merge(database, source)
             click.echo(f"{source.path}: {units.counted(added, 'new trial')}")
 
 
@@ -81,8 +81,8 @@ def merge(db: Path, sources: Sequence[Path]) -> None:
 @options.as_json
 def diff(old: Path, new: Path, as_json: bool) -> None:
     """Show the tasks whose winning config differs between two databases."""
-    from tilewright.deploy.records import Records
-    from tilewright.tuner.maintenance import differences
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.database.upkeep import differences
 
     with Records(old) as before, Records(new) as after:
         for task, *winners in differences(before, after):
@@ -102,9 +102,9 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
 @click.option("-o", "--output", "path", type=options.FILE, help="Instead of standard output.")
 def export(db: Path, keep: int | None, path: Path | None) -> None:
     """Write the trials as JSON Lines."""
-    from tilewright.deploy.records import Records
-    from tilewright.tuner.exchange import export_lines
-    from tilewright.tuner.files import write_whole
+    from tilewright.deploy.database.exchange import export_lines
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.files import write_whole
 
     with Records(db) as records:
         lines = (f"{line}\n" for line in export_lines(records, keep))
@@ -119,8 +119,8 @@ def export(db: Path, keep: int | None, path: Path | None) -> None:
 @click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 def import_files(db: Path, files: Sequence[Path]) -> None:
     """Add trials from JSON Lines. A bad line is skipped, with a warning."""
-    from tilewright.tuner.database import Database
-    from tilewright.tuner.exchange import read_file, store
+    from tilewright.deploy.database.exchange import read_file, store
+    from tilewright.deploy.database.writing import Database
 
     contents = {path: read_file(path) for path in files}
     with Database(db) as database:
@@ -136,8 +136,8 @@ def import_files(db: Path, files: Sequence[Path]) -> None:
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 def prune(db: Path, stale: bool, keep: int | None, machine: str | None, dry_run: bool) -> None:
     """Remove trials, and give their space back."""
+    from tilewright.deploy.database.upkeep import summaries, surplus
     from tilewright.problems.errors import InputError
-    from tilewright.tuner.maintenance import summaries, surplus
 
     if not stale and keep is None and machine is None:
         raise InputError("say what to prune: --stale, --keep N or --machine M")
@@ -161,11 +161,11 @@ def prune(db: Path, stale: bool, keep: int | None, machine: str | None, dry_run:
 @options.db
 def recheck(db: Path) -> None:
     """Build, check and time this machine's winners again, as after an upgrade."""
-    from tilewright.tuner import maintenance
+    from tilewright.deploy.database import upkeep
 
     tasks = failures = 0
     with _existing(db) as database:
-        for task, trials in maintenance.recheck(database):
+        for task, trials in upkeep.recheck(database):
             best = max(trials, key=lambda trial: trial.rank)
             click.echo(
                 f"{units.duration(best.seconds):>8} {units.ratio(best.speedup)} {task.problem}"
@@ -181,8 +181,8 @@ def recheck(db: Path) -> None:
 
 
 def _existing(db: Path) -> "Database":
-    from tilewright.deploy.records import Records
-    from tilewright.tuner.database import Database
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.database.writing import Database
 
     Records(db).close()
     return Database(db)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tilewright.cli import options, output
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 
 @options.command_over_problems("export")
@@ -49,8 +49,8 @@ def command(
 ) -> None:
     """Write the kernels as a library that needs neither TVM nor Python."""
     from tilewright.cli.selection import Selection
-    from tilewright.spaces import host
-    from tilewright.tuner.export import export
+    from tilewright.exporter.bundle import export
+    from tilewright.targets import host
 
     selection = Selection.read(
         problems, rows, by_key=False, target=targets[0] if targets else "host"

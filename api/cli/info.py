@@ -3,7 +3,7 @@
 import click
 
 from tilewright.cli import options
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 _PEAKS = (
     ("f32", "fma", "fma"),
@@ -22,10 +22,13 @@ def command(target: str, threads: int | None) -> None:
     """Describe this machine and this installation."""
     from importlib.metadata import version
 
-    from tilewright.deploy import cache, records
+    from tilewright.deploy.database import records
     from tilewright.problems.drivers import DRIVERS
-    from tilewright.spaces import cpu, cuda, host
-    from tilewright.tuner import probe
+    from tilewright.runtime import cache
+    from tilewright.schedules.cpu import _spaces as cpu
+    from tilewright.schedules.cuda import _spaces as cuda
+    from tilewright.targets import host
+    from tilewright.tuner.measure import probe
 
     def say(what: str, *values: object) -> None:
         click.echo(f"{what:10} {', '.join(map(str, values))}")

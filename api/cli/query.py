@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.cli import options, output
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 if TYPE_CHECKING:
     from tilewright.deploy.lookup import Match
@@ -36,7 +36,7 @@ def command(
     """Look up each problem's config: exact, nearest or none. Exits 1 if any is none."""
     from tilewright.cli.selection import Selection
     from tilewright.deploy.lookup import query
-    from tilewright.spaces import host
+    from tilewright.targets import host
 
     selection, failed = Selection.read(problems, rows, target=target), False
     if machine is None:

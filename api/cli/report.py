@@ -20,9 +20,9 @@ from tilewright.cli import options
 )
 def command(db: Path, path: Path) -> None:
     """Write one self-contained HTML page about a database."""
-    from tilewright.deploy.records import Records
-    from tilewright.tuner.files import descriptor_of, write_whole
-    from tilewright.tuner.report import page
+    from tilewright.deploy.database.records import Records
+    from tilewright.deploy.files import descriptor_of, write_whole
+    from tilewright.tuner.report.page import page
 
     with Records(db) as records:
         write_whole(path, [page(records)], source=db)

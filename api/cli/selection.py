@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
+from tilewright.deploy.database.records import Objective
 from tilewright.deploy.lookup import query
 from tilewright.deploy.ranges import row_range
-from tilewright.deploy.records import Objective
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.workload import Skipped
-from tilewright.spaces import default_config, for_target, spaces_for
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import default_config, for_target, spaces_for
+from tilewright.targets.machine import Machine
 
 
 @dataclass

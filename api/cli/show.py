@@ -9,7 +9,8 @@ import click
 from tilewright.cli import options
 
 if TYPE_CHECKING:
-    from tilewright.spaces.space import Config, Space
+    from tilewright.runtime.config import Config
+    from tilewright.schedules.space import Space
 
 
 @options.command_over_problems("show")
@@ -30,10 +31,12 @@ def command(
     **parts: bool,
 ) -> None:
     """Print a kernel's knobs, expression and IR; or only the parts that are named."""
-    from tilewright import kernels, schedules
+    from tilewright import kernels
     from tilewright.cli.selection import Selection, config_for
-    from tilewright.dsl.chain import Chain
-    from tilewright.spaces import host, space_of, spaces_for
+    from tilewright.dsl.compose.composite import CompositeKernel
+    from tilewright.schedules import compiler
+    from tilewright.schedules.registry import space_of, spaces_for
+    from tilewright.targets import host
 
     if not any(parts.values()):
         parts |= {"knobs": True, "expression": True, "ir": True}
@@ -52,10 +55,12 @@ def command(
                 click.echo(f"# {name}: {' '.join(map(str, knob.values(space, config)))}{packs}")
         if not (parts["expression"] or parts["ir"] or parts["assembly"]):
             continue
-        program = schedules.schedule(problem, machine, config)
+        program = compiler.schedule(problem, machine, config)
         if parts["expression"]:
             called = (
-                [image.problem for image in program.images] if isinstance(program, Chain) else []
+                [image.problem for image in program.images]
+                if isinstance(program, CompositeKernel)
+                else []
             )
             for each in called or [problem]:
                 click.echo(f"\n# {each}" * bool(called) + f"\n{kernels.declare(each).script()}")

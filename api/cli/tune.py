@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.cli import options, output
-from tilewright.tuner import units
+from tilewright.tuner.report import units
 
 if TYPE_CHECKING:
-    from tilewright.tuner.plan import Result
+    from tilewright.tuner.search.tasks import Result
 
 
 @options.command_over_problems("tune")
@@ -40,7 +40,7 @@ def command(
     With no budget it stops when gains dry up, in five minutes at most. A rerun resumes.
     """
     from tilewright.cli.selection import Selection
-    from tilewright.spaces import host
+    from tilewright.targets import host
     from tilewright.tuner.tune import tune
 
     selection = Selection.read(problems, rows, target=how["target"])

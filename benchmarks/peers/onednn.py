@@ -8,11 +8,11 @@ import numpy as np
 from peers.onednn_library import Handle, Library, Step
 from peers.onednn_plans import argument_number, plan
 from peers.side import Buffers, Side, compared, copy, values
-from tilewright.deploy.portable.memory import Array, lasting
 from tilewright.problems import Problem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.options import tag_text
 from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.portable.memory import Array, lasting
 
 
 def sides(dnnl: Library, problem: Problem, sets: Sequence[Buffers]) -> list[Callable[[], Side]]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from peers.side import NotOfferedError
-from tilewright.deploy.portable.memory import Array, address
 from tilewright.problems import tags
 from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.portable.memory import Array, address
 
 Handle = c_void_p
 Step = tuple[Handle, dict[int, Handle]]

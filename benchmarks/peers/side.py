@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright import kernels
-from tilewright.deploy.portable.memory import Array, lasting
 from tilewright.problems import Problem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.portable.memory import Array, lasting
 
 Buffers = dict[str, Array]
 """The bytes of each argument, laid out as the problem says."""

@@ -9,7 +9,7 @@ from tilewright.dsl.cpu import math
 from tilewright.dsl.cpu.intrinsics import avx2, avx512, avx512_math  # noqa: F401 - they register
 from tilewright.dsl.cpu.intrinsics.operation import LLVM_HELPERS, OPERATIONS, join, part
 from tilewright.dsl.expr import TRANSCENDENTALS, Expr, Stmt, called, cast, lanes_of, let, type_of
-from tilewright.spaces.target import Target
+from tilewright.targets.target import Target
 
 _POLYNOMIALS = {name: getattr(math, name) for name in TRANSCENDENTALS}
 

@@ -11,8 +11,8 @@ from typing import Any
 from tvm import s_tir
 
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.cpu.nest import Nest, Stage
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stage, Stages
 from tilewright.problems.errors import UnsupportedError
 
 MOST_UNROLLED = 1024
@@ -90,14 +90,14 @@ def _described(value: object) -> str:
 class CheckedPlan(Plan):
     """`steps` describes all that was asked of it."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Stages) -> None:
         super().__init__(nest)
         self.steps = [f"{s.name}({', '.join(map(_described, s.axes))})" for s in nest.stages]
         self._marks: dict[tuple[Stage, Axis], str] = {}
         self._arranged: set[Stage] = set()
         self._in_registers: set[Stage] = set()
 
-    skew, peel, tensorize = _step(Plan.skew), _step(Plan.peel), _step(Plan.tensorize)
+    skew, peel, tensorize = _step(Plan.storage_align), _step(Plan.peel), _step(Plan.tensorize)
     prefetch, skip_unless = _step(Plan.prefetch), _step(Plan.skip_unless)
 
     @_step

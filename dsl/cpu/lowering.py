@@ -10,9 +10,9 @@ from tvm import ir, s_tir, tirx
 from tilewright.dsl.cpu.edges import shared_loop, trim
 from tilewright.dsl.cpu.instructions import select_instructions
 from tilewright.dsl.cpu.linearize import linearize
-from tilewright.dsl.cpu.loops import Loop, plans_in
 from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.regions import Loop, plans_in
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
 from tilewright.dsl.expr import (
@@ -26,11 +26,11 @@ from tilewright.dsl.expr import (
     sequence,
     variables,
 )
-from tilewright.problems.places import OWN, SHARED
-from tilewright.spaces.target import Target
+from tilewright.problems.places import PER_THREAD, SHARED
+from tilewright.targets.target import Target
 
 
-class LoweredPhase:
+class LoweredRegion:
     """Without a plan, the phase does nothing."""
 
     def __init__(self, phase: Plan | Loop | None, memory: Memory, target: Target) -> None:
@@ -71,7 +71,7 @@ class LoweredPhase:
         table, shared, own = (_pointer(name) for name in ("arguments", "shared", "own"))
         addresses = buffer([len(arguments) + 1], "uint64", "addresses")
         pointers = {n: tirx.reinterpret("handle", addresses[i]) for i, n in enumerate(arguments)}
-        pointers |= {SHARED: shared, OWN: own}
+        pointers |= {SHARED: shared, PER_THREAD: own}
         prologue = [_view(addresses, table, 0)]
         for held, at in self.storage.places.items():
             prologue.append(

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from tvm import DataType, tirx
 
-from tilewright.deploy.signature import signature
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.expr import (
@@ -22,9 +21,10 @@ from tilewright.dsl.expr import (
     map_reads,
     simplify,
 )
-from tilewright.problems.places import OWN, PACKED, SHARED
+from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.runtime.signature import signature
 
 Buffer: TypeAlias = Any
 
@@ -56,7 +56,7 @@ class Memory:
         self.problem = problem
         self.specs: dict[str, TensorSpec] = {**problem.inputs, **problem.outputs}
         self.places: dict[Buffer, Place] = {}
-        self.used = {PACKED: 0, SHARED: 0, OWN: 0}
+        self.used = {PACKED: 0, SHARED: 0, PER_THREAD: 0}
         self.symbols: dict[Var, str] = {}
         self._arguments: dict[str, Buffer] = {}
 

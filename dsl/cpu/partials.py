@@ -6,8 +6,8 @@ from functools import reduce
 from tvm import te
 
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.declaration import value_type
 from tilewright.dsl.expr import Expr, index, read
+from tilewright.dsl.expr.declaration import value_type
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Shape, TensorSpec

@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
-from tilewright.dsl.cpu.nest import Nest, Stage
+from tilewright.dsl.cpu.stages import Stage, Stages
 from tilewright.dsl.expr import Expr, Stmt, Var, find, substitute, variables
 
 _PREFETCH_LOCALITY = {1: 3, 2: 2}
@@ -17,7 +17,7 @@ _PREFETCH_LOCALITY = {1: 3, 2: 2}
 class Plan:
     """The schedule of one phase. Place a stage before marking its loops."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Stages) -> None:
         self.nest = nest
         self.threads = 1
         self.axis_of: dict[Var, Axis] = {}
@@ -51,7 +51,7 @@ class Plan:
         for stage in stages:
             self._schedule.set_scope(self._blocks[stage], 0, "local")
 
-    def skew(self, stage: Stage, axis: Axis, line: int) -> None:
+    def storage_align(self, stage: Stage, axis: Axis, line: int) -> None:
         """Put steps of an axis an odd number of `line` elements apart, to spread cache sets."""
         position = stage.held.index(axis)
         self._schedule.storage_align(self._blocks[stage], 0, position, 2 * line, line)

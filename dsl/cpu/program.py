@@ -9,14 +9,14 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilewright.deploy.image import Image, Phase, Routine
-from tilewright.dsl.cpu.loops import Loop, plans_in
-from tilewright.dsl.cpu.lowering import LoweredPhase
+from tilewright.dsl.cpu.lowering import LoweredRegion
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.problems.places import OWN, PACKED, SHARED
-from tilewright.spaces.space import Config
-from tilewright.spaces.target import Target
+from tilewright.dsl.cpu.regions import Loop, plans_in
+from tilewright.problems.places import PACKED, PER_THREAD, SHARED
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule, ParallelRegion, Routine
+from tilewright.targets.target import Target
 
 _LLVM = {
     "x86_64": {"mtriple": "x86_64-unknown-linux-gnu", "mcpu": "x86-64-v3"},
@@ -41,14 +41,16 @@ class CpuProgram:
     def assembly(self) -> str:
         return str(self._build("kernel")[0].inspect_source("asm"))
 
-    def compile(self, config: Config, prefix: str) -> Image:
+    def compile(self, config: Config, prefix: str) -> CompiledModule:
         module, run, pack = self._build(prefix)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.o")
             module.write_to_file(str(path))
             code = path.read_bytes()
         problem, packed = self.memory.problem, self.memory.used[PACKED]
-        return Image(problem, self.target, config, self.instructions, code, run, pack, packed)
+        return CompiledModule(
+            problem, self.target, config, self.instructions, code, run, pack, packed
+        )
 
     def _build(self, prefix: str) -> tuple[Any, Routine, Routine | None]:
         functions: dict[str, Any] = {}
@@ -67,14 +69,14 @@ class CpuProgram:
         self, plans: Sequence[Plan | Loop], prefix: str, functions: dict[str, Any]
     ) -> Routine:
         steps: Sequence[Plan | Loop | None] = plans or (None,)
-        lowered = [LoweredPhase(step, self.memory, self.target) for step in steps]
+        lowered = [LoweredRegion(step, self.memory, self.target) for step in steps]
         bases = dict.fromkeys(base for phase in lowered for base in phase.bases)
-        arguments = tuple(base for base in bases if base not in (SHARED, OWN))
+        arguments = tuple(base for base in bases if base not in (SHARED, PER_THREAD))
         phases = []
         for position, phase in enumerate(lowered):
             symbol = f"{prefix}{position}"
             functions[symbol] = phase.function(symbol, arguments)
-            phases.append(Phase(symbol, phase.threads))
+            phases.append(ParallelRegion(symbol, phase.threads))
         shared = self.memory.used[SHARED] if SHARED in bases else 0
         own = max(phase.storage.own_bytes for phase in lowered)
         return Routine(arguments, tuple(phases), shared, own)

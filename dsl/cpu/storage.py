@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from tilewright.dsl.cpu.memory import Buffer, Memory, Place, buffer, size_of
 from tilewright.dsl.expr import INDEX, Expr, Stmt, find, index, simplify, type_of
-from tilewright.problems.places import OWN
+from tilewright.problems.places import PER_THREAD
 
 
 class Storage:
@@ -17,7 +17,7 @@ class Storage:
 
     def __init__(self, memory: Memory) -> None:
         self.places: dict[Buffer, Place | None] = {}
-        self.own_bytes = memory.used[OWN]
+        self.own_bytes = memory.used[PER_THREAD]
         self._memory = memory
         self._flat: dict[Buffer, Buffer] = {}
 
@@ -55,7 +55,7 @@ class Storage:
             flat = self._flat[held] = buffer([size], str(held.dtype), held.name, held.scope())
             self.places[flat] = self._memory.places.get(held)
             if self.places[flat] is None and held.scope() == "global":
-                self.places[flat] = Place(OWN, self.own_bytes)
+                self.places[flat] = Place(PER_THREAD, self.own_bytes)
                 self.own_bytes += size_of(flat)
         return self._flat[held]
 

@@ -32,7 +32,7 @@ from tilewright.dsl.expr import (
     variables,
     vector_type,
 )
-from tilewright.dsl.reductions import identity_of, step_parts
+from tilewright.dsl.expr.reductions import identity_of, step_parts
 
 
 def vectorize(body: Stmt, lanes: int) -> Stmt:

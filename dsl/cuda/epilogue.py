@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tilewright.dsl.contraction import Axes, Contraction
 from tilewright.dsl.cuda import ptx, storage, wgmma
 from tilewright.dsl.cuda.evaluate import Evaluator, offset_of
 from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.ir import Registers, all_of, cast, let, when
 from tilewright.dsl.cuda.operands import matrix_at
 from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.tiles import Corner
+from tilewright.dsl.cuda.tiles import TileOrigin
 from tilewright.dsl.cuda.tma import Matrix
 from tilewright.dsl.cuda.wgmma import WARP_ROWS
 from tilewright.dsl.expr import Expr, Var
-from tilewright.spaces.cuda.hardware import BOX_BYTES, LINE
+from tilewright.dsl.patterns.contraction import Axes, Contraction
+from tilewright.targets.cuda.hardware import BOX_BYTES, LINE
 
 _VECTOR_BYTES = 16
 
@@ -32,13 +32,13 @@ class Fragments:
         self.evaluate, self._roles, self._transposed = evaluate, roles, transposed
         self._origin = wgmma.origin(evaluate.grid)
 
-    def index(self, corner: Corner, i: int) -> tuple[Expr, Expr]:
+    def index(self, corner: TileOrigin, i: int) -> tuple[Expr, Expr]:
         """The row and column of sum `i`."""
         down, across = (a + b for a, b in zip(self._origin, wgmma.position(i), strict=True))
         moved = corner.moved(across, down) if self._transposed else corner.moved(down, across)
         return moved.row, moved.column
 
-    def values(self, node: Expr, total: Var, sums: Registers, corner: Corner) -> list[Expr]:
+    def values(self, node: Expr, total: Var, sums: Registers, corner: TileOrigin) -> list[Expr]:
         """The expression for each sum. Past the output's edges, the last element stands in."""
         columns = self._roles[2]
         paired = not self._transposed and columns.size % 2 == 0 and len(columns.extents) == 1
@@ -52,7 +52,7 @@ class Fragments:
             values += [let(self.evaluate(node, pair[j] | {total: sums[i + j]})) for j in range(2)]
         return values
 
-    def known(self, corner: Corner, i: int, lanes: int = 1) -> dict[Expr, Expr]:
+    def known(self, corner: TileOrigin, i: int, lanes: int = 1) -> dict[Expr, Expr]:
         batch, rows, columns = self._roles
         row, column = self.index(corner, i)
         return (
@@ -61,7 +61,7 @@ class Fragments:
             | columns.at(tirx.min(column, columns.size - lanes))
         )
 
-    def inside(self, corner: Corner, i: int) -> Expr:
+    def inside(self, corner: TileOrigin, i: int) -> Expr:
         row, column = self.index(corner, i)
         return all_of(row < self._roles[1].size, column < self._roles[2].size)
 
@@ -82,7 +82,7 @@ class BoxWriter:
         sizes = (matrix.width * matrix.itemsize, columns * matrix.itemsize) if matrix else (1,)
         return all(size % _VECTOR_BYTES == 0 for size in sizes)
 
-    def write(self, values: Sequence[Expr], corner: Corner) -> None:
+    def write(self, values: Sequence[Expr], corner: TileOrigin) -> None:
         """Store the 64 rows at a corner, given as wgmma lays out its sums."""
         grid, matrix = self._grid, self._matrix
         type, per_box = matrix.place.spec.type, LINE // matrix.itemsize // 2
@@ -150,14 +150,14 @@ class Epilogue:
         transposed: bool = False,
     ) -> None:
         self._result, self._total, self._place = result, total, program.places[op.output]
-        self._offset, roles = offset_of(self._place.spec, op.at), (op.batch, op.rows, op.columns)
+        self._offset, roles = offset_of(self._place.spec, op.at), (op.batch, op.m, op.n)
         self.fragments = Fragments(program.evaluator(grid), roles, transposed)
         matrix = matrix_at(self._place, op.at, *roles)
         self._where, self._writer = op.where, None
         if buffers and op.where is None and matrix and BoxWriter.takes(matrix, columns):
             self._writer = BoxWriter(grid, matrix, warps, buffers)
 
-    def store(self, sums: Registers, corner: Corner) -> None:
+    def store(self, sums: Registers, corner: TileOrigin) -> None:
         fragments, evaluate = self.fragments, self.fragments.evaluate
         values = fragments.values(self._result, self._total, sums, corner)
         if self._writer:

@@ -8,7 +8,7 @@ from tvm import ir, sym, tirx
 from tvm.tirx.script.builder import ir as builder
 
 from tilewright.dsl.cuda import ptx, storage
-from tilewright.dsl.cuda.grid import Grid, Place
+from tilewright.dsl.cuda.grid import GlobalTensor, Grid
 from tilewright.dsl.cuda.ir import cast, let, type_of
 from tilewright.dsl.expr import (
     INDEX,
@@ -23,7 +23,7 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
-from tilewright.dsl.extremes import extreme_of, maximum
+from tilewright.dsl.expr.extremes import extreme_of, maximum
 from tilewright.problems.tensor import TensorSpec
 
 Known = Mapping[Expr, Expr]
@@ -56,7 +56,9 @@ class Evaluator:
     Indices are narrowed to `index_type`, as 64-bit arithmetic takes several instructions.
     """
 
-    def __init__(self, grid: Grid, place: Callable[[Tensor], Place], index_type: str) -> None:
+    def __init__(
+        self, grid: Grid, place: Callable[[Tensor], GlobalTensor], index_type: str
+    ) -> None:
         self.grid, self.index_type, self.place = grid, index_type, place
         self._vector_reads: dict[tuple[Expr, Var, int], list[Expr]] = {}
 
@@ -107,7 +109,7 @@ class Evaluator:
             ]
         return self._vector_reads[node, var, count]
 
-    def store(self, place: Place, offset: Expr, values: Sequence[Expr]) -> None:
+    def store(self, place: GlobalTensor, offset: Expr, values: Sequence[Expr]) -> None:
         """Round and write one element, or an aligned vector of them."""
         type, grid = place.spec.type, self.grid
         words, bits = storage.pack(type, values), len(values) * type.bits
@@ -120,7 +122,7 @@ class Evaluator:
             at = grid.address(place, offset + first * 32 // type.bits, storage.carrier(type))
             ptx.store("global", at, words[first : first + 4])
 
-    def _load(self, place: Place, offset: Expr, count: int) -> list[Expr]:
+    def _load(self, place: GlobalTensor, offset: Expr, count: int) -> list[Expr]:
         type, bits = place.spec.type, count * place.spec.type.bits
         if bits <= 64:  # As plain loads, which the compiler may merge and move.
             loaded = let(self._view(place, f"uint{bits}", count)[offset // count])
@@ -132,7 +134,7 @@ class Evaluator:
                 words += ptx.load("global", self.grid.address(place, at, storage.carrier(type)), 4)
         return storage.unpack(type, words, count)
 
-    def _view(self, place: Place, type: str, count: int) -> Any:
+    def _view(self, place: GlobalTensor, type: str, count: int) -> Any:
         if count > 1:
             self.grid.aligned.add(place.base)
         return self.grid.view(place, type)

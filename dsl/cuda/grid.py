@@ -19,7 +19,7 @@ _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
 
 
 @dataclass(frozen=True)
-class Place:
+class GlobalTensor:
     """A tensor in device memory, `offset` bytes into an argument, the packed weights or scratch."""
 
     base: str
@@ -35,7 +35,7 @@ class TensorMap:
     One that `rounds` delivers float32 as tf32.
     """
 
-    place: Place
+    place: GlobalTensor
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
@@ -61,7 +61,7 @@ class Grid:
     persistent: bool = False
     overlaps: bool = False
     shared_bytes: int = 0
-    pointers: dict[Place, Expr] = field(default_factory=dict)
+    pointers: dict[GlobalTensor, Expr] = field(default_factory=dict)
     maps: dict[TensorMap, Expr] = field(default_factory=dict)
     aligned: set[str] = field(default_factory=set)
     function: Any = None
@@ -69,7 +69,7 @@ class Grid:
     @contextmanager
     def trace(self) -> Iterator["Grid"]:
         """Make the statements written within the body of `function`."""
-        self._views: dict[tuple[Place, str], Any] = {}
+        self._views: dict[tuple[GlobalTensor, str], Any] = {}
         with (
             IRBuilder() as module,
             builder.prim_func(),
@@ -96,7 +96,7 @@ class Grid:
         parameters = [*self.pointers.values(), *self.maps.values()]
         self.function = tirx.PrimFunc(parameters, body).with_attr(attributes)
 
-    def view(self, place: Place, type: str) -> Any:
+    def view(self, place: GlobalTensor, type: str) -> Any:
         """A flat buffer over a tensor's memory."""
         if place not in self.pointers:
             self.pointers[place] = tirx.Var(place.base, builder.handle("uint8").ty)
@@ -105,7 +105,7 @@ class Grid:
             self._views[place, type] = tirx.decl_buffer(size, type, place.base, layout=None)
         return self._views[place, type]
 
-    def address(self, place: Place, offset: Expr, type: str = "uint8") -> Expr:
+    def address(self, place: GlobalTensor, offset: Expr, type: str = "uint8") -> Expr:
         """The address of element `offset`, of that type, for an access of several elements."""
         self.aligned.add(place.base)
         return tirx.address_of(self.view(place, type)[offset])

@@ -5,10 +5,10 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.attention import Attention, multipliers
-from tilewright.dsl.contraction import Axes, Contraction, Factor, factor_of
 from tilewright.dsl.expr import INDEX, Expr, Var, map_reads, simplify, substitute
-from tilewright.dsl.matching import require, same
+from tilewright.dsl.patterns.attention import Attention, multipliers
+from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor, factor_of
+from tilewright.dsl.patterns.matching import require, same
 
 # Beyond these, a gain that is fused into the exponent could underflow, or magnify its rounding.
 _LEAST_GAIN, _GREATEST_GAIN = 2.0**-64, 4.0
@@ -52,7 +52,7 @@ class Heads:
             unread = length is not None and over is keys  # The walk never passes the length.
             whole = found.inside is None or (unread and same(found.inside, op.j < length, {}))
             require(whole, "no operand has a mask of its own")
-            codes = map_reads(found.codes, lambda t, at: t(*(simplify(x, extents) for x in at)))
+            codes = map_reads(found.quantized, lambda t, at: t(*(simplify(x, extents) for x in at)))
             return Factor(codes, found.type)
 
         logit, mean = by_group(logit), tirx.Var("total", "float32")
@@ -67,11 +67,11 @@ class Heads:
 
     def position(self, row: Expr) -> Expr:
         """Which query of its head a row is."""
-        return row if self.scores.rows.size == self.queries else row % self.queries
+        return row if self.scores.m.size == self.queries else row % self.queries
 
     def positions(self, first: Expr, rows: int) -> tuple[Expr, Expr]:
         """Bounds on the least and greatest position among some rows."""
-        if self.scores.rows.size == self.queries:
+        if self.scores.m.size == self.queries:
             return first, tirx.min(first + rows, self.queries) - 1
         return tirx.const(0, "int32"), tirx.const(self.queries - 1, "int32")
 

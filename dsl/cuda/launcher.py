@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.deploy.image import Phase, Routine
-from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place, TensorMap
+from tilewright.dsl.cuda.grid import SCRATCH, GlobalTensor, Grid, TensorMap
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
+from tilewright.runtime.module import ParallelRegion, Routine
 
 _PARAMETER_BYTES, _POINTER_BYTES, _MAP_BYTES = 32764, 8, 128
 
@@ -55,7 +55,7 @@ def host_source(
         source += _ENTRY.format(
             name=f"{kind}_routine", table=_initializer(table), symbol=symbol, status=len(names) + 1
         )
-        entries[kind] = Routine((*names, "stream", "status"), (Phase(symbol, 1),))
+        entries[kind] = Routine((*names, "stream", "status"), (ParallelRegion(symbol, 1),))
     return source, entries
 
 
@@ -74,7 +74,7 @@ def _grid(grid: Grid, bases: Sequence[str]) -> tuple[Any, ...]:
     )
 
 
-def _address(place: Place, bases: Sequence[str]) -> tuple[int, int]:
+def _address(place: GlobalTensor, bases: Sequence[str]) -> tuple[int, int]:
     return bases.index(place.base), place.offset
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tilewright.problems.errors import TilewrightError
-from tilewright.spaces import affinity
+from tilewright.targets import affinity
 
 
 def find() -> str | None:

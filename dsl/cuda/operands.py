@@ -5,14 +5,12 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cuda import wgmma
 from tilewright.dsl.cuda.evaluate import offset_of
-from tilewright.dsl.cuda.grid import Grid, Place
+from tilewright.dsl.cuda.grid import GlobalTensor, Grid
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.cuda.stages import store_elements, store_reduction
 from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, Share, Tile
-from tilewright.dsl.declaration import summed
 from tilewright.dsl.expr import (
     Expr,
     as_read,
@@ -26,9 +24,11 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
+from tilewright.dsl.expr.declaration import summed
+from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
-from tilewright.spaces.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE, ceil_div
 
 
 class Source:
@@ -63,11 +63,11 @@ class Source:
             return tile.nbytes
         return tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0) * (tile.panels * LINE)
 
-    def operand(self, tile: Tile, first: Expr = 0) -> wgmma.Operand:
-        return wgmma.Operand(tile, self.type, self.transposed, first)
+    def operand(self, tile: Tile, first: Expr = 0) -> wgmma.Descriptor:
+        return wgmma.Descriptor(tile, self.type, self.transposed, first)
 
 
-def matrix_at(place: Place, at: Sequence[Expr], *roles: Axes) -> Matrix | None:
+def matrix_at(place: GlobalTensor, at: Sequence[Expr], *roles: Axes) -> Matrix | None:
     """The matrix of the elements at an index, as the batch, line and width axes vary."""
     extents = {var: size for axes in roles for var, size in axes.extents.items()}
     offset = simplify(offset_of(place.spec, at), extents)
@@ -90,14 +90,14 @@ def source(
 ) -> Source:
     """A factor's codes as they lie, if TMA and wgmma can take that; otherwise a copy of them,
     which is made once if they are constant. `outer` is the rows or the columns."""
-    found, constant = as_read(factor.codes), is_constant(op, factor.codes)
+    found, constant = as_read(factor.quantized), is_constant(op, factor.quantized)
     if found and factor.type is type and factor.inside is None and not constant:
         place = program.places[found[0].name]
-        if matrix := matrix_at(place, found[1], op.batch, outer, op.depth):
+        if matrix := matrix_at(place, found[1], op.batch, outer, op.k):
             return Source(matrix, depth)
-        if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.depth, outer)):
+        if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.k, outer)):
             return Source(matrix, depth, transposed=True)
-    return copied(program, op, padded_codes(factor), outer, op.depth, type, depth)
+    return copied(program, op, padded_codes(factor), outer, op.k, type, depth)
 
 
 def copied(
@@ -133,21 +133,21 @@ def padded_codes(factor: Factor) -> Expr:
 
 def without_zero_points(program: CudaProgram, op: Contraction, total: Expr) -> Expr:
     """Turn a sum of products of codes into that of (a - x)(b - y), as ab - ya - xb + xy."""
-    x, y = op.left.zero, op.right.zero
+    x, y = op.a.zero, op.b.zero
     if y is not None:
-        total = total - y * _code_sum(program, op, op.left, op.rows)
+        total = total - y * _code_sum(program, op, op.a, op.m)
     if x is not None:
-        total = total - x * _code_sum(program, op, op.right, op.columns)
-    return total if x is None or y is None else total + x * y * op.depth.size
+        total = total - x * _code_sum(program, op, op.b, op.n)
+    return total if x is None or y is None else total + x * y * op.k.size
 
 
 def _code_sum(program: CudaProgram, op: Contraction, factor: Factor, outer: Axes) -> Expr:
     axes = {**op.batch.extents, **outer.extents}
 
     def term(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-        values = zip([*axes, *op.depth.extents], [*at[1:], *k], strict=True)
+        values = zip([*axes, *op.k.extents], [*at[1:], *k], strict=True)
         return substitute(padded_codes(factor), dict(values))
 
-    sums = summed((1, *axes.values()), list(op.depth.extents.values()), term, "code_sums")
+    sums = summed((1, *axes.values()), list(op.k.extents.values()), term, "code_sums")
     store_reduction(program, sums)
     return read(sums, 0, *axes)

@@ -9,17 +9,17 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilewright.deploy.image import Image
 from tilewright.dsl.cuda import launcher, nvcc
 from tilewright.dsl.cuda.evaluate import Evaluator
-from tilewright.dsl.cuda.grid import SCRATCH, Grid, Place
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.cuda.grid import SCRATCH, GlobalTensor, Grid
 from tilewright.dsl.expr import Tensor, is_argument, shape_of
+from tilewright.dsl.expr.declaration import Declaration
 from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
-from tilewright.spaces.cuda.hardware import architecture, capability
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule
+from tilewright.targets.cuda.hardware import architecture, capability
+from tilewright.targets.machine import Machine
 
 _ALIGNMENT = 256
 # Below this, an index still fits 32 bits once it is rounded up to whole blocks or made bytes.
@@ -32,7 +32,9 @@ class CudaProgram:
     def __init__(self, declaration: Declaration, machine: Machine, instructions: str) -> None:
         self.problem, self.machine, self.instructions = declaration.problem, machine, instructions
         specs = {**self.problem.inputs, **self.problem.outputs}
-        self.places: dict[Any, Place] = {name: Place(name, spec) for name, spec in specs.items()}
+        self.places: dict[Any, GlobalTensor] = {
+            name: GlobalTensor(name, spec) for name, spec in specs.items()
+        }
         self.pack: list[Grid] = []
         self.run: list[Grid] = []
         self._sizes = {PACKED: 0, SCRATCH: 0}
@@ -41,13 +43,13 @@ class CudaProgram:
             *(prod(shape_of(tensor)) for tensor in declaration.tensors()),
         )
 
-    def place(self, tensor: Tensor) -> Place:
+    def place(self, tensor: Tensor) -> GlobalTensor:
         return self.places[tensor.name if is_argument(tensor) else tensor]
 
-    def allocate(self, spec: TensorSpec, constant: bool = False) -> Place:
+    def allocate(self, spec: TensorSpec, constant: bool = False) -> GlobalTensor:
         """Memory that lasts for one call or, if `constant`, among the packed weights."""
         base = PACKED if constant else SCRATCH
-        place = Place(base, spec, self._sizes[base])
+        place = GlobalTensor(base, spec, self._sizes[base])
         self._sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._largest = max(self._largest, spec.span)
         return place
@@ -78,11 +80,11 @@ class CudaProgram:
     def assembly(self) -> str:
         return nvcc.ptx(self.source(), architecture(self.machine))
 
-    def compile(self, config: Config, prefix: str) -> Image:
+    def compile(self, config: Config, prefix: str) -> CompiledModule:
         routines = {"run": self.run, **({"pack": [*self.pack, _fence()]} if self.pack else {})}
         source, entries = launcher.host_source(self.problem, routines, self._sizes, prefix)
         cubin, _ = nvcc.cubin(self.source(), architecture(self.machine))
-        return Image(
+        return CompiledModule(
             self.problem,
             self.machine.target,
             config,

@@ -7,10 +7,9 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
-from tilewright.dsl.contraction import Axes, factors_of
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.evaluate import VECTOR_BITS, Evaluator, is_contiguous, offset_of
-from tilewright.dsl.cuda.grid import Place
+from tilewright.dsl.cuda.grid import GlobalTensor
 from tilewright.dsl.cuda.ir import WARP, Registers, let, unravel, when
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.expr import (
@@ -31,7 +30,8 @@ from tilewright.dsl.expr import (
     type_of,
     variables,
 )
-from tilewright.dsl.reductions import extents_of
+from tilewright.dsl.expr.reductions import extents_of
+from tilewright.dsl.patterns.contraction import Axes, factors_of
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
 
@@ -87,14 +87,14 @@ def expanded(program: CudaProgram, value: Expr) -> Expr:
 
 
 def largest_read(
-    place: Callable[[Tensor], Place], node: Expr
+    place: Callable[[Tensor], GlobalTensor], node: Expr
 ) -> tuple[TensorSpec, list[Expr]] | None:
     reads = (read for call in find(node, ir.Call) if (read := as_read(call)))
     located = [(place(tensor).spec, at) for tensor, at in reads]
     return max(located, key=lambda each: each[0].nbytes, default=None)
 
 
-def first_step(place: Callable[[Tensor], Place], node: Expr, var: Var) -> int:
+def first_step(place: Callable[[Tensor], GlobalTensor], node: Expr, var: Var) -> int:
     """How far the first step along an axis moves in the largest tensor read; 0 if not known."""
     if (main := largest_read(place, node)) is None:
         return 0
@@ -111,7 +111,7 @@ def widest(program: CudaProgram, node: Expr, *also: TensorSpec) -> int:
     return VECTOR_BITS // max(8, largest.type.bits) if largest else 1
 
 
-class Reduction:
+class GridReduction:
     """A `Reduce`, walked in `steps` vectors of `lanes` along whichever axis is contiguous."""
 
     def __init__(self, program: CudaProgram, node: Expr) -> None:

@@ -5,18 +5,11 @@ from math import gcd, prod
 from tvm import tirx
 
 from tilewright.dsl.cuda.evaluate import is_contiguous, offset_of
-from tilewright.dsl.cuda.grid import Place
+from tilewright.dsl.cuda.grid import GlobalTensor
 from tilewright.dsl.cuda.ir import all_of, cast, let, loop, unravel, when
 from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.reductions import Reduction, Totals, expanded, scaled, widest
-from tilewright.dsl.expr import (
-    INDEX,
-    Tensor,
-    Var,
-    element,
-    shape_of,
-    type_of,
-)
+from tilewright.dsl.cuda.reductions import GridReduction, Totals, expanded, scaled, widest
+from tilewright.dsl.expr import INDEX, Tensor, Var, element, shape_of, type_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec
 
@@ -30,7 +23,7 @@ def axes_of(tensor: Tensor) -> list[Var]:
 def store_elements(
     program: CudaProgram,
     tensor: Tensor,
-    place: Place,
+    place: GlobalTensor,
     threads: int = 256,
     vectors: int = 1,
     packs: bool = False,
@@ -82,7 +75,7 @@ def store_reduction(program: CudaProgram, tensor: Tensor, threads: int = 256) ->
     if tensor in program.places:
         return
     shape, at = shape_of(tensor), axes_of(tensor)
-    reduction = Reduction(program, element(tensor, at))
+    reduction = GridReduction(program, element(tensor, at))
     order = reduction.in_memory_order(at)
     results = [tensor.op.output(i) for i in range(tensor.op.num_outputs)]
     for result in results:

@@ -11,19 +11,19 @@ from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.ir import Registers, let, loop
 from tilewright.dsl.cuda.tma import Share
 from tilewright.dsl.expr import Expr
-from tilewright.spaces.cuda.hardware import ceil_div, owners
+from tilewright.targets.cuda.hardware import ceil_div, owners
 
 
 @dataclass(frozen=True)
-class Corner:
+class TileOrigin:
     """Where a tile starts."""
 
     batch: Expr
     row: Expr
     column: Expr
 
-    def moved(self, rows: Expr = 0, columns: Expr = 0) -> "Corner":
-        return Corner(self.batch, self.row + rows, self.column + columns)
+    def moved(self, rows: Expr = 0, columns: Expr = 0) -> "TileOrigin":
+        return TileOrigin(self.batch, self.row + rows, self.column + columns)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Tiling:
         return ceil_div(self.sizes[2], self.columns * self.across)
 
     @contextmanager
-    def each(self, grid: Grid, first: Expr = 0, every: int = 1) -> Iterator[Corner]:
+    def each(self, grid: Grid, first: Expr = 0, every: int = 1) -> Iterator[TileOrigin]:
         """This block's tiles: all, or one in `every` from its `first`."""
         patch = grid.block // self.cluster
         if not grid.persistent:
@@ -91,7 +91,7 @@ class Tiling:
         row = grid.block % self.down if self.down > 1 else 0
         return row, grid.block // self.down % self.across if self.across > 1 else 0
 
-    def _corner(self, grid: Grid, patch: Expr) -> Corner:
+    def _corner(self, grid: Grid, patch: Expr) -> TileOrigin:
         count, band = self._height * self._width, min(self.band, self._height)
         batch, patch = let(patch // count), let(patch % count)
         top, rest = let(patch // (band * self._width) * band), let(patch % (band * self._width))
@@ -99,7 +99,7 @@ class Tiling:
         row, column = self._within(grid)
         row += (top + tirx.truncmod(rest, height)) * self.down
         column += tirx.truncdiv(rest, height) * self.across
-        return Corner(batch, let(row * self.rows), let(column * self.columns))
+        return TileOrigin(batch, let(row * self.rows), let(column * self.columns))
 
 
 def add_across_cluster(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.grid import Grid, Place, TensorMap
+from tilewright.dsl.cuda.grid import GlobalTensor, Grid, TensorMap
 from tilewright.dsl.cuda.ir import cast, when
 from tilewright.dsl.expr import Expr
 from tilewright.problems.dtypes import DType
-from tilewright.spaces.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE, ceil_div
 
 Dimension = tuple[int, int]
 """A size and a stride in elements."""
@@ -58,7 +58,7 @@ class Matrix:
     Each of `batch` is a dimension and the number of flat batch indices that one of its steps spans.
     """
 
-    place: Place
+    place: GlobalTensor
     width: int
     lines: Dimension
     batch: tuple[tuple[Dimension, int], ...] = ()
@@ -66,7 +66,7 @@ class Matrix:
     @classmethod
     def find(
         cls,
-        place: Place,
+        place: GlobalTensor,
         batch: Sequence[Dimension],
         lines: Sequence[Dimension],
         width: Sequence[Dimension],

@@ -10,7 +10,7 @@ from tilewright.dsl.cuda.ir import Registers, let
 from tilewright.dsl.cuda.tma import Tile
 from tilewright.dsl.expr import Expr
 from tilewright.problems.dtypes import DType
-from tilewright.spaces.cuda.hardware import LINE
+from tilewright.targets.cuda.hardware import LINE
 
 DEPTH_BYTES = 32
 WARP_ROWS = 16
@@ -20,7 +20,7 @@ _NAMES = {DType.F32: "tf32", DType.F8_E4M3: "e4m3", DType.F8_E5M2: "e5m2"}
 _UPPER = 1 << 30 | 8 * LINE >> 4
 
 
-class Operand:
+class Descriptor:
     """A tile as wgmma reads it. Its lines run along the sum or, if `transposed`, across it."""
 
     def __init__(self, tile: Tile, type: DType, transposed: bool = False, first: Expr = 0) -> None:
@@ -64,8 +64,8 @@ class Atom:
     def multiply(
         self,
         sums: Registers,
-        left: Operand | Sequence[Expr],
-        right: Operand,
+        left: Descriptor | Sequence[Expr],
+        right: Descriptor,
         step: int,
         row: int = 0,
         fresh: bool = False,
@@ -74,14 +74,17 @@ class Atom:
 
         `left` is in shared memory, or four words laid out as 16 columns of sums are.
         """
-        count, shared = len(sums), isinstance(left, Operand)
-        inputs = [right.at(0, step), *([left.at(row, step)] if isinstance(left, Operand) else left)]
+        count, shared = len(sums), isinstance(left, Descriptor)
+        inputs = [
+            right.at(0, step),
+            *([left.at(row, step)] if isinstance(left, Descriptor) else left),
+        ]
         text = f".reg .b64 a, b; mov.b64 b, {{%{count}, {_UPPER}}}; "
         text += f"mov.b64 a, {{%{count + 1}, {_UPPER}}}; " if shared else ""
         operands = [ptx.group(0, count), "a" if shared else ptx.group(count + 1, 4), "b"]
         operands += [str(int(not fresh)), *([] if self.left.is_integer else ["1", "1"])]
         if self.left.bits == 16:
-            operands += [str(int(x.transposed)) for x in (left, right) if isinstance(x, Operand)]
+            operands += [str(int(x.transposed)) for x in (left, right) if isinstance(x, Descriptor)]
         text = f"{{{text}wgmma.mma_async.sync.aligned.{self.name} {', '.join(operands)};}}"
         ptx.run(text, *inputs, **{"writes" if fresh else "updates": list(sums)})
 

@@ -7,9 +7,8 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.contraction import Axes, Contraction
 from tilewright.dsl.cuda import operands, tma
-from tilewright.dsl.cuda.grid import Grid, Place, TensorMap
+from tilewright.dsl.cuda.grid import GlobalTensor, Grid, TensorMap
 from tilewright.dsl.cuda.ir import unravel
 from tilewright.dsl.cuda.operands import Source
 from tilewright.dsl.cuda.program import CudaProgram
@@ -27,10 +26,11 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
-from tilewright.dsl.matching import refusal, require, same
+from tilewright.dsl.patterns.contraction import Axes, Contraction
+from tilewright.dsl.patterns.matching import refusal, require, same
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout
-from tilewright.spaces.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE, ceil_div
 
 _STRIDE_BITS = 128
 
@@ -52,10 +52,12 @@ class _Axis:
         return self.start + (self.outputs - 1) * self.stride - (self.inputs - 1)
 
 
-class Windows(Source):
+class Im2col(Source):
     """Rows are output pixels, and a step along the sum is `depth` channels under one tap."""
 
-    def __init__(self, image: Place, axes: Sequence[_Axis], channels: int, depth: int) -> None:
+    def __init__(
+        self, image: GlobalTensor, axes: Sequence[_Axis], channels: int, depth: int
+    ) -> None:
         """`channels` are those of one group; the batch index is the group."""
         super().__init__(tma.Matrix(image, channels, (1, 0)), depth)
         self._image, self._axes, self._channels, self.trimmed = image, axes, channels, False
@@ -92,32 +94,30 @@ def windowed(
     program: CudaProgram, op: Contraction, right: DType, depth: int
 ) -> tuple[Source, Source]:
     """Both factors of a sum over taps and then channels. Each tap's channels fill whole steps."""
-    if (found := as_read(op.left.codes)) is None:
+    if (found := as_read(op.a.quantized)) is None:
         raise refusal("the left factor is an element of an image")
-    (image, (_, _, *pixel)), (*taps, channel) = found, op.depth.extents
+    (image, (_, _, *pixel)), (*taps, channel) = found, op.k.extents
     group = Axes({var: n for var, n in op.batch.extents.items() if n > 1}).flat()
-    window = [op.at[0], group * op.depth.extents[channel] + channel]
-    place, channels = _channels_last(program, image), op.depth.extents[channel]
+    window = [op.at[0], group * op.k.extents[channel] + channel]
+    place, channels = _channels_last(program, image), op.k.extents[channel]
     outputs = program.places[op.output].spec.shape[2:]
     axes = []
     for dim, (x, o, t) in enumerate(zip(pixel, op.at[2:], taps, strict=True)):
         start = int(simplify(substitute(x, dict.fromkeys(variables(x), index(0)))))
         steps = [abs(stride_of(x, var) or 1) for var in (o, t)]
         window.append(start + o * steps[0] + t * steps[1])
-        axes.append(
-            _Axis(place.spec.shape[2 + dim], outputs[dim], op.depth.extents[t], start, *steps)
-        )
-    extents = {**op.batch.extents, **op.rows.extents, **op.columns.extents, **op.depth.extents}
-    require(same(op.left.codes, image(*window), extents), "a window slides over the image")
-    padded = Axes({**op.depth.extents, channel: ceil_div(channels, depth) * depth})
-    weights = tirx.if_then_else(channel < channels, op.right.codes, 0)
+        axes.append(_Axis(place.spec.shape[2 + dim], outputs[dim], op.k.extents[t], start, *steps))
+    extents = {**op.batch.extents, **op.m.extents, **op.n.extents, **op.k.extents}
+    require(same(op.a.quantized, image(*window), extents), "a window slides over the image")
+    padded = Axes({**op.k.extents, channel: ceil_div(channels, depth) * depth})
+    weights = tirx.if_then_else(channel < channels, op.b.quantized, 0)
     return (
-        Windows(place, axes, channels, depth),
-        operands.copied(program, op, weights, op.columns, padded, right, depth),
+        Im2col(place, axes, channels, depth),
+        operands.copied(program, op, weights, op.n, padded, right, depth),
     )
 
 
-def _channels_last(program: CudaProgram, image: Tensor) -> Place:
+def _channels_last(program: CudaProgram, image: Tensor) -> GlobalTensor:
     """The image as it lies, if each pixel's channels start on a vector; otherwise such a copy."""
     place = program.places[image.name]
     spec, vector = place.spec, _STRIDE_BITS // place.spec.type.bits

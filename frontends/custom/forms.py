@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from math import prod
 
-from tilewright.dsl.contraction import Contraction, Factor
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.stream.rows import Rows
-from tilewright.dsl.cpu.stream.sweep import Pace
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.cpu.stream.rows import RowStages
+from tilewright.dsl.cpu.stream.sweep import VectorConfig
 from tilewright.dsl.expr import as_read, is_reduction, shape_of, stride_of
-from tilewright.dsl.products import Product
-from tilewright.dsl.reductions import extents_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import extents_of
+from tilewright.dsl.patterns.contraction import Contraction, Factor
+from tilewright.dsl.patterns.products import EmbeddedContraction
 from tilewright.problems import parse
 from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.dtypes import DType
@@ -22,22 +22,22 @@ from tilewright.problems.values import dims_text
 
 
 def _contraction(declaration: Declaration) -> Problem:
-    product = Product(declaration)
+    product = EmbeddedContraction(declaration)
     op = product.contraction()
-    batch, rows, columns, depth = (axes.size for axes in (op.batch, op.rows, op.columns, op.depth))
+    batch, rows, columns, depth = (axes.size for axes in (op.batch, op.m, op.n, op.k))
 
     def matrix(factor: Factor, shape: tuple[int, ...], transposed: bool) -> TensorSpec:
         layout = Layout.dense(shape, (0, 2, 1) if transposed else None)
         return TensorSpec(shape, factor.type or DType.F32, layout)
 
-    src = matrix(op.left, (batch, rows, depth), not _lies_along_sum(op, op.left))
-    wei = matrix(op.right, (batch, depth, columns), _lies_along_sum(op, op.right))
+    src = matrix(op.a, (batch, rows, depth), not _lies_along_sum(op, op.a))
+    wei = matrix(op.b, (batch, depth, columns), _lies_along_sum(op, op.b))
     dst = TensorSpec.plain((batch, rows, columns), DType.F32)
     return Matmul(src, dst, wei, None, not product.constant)
 
 
 def _lies_along_sum(op: Contraction, factor: Factor) -> bool:
-    (k, *others), found = op.depth.extents, as_read(factor.codes)
+    (k, *others), found = op.k.extents, as_read(factor.quantized)
     if others or factor.type is None or found is None:
         return False
     return stride_of(Memory(op.problem).offset(found[0].name, found[1]), k) == 1
@@ -56,7 +56,9 @@ def _rows(declaration: Declaration) -> Problem:
             f"{first.name} is {list(kept)}; it must have the shape of the largest input, "
             f"{list(src.shape)}, but for a 1 where it reduces, and the one output either shape"
         )
-    Rows(declaration, Memory(declaration.problem), Pace(1, 1), 1, keep_rows=False)  # It may refuse.
+    RowStages(
+        declaration, Memory(declaration.problem), VectorConfig(1, 1), 1, keep_rows=False
+    )  # It may refuse.
     options = f"--dir=FWD_I --sdt={src.type} --stag={tag_text(src)} --axis={axis}"
     return parse(f"softmax {options} {dims_text(src.shape)}")
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import ml_dtypes
 
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import shape_of
-from tilewright.dsl.language import DIGEST, Trace
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.operators import DIGEST, Trace
 from tilewright.frontends.custom.forms import FORMS
 from tilewright.kernels.custom import digest_of, traced
 from tilewright.problems import parse, values

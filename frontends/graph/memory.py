@@ -7,7 +7,7 @@ from tilewright.problems.places import PACKED, SHARED, At, aligned
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     """`steps` are those that use it, in order."""
 
     size: int
@@ -15,13 +15,13 @@ class Buffer:
     at: At = field(default=At(SHARED))
     steps: list[int] = field(default_factory=list)
 
-    def lives_beside(self, other: "Buffer") -> bool:
+    def lives_beside(self, other: "Allocation") -> bool:
         return self.steps[0] <= other.steps[-1] and other.steps[0] <= self.steps[-1]
 
 
-def place(buffers: Sequence[Buffer]) -> tuple[int, int]:
+def place(buffers: Sequence[Allocation]) -> tuple[int, int]:
     """Gives the bytes of scratch memory and of constants. The largest goes first, lowest."""
-    spans: dict[Buffer, range] = {}
+    spans: dict[Allocation, range] = {}
     kept = 0
     for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
         size, start = aligned(buffer.size), 0

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilewright.frontends.graph import texts
 from tilewright.frontends.graph.fusion import Group, groups
-from tilewright.frontends.graph.memory import Buffer, place
+from tilewright.frontends.graph.memory import Allocation, place
 from tilewright.frontends.graph.tensor import VIEWS, Tensor
 from tilewright.problems import tags
 from tilewright.problems.errors import InputError
@@ -22,7 +22,7 @@ from tilewright.problems.tensor import Layout, TensorSpec
 class _Stored:
     """A tensor, `offset` bytes into a buffer."""
 
-    buffer: Buffer
+    buffer: Allocation
     spec: TensorSpec
     offset: int = 0
 
@@ -49,10 +49,10 @@ def partition(
 class _Steps:
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         self.calls: list[tuple[Problem, dict[str, _Stored], bool]] = []
-        self.buffers: list[Buffer] = []
+        self.buffers: list[Allocation] = []
         self._copies: dict[tuple[_Stored, TensorSpec], _Stored] = {}
         self._stored = {
-            tensor: _Stored(Buffer(0, tensor.constant, At(name)), tensor.options["spec"])
+            tensor: _Stored(Allocation(0, tensor.constant, At(name)), tensor.options["spec"])
             for name, tensor in inputs.items()
         }
 
@@ -83,7 +83,7 @@ class _Steps:
 
     def _call(self, problem: Problem, given: dict[str, _Stored], constant: bool) -> _Stored:
         spec = problem.outputs["dst"]
-        self.buffers.append(Buffer(spec.nbytes, constant))
+        self.buffers.append(Allocation(spec.nbytes, constant))
         given = given | {"dst": _Stored(self.buffers[-1], spec)}
         for stored in given.values():
             stored.buffer.steps.append(len(self.calls))

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from tilewright import constructors
 from tilewright.compiler import compile
-from tilewright.deploy.records import FilePath
+from tilewright.deploy.database.records import FilePath
 from tilewright.problems import tags
 from tilewright.problems.errors import InputError
 from tilewright.problems.typed import Sizes, type_from

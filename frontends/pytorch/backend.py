@@ -9,9 +9,9 @@ from functorch.compile import make_boxed_func, nop
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from tilewright.frontends.pytorch.options import Options
+from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region, rewritten
-from tilewright.frontends.pytorch.runner import Runner
+from tilewright.frontends.pytorch.runner import RegionRunner
 from tilewright.frontends.pytorch.support import Support
 
 
@@ -21,7 +21,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str = "default",
 ) -> Any:
-    return traced(module, examples, partial(Runner, options=Options.of(options, mode)))
+    return traced(module, examples, partial(RegionRunner, options=BackendOptions.of(options, mode)))
 
 
 def traced(

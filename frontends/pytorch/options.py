@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.deploy.records import FilePath
+from tilewright.deploy.database.records import FilePath
 from tilewright.problems.errors import InputError
 
 _MODES: dict[str, dict[str, Any]] = {
@@ -24,7 +24,7 @@ def _usual_database() -> Path | None:
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     """`tune` is seconds for each region and shape. `freeze` promises that weights are constant."""
 
     db: FilePath | None = field(default_factory=_usual_database)
@@ -35,7 +35,7 @@ class Options:
     freeze: bool = False
 
     @classmethod
-    def of(cls, given: Mapping[str, Any] | None, mode: str = "default") -> "Options":
+    def of(cls, given: Mapping[str, Any] | None, mode: str = "default") -> "BackendOptions":
         if mode not in _MODES:
             raise InputError(f"tilewright has no mode {mode!r}; use {', '.join(_MODES)}")
         known = [each.name for each in fields(cls)]

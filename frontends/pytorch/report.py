@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
-from tilewright.deploy.records import FilePath
+from tilewright.deploy.database.records import FilePath
+from tilewright.deploy.files import write_whole
 from tilewright.frontends.pytorch.backend import traced
 from tilewright.frontends.pytorch.isolation import compiled_apart
-from tilewright.frontends.pytorch.options import Options
+from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.support import Node, Support, hint
 from tilewright.frontends.pytorch.translate import ATTENTIONS, aten
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
-from tilewright.spaces import default_config, for_target, host
-from tilewright.tuner.files import write_whole
+from tilewright.schedules.registry import default_config, for_target
+from tilewright.targets import host
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -60,7 +61,7 @@ def explain(
     **kwargs: Any,
 ) -> Report:
     """Run the model once on these arguments, for inference, and report on its operations."""
-    report, chosen = Report(), Options.of(options)
+    report, chosen = Report(), BackendOptions.of(options)
 
     def leave(node: Node, reason: str) -> None:
         if isinstance(node.target, torch._ops.OpOverload):

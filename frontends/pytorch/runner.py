@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import torch
 
 from tilewright.compiler import compile
-from tilewright.deploy.portable.kernel import Kernel
-from tilewright.deploy.portable.tensors import has_memory
-from tilewright.frontends.pytorch.options import Options
+from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.weights import Watch
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import host
+from tilewright.runtime.portable.kernel import Kernel
+from tilewright.runtime.portable.tensors import has_memory
+from tilewright.targets import host
 
 Weights = Sequence[torch.Tensor]
 _Value = TypeVar("_Value")
@@ -50,10 +50,10 @@ class _Packed:
     kernels: dict[object, Kernel] = field(default_factory=dict)
 
 
-class Runner:
+class RegionRunner:
     """Modules that differ only in their weights share one. Threads may call it at once."""
 
-    def __init__(self, region: Region, options: Options) -> None:
+    def __init__(self, region: Region, options: BackendOptions) -> None:
         self._region, self._options = region, options
         self._built: dict[object, _Built | str] = {}
         self._packed: dict[object, _Packed] = {}
@@ -146,7 +146,7 @@ def _after_pause() -> float:
     return time.monotonic() + _PAUSE_SECONDS
 
 
-def _forget(runner: Callable[[], Runner | None], key: object) -> None:
+def _forget(runner: Callable[[], RegionRunner | None], key: object) -> None:
     if alive := runner():
         alive._packed.pop(key, None)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tilewright.dsl.declaration import Declaration, placeholders
-from tilewright.dsl.derivatives import derivative, derivative_from_result
 from tilewright.dsl.expr import Expr, compute
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.derivatives import derivative, derivative_from_result
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.dsl.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr import Expr, compute, read
+from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.kernels.backward import expected
 from tilewright.kernels.backward.layer import mirrored, with_bias
 from tilewright.kernels.bounds import Array, Bounds

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from tilewright import kernels
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import Expr, Tensor, compute, read, shape_of
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import along
 from tilewright.problems.gradient import Gradient
+from tilewright.problems.mirrors import data_mirror
 from tilewright.problems.primitive import Primitive
-from tilewright.spaces.mirrors import data_mirror
 
 
 def mirrored(problem: Gradient[Primitive]) -> Declaration:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
-from tilewright.dsl.activations import activation
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, let
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.activations import activation
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY

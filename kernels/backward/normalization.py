@@ -14,9 +14,9 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, read
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels.backward import expected
 from tilewright.kernels.backward.layer import by_channel
 from tilewright.kernels.bounds import EPSILON, Array, Bounds

@@ -13,9 +13,9 @@ from math import prod
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, all_of, cast, compute, guarded, index, read, type_of
-from tilewright.dsl.reductions import identity_of, reduced
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.reductions import identity_of, reduced
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY

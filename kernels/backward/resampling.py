@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, Tensor, cast, compute, index, read, shape_of
-from tilewright.dsl.reductions import reduced
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide
 from tilewright.kernels.expected_activations import TINY

@@ -14,7 +14,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, compute, shape_of
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels import sdpa
 from tilewright.kernels.bounds import Array, Bounds
 from tilewright.kernels.expected import wide

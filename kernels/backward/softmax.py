@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from tvm import tirx
 
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import Expr, broadcast, compute
-from tilewright.dsl.reductions import along
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.reductions import along
 from tilewright.kernels.backward import expected
 from tilewright.kernels.bounds import EPSILON, Array, Bounds
 from tilewright.kernels.expected import wide

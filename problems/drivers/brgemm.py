@@ -6,14 +6,18 @@ from typing import Self
 
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.attributes import SumOp
-from tilewright.problems.drivers.contraction import DEFAULTS, Contraction, has_variable_weights
+from tilewright.problems.drivers.contraction import (
+    DEFAULTS,
+    ContractionProblem,
+    has_variable_weights,
+)
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.options import Options, settings
 from tilewright.problems.tensor import TensorSpec
 
 
 @dataclass(frozen=True)
-class BatchReduceGemm(Contraction):
+class BatchReduceGemm(ContractionProblem):
     """src [bs, M, K] and wei [bs, K, N] give dst [M, N]; the bias is [1, N].
 
     `--beta` becomes a sum at the head of the post-ops.

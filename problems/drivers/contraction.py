@@ -14,7 +14,7 @@ DEFAULTS = settings("dt=f32 bia-dt=undef stag=any wtag=any dtag=any weights=cons
 
 
 @dataclass(frozen=True)
-class Contraction(Primitive):
+class ContractionProblem(Primitive):
     """`dst = src * wei + bias`. Weights are constant unless `variable_weights` is set."""
 
     takes_scales = ("src", "wei", "dst")

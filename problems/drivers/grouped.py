@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import masks, values
-from tilewright.problems.drivers.contraction import Contraction, has_variable_weights
+from tilewright.problems.drivers.contraction import ContractionProblem, has_variable_weights
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options, tag_text
@@ -14,7 +14,7 @@ _FORM = "0:GROUPS:ROWS+ROWS..."
 
 
 @dataclass(frozen=True)
-class Grouped(Contraction):
+class Grouped(ContractionProblem):
     """[M, K] times [G, K, N], with a bias [G, N]. A call's `offsets` say where its groups end.
 
     The last group runs to row M whatever its offset. `sizes` are those that are tuned for.

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tilewright.problems.drivers.contraction import Contraction
+from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.gradient import DATA, WEIGHTS
 from tilewright.problems.options import Options
 
 
 @dataclass(frozen=True)
-class Layer(Contraction):
+class Layer(ContractionProblem):
     """A contraction whose weights are learned. Each gradient is a problem of its own."""
 
     directions = (DATA, WEIGHTS)

@@ -5,7 +5,11 @@ from math import prod
 from typing import Self
 
 from tilewright.problems import descriptors, masks, values
-from tilewright.problems.drivers.contraction import DEFAULTS, Contraction, has_variable_weights
+from tilewright.problems.drivers.contraction import (
+    DEFAULTS,
+    ContractionProblem,
+    has_variable_weights,
+)
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse, read_encoding
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
@@ -17,7 +21,7 @@ from tilewright.problems.tensor import TensorSpec
 
 
 @dataclass(frozen=True)
-class Matmul(Contraction):
+class Matmul(ContractionProblem):
     """[batch x] M x K times [batch x] K x N. The bias has the rank of dst.
 
     `runtime_dims_masks` marks the dimensions of src and wei that are known only at the call.

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.deploy import cache
 from tilewright.problems import read_workload
-from tilewright.spaces import host, spaces_for
+from tilewright.runtime import cache
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
 
 LAYER = "matmul --bia-dt=f32 24x24:24x24"
 QUANTIZED = (

@@ -9,8 +9,8 @@ import pytest
 from support.records import add_trials
 from tilewright import deploy
 from tilewright.problems import parse
-from tilewright.spaces import host
-from tilewright.spaces.target import CPU_TARGETS
+from tilewright.targets import host
+from tilewright.targets.target import CPU_TARGETS
 
 MATMUL, ELTWISE = parse("matmul 24x40:40x48").key, parse("eltwise --alg=tanh 3x50").key
 WORKLOAD = f"\ufeff{MATMUL}\r\n\r\nMATMUL\t24x40:40x48\r\n{ELTWISE}\r\nzeropad 4x4\r\n"

@@ -5,9 +5,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from support.records import add_trials, all_trials
-from tilewright.spaces import host
-from tilewright.tuner.analysis import knob_importance, rank_correlation
-from tilewright.tuner.database import Database
+from tilewright.deploy.database.writing import Database
+from tilewright.targets import host
+from tilewright.tuner.report.analysis import knob_importance, rank_correlation
 
 A, B = "matmul --dt=f32 96x256:256x192", "matmul --dt=bf16 128x64:64x512"
 

@@ -14,11 +14,11 @@ import pytest
 import tilewright as tw
 from support.records import add_trials, all_trials
 from tilewright import deploy
-from tilewright.deploy.records import Objective, Task
-from tilewright.spaces import host
-from tilewright.spaces.space import Config
-from tilewright.tuner.database import Database
-from tilewright.tuner.files import write_whole
+from tilewright.deploy.database.records import Objective, Task
+from tilewright.deploy.database.writing import Database
+from tilewright.deploy.files import write_whole
+from tilewright.runtime.config import Config
+from tilewright.targets import host
 
 TEXT = "matmul 6x8:8x8"
 AMBIGUOUS = 2

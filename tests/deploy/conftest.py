@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 import tilewright as tw
-from tilewright.spaces import host
+from tilewright.targets import host
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tilewright.deploy.portable.argument import Argument
-from tilewright.deploy.signature import signature
 from tilewright.problems import parse
 from tilewright.problems.errors import InputError
-from tilewright.tuner.check_buffers import Buffer
-from tilewright.tuner.check_inputs import random_input
+from tilewright.runtime.portable.argument import Argument
+from tilewright.runtime.signature import signature
+from tilewright.tuner.check.buffers import GuardedBuffer
+from tilewright.tuner.check.inputs import random_input
 
 INT4 = "matmul --dt=f32:s4:f32 --attr-fpmath=strict:true"
 
@@ -22,7 +22,7 @@ def argument(text, name, **options):
 def stored(text, name):
     """Random values, and the bytes that the tuner gives a kernel for them."""
     problem = parse(text)
-    values, buffer = random_input(problem, name), Buffer(problem.inputs[name], 0, False)
+    values, buffer = random_input(problem, name), GuardedBuffer(problem.inputs[name], 0, False)
     buffer.write(values)
     return values, buffer.data
 

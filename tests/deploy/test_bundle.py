@@ -11,11 +11,12 @@ import pytest
 
 import tilewright as tw
 from tilewright import deploy, kernels
-from tilewright.deploy.records import Task, Trial
+from tilewright.deploy.database.records import Task, Trial
+from tilewright.deploy.database.writing import Database
 from tilewright.kernels.bounds import Bounds
 from tilewright.problems import read_workload
-from tilewright.spaces import host, spaces_for
-from tilewright.tuner.database import Database
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
 
 TINY = "matmul --dt=f32 6x8:8x8"
 RNG = np.random.default_rng(0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.spaces import host
+from tilewright.targets import host
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"

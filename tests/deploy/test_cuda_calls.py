@@ -11,7 +11,7 @@ from support import machine_or_skip
 from tilewright import deploy
 from tilewright.dsl.cuda import nvcc
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces.cuda import driver
+from tilewright.targets.cuda import driver
 
 LINEAR = "matmul --dt=bf16:bf16:f32 --wtag=ba --attr-post-ops=relu 70x136:136x200"
 QUANTIZED = (

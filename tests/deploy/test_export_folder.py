@@ -14,12 +14,12 @@ import pytest
 
 import tilewright as tw
 from tilewright import deploy
-from tilewright.deploy.portable import manifest
-from tilewright.deploy.records import Records
-from tilewright.spaces import host
-from tilewright.tuner.database import Database
-from tilewright.tuner.exchange import export_lines, import_file
-from tilewright.tuner.export_install import install
+from tilewright.deploy.database.exchange import export_lines, import_file
+from tilewright.deploy.database.records import Records
+from tilewright.deploy.database.writing import Database
+from tilewright.exporter.install import install
+from tilewright.runtime.portable import manifest
+from tilewright.targets import host
 
 TEXT = tw.problem("eltwise --alg=relu 8").text
 

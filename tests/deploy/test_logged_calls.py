@@ -9,12 +9,14 @@ from click.testing import CliRunner
 import tilewright as tw
 from support import assert_right
 from support.graphs import gated_mlp
-from tilewright import deploy, schedules
+from tilewright import deploy
 from tilewright.cli import listing
 from tilewright.dsl.cuda import nvcc
 from tilewright.problems import parse, read_workload
 from tilewright.problems.errors import InputError
-from tilewright.spaces import default_config, for_target, host
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config, for_target
+from tilewright.targets import host
 
 LOG = """\
 onednn_verbose,v1,primitive,exec,cpu,layer_normalization,jit,forward_inference,\
@@ -100,7 +102,7 @@ def test_a_number_of_the_call_acts_as_one_in_the_text(text, numbers):
 def test_cuda_code_takes_the_numbers():
     hopper = host.resolve("cuda:sm_90a", runnable=False)
     for problem in (for_target(parse(text), "cuda") for text in ON_GPU):
-        source = schedules.schedule(problem, hopper, default_config(problem, hopper)).source()
+        source = compiler.schedule(problem, hopper, default_config(problem, hopper)).source()
         assert all(f"{name})[0]" in source for name in problem.runtime_parameters)
 
 

@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from support.kernels import machine_or_skip
 from tilewright.dsl.cuda import nvcc
-from tilewright.spaces.cuda import driver
+from tilewright.targets.cuda import driver
 
 # Pack on the device, then verify there, on the host, and after damage; then the self-check.
 VERIFY = """

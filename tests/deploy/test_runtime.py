@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.deploy.executable import Executable
-from tilewright.deploy.image import Image, Phase, Routine
-from tilewright.deploy.portable.memory import HUGE_PAGE, address, aligned, lasting
 from tilewright.problems import parse
-from tilewright.spaces import host
-from tilewright.spaces.space import Config
+from tilewright.runtime.config import Config
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.module import CompiledModule, ParallelRegion, Routine
+from tilewright.runtime.portable.memory import HUGE_PAGE, address, aligned, lasting
+from tilewright.targets import host
 
 SOURCE = """
 #include <sched.h>
@@ -44,9 +44,11 @@ def load(tmp_path_factory):
     subprocess.run(command, input=SOURCE, text=True, check=True)
 
     def load(*phases, threads=None, shared=256, own=4):
-        run = Routine(("src", "dst"), tuple(Phase(*phase) for phase in phases), shared, own)
+        run = Routine(
+            ("src", "dst"), tuple(ParallelRegion(*phase) for phase in phases), shared, own
+        )
         problem, config = parse("eltwise --alg=relu 64"), Config({"schedule": "test"})
-        image = Image(problem, host.best_target(), config, "", code.read_bytes(), run)
+        image = CompiledModule(problem, host.best_target(), config, "", code.read_bytes(), run)
         return Executable(image, threads)
 
     return load

@@ -6,9 +6,9 @@ import pytest
 import tilewright as tw
 from support.kernels import machine_or_skip
 from tilewright import deploy, kernels
+from tilewright.exporter import probes
+from tilewright.exporter.corners import corner
 from tilewright.kernels.bounds import Bounds
-from tilewright.tuner import export_probes
-from tilewright.tuner.export_corners import corner
 
 
 def block(dtype):
@@ -30,7 +30,7 @@ KINDS = {
 def test_every_kind_of_problem_is_checked(kind, tmp_path, monkeypatch):
     problem, right = KINDS[kind](), kernels.reference
     if kind == "large":
-        monkeypatch.setattr(export_probes, "_MOST_ELEMENTS", 5000)
+        monkeypatch.setattr(probes, "_MOST_ELEMENTS", 5000)
     tw.export(problem, tmp_path)
     deploy.load(tmp_path).self_check()
 
@@ -59,20 +59,20 @@ def test_the_corners_of_a_problem_have_the_results_of_the_whole(text):
     problem = tw.problem(text.replace(",", "+"))
     small, dst = corner(problem), problem.outputs["dst"]
     assert small.outputs["dst"].span < dst.span
-    patterns = export_probes._patterns(small, np.asarray)
-    inputs = {n: export_probes._repeated(patterns[n], s).read() for n, s in problem.inputs.items()}
+    patterns = probes._patterns(small, np.asarray)
+    inputs = {n: probes._repeated(patterns[n], s).read() for n, s in problem.inputs.items()}
     whole = np.zeros(dst.span, "f4")
     whole[dst.layout.offset(np.indices(dst.shape))] = kernels.reference(problem, inputs)[
         "dst"
     ].value
-    ranks = export_probes._ordered(whole, dst)
-    samples = list(export_probes._expected(problem, small, patterns))
+    ranks = probes._ordered(whole, dst)
+    samples = list(probes._expected(problem, small, patterns))
     assert all(low <= ranks[at] <= high for _, at, low, high in samples)
     assert {0, dst.span - 1} <= {at for _, at, _, _ in samples}
 
 
 def test_what_was_not_checked_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(export_probes, "_MOST_ELEMENTS", 100)
+    monkeypatch.setattr(probes, "_MOST_ELEMENTS", 100)
     tw.export(["eltwise --alg=relu 8", "softmax --axis=1 1x200"], tmp_path)
     with pytest.raises(tw.UnsupportedError, match=r"1 of 2 kernels were not checked.*: softmax"):
         deploy.load(tmp_path).self_check()

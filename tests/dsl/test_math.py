@@ -7,13 +7,13 @@ import pytest
 from tvm import tirx
 
 from support import assert_right, machine_or_skip
-from tilewright.deploy.executable import Executable
-from tilewright.dsl.declaration import Declaration, placeholders
 from tilewright.dsl.expr import compute
+from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.problems import parse
 from tilewright.problems.post_ops import ELTWISE
-from tilewright.schedules.cpu import elementwise
-from tilewright.spaces import spaces_for
+from tilewright.runtime.executable import Executable
+from tilewright.schedules.cpu.elementwise import schedule as elementwise
+from tilewright.schedules.registry import spaces_for
 
 TARGETS = ("avx2", "avx512", "neon")
 LEAST_NORMAL = 2.0**-126

@@ -7,9 +7,10 @@ from tvm import tirx
 import tilewright as tw
 from support import machine_or_skip
 from tilewright import compiler, lang
-from tilewright.spaces import host, spaces_for
-from tilewright.tuner import first_build
-from tilewright.tuner.errors import WrongResultError
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
+from tilewright.tuner.check import first_build
+from tilewright.tuner.check.errors import WrongResultError
 
 pytestmark = pytest.mark.usefixtures("own_drivers")
 

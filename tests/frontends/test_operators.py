@@ -11,7 +11,7 @@ import pytest
 import tilewright as tw
 from support import assert_right, assert_sampled_configs_right
 from tilewright import lang
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.errors import WrongResultError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support import machine_or_skip
-from tilewright.deploy.portable.kernel import Kernel
+from tilewright.runtime.portable.kernel import Kernel
 
 torch = pytest.importorskip("torch")
 

@@ -6,7 +6,8 @@ import pytest
 import tilewright as tw
 from support.kernels import assert_right
 from tilewright.problems import parse
-from tilewright.spaces import host, spaces_for
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
 
 BOTH = "--attr-zero-points=src:common:255+wei:common:127"
 

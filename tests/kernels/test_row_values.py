@@ -7,8 +7,8 @@ import tilewright as tw
 from support import assert_right
 from tilewright import kernels
 from tilewright.problems.errors import InputError
-from tilewright.tuner.check_results import Expectation
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.errors import WrongResultError
+from tilewright.tuner.check.results import Expectation
 
 WAYS = [{"rows": "keep"}, {"rows": "whole"}, {"rows": "split"}]
 LARGE = np.float32([40000, 40001, 40002, 40003])

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from support import assert_right, assert_sampled_configs_right
-from tilewright import schedules
 from tilewright.problems import parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import host, spaces_for
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
 
 RAGGED = "1x4x37x24:1x2x24x150:1x2x150x40"
 
@@ -56,7 +57,7 @@ def test_scratch_memory_does_not_grow_with_the_keys():
     problem = parse("sdpa 1x8x16384x128:1x8x128x16384:1x8x16384x128")
     (space,) = spaces_for(problem, machine)
     for config in (space.default(), space.sample(rng)):
-        run = schedules.build(problem, machine, config).run
+        run = compiler.build(problem, machine, config).run
         assert run.shared_bytes + 2 * run.own_bytes < 8 << 20, config
 
 

@@ -6,9 +6,10 @@ import pytest
 import tilewright as tw
 from support import assert_right, assert_sampled_configs_right
 from support.training_cases import ATTENTION, LAYERS, OTHERS
-from tilewright import schedules
-from tilewright.spaces import default_config, host
-from tilewright.tuner.check_inputs import random_inputs
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config
+from tilewright.targets import host
+from tilewright.tuner.check.inputs import random_inputs
 
 
 @pytest.mark.parametrize("text", [*LAYERS, *OTHERS, *ATTENTION])
@@ -50,7 +51,7 @@ def test_linear_weights_that_lie_unlike_src():
 def test_windows_are_loaded_as_whole_vectors():
     problem = tw.problem("conv --dir=BWD_W mb1ic64oc64ih14kh3ph1")
     machine = host.resolve("avx512", 1, runnable=False)
-    assembly = schedules.schedule(problem, machine, default_config(problem, machine)).assembly()
+    assembly = compiler.schedule(problem, machine, default_config(problem, machine)).assembly()
     assert "vfmadd" in assembly
     assert "vinsertps" not in assembly
 

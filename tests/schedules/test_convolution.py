@@ -8,11 +8,11 @@ import pytest
 
 from support import assert_right, assert_sampled_configs_right
 from support.random_conv import random_conv
-from tilewright import schedules
 from tilewright.problems import parse, read_workload
-from tilewright.spaces import default_config, spaces_for
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.target import CPU_TARGETS
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config, spaces_for
+from tilewright.targets.machine import Machine
+from tilewright.targets.target import CPU_TARGETS
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 QUANTIZED = "--attr-scales=wei:per_oc+dst:common:64 --attr-zero-points=src:common:3+dst:common:2"
@@ -129,7 +129,7 @@ def test_every_layer_of_a_model_has_a_config(log, target):
 )
 def test_scratch_memory_does_not_grow_with_the_batch(text):
     problem, host = parse(text.format(10)), machine("avx2")
-    run = schedules.build(problem, host, default_config(problem, host)).run
+    run = compiler.build(problem, host, default_config(problem, host)).run
     assert run.shared_bytes == 0
     assert run.own_bytes <= 2 * host.l2
     if problem.alg == "direct":

@@ -8,10 +8,13 @@ from support import assert_right, machine_or_skip, training_cases
 from support.cuda_cases import CASES
 from support.graphs import gated_mlp
 from tilewright.dsl.cuda import launcher
-from tilewright.dsl.cuda.grid import Grid, Place
+from tilewright.dsl.cuda.grid import GlobalTensor, Grid
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces import chained, cuda, for_target, host, spaces_for
+from tilewright.schedules.composite import _spaces as chained
+from tilewright.schedules.cuda import _spaces as cuda
+from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.targets import host
 
 CHAINS = [
     *training_cases.ATTENTION,
@@ -46,12 +49,12 @@ def test_the_cases_cover_every_schedule():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("text", "knobs"), CAPTURED)
 def test_replays_of_a_first_call_are_right(torch, text, knobs):
-    from tilewright.deploy.cuda import Launcher
-    from tilewright.deploy.portable.library import Library
     from tilewright.problems.places import PACKED
-    from tilewright.schedules import build
-    from tilewright.tuner.check import Case
-    from tilewright.tuner.device import device_for
+    from tilewright.runtime.cuda import Launcher
+    from tilewright.runtime.portable.library import Library
+    from tilewright.schedules.compiler import build
+    from tilewright.tuner.check.case import Case
+    from tilewright.tuner.measure.device import device_for
 
     problem, machine = for_target(parse(text), "cuda"), machine_or_skip("cuda")
     spaces = spaces_for(problem, machine)
@@ -99,6 +102,8 @@ def test_many_arguments(count):
 
 def test_more_arguments_than_cuda_takes_are_refused():
     problem = parse("eltwise 8")
-    grid = Grid("grid", 1, 32, pointers={Place("src", problem.src, i): None for i in range(4096)})
+    grid = Grid(
+        "grid", 1, 32, pointers={GlobalTensor("src", problem.src, i): None for i in range(4096)}
+    )
     with pytest.raises(UnsupportedError, match="at most 4095 arguments, and this needs 4096"):
         launcher.host_source(problem, {"run": [grid]}, {}, "kernel")

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from support.cuda_cases import CASES
-from tilewright import schedules
 from tilewright.dsl.cuda import nvcc
 from tilewright.problems import parse, read_workload
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.spaces import default_config, for_target, host, space_of, spaces_for
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config, for_target, space_of, spaces_for
+from tilewright.targets import host
 
 WORKLOADS = sorted((Path(__file__).parents[2] / "benchmarks" / "workloads").glob("gpu-*.txt"))
 HOPPER = host.resolve("cuda:sm_90a", runnable=False)
@@ -24,7 +25,7 @@ def on_gpu(text):
 
 
 def default_program(problem, machine=HOPPER):
-    return schedules.schedule(problem, machine, default_config(problem, machine))
+    return compiler.schedule(problem, machine, default_config(problem, machine))
 
 
 @pytest.mark.parametrize("schedule", CASES)
@@ -34,7 +35,7 @@ def test_random_configs_fit_in_shared_memory(schedule):
         space = space_of(on_gpu(text), HOPPER, {"schedule": schedule})
         assert space.default() in space
         for config in (space.sample(rng) for _ in range(2)):
-            program = schedules.schedule(space.problem, HOPPER, config)
+            program = compiler.schedule(space.problem, HOPPER, config)
             assert all(grid.shared_bytes <= HOPPER.l1 for grid in program.run), (text, config)
 
 
@@ -77,7 +78,7 @@ def test_an_older_gpu_stays_on_cuda_cores():
         host.resolve("cuda:sm_80", runnable=False),
         on_gpu("matmul --dt=bf16 8x8:8x8"),
     )
-    image = schedules.build(problem, machine, default_config(problem, machine))
+    image = compiler.build(problem, machine, default_config(problem, machine))
     assert (image.config["schedule"], image.instructions) == ("tiled", "cuda cores")
 
 

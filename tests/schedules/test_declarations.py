@@ -11,17 +11,19 @@ import tilewright as tw
 from support.declarations import edited, edits_of, evaluated
 from support.emulation import emulated
 from support.kernels import machine_or_skip
-from tilewright import kernels, lang, schedules
-from tilewright.deploy import image_cache
-from tilewright.deploy.executable import Executable
+from tilewright import kernels, lang
 from tilewright.dsl.cuda import launcher
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import compute, shape_of
+from tilewright.dsl.expr.declaration import Declaration
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces import default_config, for_target, host, space_of
-from tilewright.tuner.check import Case
-from tilewright.tuner.device import device_for
+from tilewright.runtime import module_cache
+from tilewright.runtime.executable import Executable
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config, for_target, space_of
+from tilewright.targets import host
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.measure.device import device_for
 
 
 @lang.operator("contraction")
@@ -105,7 +107,7 @@ class Subject:
         """None if the edits are refused."""
         try:
             with self.editing(edits):
-                return schedules.schedule(self.problem, self.machine, self.config)
+                return compiler.schedule(self.problem, self.machine, self.config)
         except UnsupportedError:
             return None
 
@@ -175,7 +177,7 @@ def test_attention_follows_its_operands_logit_and_result(target):
     if not subject.on_gpu:
         subject.assert_computes(program, ATTENTION_EDITS)
     with subject.editing([("shorter", "total")]), pytest.raises(UnsupportedError, match="total"):
-        schedules.schedule(subject.problem, subject.machine, subject.config)
+        compiler.schedule(subject.problem, subject.machine, subject.config)
 
 
 @pytest.mark.gpu
@@ -248,15 +250,15 @@ def test_a_chain_follows_its_parts(_, problem, part, edit, output, monkeypatch):
 
     def result():
         if problem.driver == "graph":  # It has no reference, and so no case.
-            kernel = Executable(schedules.build(problem, machine, config), 1).kernel
+            kernel = Executable(compiler.build(problem, machine, config), 1).kernel
             return kernel(x=np.arange(24, dtype="f4").reshape(3, 8))
         case, device = Case(problem), device_for(machine)
-        device.load(device.link(schedules.build(problem, machine, config)), case).run()
+        device.load(device.link(compiler.build(problem, machine, config)), case).run()
         return case.outputs()[output]
 
     usual = result()
     monkeypatch.setattr(path, edit(pkgutil.resolve_name(path)))
-    monkeypatch.setattr(image_cache, "remembered", lambda *arguments: arguments[-1]())
+    monkeypatch.setattr(module_cache, "remembered", lambda *arguments: arguments[-1]())
     assert np.abs(usual).max() > 0.01
     np.testing.assert_allclose(result(), 2 * usual, atol=1e-5)
 

@@ -11,13 +11,15 @@ import pytest
 import tilewright as tw
 from support import assert_right, assert_sampled_configs_right, machine_or_skip
 from support.random_matmul import random_matmul
-from tilewright import kernels, schedules
-from tilewright.deploy.executable import Executable
-from tilewright.dsl.declaration import placeholders, summed
+from tilewright import kernels
 from tilewright.dsl.expr import compute
+from tilewright.dsl.expr.declaration import placeholders, summed
 from tilewright.problems import parse
-from tilewright.schedules.cpu import gemm
-from tilewright.spaces import default_config, host, spaces_for
+from tilewright.runtime.executable import Executable
+from tilewright.schedules import compiler
+from tilewright.schedules.cpu.gemm import schedule as gemm
+from tilewright.schedules.registry import default_config, spaces_for
+from tilewright.targets import host
 
 INT4 = "--dt=bf16:u4:bf16 --attr-fpmath=bf16:true --attr-scales=wei:per_ocic:bf16:128x1"
 
@@ -91,7 +93,7 @@ def inner_loops(assembly):
 )
 def test_the_inner_loop_has_the_targets_instruction_and_keeps_its_sums(target, dt, instruction):
     problem, machine = parse(f"matmul --dt={dt} 192x1024:1024x384"), described(target)
-    assembly = schedules.schedule(problem, machine, default_config(problem, machine)).assembly()
+    assembly = compiler.schedule(problem, machine, default_config(problem, machine)).assembly()
 
     def count(pattern, loop):
         return sum(bool(re.match(pattern, line)) for line in loop)
@@ -103,7 +105,7 @@ def test_the_inner_loop_has_the_targets_instruction_and_keeps_its_sums(target, d
 
 def test_tile_instructions_keep_apart_and_use_few_registers():
     problem, machine = parse("matmul --dt=bf16 192x1024:1024x384"), described("amx")
-    assembly = schedules.schedule(problem, machine, default_config(problem, machine)).assembly()
+    assembly = compiler.schedule(problem, machine, default_config(problem, machine)).assembly()
     loop = next(loop for loop in inner_loops(assembly) if any("tdp" in line for line in loop))
     places = [place for place, line in enumerate(loop) if "%tmm" in line]
     assert len(places) == 8 and all(b - a > 8 for a, b in itertools.pairwise(places))
@@ -130,7 +132,7 @@ def test_scratch_memory_is_blocks_and_at_most_one_packed_operand(weights):
     machine, rng = described("avx512_bf16"), random.Random(0)
     space, *_ = spaces_for(problem, machine)
     for config in (space.default(), *(space.sample(rng) for _ in range(4))):
-        image = schedules.build(problem, machine, config)
+        image = compiler.build(problem, machine, config)
         assert image.run.own_bytes <= 4 * machine.l2, config
         assert image.run.shared_bytes + image.packed_bytes <= 1.01 * problem.wei.nbytes, config
 
@@ -138,5 +140,5 @@ def test_scratch_memory_is_blocks_and_at_most_one_packed_operand(weights):
 def test_four_bit_weights_stay_compressed():
     zeros = "--attr-zero-points=wei:per_ocic:u4:128x1"
     problem, machine = parse(f"matmul {INT4} {zeros} 1x4096:4096x4096"), described("avx512_bf16")
-    image = schedules.build(problem, machine, default_config(problem, machine))
+    image = compiler.build(problem, machine, default_config(problem, machine))
     assert image.packed_bytes <= 1.1 * problem.wei.nbytes

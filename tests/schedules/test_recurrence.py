@@ -6,8 +6,8 @@ import tilewright as tw
 from support import assert_right
 from support.training_cases import RECURRENT
 from tilewright.kernels import rnn_cells
-from tilewright.tuner.check_inputs import random_inputs
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.errors import WrongResultError
+from tilewright.tuner.check.inputs import random_inputs
 
 
 @pytest.mark.parametrize("prop", ["FWD_D", "BWD_DW"])

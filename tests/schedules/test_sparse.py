@@ -8,10 +8,10 @@ import tilewright as tw
 from support import assert_right, assert_sampled_configs_right, machine_or_skip
 from support.training_cases import GROUPED
 from tilewright.problems import parse
-from tilewright.schedules import build
-from tilewright.spaces import default_config
-from tilewright.tuner.check import Case
-from tilewright.tuner.device import device_for
+from tilewright.schedules.compiler import build
+from tilewright.schedules.registry import default_config
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.measure.device import device_for
 
 SPARSE = [
     "matmul --encoding=csr+0.9:: 37x200:200x150",

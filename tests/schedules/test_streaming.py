@@ -3,10 +3,10 @@
 import pytest
 
 from support import assert_right, assert_sampled_configs_right, machine_or_skip
-from tilewright import schedules
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces import default_config
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import default_config
 
 CHAIN = "--attr-post-ops=mul:s8:per_oc+sum:0.25+relu:0.1+add:bf16:per_tensor"
 
@@ -109,7 +109,7 @@ def test_empty_tensors(text):
 
 def test_a_single_long_row_is_shared_among_threads():
     problem, machine = parse("softmax 1x100000"), machine_or_skip(threads=2)
-    image = schedules.build(problem, machine, default_config(problem, machine))
+    image = compiler.build(problem, machine, default_config(problem, machine))
     assert sum(phase.threads == 2 for phase in image.run.phases) == 3
     assert image.run.shared_bytes + image.run.own_bytes < 4096
 

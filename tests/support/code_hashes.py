@@ -22,14 +22,15 @@ from pathlib import Path
 from unittest import mock
 
 from support.graphs import gated_mlp
-from tilewright import schedules
-from tilewright.dsl.chain import Chain
+from tilewright.dsl.compose.composite import CompositeKernel
 from tilewright.dsl.cuda import nvcc
 from tilewright.problems import parse
-from tilewright.spaces import for_target, host, space_of, spaces_for
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config
-from tilewright.spaces.target import CPU_TARGETS
+from tilewright.runtime.config import Config
+from tilewright.schedules import compiler
+from tilewright.schedules.registry import for_target, space_of, spaces_for
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
+from tilewright.targets.target import CPU_TARGETS
 
 STORED = Path(__file__).with_suffix(".jsonl")
 _OPERATORS = Path(__file__).parents[2] / "examples" / "operators.py"
@@ -44,7 +45,7 @@ def stored():
 def machine_of(target):
     if target in CPU_TARGETS:
         return Machine(f"generic {target}", CPU_TARGETS[target], 4)
-    with mock.patch("tilewright.spaces.cuda.driver.refusal", return_value="none is wanted"):
+    with mock.patch("tilewright.targets.cuda.driver.refusal", return_value="none is wanted"):
         return host.resolve(target, runnable=False)
 
 
@@ -58,7 +59,7 @@ def rebuilt(pair):
     machine, problem = machine_of(pair["target"]), problem_of(pair["problem"], pair["target"])
     space = space_of(problem, machine, pair["config"])
     config = space.nearest(pair["config"])
-    code = _code(schedules.schedule(problem, machine, config), config, pair["target"])
+    code = _code(compiler.schedule(problem, machine, config), config, pair["target"])
     digest = hashlib.sha256(code).hexdigest()[:12]
     return pair | {"version": space.version, "hash": digest, "config": dict(config)}
 
@@ -74,7 +75,7 @@ def _define_operators():
 
 def _code(program, config, target):
     """All that decides what runs, without the names of variables."""
-    if isinstance(program, Chain):  # Its kernels have hashes of their own.
+    if isinstance(program, CompositeKernel):  # Its kernels have hashes of their own.
         return _renumbered(program.script(), r"_part[0-9a-f]+").encode()
     if target in CPU_TARGETS:
         image = program.compile(Config(config), "kernel")

@@ -7,9 +7,9 @@ from tilewright import kernels
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.ir import cast, loop, word
 from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.spaces import default_config
-from tilewright.tuner import jobs
-from tilewright.tuner.device import device_for
+from tilewright.schedules.registry import default_config
+from tilewright.tuner.measure import jobs
+from tilewright.tuner.measure.device import device_for
 
 
 def _fault():

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.dsl import expr
-from tilewright.dsl.reductions import extents_of, reduced, reducer_of
+from tilewright.dsl.expr.reductions import extents_of, reduced, reducer_of
 
 DATA = {"src", "wei", "query", "key", "value", "diff_dst", "src_data", "wei_data"}
 

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from tilewright.spaces import host
-from tilewright.spaces.target import CPU_TARGETS
+from tilewright.targets import host
+from tilewright.targets.target import CPU_TARGETS
 
 AMX_EMULATOR = Path(__file__).with_name("amx_emulator.c")
 TILE_INSTRUCTIONS = ("configure", "release", "zero", "load", "store", "multiply")

@@ -5,10 +5,10 @@ import signal
 import subprocess
 from pathlib import Path
 
-from tilewright.deploy.image import Image, Phase, Routine
-from tilewright.spaces import default_config
-from tilewright.tuner import jobs
-from tilewright.tuner.device import device_for
+from tilewright.runtime.module import CompiledModule, ParallelRegion, Routine
+from tilewright.schedules.registry import default_config
+from tilewright.tuner.measure import jobs
+from tilewright.tuner.measure.device import device_for
 
 PROBLEM = "matmul 32x48:48x64"
 
@@ -56,6 +56,8 @@ def _faulty(fault, problem, machine, config):
     start = "float *src = arguments[0], *wei = arguments[1], *dst = arguments[2];"
     (folder / "f.c").write_text(f"void f(void **arguments) {{ {start} {KERNELS[fault]} }}")
     subprocess.run(["cc", "-c", "-fPIC", "f.c"], cwd=folder, check=True)
-    run = Routine(("src", "wei", "dst"), (Phase("f", 1),))
-    image = Image(problem, machine.target, config, "fma", (folder / "f.o").read_bytes(), run)
+    run = Routine(("src", "wei", "dst"), (ParallelRegion("f", 1),))
+    image = CompiledModule(
+        problem, machine.target, config, "fma", (folder / "f.o").read_bytes(), run
+    )
     return device_for(machine).link(image)

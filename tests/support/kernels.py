@@ -7,8 +7,9 @@ import pytest
 from support.emulation import emulated
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces import for_target, host, spaces_for
-from tilewright.spaces.target import CPU_TARGETS
+from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.targets import host
+from tilewright.targets.target import CPU_TARGETS
 
 
 def machine_or_skip(target="host", threads=None):
@@ -56,14 +57,14 @@ def _machine(target, threads):
 
 
 def _case(problem, seed, inputs=None):
-    from tilewright.tuner.check import Case
+    from tilewright.tuner.check.case import Case
 
     return Case(problem, seed, guarded=True, inputs=inputs)
 
 
 def _check(case, machine, config):
-    from tilewright.schedules import build
-    from tilewright.tuner.device import device_for
+    from tilewright.schedules.compiler import build
+    from tilewright.tuner.measure.device import device_for
 
     device = device_for(machine)
     try:

@@ -2,10 +2,11 @@
 
 import random
 
-from tilewright.deploy.records import Roof, Task, Trial
+from tilewright.deploy.database.records import Roof, Task, Trial
+from tilewright.deploy.database.writing import Database
 from tilewright.problems import parse
-from tilewright.spaces import host, spaces_for
-from tilewright.tuner.database import Database
+from tilewright.schedules.registry import spaces_for
+from tilewright.targets import host
 
 
 def add_trials(path, text, count=6, machine=None, **task_fields):

@@ -9,11 +9,11 @@ from tilewright.kernels.bounds import Bounds
 from tilewright.problems import parse
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.tuner.check import Case
-from tilewright.tuner.check_buffers import NAN_BYTE, Buffer
-from tilewright.tuner.check_inputs import random_inputs
-from tilewright.tuner.check_results import Expectation
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.buffers import NAN_BYTE, GuardedBuffer
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.errors import WrongResultError
+from tilewright.tuner.check.inputs import random_inputs
+from tilewright.tuner.check.results import Expectation
 
 
 def product(case):
@@ -95,7 +95,7 @@ def test_elements_lie_where_the_layout_says(type, blocks):
     shape = (5, 7, 3)
     spec = TensorSpec(shape, type, Layout.dense(shape, (2, 0, 1), blocks))
     values = np.random.default_rng(0).integers(1, 8, shape).astype(spec.dtype)
-    buffer = Buffer(spec, NAN_BYTE, guarded=True)
+    buffer = GuardedBuffer(spec, NAN_BYTE, guarded=True)
     buffer.write(values)
     assert np.array_equal(buffer.read(), values)
     flat = np.stack([buffer.data & 15, buffer.data >> 4], -1) if type.bits == 4 else buffer.data

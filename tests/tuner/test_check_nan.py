@@ -6,8 +6,8 @@ import pytest
 from support.kernels import assert_right
 from tilewright import kernels, lang
 from tilewright.problems import parse
-from tilewright.tuner.check import Case, VacuousCheckError
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.case import Case, VacuousCheckError
+from tilewright.tuner.check.errors import WrongResultError
 
 
 @lang.operator()

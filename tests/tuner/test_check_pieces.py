@@ -10,10 +10,11 @@ from support.cuda_cases import CASES
 from tilewright import kernels
 from tilewright.kernels.pieces import pieces
 from tilewright.problems import parse
-from tilewright.tuner import check, check_buffers
-from tilewright.tuner.check import Case
-from tilewright.tuner.check_inputs import random_inputs
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check import buffers
+from tilewright.tuner.check import case as check
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.errors import WrongResultError
+from tilewright.tuner.check.inputs import random_inputs
 
 WINDOWS = [
     "conv mb1ic2oc2ih90iw5kh3kw2sh2ph1",
@@ -77,7 +78,7 @@ def small_limits(monkeypatch):
     def shrink(elements):
         monkeypatch.setattr(check, "_PIECE_ELEMENTS", elements)
         monkeypatch.setattr(check, "_KEPT_BYTES", 0)
-        monkeypatch.setattr(check_buffers, "_BLOCK", elements // 4)
+        monkeypatch.setattr(buffers, "_BLOCK", elements // 4)
 
     return shrink
 

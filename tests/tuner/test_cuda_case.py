@@ -5,8 +5,8 @@ import pytest
 
 from tilewright import kernels
 from tilewright.problems import parse
-from tilewright.tuner.cuda_case import RepeatedCase, case_for, period_of
-from tilewright.tuner.errors import WrongResultError
+from tilewright.tuner.check.cuda_case import RepeatedCase, case_for, period_of
+from tilewright.tuner.check.errors import WrongResultError
 
 
 def repeated(text):

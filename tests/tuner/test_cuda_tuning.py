@@ -8,8 +8,8 @@ from support import machine_or_skip
 from support.records import all_trials
 from tilewright import deploy
 from tilewright.problems import parse
-from tilewright.tuner.lab import Setup
-from tilewright.tuner.plan import Budget
+from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.search.tasks import Budget
 from tilewright.tuner.session import Session
 
 pytestmark = pytest.mark.gpu

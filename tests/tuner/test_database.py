@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from support.records import add_trials, all_trials
-from tilewright.deploy import records
-from tilewright.deploy.records import Records, Task
+from tilewright.deploy.database import records
+from tilewright.deploy.database import writing as writer
+from tilewright.deploy.database.exchange import export_lines, import_file
+from tilewright.deploy.database.records import Records, Task
+from tilewright.deploy.database.writing import Database, MemoryDatabase
 from tilewright.problems.errors import InputError, TilewrightError
-from tilewright.spaces import host
-from tilewright.tuner import database as writer
-from tilewright.tuner.database import Database, MemoryDatabase
-from tilewright.tuner.exchange import export_lines, import_file
-from tilewright.tuner.knowledge import shipped_logs
+from tilewright.targets import host
+from tilewright.tuner.search.priors import shipped_logs
 
 TEXT = "matmul 96x256:256x192"
 FORMATS = Path(__file__).with_name("formats")

@@ -9,15 +9,16 @@ import pytest
 
 from support.records import add_trials
 from tilewright import deploy
+from tilewright.deploy.database.records import Objective, Task
+from tilewright.deploy.database.writing import Database
 from tilewright.deploy.lookup import winners
-from tilewright.deploy.records import Objective, Task
 from tilewright.problems import parse
 from tilewright.problems.errors import InputError
-from tilewright.spaces import host, space_of
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Config
-from tilewright.spaces.target import CPU_TARGETS
-from tilewright.tuner.database import Database
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import space_of
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
+from tilewright.targets.target import CPU_TARGETS
 
 TEXT = "matmul 96x256:256x192"
 SERVER = Machine("Server's CPU", CPU_TARGETS["avx512"], 4)

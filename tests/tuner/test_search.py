@@ -9,18 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from tilewright.deploy.records import Objective, Roof, Task, Trial
+from tilewright.deploy.database.exchange import export_lines
+from tilewright.deploy.database.records import Objective, Roof, Task, Trial
+from tilewright.deploy.database.writing import MemoryDatabase
 from tilewright.problems import parse
-from tilewright.spaces.machine import Machine
-from tilewright.spaces.space import Space, knob
-from tilewright.spaces.target import CPU_TARGETS
-from tilewright.tuner import plan as planning
-from tilewright.tuner.database import MemoryDatabase
-from tilewright.tuner.exchange import export_lines
-from tilewright.tuner.knowledge import Knowledge
-from tilewright.tuner.model import CostModel
-from tilewright.tuner.plan import Budget, Plan
-from tilewright.tuner.search import Search
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.machine import Machine
+from tilewright.targets.target import CPU_TARGETS
+from tilewright.tuner.search import tasks as planning
+from tilewright.tuner.search.model import CostModel
+from tilewright.tuner.search.priors import PriorRecords
+from tilewright.tuner.search.search import Search
+from tilewright.tuner.search.tasks import Budget, TaskScheduler
 
 MACHINE = Machine("simulated", CPU_TARGETS["avx512"], 4)
 
@@ -51,7 +51,7 @@ class Toy(Space):
 
 @pytest.fixture
 def toy_spaces(monkeypatch):
-    monkeypatch.setattr("tilewright.spaces.cpu.SPACES", (Toy,))
+    monkeypatch.setattr("tilewright.schedules.cpu._spaces.SPACES", (Toy,))
 
 
 def trial_of(space, config, scale=1.0, **fields):
@@ -110,8 +110,8 @@ def run_plan(monkeypatch, weights, trials=None, seconds=None, database=None, roo
     monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: clock.now))
     database = database or MemoryDatabase()
     weights = {parse(text): weight for text, weight in weights.items()}
-    knowledge, budget = Knowledge(database, logs), Budget.of(trials, seconds)
-    plan = Plan(weights, MACHINE, Objective(), database, knowledge, budget, 2, 0)
+    knowledge, budget = PriorRecords(database, logs), Budget.of(trials, seconds)
+    plan = TaskScheduler(weights, MACHINE, Objective(), database, knowledge, budget, 2, 0)
     while batch := plan.next_batch():
         batches.append(batch)
         space = Toy(batch.problem, MACHINE)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tilewright.problems import parse
-from tilewright.tuner import lab, timing
+from tilewright.tuner.measure import measurer, timing
 
 
 @pytest.fixture
@@ -93,6 +93,6 @@ def test_noise_that_lasts_shows_in_the_spread(clock):
 def test_finalists_are_timed_again_when_the_yardstick_is_slower_than_it_has_been(monkeypatch):
     yardsticks = [2.0, 1.05, 0.5]
     pool = SimpleNamespace(call=lambda _: [timing.Timing(yardsticks.pop(0), 1, 0)])
-    monkeypatch.setattr(lab, "Pool", lambda *_: pool)
-    batch = lab.Batch(parse("matmul 2x2:2x2"), (), final=True, usual_seconds=1)
-    assert lab.Lab(lab.Setup())._calm_timings(batch, [None])[0].seconds == 1.05
+    monkeypatch.setattr(measurer, "Pool", lambda *_: pool)
+    batch = measurer.Batch(parse("matmul 2x2:2x2"), (), final=True, usual_seconds=1)
+    assert measurer.Measurer(measurer.Setup())._calm_timings(batch, [None])[0].seconds == 1.05

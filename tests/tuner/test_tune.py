@@ -17,14 +17,14 @@ import tilewright as tw
 from support import faults
 from support.records import all_trials
 from tilewright import deploy
-from tilewright.deploy.records import Records
+from tilewright.deploy.database.records import Records
 from tilewright.problems import parse
-from tilewright.spaces import host
-from tilewright.spaces.cpu.dots import DOTS
-from tilewright.spaces.target import CPU_TARGETS
-from tilewright.tuner import probe
-from tilewright.tuner.lab import Setup
-from tilewright.tuner.plan import Budget
+from tilewright.targets import host
+from tilewright.targets.instructions import MMAS
+from tilewright.targets.target import CPU_TARGETS
+from tilewright.tuner.measure import probe
+from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.search.tasks import Budget
 from tilewright.tuner.session import Session
 
 
@@ -175,6 +175,6 @@ def test_every_dot_has_a_probe_that_assembles(target, tmp_path):
     if not (compiler := shutil.which(f"{target.architecture}-linux-gnu-gcc")):
         pytest.skip(f"no compiler for {target.architecture}")
     source = Path(probe.__file__).with_suffix(".c")
-    for name in DOTS if target.name == "amx" else ("fma", "fma64", "mla"):
+    for name in MMAS if target.name == "amx" else ("fma", "fma64", "mla"):
         flags = ["-fopenmp", *probe.compiler_flags(target, name)]
         assert subprocess.run([compiler, "-c", source, *flags], cwd=tmp_path).returncode == 0

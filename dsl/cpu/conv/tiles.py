@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.conv.frame import ImageFrame
-from tilewright.dsl.cpu.conv.slides import Slide, Span
+from tilewright.dsl.cpu.conv.frame import ImageSpace
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.memory import Buffer
-from tilewright.dsl.cpu.nest import Stage
-from tilewright.dsl.cpu.turned import Turned
+from tilewright.dsl.cpu.stages import Stage
+from tilewright.dsl.cpu.transpose import Transpose
 from tilewright.dsl.expr import Expr, Var, all_of, guarded, index, substitute
-from tilewright.spaces.cpu.sizes import ceil_div, round_up
+from tilewright.dsl.patterns.window import Slide, Span
+from tilewright.targets.sizes import ceil_div, round_up
 
 
 class _Part(NamedTuple):
@@ -39,14 +39,14 @@ class ImageTiles(Tiles):
     line's sums, and `output` turns them and runs the epilogue along the line's `pixel`s.
     """
 
-    frame: ImageFrame
+    frame: ImageSpace
     patch: Stage | None = None
     windows: Stage | None = None
     output: Stage | None = None
 
     def __init__(
         self,
-        frame: ImageFrame,
+        frame: ImageSpace,
         sizes: Blocking,
         line_block: int,
         packed: PackedWeights,
@@ -58,7 +58,7 @@ class ImageTiles(Tiles):
         super().__init__(frame, sizes, packed, patch, False, False, lines)
 
     def _src(self, copy: bool) -> Expr:
-        frame, dot = self.frame, self.frame.dot
+        frame, dot = self.frame, self.frame.mma
         if not copy:
             return super()._src(copy)
         walks = [(), (*self.lo, *self.line), (self.mo, self.mt, self.r, *self.row)]
@@ -67,7 +67,7 @@ class ImageTiles(Tiles):
         pixels = (self._merged_pixels if frame.merged else self._pixels)(*reaches[-1])
         parts = [*lines, pixels]
         reader = {var: value for part in parts for var, value in part.reader.items()}
-        codes = replace(frame.left, at=frame.at | reader).codes()
+        codes = replace(frame.a, at=frame.at | reader).codes()
         task = [self.b, *self.lo, self.mo]
         axes = [*task, *(axis for part in parts for axis in part.axes)]
         codes = guarded(all_of(part.exists for part in parts), codes)
@@ -79,15 +79,15 @@ class ImageTiles(Tiles):
         if self.row and frame.merged:
             held = [*task, *(axis for line in lines for axis in line.axes)]
             codes_held = self._windows(self.patch, held, reaches[-1])
-            at, k = [*at, self.mt.var, self.r.var, self.row[0].var], frame.depth.index
+            at, k = [*at, self.mt.var, self.r.var, self.row[0].var], frame.k.index
         if self.row:
-            fields = [codes_held[*at, k + d] for d in range(dot.depth)]
-            return word_of(fields, dot.left.bits)
-        word = word_at(codes_held, [*at, k], dot.depth)
-        if frame.merged and dot.total.kind == "float" and frame.depth.bound % dot.depth:
+            fields = [codes_held[*at, k + d] for d in range(dot.k_pack)]
+            return word_of(fields, dot.a.bits)
+        word = word_at(codes_held, [*at, k], dot.k_pack)
+        if frame.merged and dot.accumulator.kind == "float" and frame.k.bound % dot.k_pack:
             # The last word ends in the next pixel, whose NaN no weight of zero would cancel.
-            kept = [guarded(self.u.inside(d), tirx.const(-1, "int32")) for d in range(dot.depth)]
-            word &= word_of(kept, dot.left.bits)
+            kept = [guarded(self.u.inside(d), tirx.const(-1, "int32")) for d in range(dot.k_pack)]
+            word &= word_of(kept, dot.a.bits)
         self.src = self.nest.stage("src", [*self._strip, *self.steps, self.r], word)
         return self.src()
 
@@ -97,7 +97,7 @@ class ImageTiles(Tiles):
         code = patch({patch.axes[-1]: span.pixel(output, 0) * self.frame.channels + k.var})
         axes = [*lines, self.mt, self.r, *self.row, k]
         self.windows = self.nest.stage(
-            "windows", axes, guarded(_below(k, self.frame.depth.bound), code)
+            "windows", axes, guarded(_below(k, self.frame.k.bound), code)
         )
         return self.windows.buffer
 
@@ -108,7 +108,7 @@ class ImageTiles(Tiles):
             return substitute(codes, {channel.var: c, pixel.var: x})
 
         shape = channel.dim.bound, pixel.extent
-        self.src_turned = Turned(self.nest, "src", outer, shape, code, self.frame.lanes)
+        self.src_turned = Transpose(self.nest, "src", outer, shape, code, self.frame.lanes)
         return self.src_turned(channel.var, pixel.var)
 
     def _result(self, axes: list[Axis], total: Expr) -> Stage:
@@ -122,8 +122,8 @@ class ImageTiles(Tiles):
 
         outer = [*self.lo, self.mo, self.b, self.no, self.nt, *self.line]
         shape = self.mo.unit, self.nt.unit
-        self.dst_turned = Turned(self.nest, "dst", outer, shape, at, self.frame.lanes)
-        total = self.dst_turned(self.pixel.var, self.frame.columns.position([self.v, self.lane]))
+        self.dst_turned = Transpose(self.nest, "dst", outer, shape, at, self.frame.lanes)
+        total = self.dst_turned(self.pixel.var, self.frame.n.position([self.v, self.lane]))
         self.output = super()._result([*outer, self.v, self.lane, self.pixel], total)
         return sums
 
@@ -145,7 +145,7 @@ class ImageTiles(Tiles):
         exists = [span.exists(pixel, step.extent * stride), _below(channel, frame.channels)]
         return _Part(
             [phase, step, channel],
-            [offset % stride, output + offset // stride, frame.depth.index],
+            [offset % stride, output + offset // stride, frame.k.index],
             span.reader(pixel) | {frame.channel: channel.var},
             all_of(exists),
         )
@@ -157,15 +157,15 @@ class ImageTiles(Tiles):
         pixel = run.var // channels
         return _Part(
             [run],
-            [span.pixel(output, 0) * channels + self.frame.depth.index],
+            [span.pixel(output, 0) * channels + self.frame.k.index],
             span.reader(pixel) | {self.frame.channel: run.var % channels},
             span.exists(pixel, ceil_div(run.dim.bound, channels)),
         )
 
     def _run(self, start: int) -> Axis:
         """Codes up to the last word of a sum from `start`, with room for whole blocks of it."""
-        dot, depth = self.frame.dot, self.frame.depth.bound
-        length = start + round_up(depth, dot.depth * dot.words)
+        dot, depth = self.frame.mma, self.frame.k.bound
+        length = start + round_up(depth, dot.k_pack * dot.k_groups)
         return Axis("c", Dim("c", length), None, 1, start + round_up(depth, self.ko.unit))
 
 

@@ -6,16 +6,16 @@ Those differ near a border, so each border position has sums of its own; the int
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.conv.frame import ImageFrame
+from tilewright.dsl.cpu.conv.frame import ImageSpace
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.expr import Expr, cast, guarded, substitute
 
 
 class ImageWeights(PackedWeights):
-    frame: ImageFrame
+    frame: ImageSpace
 
     def _kinds_of_sum(self) -> list[int]:
         return [borders.kinds for borders in self.frame.borders]
@@ -25,25 +25,25 @@ class ImageWeights(PackedWeights):
         return self._sum_at(self.frame.weight_set(), *kinds)
 
     def _add_up(self, threads: int) -> Plan:
-        frame, op = self.frame, self.frame.op
-        nest, sets = Nest(frame.memory), frame.weight_sets
+        frame, op = self.frame, self.frame.pattern
+        nest, sets = Stages(frame.memory), frame.weight_sets
         block, panel, vector, lane = self._columns()
-        *taps, channel = (Dim(var.name, n).whole() for var, n in op.depth.extents.items())
+        *taps, channel = (Dim(var.name, n).whole() for var, n in op.k.extents.items())
         kinds = [Dim(f"kind{i}", b.kinds).whole() for i, b in enumerate(self.frame.borders)]
         at = {
             **frame.weights_by_set().at,
-            **{var: axis.var for var, axis in zip(op.depth.extents, [*taps, channel], strict=True)},
+            **{var: axis.var for var, axis in zip(op.k.extents, [*taps, channel], strict=True)},
             **{
                 b.slide.position: b.position(k.var)
                 for b, k in zip(self.frame.borders, kinds, strict=True)
             },
         }
         outer = [sets, block, panel, vector]
-        weight = cast(substitute(op.right.unscaled(), at), str(self._sums.dtype))
+        weight = cast(substitute(op.b.unscaled(), at), str(self._sums.dtype))
         by_tap = nest.reduction(
             "tap_sums", [*outer, *taps, channel, lane], [channel], guarded(lane.inside(), weight)
         )
-        term = substitute(guarded(op.left.inside, by_tap()), at)
+        term = substitute(guarded(op.a.inside, by_tap()), at)
         sums = nest.reduction("sums", [*outer, *kinds, *taps, lane], taps, term)
         place = self._sum_at(sets.dim.index, *(kind.var for kind in kinds))
         store = nest.output("keep", sums.held, tirx.BufferStore(self._sums, sums(), place.indices))

@@ -7,14 +7,12 @@ total               the points of a task's sums
 dst_half, dst_transformed, result
 """
 
-from tilewright.dsl.contraction import Axes, Contraction, Factor
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.frame import IterationSpace
 from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
 from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.nest import Stage
+from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.cpu.stream.walk import variables_for
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -27,6 +25,8 @@ from tilewright.dsl.expr import (
     map_reads,
     shape_of,
 )
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 
 
 def point_products(declaration: Declaration) -> Contraction:
@@ -48,7 +48,11 @@ class WinogradTiles(Tiles):
     """`before` and `after` are the stages of the two transforms; each ends in a square's axes."""
 
     def __init__(
-        self, declaration: Declaration, frame: Frame, sizes: Blocking, packed: PackedWeights
+        self,
+        declaration: Declaration,
+        frame: IterationSpace,
+        sizes: Blocking,
+        packed: PackedWeights,
     ) -> None:
         self._tensors = {tensor.name: tensor for tensor in declaration.tensors()}
         self._output = declaration.outputs["dst"]
@@ -57,8 +61,8 @@ class WinogradTiles(Tiles):
         super().__init__(frame, sizes, packed, False, False, False)
 
     def _src(self, copy: bool) -> Expr:
-        frame, k = self.frame, self.frame.depth.index
-        (self.kv,) = frame.depth.split("kv", kv=frame.lanes)
+        frame, k = self.frame, self.frame.k.index
+        (self.kv,) = frame.k.split("kv", kv=frame.lanes)
         lane, outer = self.kv.lanes("channel"), [self.mt, self.r, self.kv]
         y, x = self._square("pixels")
         value = inline(self._element("pixels", k, y.var, x.var))
@@ -80,7 +84,7 @@ class WinogradTiles(Tiles):
         return self.src()
 
     def _finish(self, part: Stage) -> tuple[Stage, Stage]:
-        frame, o = self.frame, self.frame.columns.index
+        frame, o = self.frame, self.frame.n.index
         total = self.nest.stage("total", part.held, part())
         outer, width = [self.mo, self.no, self.mt, self.r, self.nt, self.v], self._side("products")
 
@@ -116,7 +120,7 @@ class WinogradTiles(Tiles):
         return [Dim(axis, side).whole() for axis, side in sides]
 
     def _tile(self) -> list[Expr]:
-        return [self.frame.at[var] for var in self.frame.op.rows.extents]
+        return [self.frame.at[var] for var in self.frame.pattern.m.extents]
 
     def _element(self, name: str, *at: Expr) -> Expr:
         """The definition of a declared tensor, for the current tile."""

@@ -11,31 +11,31 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.codecs import carrier, decode
 from tilewright.dsl.cpu.dims import Axis
-from tilewright.dsl.cpu.gemm.frame import Frame
+from tilewright.dsl.cpu.gemm.frame import IterationSpace
 from tilewright.dsl.cpu.memory import Buffer
-from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.expr import Expr, Tensor, guarded, map_reads, substitute, variables
-from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 
 class PackedGroups:
-    def __init__(self, frame: Frame, width: int, base: str) -> None:
+    def __init__(self, frame: IterationSpace, width: int, base: str) -> None:
         self._frame, self._width = frame, width
         self._packed: dict[str, tuple[Buffer, int, Sequence[Expr]]] = {}
-        op, memory = frame.op, frame.memory
+        op, memory = frame.pattern, frame.memory
 
         def reserve(tensor: Tensor, at: list[Expr]) -> None:
             run = op.run_of(*at)
-            by_column = op.columns.extents.keys() & variables(at)
+            by_column = op.n.extents.keys() & variables(at)
             if run and by_column and tensor.name in op.problem.constants:
-                panels = ceil_div(frame.columns.bound, width)
-                shape = [frame.weight_sets.extent, panels, frame.depth.bound // run, width]
+                panels = ceil_div(frame.n.bound, width)
+                shape = [frame.weight_sets.extent, panels, frame.k.bound // run, width]
                 type = carrier(memory.specs[tensor.name].type)
                 held = memory.reserve(f"packed_{tensor.name}", shape, type, base)
                 self._packed[tensor.name] = held, run, at
 
-        map_reads([v for v in (op.right.scale, op.right.zero) if v is not None], reserve)
+        map_reads([v for v in (op.b.scale, op.b.zero) if v is not None], reserve)
 
     def read(self, value: Expr) -> Expr:
         """The same value, from the packed copies."""
@@ -54,16 +54,16 @@ class PackedGroups:
 
     def _element(self, name: str, weight_set: Expr) -> Expr:
         held, run, _ = self._packed[name]
-        n, k = self._frame.columns.index, self._frame.depth.index
+        n, k = self._frame.n.index, self._frame.k.index
         return tirx.BufferLoad(held, [weight_set, n // self._width, k // run, n % self._width])
 
     def _pack(self, name: str, columns: Sequence[Axis], threads: int) -> Plan:
         frame, (block, panel, vector, lane) = self._frame, columns
         held, run, at = self._packed[name]
-        nest, sets = Nest(frame.memory), frame.weight_sets
+        nest, sets = Stages(frame.memory), frame.weight_sets
         bits = frame.memory.bits(name, [substitute(i, frame.weights_by_set().at) for i in at])
         place = self._element(name, sets.dim.index).indices
-        axes = [sets, block, panel, *frame.depth.split(g=run), vector, lane]
+        axes = [sets, block, panel, *frame.k.split(g=run), vector, lane]
         store = nest.output(
             "pack", axes, tirx.BufferStore(held, guarded(lane.inside(), bits), place)
         )

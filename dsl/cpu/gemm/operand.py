@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilewright.dsl.contraction import Factor
 from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
 from tilewright.dsl.cpu.intrinsics.words import code_type
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.declaration import placeholders
 from tilewright.dsl.expr import Expr, Var, as_read, broadcast, cast, guarded, shape_of, substitute
+from tilewright.dsl.expr.declaration import placeholders
+from tilewright.dsl.patterns.contraction import Factor
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.spaces.cpu.dots import BF16, Code
+from tilewright.targets.instructions import BF16, OperandType
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Operand:
     memory: Memory
     factor: Factor
     at: Mapping[Var, Expr]
-    code: Code
+    code: OperandType
 
     def __post_init__(self) -> None:
         narrow = self.code.bits < 32
@@ -34,7 +34,7 @@ class Operand:
             self.code.kind != "float" and not self.factor.is_integer
         ):
             raise UnsupportedError(
-                f"a factor computed as {self.factor.codes.ty} cannot be multiplied as"
+                f"a factor computed as {self.factor.quantized.ty} cannot be multiplied as"
                 f" {code_type(self.code)}; declare it over f32 arguments"
             )
 
@@ -69,7 +69,7 @@ class Operand:
 
     def element(self) -> Expr:
         """The load of the element, as it is stored."""
-        found = as_read(self._here(self.factor.codes))
+        found = as_read(self._here(self.factor.quantized))
         assert found is not None, "only an argument's own elements are stored"
         return self.memory.bits(found[0].name, found[1])
 
@@ -78,13 +78,13 @@ class Operand:
         value = (
             self.element()
             if self.is_stored
-            else self._encode(self._here(self.factor.codes), self.shift)
+            else self._encode(self._here(self.factor.quantized), self.shift)
         )
         return guarded(self.inside, value)
 
     def given_sums(self, group: int) -> tuple[int, Expr] | None:
         """The length and sum of this run of codes, if the caller gives runs that fit `group`."""
-        found = as_read(self._here(self.factor.codes))
+        found = as_read(self._here(self.factor.quantized))
         name = f"{found[0].name}_precomputed_reductions" if found else ""
         if found is None or name not in self.memory.specs:
             return None

@@ -9,10 +9,10 @@ from tilewright.dsl.cpu.gemm.tiles import Tiles
 from tilewright.dsl.cpu.intrinsics.amx import TileGrid
 from tilewright.dsl.cpu.intrinsics.vector import vector_dot
 from tilewright.dsl.cpu.memory import LINE
-from tilewright.dsl.cpu.nest import Stage
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Expr, find, index, operations_in, substitute
-from tilewright.spaces.cpu.sizes import ceil_div, round_up
+from tilewright.targets.sizes import ceil_div, round_up
 
 LIGHT_EPILOGUE = 12
 """The most operations that are worth repeating for every register of a tile."""
@@ -51,10 +51,10 @@ def stage_src(p: Plan, t: Tiles, at: Axis) -> None:
         t.src_turned.place(p, t.src_copy, t.s)
         p.vectorize(t.src_copy, t.k, t.frame.lanes)
     elif t.src_copy:
-        per_line = LINE * 8 // t.frame.dot.left.bits
+        per_line = LINE * 8 // t.frame.mma.a.bits
         p.compute_at(t.src_copy, t.part, at)
-        p.skew(t.src_copy, (t.row or [t.r])[0], per_line)
-        p.vectorize(t.src_copy, t.k, t.frame.lanes * t.frame.dot.depth)
+        p.storage_align(t.src_copy, (t.row or [t.r])[0], per_line)
+        p.vectorize(t.src_copy, t.k, t.frame.lanes * t.frame.mma.k_pack)
 
 
 def stage_wei(p: Plan, t: Tiles, at: Axis) -> None:
@@ -96,7 +96,7 @@ def fuse_epilogue(p: Plan, t: Tiles, *order: Axis) -> None:
     if t.total is not t.spilled:
         p.unroll(t.total, t.r)
         _vectorize_row(p, t, t.total)
-    if fused and not t.spilled and operations_in(t.frame.op.epilogue) <= LIGHT_EPILOGUE:
+    if fused and not t.spilled and operations_in(t.frame.pattern.epilogue) <= LIGHT_EPILOGUE:
         p.unroll(t.result, t.r)
         p.keep_in_registers(t.total)
 
@@ -106,9 +106,9 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
     if t.packed is None:
         return
     frame, packed = t.frame, t.packed
-    stored, columns = packed.stored(frame.weight_set()), frame.columns.index
-    word = frame.dot.total.bits // 8
-    pass_bytes = t.s.unit // (frame.dot.depth * packed.ratio) * packed.width * word
+    stored, columns = packed.stored(frame.weight_set()), frame.n.index
+    word = frame.mma.accumulator.bits // 8
+    pass_bytes = t.s.unit // (frame.mma.k_pack * packed.ratio) * packed.width * word
 
     def ahead(element: Expr, offset: Expr | int) -> Expr:
         *outer, last = element.indices
@@ -118,7 +118,7 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
         lines = [ahead(stored, distance + at) for at in range(0, pass_bytes, LINE)]
         p.prefetch(t.wei_panel or t.part, t.s, lines)
     if next_panel:  # each tile asks for one unbroken share, which memory serves best
-        start = {columns: columns + packed.width, frame.depth.index: t.ko.var * t.ko.unit}
+        start = {columns: columns + packed.width, frame.k.index: t.ko.var * t.ko.unit}
         tile, tiles = t.mt.var, t.mt.extent
         for line in t.line:
             tile, tiles = line.var * tiles + tile, line.extent * tiles
@@ -131,14 +131,14 @@ def prefetch_weights(p: Plan, t: Tiles, distance: int, next_panel: bool) -> None
 
 def prefetch_next_block(p: Plan, t: Tiles) -> None:
     """While the tiles use a gathered panel, they ask for the one a block further down the depth."""
-    frame, type = t.frame, t.frame.right.factor.type
+    frame, type = t.frame, t.frame.b.factor.type
     if t.packed or type is None:
         return
     per_line = LINE * 8 // type.bits
     across = ceil_div(t.nt.unit, per_line)
     share = ceil_div(t.s.unit * across, t.mt.extent)
-    n, k = frame.columns.index, frame.depth.index
-    load, *tables = find(frame.right.element(), ir.TensorLoad)
+    n, k = frame.n.index, frame.k.index
+    load, *tables = find(frame.b.element(), ir.TensorLoad)
     if tables:  # an index would be read from past a table's end
         return
     lines = (t.mt.var * share + i for i in range(share))
@@ -150,7 +150,7 @@ def prefetch_result(p: Plan, t: Tiles, level: int) -> None:
     """While a tile is summed, ask for the lines that it will be stored to, a few rows a step."""
     if not level or t.ko.extent > 1:
         return
-    m, n, stored = t.frame.rows.index, t.frame.columns.index, t.destination
+    m, n, stored = t.frame.m.index, t.frame.n.index, t.destination
     step, steps, rows = index(0), 1, t.mt.unit
     for axis in t.steps[:-1]:
         step, steps = step * axis.extent + axis.var, steps * axis.extent
@@ -163,15 +163,15 @@ def prefetch_result(p: Plan, t: Tiles, level: int) -> None:
 
 def prefetch_in_place(p: Plan, t: Tiles, ahead: int) -> None:
     """For weights read where they lie: ask for what a step reads, some rows of it ahead."""
-    frame, type = t.frame, t.frame.right.factor.type
+    frame, type = t.frame, t.frame.b.factor.type
     if not ahead or type is None:
         return
-    n, k, per_line = frame.columns.index, frame.depth.index, LINE * 8 // type.bits
+    n, k, per_line = frame.n.index, frame.k.index, LINE * 8 // type.bits
     if t.turned:
         places = product(range(ahead, ahead + t.nt.unit), range(0, t.s.unit, per_line))
     else:
         places = product(range(0, t.nt.unit, per_line), range(ahead, ahead + t.s.unit))
-    load = find(frame.right.element(), ir.TensorLoad)[0]
+    load = find(frame.b.element(), ir.TensorLoad)[0]
     p.prefetch(t.part, t.s, [substitute(load, {n: n + i, k: k + j}) for i, j in places])
 
 
@@ -180,9 +180,9 @@ def multiply_in_registers(p: Plan, t: Tiles, passing: str = "none") -> None:
     p.keep_in_registers(t.part)
     p.unroll(t.part, t.u, t.r, t.v)
     if t.spilled is None:
-        p.tensorize(t.part, t.lane, vector_dot(t.frame.dot, t.frame.lanes))
+        p.tensorize(t.part, t.lane, vector_dot(t.frame.mma, t.frame.lanes))
         return
-    grid = TileGrid(t.frame.dot, t.r.extent, t.v.extent, passing)
+    grid = TileGrid(t.frame.mma, t.r.extent, t.v.extent, passing)
     p.unroll(t.spilled, t.r, t.v)
     p.tensorize(t.part, t.row[0], grid.multiply, start=grid.zero)
     p.tensorize(t.spilled, t.row[0], grid.store)

@@ -14,11 +14,11 @@ from functools import cached_property
 from tvm import tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import llvm_helper
-from tilewright.dsl.cpu.intrinsics.tensor import Operand, TensorIntrinsic
+from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of
 from tilewright.dsl.cpu.memory import Buffer, buffer
 from tilewright.dsl.expr import Expr, Stmt, cast, index, sequence
-from tilewright.spaces.cpu.dots import TILE_REGISTERS, Dot
+from tilewright.targets.instructions import TILE_REGISTERS, Mma
 
 SIDE = 16
 ROW_BYTES = 64
@@ -77,7 +77,7 @@ class TileGrid:
     The operand that is `passing`, if one is named, is loaded so that it leaves L1 first.
     """
 
-    dot: Dot
+    dot: Mma
     height: int
     width: int
     passing: str = "none"
@@ -87,8 +87,8 @@ class TileGrid:
         return f"{self.dot.name}_{self.height}x{self.width}_{self.passing}"
 
     @property
-    def _sums(self) -> Operand:
-        return Operand((SIDE, SIDE), code_type(self.dot.total))
+    def _sums(self) -> BufferSpec:
+        return BufferSpec((SIDE, SIDE), code_type(self.dot.accumulator))
 
     def _load(self, operand: str) -> str:
         return "tileloaddt164" if operand == self.passing else "tileloadd64"
@@ -115,15 +115,15 @@ class TileGrid:
         def meaning(
             sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
         ) -> Stmt:
-            codes = [left[row, word * dot.depth + d] for d in range(dot.depth)]
-            term = product(dot, word_of(codes, dot.left.bits), right[word, lane])
+            codes = [left[row, word * dot.k_pack + d] for d in range(dot.k_pack)]
+            term = product(dot, word_of(codes, dot.a.bits), right[word, lane])
             return tirx.BufferStore(sums, sums[row, lane] + term, [row, lane])
 
         def lowering(sums: Buffer, left: Buffer, right: Buffer) -> Stmt:
             number = sums.elem_offset // SIDE**2
             i, j = number // self.width, number % self.width
             a, b = _register(index(for_rows)), _register(for_rows + 1 + j % for_weights)
-            load_left = _run(self._load("src"), a, *_place(left, dot.left.bits // 8))
+            load_left = _run(self._load("src"), a, *_place(left, dot.a.bits // 8))
             load_right = _run(self._load("wei"), b, *_place(right, 4))
             return sequence(
                 tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
@@ -131,10 +131,10 @@ class TileGrid:
                 _run(dot.name, _register(number), a, b),
             )
 
-        left = Operand((SIDE, SIDE * dot.depth), code_type(dot.left), "global")
+        left = BufferSpec((SIDE, SIDE * dot.k_pack), code_type(dot.a), "global")
         return TensorIntrinsic(
             self._name,
-            [self._sums, left, Operand((SIDE, SIDE), "int32", "global")],
+            [self._sums, left, BufferSpec((SIDE, SIDE), "int32", "global")],
             {"row": SIDE, "word": SIDE, "lane": SIDE},
             meaning,
             lowering,
@@ -151,6 +151,6 @@ class TileGrid:
         def lowering(memory: Buffer, sums: Buffer) -> Stmt:
             return _run("tilestored64", _register(sums.elem_offset // SIDE**2), *_place(memory, 4))
 
-        operands = [Operand((SIDE, SIDE), self._sums.type, "global"), self._sums]
+        operands = [BufferSpec((SIDE, SIDE), self._sums.type, "global"), self._sums]
         loops = {"row": SIDE, "lane": SIDE}
         return TensorIntrinsic(f"{self._name}_store", operands, loops, meaning, lowering)

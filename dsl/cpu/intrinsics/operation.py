@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, lanes_of, retyped
-from tilewright.spaces.target import Target
+from tilewright.targets.target import Target
 
 Definition = Callable[..., Expr]
 

@@ -7,12 +7,12 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from tilewright.dsl.cpu.memory import Buffer
-from tilewright.dsl.cpu.nest import block, region, regions
+from tilewright.dsl.cpu.stages import block, region, regions
 from tilewright.dsl.expr import INDEX, Stmt, find, index
 
 
 @dataclass(frozen=True)
-class Operand:
+class BufferSpec:
     shape: tuple[int, ...]
     type: str
     scope: str = "local"
@@ -27,7 +27,7 @@ class TensorIntrinsic:
     """
 
     name: str
-    operands: Sequence[Operand]
+    operands: Sequence[BufferSpec]
     loops: Mapping[str, int]
     meaning: Callable[..., Stmt]
     lowering: Callable[..., Stmt]

@@ -5,23 +5,23 @@ from functools import cache
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.intrinsics.tensor import Operand, TensorIntrinsic
+from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of, word_type
 from tilewright.dsl.cpu.math import fma
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.expr import Expr, Stmt, index, vector_type
-from tilewright.spaces.cpu.dots import DOTS, Dot
+from tilewright.targets.instructions import MMAS, Mma
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
-_INSTRUCTIONS: dict[Dot, MultiplyAdd] = {}
+_INSTRUCTIONS: dict[Mma, MultiplyAdd] = {}
 
 
 def dot_instruction(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
     """Register `lowering(totals, left, right)`, over whole registers, for one of DOTS."""
 
     def register(lowering: MultiplyAdd) -> MultiplyAdd:
-        _INSTRUCTIONS[DOTS[name]] = lowering
+        _INSTRUCTIONS[MMAS[name]] = lowering
         return lowering
 
     return register
@@ -43,7 +43,7 @@ def _all(lanes: int) -> Expr:
 
 
 @cache
-def vector_dot(dot: Dot, lanes: int) -> TensorIntrinsic:
+def vector_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
     """totals[lane] += left . right[lane], with one word broadcast to every lane."""
 
     def meaning(totals: Buffer, left: Buffer, right: Buffer, lane: Expr) -> Stmt:
@@ -56,18 +56,22 @@ def vector_dot(dot: Dot, lanes: int) -> TensorIntrinsic:
         return tirx.BufferStore(totals, added, [_all(lanes)])
 
     word = word_type(dot)
-    operands = Operand((lanes,), code_type(dot.total)), Operand((1,), word), Operand((lanes,), word)
+    operands = (
+        BufferSpec((lanes,), code_type(dot.accumulator)),
+        BufferSpec((1,), word),
+        BufferSpec((lanes,), word),
+    )
     return TensorIntrinsic(f"{dot.name}_x{lanes}", operands, {"lane": lanes}, meaning, lowering)
 
 
 @cache
-def word_transpose(dot: Dot, lanes: int) -> TensorIntrinsic:
+def word_transpose(dot: Mma, lanes: int) -> TensorIntrinsic:
     """columns[word, lane] = that word of rows[lane]: a square, in log2(lanes) shuffle rounds."""
     word = word_type(dot)
 
     def meaning(columns: Buffer, rows: Buffer, at: Expr, lane: Expr) -> Stmt:
-        codes = [rows[lane, at * dot.depth + d] for d in range(dot.depth)]
-        return tirx.BufferStore(columns, word_of(codes, dot.right.bits), [at, lane])
+        codes = [rows[lane, at * dot.k_pack + d] for d in range(dot.k_pack)]
+        return tirx.BufferStore(columns, word_of(codes, dot.b.bits), [at, lane])
 
     def lowering(columns: Buffer, rows: Buffer) -> Stmt:
         statements: list[Stmt] = []
@@ -76,7 +80,7 @@ def word_transpose(dot: Dot, lanes: int) -> TensorIntrinsic:
             statements.append(tirx.Bind(name := tirx.Var("row", value.ty), value))
             return name
 
-        loads = (tirx.BufferLoad(rows, [index(i), _all(lanes * dot.depth)]) for i in range(lanes))
+        loads = (tirx.BufferLoad(rows, [index(i), _all(lanes * dot.k_pack)]) for i in range(lanes))
         vectors = [named(tirx.reinterpret(vector_type(word, lanes), load)) for load in loads]
         for bit in (1 << power for power in range(lanes.bit_length() - 1)):
             # Each round swaps one bit of the row's number with the same bit of the lane's.
@@ -91,10 +95,10 @@ def word_transpose(dot: Dot, lanes: int) -> TensorIntrinsic:
         )
         return tirx.SeqStmt([*statements, *stores])
 
-    rows = Operand((lanes, lanes * dot.depth), code_type(dot.right))
+    rows = BufferSpec((lanes, lanes * dot.k_pack), code_type(dot.b))
     return TensorIntrinsic(
-        f"transpose_{code_type(dot.right)}_x{lanes}",
-        (Operand((lanes, lanes), word), rows),
+        f"transpose_{code_type(dot.b)}_x{lanes}",
+        (BufferSpec((lanes, lanes), word), rows),
         {"word": lanes, "lane": lanes},
         meaning,
         lowering,

@@ -9,15 +9,15 @@ from tvm import tirx
 from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.expr import Expr, cast, index, type_of
-from tilewright.spaces.cpu.dots import BF16, Code, Dot
+from tilewright.targets.instructions import BF16, Mma, OperandType
 
 
-def code_type(code: Code) -> str:
+def code_type(code: OperandType) -> str:
     return "uint16" if code == BF16 else f"{code.kind}{code.bits}"
 
 
-def word_type(dot: Dot) -> str:
-    return "int32" if dot.depth > 1 else code_type(dot.left)
+def word_type(dot: Mma) -> str:
+    return "int32" if dot.k_pack > 1 else code_type(dot.a)
 
 
 def word_of(fields: Sequence[Expr], bits: int) -> Expr:
@@ -41,20 +41,20 @@ def word_at(source: Buffer, at: Sequence[Expr], depth: int) -> Expr:
     return tirx.reinterpret("int32", tirx.BufferLoad(source, [*at[:-1], run]))
 
 
-def value_of(code: Code, bits: Expr) -> Expr:
+def value_of(code: OperandType, bits: Expr) -> Expr:
     """A code as a number of the total's type."""
     if code == BF16:
         return bits_as("float32", cast(bits, "int32") << 16)
     return bits if type_of(bits).startswith("float") else cast(bits, "int32")
 
 
-def product(dot: Dot, left: Expr, right: Expr) -> Expr:
+def product(dot: Mma, left: Expr, right: Expr) -> Expr:
     """What an instruction adds to a total for one word of each operand."""
-    if dot.depth == 1:
+    if dot.k_pack == 1:
         return left * right
 
-    def value(code: Code, word: Expr, at: int) -> Expr:
+    def value(code: OperandType, word: Expr, at: int) -> Expr:
         return value_of(code, field_of(word, at * code.bits, code.bits, code.kind == "int"))
 
-    terms = (value(dot.left, left, at) * value(dot.right, right, at) for at in range(dot.depth))
+    terms = (value(dot.a, left, at) * value(dot.b, right, at) for at in range(dot.k_pack))
     return reduce(operator.add, terms)

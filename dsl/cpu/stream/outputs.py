@@ -4,15 +4,15 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
 from tilewright.dsl.cpu.stream.walk import variables_for
-from tilewright.dsl.declaration import value_type
 from tilewright.dsl.expr import cast, guarded, index
+from tilewright.dsl.expr.declaration import value_type
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
 
 
-def finishing(memory: Memory, pace: Pace) -> list[Plan]:
+def finishing(memory: Memory, pace: VectorConfig) -> list[Plan]:
     """The phases to run once every element has been stored. Most problems need none."""
     outputs = {name: spec for name, spec in memory.problem.outputs.items() if spec.span}
     padding = [job for name, spec in outputs.items() for job in _padding(name, spec)]

@@ -9,21 +9,21 @@ from math import prod
 
 from tvm import tirx
 
+from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
 from tilewright.dsl.cpu.stream.walk import (
     Extents,
-    Loops,
+    LoopNest,
     Walk,
     shared_out,
     step_of,
     tidied,
     variables_for,
 )
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -39,11 +39,11 @@ from tilewright.dsl.expr import (
     shape_of,
     variables,
 )
-from tilewright.dsl.reductions import Reducer, extents_of, reducer_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
-from tilewright.spaces.cpu.rows import MOST_COLUMNS, longest_sum
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
@@ -70,7 +70,7 @@ def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
 class Passes:
     """The phases so far, in `plans`."""
 
-    def __init__(self, memory: Memory, pace: Pace) -> None:
+    def __init__(self, memory: Memory, pace: VectorConfig) -> None:
         self.memory, self.pace = memory, pace
         self.plans: list[Plan] = []
         largest = max(memory.specs.values(), key=lambda spec: prod(spec.shape))
@@ -112,7 +112,7 @@ class Passes:
         for tensor in jobs:
             self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
         tables = list(jobs.values())
-        self.plans += sweeps(self.memory, tables, Pace(self.pace.threads, self.pace.lanes))
+        self.plans += sweeps(self.memory, tables, VectorConfig(self.pace.threads, self.pace.lanes))
         return value
 
     def _keep(self, name: str, shape: Shape, type: str) -> None:
@@ -172,7 +172,7 @@ class Passes:
         steps = {last: width}
         if terms // run < min(LEAST_TERMS * threads, chain):
             steps |= {dim: dim.bound for dim in walk.inner}
-        loops = Loops(shared_out(walk.dims, threads, steps, longest))
+        loops = LoopNest(shared_out(walk.dims, threads, steps, longest))
 
         piece, pieces = index(0), 1
         for block in (loops.blocks[dim] for dim in walk.inner):
@@ -187,10 +187,10 @@ class Passes:
             self._combine(name, place, target[parts], parts, kept, {each: pieces, **late}, reducer)
 
     def _phase(
-        self, walk: Walk, loops: Loops, target: Expr, slot: Expr, reducer: Reducer, threads: int
+        self, walk: Walk, loops: LoopNest, target: Expr, slot: Expr, reducer: Reducer, threads: int
     ) -> None:
         """Lanes run along the innermost dimension; if that is kept, its totals wait in L1."""
-        last, nest = walk.dims[-1], Nest(self.memory)
+        last, nest = walk.dims[-1], Stages(self.memory)
         columns = [] if last in walk.inner else [loops.steps[last]]
         outer = [*loops.blocks.values(), *(loops.steps[d] for d in walk.outer if d is not last)]
         over = [loops.steps[dim] for dim in walk.inner]

@@ -13,11 +13,10 @@ from tvm import ir, tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.nest import Nest, Stage
+from tilewright.dsl.cpu.stages import Stage, Stages
 from tilewright.dsl.cpu.stream.passes import main_offset
-from tilewright.dsl.cpu.stream.sweep import Pace
-from tilewright.dsl.cpu.stream.walk import Loops, Walk, shared_out, tidied, variables_for
-from tilewright.dsl.declaration import Declaration
+from tilewright.dsl.cpu.stream.sweep import VectorConfig
+from tilewright.dsl.cpu.stream.walk import LoopNest, Walk, shared_out, tidied, variables_for
 from tilewright.dsl.expr import (
     TRANSCENDENTALS,
     Expr,
@@ -37,7 +36,8 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
-from tilewright.dsl.reductions import extents_of, reducer_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import extents_of, reducer_of
 from tilewright.problems.errors import UnsupportedError
 
 
@@ -104,14 +104,19 @@ class _Frame:
         return memory.store(name, at, self.definition(tensor, at))
 
 
-class Rows:
+class RowStages:
     """The `stages`, ending in the first output, over tiles of `row`s and the axes `along` one.
 
     If rows lie `side_by_side` in memory, lanes run across them, and otherwise along each.
     """
 
     def __init__(
-        self, declaration: Declaration, memory: Memory, pace: Pace, tile: int, keep_rows: bool
+        self,
+        declaration: Declaration,
+        memory: Memory,
+        pace: VectorConfig,
+        tile: int,
+        keep_rows: bool,
     ) -> None:
         frame = _Frame(declaration, keep_rows)
         (output, dst), *others = declaration.outputs.items()
@@ -127,11 +132,11 @@ class Rows:
         across = walk.outer[-1]
         self.side_by_side = across is walk.dims[-1]
         tiles = {across: min(tile, across.bound)}
-        self.loops = Loops(shared_out(walk.outer, pace.threads, tiles), tiles)
+        self.loops = LoopNest(shared_out(walk.outer, pace.threads, tiles), tiles)
         self.tile = self.loops.steps[across]
         self.row = self.tile.within("row")
         self.along = [dim.whole() for dim in walk.inner]
-        self.nest = Nest(memory)
+        self.nest = Stages(memory)
         self.stages: list[Stage] = []
         self.costs: dict[Stage, int] = {}
         made: dict[Expr, Expr] = {}

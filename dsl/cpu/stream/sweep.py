@@ -12,9 +12,9 @@ from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.intrinsics.vector import word_transpose
 from tilewright.dsl.cpu.memory import LINE, Memory
-from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.walk import Extents, Loops, Walk, divisions, shared_out, tidied
+from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.walk import Extents, LoopNest, Walk, divisions, shared_out, tidied
 from tilewright.dsl.expr import (
     Expr,
     Stmt,
@@ -29,7 +29,7 @@ from tilewright.dsl.expr import (
     substitute,
     type_of,
 )
-from tilewright.spaces.cpu.dots import DOTS
+from tilewright.targets.instructions import MMAS
 
 LEAST_SHARE = 2048
 """Elements that are worth giving to a thread which is already awake."""
@@ -38,7 +38,7 @@ NARROW_STRIDE = 4
 
 
 @dataclass(frozen=True)
-class Pace:
+class VectorConfig:
     """`lanes` fill a register, and an inner loop takes `vectors` registers at a time."""
 
     threads: int
@@ -90,9 +90,9 @@ def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
             yield var, extents[var] // by * by
 
 
-def sweeps(memory: Memory, jobs: Sequence[Job], pace: Pace) -> list[Plan]:
+def sweeps(memory: Memory, jobs: Sequence[Job], pace: VectorConfig) -> list[Plan]:
     """One phase for jobs that do not read one another's results; none if they are all empty."""
-    nest = Nest(memory)
+    nest = Stages(memory)
     pieces = [piece for job in jobs for piece in job.pieces(memory)]
     loops = [_sweep(nest, f"result{i}", *piece, pace) for i, piece in enumerate(pieces)]
     if not loops:
@@ -103,9 +103,11 @@ def sweeps(memory: Memory, jobs: Sequence[Job], pace: Pace) -> list[Plan]:
     return [plan]
 
 
-def _sweep(nest: Nest, name: str, store: Stmt, extents: Extents, pace: Pace) -> "_Run | _Squares":
+def _sweep(
+    nest: Stages, name: str, store: Stmt, extents: Extents, pace: VectorConfig
+) -> "_Run | _Squares":
     walk = Walk.of(store.indices[0], [store], extents)
-    pace = Pace(pace.threads_for(prod(extents.values())), pace.lanes, pace.vectors)
+    pace = VectorConfig(pace.threads_for(prod(extents.values())), pace.lanes, pace.vectors)
     for across in walk.dims[:-1]:
         if crossing := _crossing(walk.nodes[0], walk.dims[-1], across):
             return _Squares(nest, name, walk, across, crossing, pace)
@@ -128,9 +130,9 @@ def _crossing(store: Stmt, along: Dim, across: Dim) -> list[Expr]:
 class _Run:
     """Through the result in the order of its memory, a few vectors at a time."""
 
-    def __init__(self, nest: Nest, name: str, walk: Walk, pace: Pace) -> None:
+    def __init__(self, nest: Stages, name: str, walk: Walk, pace: VectorConfig) -> None:
         self._pace = pace
-        self._loops = Loops(shared_out(walk.dims, pace.threads, {walk.dims[-1]: pace.width}))
+        self._loops = LoopNest(shared_out(walk.dims, pace.threads, {walk.dims[-1]: pace.width}))
         self._result = nest.output(name, self._loops.axes, walk.nodes[0])
 
     def place(self, plan: Plan) -> None:
@@ -147,12 +149,18 @@ class _Squares:
     """
 
     def __init__(
-        self, nest: Nest, name: str, walk: Walk, across: Dim, loads: list[Expr], pace: Pace
+        self,
+        nest: Stages,
+        name: str,
+        walk: Walk,
+        across: Dim,
+        loads: list[Expr],
+        pace: VectorConfig,
     ) -> None:
         along, self._pace, self._loads = walk.dims[-1], pace, loads
         tiles = {across: pace.lanes, along: pace.lanes}
         order = [*(dim for dim in walk.dims if dim not in tiles), across, along]
-        self._loops = loops = Loops(shared_out(order, pace.threads, tiles), tiles)
+        self._loops = loops = LoopNest(shared_out(order, pace.threads, tiles), tiles)
         self._line = line = loops.steps[across].lanes("line")
         self._lane = lane = loops.steps[along].lanes()
         inside = all_of([line.inside(), lane.inside()])
@@ -181,7 +189,7 @@ class _Squares:
             plan.keep_in_registers(rows, turned)
             plan.unroll(rows, lane)
             plan.vectorize(rows, line, line.extent)
-            plan.tensorize(turned, line, word_transpose(DOTS["fma"], line.extent))
+            plan.tensorize(turned, line, word_transpose(MMAS["fma"], line.extent))
         # So many streams at once are more than the hardware's prefetchers follow.
         for load, (rows, _) in zip(self._loads, self._stages, strict=True):
             ahead = tirx.BufferLoad(

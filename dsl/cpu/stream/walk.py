@@ -29,7 +29,7 @@ from tilewright.dsl.expr import (
     stride_of,
     substitute,
 )
-from tilewright.spaces.cpu.sizes import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 Extents = Mapping[Var, int]
 
@@ -195,7 +195,7 @@ def shared_out(
     return blocks
 
 
-class Loops:
+class LoopNest:
     """Dimensions as parallel `blocks`, and the `steps` through one: elements, or whole `tiles`."""
 
     def __init__(self, blocks: Mapping[Dim, int], tiles: Mapping[Dim, int] | None = None) -> None:

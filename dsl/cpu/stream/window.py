@@ -7,19 +7,18 @@ from tvm import ir, tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.nest import Nest
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes
-from tilewright.dsl.cpu.stream.sweep import Job, Pace, sweeps
+from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
 from tilewright.dsl.cpu.stream.walk import (
     Extents,
-    Loops,
+    LoopNest,
     Walk,
     analyzer_for,
     shared_out,
     variables_for,
 )
-from tilewright.dsl.declaration import Declaration
 from tilewright.dsl.expr import (
     Expr,
     all_of,
@@ -35,7 +34,8 @@ from tilewright.dsl.expr import (
     type_of,
     variables,
 )
-from tilewright.dsl.reductions import extents_of, identity_of, reducer_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
@@ -71,7 +71,9 @@ class Taps:
     that make tables for the epilogue, and `packing` those that decode and lay out the weights.
     """
 
-    def __init__(self, declaration: Declaration, memory: Memory, pace: Pace, pixels: int) -> None:
+    def __init__(
+        self, declaration: Declaration, memory: Memory, pace: VectorConfig, pixels: int
+    ) -> None:
         self.memory, self.pace = memory, pace
         self.packing: list[Plan] = []
         (self._name, output), *_ = declaration.outputs.items()
@@ -98,7 +100,7 @@ class Taps:
         *outer, along = walk.outer
         tiles = {dim: min(pixels, dim.bound) for dim in outer[-1:]}
         tiles[along] = min(pace.width, 1 << (along.bound - 1).bit_length())
-        self.loops = Loops(shared_out(walk.outer, pace.threads, tiles), tiles)
+        self.loops = LoopNest(shared_out(walk.outer, pace.threads, tiles), tiles)
         self.taps = [dim.whole() for dim in walk.inner]
         self.pixel = [self.loops.steps[dim].within("pixel") for dim in outer[-1:]]
         self.lane = self.loops.steps[along].within("lane")
@@ -108,7 +110,7 @@ class Taps:
         if not self.taps:
             self._at_borders, self._by_taps = conditions, []
 
-        self.nest, axes = Nest(memory), [*self.pixel, self.lane]
+        self.nest, axes = Stages(memory), [*self.pixel, self.lane]
         term = guarded(all_of(self._at_borders), term, nothing)
         self.total = self.nest.reduction(
             "total", [*self.loops.axes, *self.taps, *axes], self.taps, term, reducer
@@ -164,7 +166,7 @@ class Taps:
             name, TensorSpec.plain(tuple(own.values()), STORED_TYPES[type_of(term)]), PACKED
         )
         self.packing += sweeps(
-            self.memory, [Job(name, list(own), term, own)], Pace(1, self.pace.lanes)
+            self.memory, [Job(name, list(own), term, own)], VectorConfig(1, self.pace.lanes)
         )
         return self.memory.bits(name, list(own))
 

@@ -1,0 +1,1 @@
+"""The tuning database: its format, reading, writing, exchange and upkeep."""

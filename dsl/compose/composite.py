@@ -1,0 +1,278 @@
+"""Kernels made of other kernels, such as a graph or a recurrence.
+
+A chain's own code only adds offsets to pointers. On a CPU, each phase of each call becomes a phase
+of the whole, so one team of threads runs them all. On a GPU, the calls are queued in order.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tilewright.dsl.cuda import nvcc
+from tilewright.problems.places import (
+    PACKED,
+    PER_THREAD,
+    SHARED,
+    At,
+    Count,
+    Formula,
+    aligned,
+    substituted,
+)
+from tilewright.problems.problem import Problem
+from tilewright.runtime import toolchain
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule, ParallelRegion, Routine
+from tilewright.targets.machine import Machine
+
+_PARAMETERS = "void *const *arguments, char *shared, char *own, int64_t part, int64_t parts"
+_HEAD = """#include <stdint.h>
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+"""
+
+
+@dataclass(frozen=True)
+class Call:
+    """An image's run routine, or its pack routine. A count stands for a pointer to that number."""
+
+    image: CompiledModule
+    where: Mapping[str, At | Count]
+    packs: bool = False
+
+    def given(self, counters: Mapping[Formula, int]) -> "Call":
+        """This call at one step of the loops that have these counters."""
+
+        def fixed(place: At | Count) -> At | Count:
+            if isinstance(place, At):
+                return At(place.base, substituted(place.offset, counters))
+            return substituted(place, counters)
+
+        return replace(self, where={name: fixed(place) for name, place in self.where.items()})
+
+    @property
+    def routine(self) -> Routine:
+        routine = self.image.pack if self.packs else self.image.run
+        assert routine is not None, f"{self.image.problem} packs nothing"
+        return routine
+
+
+@dataclass(frozen=True)
+class Each:
+    """The body for each value of a counter, as one phase.
+
+    `threads` share the steps of an outermost loop, and each runs its bodies alone, with its `PER_THREAD`
+    memory.
+    """
+
+    counter: Formula
+    steps: Count
+    body: Sequence["Call | Each"]
+    threads: int = 1
+
+
+def least(a: Count, b: Count) -> Formula:
+    return Formula(f"LEAST({a}, {b})")
+
+
+def most(a: Count, b: Count) -> Formula:
+    return Formula(f"MOST({a}, {b})")
+
+
+class CompositeKernel:
+    """Reserve memory, then append to `run` and `pack`."""
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self.problem, self.machine = problem, machine
+        self.run: list[Call | Each] = []
+        self.pack: list[Call | Each] = []
+        self.used = {SHARED: 0, PER_THREAD: 0, PACKED: 0}
+
+    def reserve(self, size: int, base: str = SHARED) -> At:
+        place = At(base, self.used[base])
+        self.used[base] += aligned(size)
+        return place
+
+    def packed(
+        self, call: Call, base: str = PACKED, copy: Count = 0, copies: int = 1
+    ) -> tuple[list[Call], Call]:
+        """The call that packs its constants into new room, if any does, and itself reading them.
+
+        A call in a loop has room for several `copies`, and uses one.
+        """
+        if call.image.pack is None:
+            return [], call
+        size = aligned(call.image.packed_bytes)
+        where = {**call.where, PACKED: self.reserve(size * copies, base) + copy * size}
+        return [Call(call.image, where, packs=True)], Call(call.image, where)
+
+    def append(self, call: Call, constant: bool = False) -> None:
+        """Add a call to `run`, or to `pack` if it is `constant`, after any packing of its own."""
+        packing, call = self.packed(call)
+        self.pack += packing
+        (self.pack if constant else self.run).append(call)
+
+    def word(self, name: str, index: Count) -> Formula:
+        """An element of an argument of 32-bit integers."""
+        return Formula(f"(int64_t)((const int32_t *)arguments[{_slot(name)}])[{index}]")
+
+    @property
+    def images(self) -> list[CompiledModule]:
+        """Each kernel that it calls, once."""
+        called = (call.image for call in _calls([*self.pack, *self.run]))
+        return list({image.run.phases[0].symbol: image for image in called}.values())
+
+    def script(self) -> str:
+        legend = "".join(
+            f"/* {i.run.phases[0].symbol}: {i.problem}, {i.config} */\n" for i in self.images
+        )
+        return legend + self._source("kernel")[0]
+
+    def assembly(self) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "chain.o").write_bytes(self.compile(Config({}), "kernel").code)
+            return self._tool("objdump", "--disassemble", "chain.o", cwd=Path(folder))
+
+    def compile(self, config: Config, prefix: str) -> CompiledModule:
+        source, run, pack = self._source(prefix)
+        images = self.images
+        files = {f"part{i}.o": image.code for i, image in enumerate(images)}
+        if self.machine.target.is_gpu:
+            files["glue.o"] = nvcc.host_object(source, b"")
+        else:
+            files["glue.c"] = source.encode()
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            for file, content in files.items():
+                (folder / file).write_bytes(content)
+            flags = "-O1", "-fPIC", "-r", "-nostdlib", "-Wl,-z,noexecstack"
+            self._tool("cc", *flags, *files, "-o", "chain.o", cwd=folder)
+            # Another chain in the same bundle may hold the same parts.
+            self._tool("objcopy", "--wildcard", "-G", f"{prefix}_*", "chain.o", cwd=folder)
+            code = (folder / "chain.o").read_bytes()
+        chief = max(images, key=lambda image: image.problem.operations, default=None)
+        instructions, target = chief.instructions if chief else "none", self.machine.target
+        return CompiledModule(
+            self.problem, target, config, instructions, code, run, pack, self.used[PACKED]
+        )
+
+    def _tool(self, tool: str, *arguments: str, cwd: Path) -> str:
+        target = self.machine.target
+        architecture = None if target.is_gpu else target.architecture
+        return toolchain.run(tool, *arguments, cwd=cwd, architecture=architecture)
+
+    def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
+        routines = (r for i in self.images for r in (i.run, i.pack) if r)
+        text = _HEAD + '#include "workspace.h"\n' * self.machine.target.is_gpu
+        text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.phases)
+        run = _Glue(self, self.run, f"{prefix}_run")
+        if not self.pack:
+            return text + run.text, run.routine, None
+        pack = _Glue(self, self.pack, f"{prefix}_pack")
+        return text + run.text + pack.text, run.routine, pack.routine
+
+
+class _Glue:
+    """The C `text` of one `routine`."""
+
+    def __init__(self, chain: CompositeKernel, steps: Sequence[Call | Each], prefix: str) -> None:
+        calls, on_gpu = list(_calls(steps)), chain.machine.target.is_gpu
+        places = (call.where.get(name) for call in calls for name in call.routine.arguments)
+        bases = {place.base for place in places if isinstance(place, At)}
+        problem, self._used = chain.problem, chain.used
+        names = [*dict.fromkeys([*problem.inputs, *problem.outputs, PACKED])]
+        read = "".join(str(call.where) for call in calls)
+        names = [n for n in names if n in bases or f"[{_slot(n)}]" in read]
+        names += ["stream", "status"] * on_gpu
+        self._shared = self._own = 0
+        if on_gpu:
+            bodies = [
+                (self._queued(steps, names[-3], chain.used[SHARED] + chain.used[PER_THREAD]), 1)
+            ]
+        else:
+            bodies = [body for step in steps for body in self._phases(step)] or [("", 1)]
+        phases = [ParallelRegion(f"{prefix}{i}", threads) for i, (_, threads) in enumerate(bodies)]
+        slots = {_slot(name): i for i, name in enumerate(names)}
+        self.text = "".join(
+            (
+                *(f"#define {slot} {i}\n" for slot, i in slots.items()),
+                *(
+                    f"void {phase.symbol}({_PARAMETERS}) {{\n{body}}}\n"
+                    for phase, (body, _) in zip(phases, bodies, strict=True)
+                ),
+                *(f"#undef {slot}\n" for slot in slots),
+            )
+        )
+        self.routine = Routine(
+            tuple(names), tuple(phases), *(self._shared, self._own) * (not on_gpu)
+        )
+
+    def _phases(self, step: Call | Each) -> list[tuple[str, int]]:
+        """The body and threads of each."""
+        if isinstance(step, Call):
+            return [
+                (self._shared_call(step, phase), phase.threads) for phase in step.routine.phases
+            ]
+        return [(self._loop(step, "part", "parts"), step.threads)]
+
+    def _shared_call(self, call: Call, phase: ParallelRegion) -> str:
+        shared, own = self._used[SHARED], self._used[PER_THREAD]
+        self._shared = max(self._shared, shared + call.routine.shared_bytes)
+        self._own = max(self._own, own + call.routine.own_bytes)
+        return f"{phase.symbol}({_table(call)}, shared + {shared}, own + {own}, part, parts);\n"
+
+    def _loop(self, loop: Each, part: int | str = 0, parts: int | str = 1) -> str:
+        first, end = (f"{loop.steps} * ({p}) / {parts}" for p in (part, f"{part} + 1"))
+        return _for(loop.counter, first, end, "".join(map(self._alone, loop.body)))
+
+    def _alone(self, step: Call | Each) -> str:
+        if isinstance(step, Each):
+            return self._loop(step)
+        shared = self._used[PER_THREAD]
+        own = shared + aligned(step.routine.shared_bytes)
+        self._shared = max(self._shared, self._used[SHARED])
+        self._own = max(self._own, own + step.routine.own_bytes)
+        rest = f"{_table(step)}, own + {shared}, own + {own}, 0, 1"
+        return "".join(f"{phase.symbol}({rest});\n" for phase in step.routine.phases)
+
+    def _queued(self, steps: Sequence[Call | Each], beside: str, size: int) -> str:
+        """The tensors between the calls are on the device of the argument `beside`."""
+
+        def queue(step: Call | Each) -> str:
+            if isinstance(step, Each):
+                return _for(step.counter, 0, step.steps, "".join(map(queue, step.body)))
+            return f"if (!*status) {step.routine.phases[0].symbol}({_table(step)}, 0, 0, 0, 1);\n"
+
+        stream, status, anchor = (f"arguments[{_slot(n)}]" for n in ("stream", "status", beside))
+        return (
+            f"if (part) return;\nint32_t *status = {status};\nWorkspace space = {{0}};\n"
+            f"*status = open_workspace(&space, {size}, {anchor}, {stream});\n"
+            f"shared = (char *)space.memory, own = shared + {self._used[SHARED]};\n"
+            f"{''.join(map(queue, steps))}close_workspace(&space, {stream});\n"
+        )
+
+
+def _slot(name: str) -> str:
+    """The macro that gives an argument's position. Any name is safe in C this way."""
+    return f"SLOT_{name.encode().hex()}"
+
+
+def _table(call: Call) -> str:
+    def pointer(name: str) -> str:
+        place = call.where.get(name, At(name)) if name in ("stream", "status") else call.where[name]
+        if not isinstance(place, At):
+            return f"&(int64_t){{{place}}}"
+        base = {SHARED: "shared", PER_THREAD: "own"}.get(place.base)
+        return f"{base or f'(char *)arguments[{_slot(place.base)}]'} + {place.offset}"
+
+    return f"(void *[]){{{', '.join([*map(pointer, call.routine.arguments), '0'])}}}"
+
+
+def _for(counter: Formula, first: object, end: object, body: str) -> str:
+    return f"for (int64_t {counter} = {first}; {counter} < {end}; {counter}++) {{\n{body}}}\n"
+
+
+def _calls(steps: Sequence[Call | Each]) -> Iterator[Call]:
+    for step in steps:
+        yield from [step] if isinstance(step, Call) else _calls(step.body)

@@ -1,0 +1,182 @@
+"""Stages over tile space: a declaration, rewritten for one config, before it is scheduled."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Stmt,
+    Var,
+    constant_of,
+    find,
+    index,
+    lanes_of,
+    simplify,
+    substitute,
+    type_of,
+)
+from tilewright.dsl.expr.reductions import Reducer, identity_of
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One statement over `axes`. A stage that holds values has them in the order of `held`."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    held: tuple[Axis, ...] = ()
+    buffer: Buffer | None = None
+
+    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Expr:
+        """Its value at the reader's own position, but along the axes that are `moved`."""
+        return tirx.BufferLoad(self.buffer, [(moved or {}).get(a, a.var) for a in self.held])
+
+
+class Stages:
+    """The stages of one phase, in order. Each starts out in a loop nest of its own.
+
+    A stage's expression may use its axes' variables, the `index` of their dimensions, earlier
+    stages, buffers reserved in `memory`, and the declaration's arguments.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.stages: list[Stage] = []
+        self.axis_of: dict[Var, Axis] = {}
+        self._loops: list[Stmt] = []
+
+    def stage(
+        self, name: str, axes: Sequence[Axis], value: Expr, also: Sequence[Stmt] = ()
+    ) -> Stage:
+        """`name[axes] = value`, with any stores that are `also` to be made wherever it goes."""
+        stage = Stage(name, tuple(axes), tuple(axes), _buffer(name, axes, value))
+        store = tirx.BufferStore(stage.buffer, value, list(stage().indices))
+        return self._add(stage, tirx.stmt_seq(*also, store))
+
+    def reduction(
+        self,
+        name: str,
+        axes: Sequence[Axis],
+        over: Iterable[Axis],
+        term: Expr,
+        reducer: Reducer = tirx.Add,
+    ) -> Stage:
+        """The terms combined along `over`, which are among `axes`."""
+        if not (summed := set(over)):
+            return self.stage(name, axes, term)
+        held = tuple(axis for axis in axes if axis not in summed)
+        stage = Stage(name, tuple(axes), held, _buffer(name, held, term))
+        at = list(stage().indices)
+        start = tirx.BufferStore(stage.buffer, identity_of(reducer, type_of(term)), at)
+        return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)
+
+    def output(
+        self, name: str, axes: Sequence[Axis], store: Stmt, where: Expr | None = None
+    ) -> Stage:
+        """A store to an argument or to reserved memory."""
+        statement = store if where is None else tirx.IfThenElse(where, store, None)
+        return self._add(Stage(name, tuple(axes)), statement, target=store.buffer)
+
+    def located(self, node: Any, axes: Sequence[Axis]) -> Any:
+        """An expression in terms of loads and of the variables of `axes` alone."""
+        dims = {axis.dim for axis in axes}
+        node = substitute(self.memory.resolve(node), {d.index: d.position(axes) for d in dims})
+        extents = {axis.var: axis.extent for axis in axes}
+
+        def tidy(division: Expr, _: Any) -> Expr:
+            return simplify(division, extents) if type_of(division) == INDEX else division
+
+        return tvm_ffi.structural_mutate(node, ((tirx.FloorDiv, tirx.FloorMod), tidy))
+
+    def function(self) -> Any:
+        """All the stages as one schedulable function."""
+        held = [stage.buffer for stage in self.stages if stage.buffer is not None]
+        body = tirx.stmt_seq(*self._loops)
+        root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)
+        defined = {*self.axis_of, *held, *(loop.loop_var for loop in find(body, tirx.For))}
+        defined |= {name.var for name in find(body, tirx.Let)}
+        free = [var for var in dict.fromkeys(find(body, tirx.Var)) if var not in defined]
+        parameters = list(dict.fromkeys([*self.memory.places, *free]))
+        function = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, root))
+        return function.with_attr("s_tir", True)
+
+    def _add(
+        self, stage: Stage, statement: Stmt, start: Stmt | None = None, target: Buffer | None = None
+    ) -> Stage:
+        own = {axis.var: tirx.Var(f"v{axis.name}", INDEX) for axis in stage.axes}
+        self.axis_of |= {own[axis.var]: axis for axis in stage.axes}
+        statement = substitute(self.located(statement, stage.axes), own)
+        earlier = {other.buffer for other in self.stages}
+        reads = regions(
+            load
+            for load in find(statement, ir.TensorLoad)
+            if load.source in earlier
+            or (load.source in self.memory.places and load.source.shape[1:])
+        )
+        if target is None:
+            writes = region(stage.buffer, [own[axis.var] for axis in stage.held])
+        else:
+            writes = tirx.BufferRegion(target, [ir.Range(index(0), size) for size in target.shape])
+        reduced = set(stage.axes) - set(stage.held) if start is not None else set()
+        axes = [(own[axis.var], axis.extent, axis in reduced) for axis in stage.axes]
+        start = start and substitute(start, own)
+        self._loops.append(block(stage.name, axes, reads, writes, statement, start))
+        self.stages.append(stage)
+        return stage
+
+
+def block(
+    name: str,
+    axes: Sequence[tuple[Var, int, bool]],
+    reads: Sequence[Any],
+    writes: Any,
+    statement: Stmt,
+    start: Stmt | None = None,
+) -> Stmt:
+    """A block in its loops. Each axis is (variable, extent, whether it is reduced)."""
+    kinds = {False: tirx.IterVar.DataPar, True: tirx.IterVar.CommReduce}
+    iterators = [
+        tirx.IterVar(ir.Range(index(0), index(extent)), var, kinds[reduced])
+        for var, extent, reduced in axes
+    ]
+    loops = [tirx.Var(var.name.removeprefix("v"), INDEX) for var, _, _ in axes]
+    inner = s_tir.SBlock(iterators, list(reads), [writes], name, statement, start)
+    nest = s_tir.SBlockRealize(loops, True, inner)
+    for var, (_, extent, _) in zip(reversed(loops), reversed(axes), strict=True):
+        nest = tirx.For(var, index(0), index(extent), tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def _buffer(name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
+    return buffer([axis.extent for axis in axes], type_of(value), name)
+
+
+def region(source: Buffer, at: Sequence[Expr], length: int = 1) -> Any:
+    """`length` elements of a buffer, from `at` along the last dimension."""
+    lengths = [*[1] * (len(at) - 1), length]
+    spans = (ir.Range.from_min_extent(i, index(n)) for i, n in zip(at, lengths, strict=True))
+    return tirx.BufferRegion(source, list(spans))
+
+
+def regions(loads: Iterable[Expr]) -> list[Any]:
+    """What the loads read. Those that repeat or continue the one before make one region."""
+    runs: list[tuple[Buffer, list[Expr], int]] = []
+    for load in loads:
+        *outer, last = load.indices
+        at, length = [*outer, last.base if isinstance(last, tirx.Ramp) else last], lanes_of(load)
+        for position, (source, start, known) in enumerate(runs):
+            if source.same_as(load.source) and all(map(ir.prim.expr_deep_equal, outer, start)):
+                gap = constant_of(simplify(at[-1] - start[-1]))
+                if gap is not None and 0 <= gap <= known:
+                    runs[position] = source, start, max(known, gap + length)
+                    break
+        else:
+            runs.append((load.source, at, length))
+    return [region(*run) for run in runs]

@@ -1,0 +1,142 @@
+"""An operator's tensors, restated in the few forms that every schedule and back end knows.
+
+Authors may also use `tvm.te`, whose names need not differ and whose reductions may have offsets,
+predicates and reducers of their own.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    cast,
+    constant_of,
+    index,
+    is_argument,
+    map_reads,
+    operators,
+    read,
+    substitute,
+    type_of,
+)
+from tilewright.dsl.expr.reductions import identity_of
+from tilewright.problems.errors import InputError, UnsupportedError
+
+
+def canonical(outputs: Mapping[str, Tensor], trace: operators.Trace) -> dict[str, Tensor]:
+    """The same values, under a fresh trace."""
+    restated: dict[Tensor, Tensor] = {}
+    trace.names += ["partials", *outputs]  # Sums that threads share keep a tensor of that name.
+
+    def restate(tensor: Tensor) -> Tensor:
+        if is_argument(tensor):
+            if not any(tensor.op.same_as(given.op) for given in trace.inputs.values()):
+                raise InputError(f"{tensor.name} is not one of this operator's parameters")
+            return tensor
+        if not isinstance(tensor.op, te.ComputeOp):
+            raise UnsupportedError(f"{tensor.name} is a scan or an extern; use compute or reduce")
+        if tensor not in restated:
+            sources = {source: restate(source) for source in tensor.op.input_tensors}
+            name = tensor.name
+            if any(tensor == output for output in outputs.values()):
+                trace.names.remove(name)
+            elif name in trace.names or not name.isidentifier():
+                name = None
+            restated[tensor] = _restated(tensor, sources, name, trace)
+        return restated[tensor]
+
+    with trace.active():
+        return {name: restate(tensor) for name, tensor in outputs.items()}
+
+
+def _restated(
+    tensor: Tensor, sources: Mapping[Tensor, Tensor], name: str | None, trace: operators.Trace
+) -> Tensor:
+    body, axes = tensor.op.body[tensor.value_index], [*tensor.op.axis, *tensor.op.reduce_axis]
+    sizes = [constant_of(axis.dom.extent) or 0 for axis in axes]
+    if 0 in sizes:
+        raise UnsupportedError(f"{tensor.name} must have constant sizes; mask terms with where()")
+    how = _how(tensor.name, body) if isinstance(body, tirx.Reduce) else None
+
+    def value(*at: Expr) -> Expr:
+        term = _widened(body.source[0] if how else body)
+        if how and constant_of(body.condition) != 1:
+            nothing = identity_of(operators.REDUCERS[how], type_of(term))
+            term = operators.where(body.condition, term, nothing)
+        term = substitute(term, {a.var: i + a.dom.min for a, i in zip(axes, at, strict=True)})
+        term = map_reads(term, lambda old, at: cast(read(sources[old], *at), str(old.dtype)))
+        return _rewritten(term, trace)
+
+    kept, over = sizes[: tensor.ndim], sizes[tensor.ndim :]
+    if how:
+        return operators.reduce(kept, over, value, how, name)
+    return operators.compute(kept, value, name)
+
+
+def _how(name: str, reduction: Expr) -> str:
+    combiner, type = reduction.combiner, type_of(reduction.source[0])
+    step, start = combiner.result[0], combiner.identity_element[0]
+    ends = {"min": tirx.max_value, "max": tirx.min_value}
+    for how, reducer in operators.REDUCERS.items():
+        if isinstance(step, reducer) and len(reduction.source) == 1 and not reduction.init:
+            starts = [identity_of(reducer, type), *([ends[how](type)] if how in ends else [])]
+            plain = {step.a, step.b} == {*combiner.lhs, *combiner.rhs}
+            if plain and any(ir.prim.expr_deep_equal(start, each) for each in starts):
+                return how
+    raise UnsupportedError(
+        f"{name} has a reducer or a first value of its own; use a plain sum, prod, min or max"
+    )
+
+
+def _widened(value: Expr) -> Expr:
+    """Tensors hold no narrow types."""
+    if (type := type_of(value)) in ("float32", "float64", "int32", INDEX, "bool"):
+        return value
+    return (
+        cast(value, "int32")
+        if "int" in type and type[-2:] in ("t8", "16")
+        else operators.real(value)
+    )
+
+
+def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
+    def converted(node: Expr, mutator: Any) -> Expr:
+        whole = _whole(node.value) if type_of(node) == INDEX else None
+        return mutator.default_mutate(node) if whole is None else mutator.mutate(whole)
+
+    def divided(node: Expr, mutator: Any) -> Expr:
+        """By zero it gives zero, as NumPy does. Lanes that are masked out must not trap either."""
+        node = mutator.default_mutate(node)
+        if constant_of(node.b) is not None:
+            return node
+        zero, one = (tirx.const(number, type_of(node)) for number in (0, 1))
+        unusable = tirx.EQ(node.b, zero)
+        return tirx.Select(unusable, zero, type(node)(node.a, tirx.Select(unusable, one, node.b)))
+
+    def extreme(node: Expr, mutator: Any) -> Expr:
+        return trace.function(type(node))(mutator.mutate(node.a), mutator.mutate(node.b))
+
+    rules = [
+        ((tirx.Min, tirx.Max), extreme),
+        (te.Tensor, lambda tensor, _: tensor),
+        (tirx.Cast, converted),
+        ((tirx.FloorDiv, tirx.FloorMod), divided),
+    ]
+    return tvm_ffi.structural_mutate(value, rules)
+
+
+def _whole(value: Expr) -> Expr | None:
+    """A float made from integers, as by minimum(i + 1, 7), as an exact index."""
+    if isinstance(value, tirx.Cast) and "int" in type_of(value.value):
+        return index(value.value) if "float" in type_of(value) else None
+    if isinstance(value, tirx.FloatImm):
+        return index(int(value.value)) if value.value.is_integer() else None
+    if isinstance(value, tirx.Min | tirx.Max | tirx.Add | tirx.Sub | tirx.Mul):
+        a, b = _whole(value.a), _whole(value.b)
+        return None if a is None or b is None else type(value)(a, b)
+    return None

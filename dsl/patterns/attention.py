@@ -1,0 +1,198 @@
+"""Reading a declaration as attention: the pieces that an online softmax puts in another order.
+
+    score = sum over d of query * key           logit = f(score), or -inf where it is masked
+    peak  = max over j of logit                 power = exp(logit - max(lowest, peak))
+    total = sum over j of power                 sum   = sum over j of power * value
+    dst   = result(sum, total)
+
+The operands, f and the result are free. Any other difference is refused.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import inf
+
+import tvm_ffi
+from tvm import sym, te, tirx
+
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    Var,
+    guarded,
+    index,
+    inline,
+    is_reduction,
+    map_reads,
+    reads_in,
+    simplify,
+    substitute,
+    type_of,
+    variables,
+)
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.patterns.contraction import Axes, factor_of
+from tilewright.dsl.patterns.matching import require, same, term_of
+from tilewright.problems.problem import Problem
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Expressions in `at` (sample, head, query, channel), `d` and `j`, which read arguments only.
+
+    `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of neighbouring
+    heads reads the same keys and values.
+    """
+
+    problem: Problem
+    extents: Mapping[Var, int]
+    at: Sequence[Var]
+    d: Var
+    j: Var
+    group: int
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Var
+    logit: Expr
+    sum: Var
+    total: Var
+    result: Expr
+
+    @classmethod
+    def of(cls, declaration: Declaration) -> "Attention":
+        problem = declaration.problem
+        reductions = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
+        require(len(reductions) == 4, f"attention has 4 reductions, not {len(reductions)}")
+        require(list(declaration.outputs) == ["dst"], "attention's only output is dst")
+        scores, peaks, *last = reductions
+        totals, sums = sorted(last, key=_reads_value)
+        b, h, i, e, d, j = (tirx.Var(name, INDEX) for name in "bhiedj")
+        _, sets, depth, keys = problem.inputs["key"].shape
+        sizes = (*problem.outputs["dst"].shape, depth, keys)
+        extents, row = dict(zip((b, h, i, e, d, j), sizes, strict=True)), [b, h, i, index(0)]
+        score, peak, total, sum = (
+            tirx.Var(n, "float32") for n in ("score", "peak", "total", "sum")
+        )
+        places = {scores: [b, h, i, j], peaks: row, totals: row, sums: [b, h, i, e]}
+
+        def named(value: Expr, names: Mapping[Tensor, Var]) -> Expr:
+            def name(tensor: Tensor, at: list[Expr]) -> Expr | None:
+                if is_reduction(tensor):
+                    own = tensor in names and same(tensor(*at), tensor(*places[tensor]), extents)
+                    require(own, f"only the softmax of its own row reads {tensor.name}")
+                return names.get(tensor)
+
+            return map_reads(value, name)
+
+        product = named(term_of(scores, places[scores], {d: depth}), {})
+        logit = named(term_of(peaks, row, {j: keys}, tirx.Max), {scores: score})
+        power, weighted = (
+            named(term_of(t, places[t], {j: keys}), {scores: score, peaks: peak})
+            for t in (totals, sums)
+        )
+        result = named(inline(declaration.outputs["dst"](b, h, i, e)), {sums: sum, totals: total})
+        require(isinstance(product, tirx.Mul), f"{scores.name} sums query x key")
+        require(same(power, cls.power(logit, peak), extents), "a power is exp(logit - peak)")
+        is_product = isinstance(weighted, tirx.Mul) and same(weighted.a, power, extents)
+        require(is_product, f"{sums.name} adds up power x value")
+        operands, group = (product.a, product.b, weighted.b), extents[h] // sets
+        op = cls(
+            problem, extents, (b, h, i, e), d, j, group, *operands, score, logit, sum, total, result
+        )
+        require(j not in variables(op.query), "the query is the same for every key")
+        for name, operand in (("key", op.key), ("value", op.value)):
+            require(op._is_shared(operand), f"the {name} is the same for all queries of a group")
+        require(not {score, peak} & variables(op.value), "the value does not depend on the scores")
+        return op
+
+    @staticmethod
+    def power(logit: Expr, peak: Expr) -> Expr:
+        """The weight of a logit. Of an earlier peak, it rescales the sums made under that."""
+        return tirx.exp(logit - tirx.Max(tirx.min_value("float32"), peak))
+
+    @property
+    def masks(self) -> tuple[Expr, Expr | None, Expr | None]:
+        """The logit without the masks that let a schedule skip keys, the `length` of the mask
+        `j < length`, and the `lag` of the causal mask `j <= query + lag`."""
+        logit, length = self._unmasked(self.logit, tirx.LT, self.j)
+        if length is not None and not sym.Analyzer().can_prove(length <= self.extents[self.j]):
+            return self.logit, None, None
+        logit, lag = self._unmasked(logit, tirx.LE, self.j - self.at[2])
+        return logit, length, lag
+
+    def keys_seen(self) -> Expr:
+        """How many keys a query can see. No earlier query sees more."""
+        _, length, lag = self.masks
+        bounds = [
+            index(self.extents[self.j]),
+            length,
+            None if lag is None else self.at[2] + lag + 1,
+        ]
+        return reduce(tirx.min, (bound for bound in bounds if bound is not None))
+
+    def unscaled(self) -> "Attention":
+        """The same with elements of arguments as operands, so that narrow matrix instructions
+        round nothing. What multiplied them multiplies the score or the sum."""
+        operands, scaled = {}, {self.score: self.score, self.sum: self.sum}
+        uses = {"query": (self.d, self.score), "key": (self.d, self.score)}
+        for name, (step, total) in (uses | {"value": (self.j, self.sum)}).items():
+            factor = factor_of(getattr(self, name), Axes({step: self.extents[step]}), self.problem)
+            plain = factor.type is self.problem.inputs[name].type and factor.zero is None
+            if factor.scale is not None:
+                plain &= step not in variables(factor.scale)
+                scaled[total] = tirx.Mul(scaled[total], factor.scale)
+            require(plain, f"the {name} is an element of that argument, at most scaled")
+            operands[name] = guarded(factor.inside, factor.quantized.astype("float32"))
+        logit, result = substitute(self.logit, scaled), substitute(self.result, scaled)
+        return replace(self, **operands, logit=logit, result=result)
+
+    def normalized(self, mean: Var) -> Expr:
+        """The result in terms of the weighted mean of the values, `sum / max(1, total)`."""
+        divisor = tirx.Max(tirx.const(1, "float32"), self.total)
+
+        def divided(node: Expr, mutator: tvm_ffi.StructuralMutator) -> Expr:
+            if same(node.b, divisor, {}) and multipliers(node.a, self.sum) is not None:
+                return substitute(node.a, {self.sum: mean})
+            return mutator.default_mutate(node)
+
+        rules: list[tuple[type, Callable[..., Expr]]] = [
+            (te.Tensor, lambda t, _: t),
+            (tirx.Div, divided),
+        ]
+        result = tvm_ffi.structural_mutate(self.result, rules)
+        left = {self.sum, self.total} & variables(result)
+        require(not left, "the result is a function of sum / max(1, total)")
+        return result
+
+    def _is_shared(self, operand: Expr) -> bool:
+        (_, h, i, _), (first, member) = self.at, (tirx.Var(name, INDEX) for name in "sg")
+        extents = {**self.extents, first: self.extents[h] // self.group, member: self.group}
+        own, leader = (substitute(operand, {h: first * self.group + n}) for n in (member, 0))
+        return i not in variables(operand) and same(own, leader, extents)
+
+    def _unmasked(
+        self, logit: Expr, test: type[tirx.LT | tirx.LE], of: Expr
+    ) -> tuple[Expr, Expr | None]:
+        """The logit without an outer mask of the form `test(of, limit)`, and that limit."""
+        masked = isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf
+        if masked and isinstance(logit.condition, test) and type_of(logit.condition.a) == INDEX:
+            limit = simplify(logit.condition.b - logit.condition.a + of)
+            if not variables(limit):
+                return logit.true_value, limit
+        return logit, None
+
+
+def multipliers(value: Expr, var: Var) -> list[Expr] | None:
+    """What a variable is multiplied by, if the value is just such a product."""
+    if isinstance(value, tirx.Mul):
+        for rest, other in ((value.a, value.b), (value.b, value.a)):
+            if var not in variables(other) and (found := multipliers(rest, var)) is not None:
+                return [*found, other]
+    return [] if value.same_as(var) else None
+
+
+def _reads_value(reduction: Tensor) -> bool:
+    return any(t.name == "value" for t, _ in reads_in(inline(reduction.op.body[0].source[0])))

@@ -1,0 +1,136 @@
+"""Reading a contraction as a convolution: its left factor slides along the output's axes."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from tvm import ir, sym, tirx
+
+from tilewright.dsl.expr import (
+    Expr,
+    Var,
+    as_read,
+    constant_of,
+    find,
+    index,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
+from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.problems.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A spatial axis: the left factor depends only on `position * stride + tap * dilation`."""
+
+    position: Var
+    outputs: int
+    stride: int
+    tap: Var
+    taps: int
+    dilation: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """The pixels along a slide that `count` outputs read, from the output `first` on.
+
+    They are numbered from 0, leaving out those that stride and dilation both step over.
+    """
+
+    slide: Slide
+    first: Expr
+    count: int
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """How many pixels further the next output reads, and the next tap."""
+        slide = self.slide
+        stride, dilation = slide.stride * (self.count > 1), slide.dilation * (slide.taps > 1)
+        unit = gcd(stride, dilation) or 1
+        return stride // unit, dilation // unit
+
+    @property
+    def length(self) -> int:
+        return int(self.pixel(self.count - 1, self.slide.taps - 1)) + 1
+
+    def pixel(self, output: Expr, tap: Expr) -> Expr:
+        return output * self.steps[0] + tap * self.steps[1]
+
+    def reader(self, pixel: Expr) -> dict[Var, Expr]:
+        """A position and a tap, perhaps out of range, at which the left factor is that pixel."""
+        stride, dilation = self.steps
+        outputs = pow(stride, -1, dilation) if dilation else 1
+        taps = (1 - outputs * stride) // (dilation or 1)
+        return {self.slide.position: self.first + pixel * outputs, self.slide.tap: pixel * taps}
+
+    def exists(self, pixel: Expr, pixels: int) -> Expr | None:
+        """Whether one of so many pixels lies before the end of the last window; None if all do."""
+        if self.slide.outputs % self.count == 0 and pixels <= self.length:
+            return None
+        return pixel <= self.pixel(self.slide.outputs - 1 - self.first, self.slide.taps - 1)
+
+
+@dataclass(frozen=True)
+class Borders:
+    """The outputs from `first` to `last` have all their taps, and count as one kind."""
+
+    slide: Slide
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, op: Contraction, slide: Slide) -> "Borders":
+        analyzer = sym.Analyzer()
+        for var, extent in {**op.batch.extents, **op.k.extents}.items():
+            analyzer.bind(var, ir.Range(index(0), index(extent)))
+        bounds = [c for c in conjuncts(op.a.inside) if slide.position in variables(c)]
+
+        def is_whole(x: int) -> bool:
+            return all(
+                analyzer.can_prove(substitute(c, {slide.position: index(x)})) for c in bounds
+            )
+
+        outputs = range(slide.outputs)
+        return cls(slide, *(next(filter(is_whole, xs), 0) for xs in (outputs, outputs[::-1])))
+
+    @property
+    def kinds(self) -> int:
+        return self.slide.outputs - (self.last - self.first)
+
+    def kind(self, position: Expr) -> Expr:
+        return tirx.min(position, self.first) + tirx.max(position - self.last, 0)
+
+    def position(self, kind: Expr) -> Expr:
+        return tirx.Select(kind > self.first, kind + (self.last - self.first), kind)
+
+
+def slides_of(op: Contraction) -> list[Slide]:
+    """One for each summed axis but the last, which is the channel."""
+    reads = filter(None, map(as_read, find(op.a.quantized, ir.Call)))
+    indices = [i for _, at in reads for i in at]
+    outputs = {**op.batch.extents, **op.m.extents}
+    positions = outputs.keys() - variables(op.b.value())
+
+    def slide(tap: Var, taps: int) -> Slide:
+        moved = [i for i in indices if tap in variables(i)]
+        for at in moved:
+            for position in positions & variables(at):
+                stride, dilation = stride_of(at, position), stride_of(at, tap)
+                if stride and dilation and min(stride, dilation) > 0:
+                    along = {position: position + dilation, tap: tap - stride}
+                    if all(constant_of(simplify(substitute(i, along) - i)) == 0 for i in indices):
+                        return Slide(position, outputs[position], stride, tap, taps, dilation)
+        raise UnsupportedError(
+            f"{tap} is not a tap: src must be read at x * stride + tap * dilation"
+        )
+
+    return [slide(*axis) for axis in list(op.k.extents.items())[:-1]]
+
+
+def conjuncts(condition: Expr | None) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return [*conjuncts(condition.a), *conjuncts(condition.b)]
+    return [] if condition is None else [condition]

@@ -1,0 +1,1 @@
+"""Bundles: exported kernels that need neither TVM nor Python."""

@@ -1,0 +1,148 @@
+"""Exporting problems as a bundle: a library that needs neither TVM nor Python."""
+
+import contextlib
+import json
+import keyword
+import platform
+import re
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.deploy import ranges
+from tilewright.deploy.database.records import FilePath, Objective
+from tilewright.exporter import files, install
+from tilewright.exporter.packing import packing
+from tilewright.exporter.plan import Exported, ExportedKernel, Source, bases, plan
+from tilewright.exporter.tables import tables
+from tilewright.problems import Problem, parse
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.parser import tokens
+from tilewright.runtime.module_cache import COMPILER
+from tilewright.runtime.portable.bundle import Bundle
+from tilewright.runtime.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, identity
+from tilewright.schedules.registry import for_target
+
+
+def export(
+    problems: Iterable[Problem | str] | Problem | str,
+    directory: FilePath,
+    *,
+    db: FilePath | None = None,
+    targets: Sequence[str] | str = (),
+    machines: Sequence[str] | str = (),
+    threads: int | None = None,
+    name: str = "bundle",
+    objective: str | None = None,
+) -> list[Exported]:
+    """Write a bundle with each problem's winners for the targets, or else its default config.
+
+    `machines` names the processor models whose records to take; by default, all. `objective` is as
+    in `deploy.query`. Whatever this host can run is checked against the reference before the bundle
+    replaces an older one.
+    """
+    _check_name(name)
+    objective = None if objective is None else str(Objective.named(objective))
+    given = _listed(problems)
+    if not (parsed := [parse(problem) for problem in given]):
+        raise InputError("there are no problems to export")
+    spellings: dict[str, list[str]] = {}
+    for text, problem in zip(given, parsed, strict=True):
+        if isinstance(text, str):
+            words = " ".join(word for _, word in tokens(text.splitlines()))
+            spellings.setdefault(problem.text, []).append(words.lstrip("-"))
+
+    models = _listed(machines)
+    defaults = bases(db, _listed(targets), models, threads)
+    target = defaults[0].target
+    spellings = {for_target(parse(text), target).text: each for text, each in spellings.items()}
+    parsed = [for_target(problem, target) for problem in parsed]
+    architecture = platform.machine() if target.is_gpu else target.architecture
+    install.check_folder(Path(directory), name)
+    plans = plan(parsed, defaults, Source(db, models, threads, objective), name)
+    parts = [part for each in plans for variant in each.variants for part in variant]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        manifest: dict[str, Any] = {
+            FORMAT_FIELD: FORMAT,
+            "name": name,
+            "compiler": COMPILER,
+            "architecture": architecture,
+            "targets": [machine.target.name for machine in defaults],
+            "kernels": [_entry(each) for each in plans],
+            "package": files.write_packages(folder, name),
+        }
+        checksum = identity(manifest)
+        objects = list(dict.fromkeys(part.image.code for part in parts))
+        source = tables(plans, spellings, name, checksum)
+        files.write_libraries(folder, name, architecture, source, objects, target.is_gpu)
+        code = (folder / (file := f"lib{name}.so")).read_bytes()
+        library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
+        manifest["library"] = library | {"identity": checksum}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        if not target.is_gpu:
+            with contextlib.suppress(UnsupportedError):  # What cannot run here goes unchecked.
+                Bundle(folder).self_check()
+        install.install(folder, Path(directory))
+    return [part.choice for part in parts]
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Problem) else list(values)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise InputError(f"{name!r} cannot name a bundle; use a letter, then letters, digits or _")
+    if keyword.iskeyword(name) or name in (*sys.stdlib_module_names, "numpy", "c", "m", "gomp"):
+        raise InputError(f"{name!r} cannot name a bundle: Python or C already uses that name")
+
+
+def _is_called_as_key(problem: Problem) -> bool:
+    return problem.text == problem.key or _from_python(problem) == _from_python(parse(problem.key))
+
+
+def _from_python(problem: Problem) -> list[object]:
+    """What a Python caller must know of the arguments. Strides are converted as need be."""
+    return [(spec.layout.blocks, spec.default) for spec in problem.inputs.values()]
+
+
+def _entry(kernel: ExportedKernel) -> dict[str, Any]:
+    variants = []
+    for variant in kernel.variants:
+        machine, packed = variant[0].choice.machine, packing(kernel, variant)
+        parts = [
+            {
+                "problem": part.choice.problem.text,
+                "match": part.choice.match,
+                "seconds": part.choice.seconds,
+                "objective": part.choice.objective and str(part.choice.objective),
+                "instructions": part.image.instructions,
+                "config": dict(part.choice.config),
+                **({"outline": part.image.outline()} if machine.target.is_gpu else {}),
+            }
+            for part in variant
+        ]
+        tuned = any(part["seconds"] is not None for part in parts)
+        variants.append(
+            {
+                "target": machine.target.name,
+                "machine": machine.model if tuned else None,
+                "threads": machine.threads,
+                "packed_bytes": packed.size,
+                "layout": f"{packed.layout:016x}",
+                "parts": parts,
+            }
+        )
+    return {
+        "problem": kernel.problem.text,
+        "key": kernel.problem.key,
+        "called_as_key": _is_called_as_key(kernel.problem),
+        "rows": [ranges.nominal_rows(p) for p in kernel.problems] if kernel.has_rows else None,
+        "arguments": kernel.arguments,
+        "packed": kernel.packed,
+        "variants": variants,
+    }

@@ -1,0 +1,170 @@
+"""What a bundle's self-check needs: short inputs to repeat, and samples of the right output."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from tilewright import kernels
+from tilewright.exporter import network
+from tilewright.exporter.corners import corner
+from tilewright.kernels.bounds import Array, Bounds
+from tilewright.problems.custom import Custom
+from tilewright.problems.drivers.grouped import Grouped
+from tilewright.problems.drivers.sparse import Sparse
+from tilewright.problems.dtypes import DType
+from tilewright.problems.network import Network
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
+from tilewright.tuner.check.buffers import GuardedBuffer
+from tilewright.tuner.check.inputs import random_input
+from tilewright.tuner.check.results import Expectation
+
+# Primes, so that no tile size lines an input up with itself or with the next one.
+_PERIODS = (127, 131, 113, 109, 107, 103)
+_SAMPLES = 48
+_MOST_ELEMENTS = 2**27  # Beyond it, the float64 reference takes gigabytes.
+_MOST_GPU_OPERATIONS = 2**35  # A GPU's problems can be far more than its host computes in a minute.
+_MOST_ENTRIES = 2048  # Of a sparse operand. Indices cannot be repeated, so all are stored.
+# What is done to real inputs, in turn, until every output has finite values to compare.
+_REMEDIES: tuple[Callable[[Array], Array], ...] = (np.asarray, np.abs, lambda x: np.abs(x) / 16)
+
+Sample = tuple[str, int, int, int]
+"""An output's name, an element's offset, and its range as ranks (self_check.c)."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    patterns: dict[str, bytes]
+    samples: list[Sample]
+
+
+def probe(problem: Problem, on_gpu: bool = False) -> Probe | None:
+    """None if the problem is too large, or if none of its results is finite."""
+    if isinstance(problem, Sparse):
+        count = min(problem.count, _MOST_ENTRIES, _MOST_ELEMENTS // 8 // max(problem.matrix.shape))
+        sparsity = 1 - count / prod(problem.matrix.shape)
+        problem = replace(problem, encoding=problem.encoding._replace(sparsity=sparsity))
+    small = corner(problem) if _is_large(problem, on_gpu) else problem
+    if small is None or _is_large(small, on_gpu):
+        return None
+    outputs = {name for name, spec in problem.outputs.items() if prod(spec.shape)}
+    for remedy in _REMEDIES:
+        patterns = _patterns(small, remedy)
+        with np.errstate(all="ignore"):
+            samples = list(_expected(problem, small, patterns))
+        if {name for name, *_ in samples} == outputs:
+            break
+    return Probe(patterns, samples) if samples or not outputs else None
+
+
+def _is_large(problem: Problem, on_gpu: bool) -> bool:
+    if isinstance(problem, Network):
+        return any(_is_large(step.problem, on_gpu) for step in problem.steps)
+    largest = max(spec.span for spec in _specs(problem).values())
+    return largest > _MOST_ELEMENTS or (on_gpu and problem.operations > _MOST_GPU_OPERATIONS)
+
+
+def _specs(problem: Problem) -> dict[str, TensorSpec]:
+    return {**problem.inputs, **problem.outputs}
+
+
+def _expected(problem: Problem, small: Problem, patterns: Mapping[str, bytes]) -> Iterator[Sample]:
+    """From the whole problem, or from its first and last corners, each the size of `small`."""
+    whole, part = _specs(problem), _specs(small)
+    for is_last in (False,) if small is problem else (False, True):
+        starts = {n: np.subtract(whole[n].shape, part[n].shape) * is_last for n in part}
+        if isinstance(problem, Network):
+            memory = {name: _repeated(patterns[name], whole[name]).data for name in patterns}
+            bounds: Mapping[str, Bounds] = network.reference(problem, memory)
+        elif small is problem:
+            inputs = {name: _repeated(patterns[name], whole[name]).read() for name in patterns}
+            bounds = kernels.reference(problem, inputs)
+        else:
+            inputs = {n: _block(patterns[n], whole[n], starts[n], part[n].shape) for n in patterns}
+            bounds = kernels.reference(small, inputs)
+        for name, spec in small.outputs.items():
+            yield from _samples(name, whole[name], starts[name], spec.shape, bounds[name])
+
+
+def _repeated(pattern: bytes, spec: TensorSpec) -> GuardedBuffer:
+    buffer = GuardedBuffer(spec, 0, guarded=False)
+    buffer.data[:] = np.resize(np.frombuffer(pattern, np.uint8), spec.nbytes)
+    return buffer
+
+
+def _block(pattern: bytes, spec: TensorSpec, start: Array, shape: tuple[int, ...]) -> Array:
+    """Part of a tensor that repeats the pattern."""
+    period = TensorSpec.plain((8 * len(pattern) // spec.type.bits,), spec.type)
+    index = [i + first for i, first in zip(np.indices(shape, sparse=True), start, strict=True)]
+    return np.asarray(_repeated(pattern, period).read()[spec.layout.offset(index) % period.span])
+
+
+def _patterns(problem: Problem, remedy: Callable[[Array], Array]) -> dict[str, bytes]:
+    patterns: dict[str, bytes] = {}
+    structured = (
+        kernels.examples(problem, 0) if isinstance(problem, Sparse | Grouped | Custom) else {}
+    )
+    for i, (name, spec) in enumerate(problem.inputs.items()):
+        if name == "src_precomputed_reductions":
+            src = _repeated(patterns["src"], problem.inputs["src"]).read()
+            patterns[name] = _reductions(src, spec)
+        elif name in structured or (isinstance(problem, Sparse) and name in problem.entries):
+            buffer = GuardedBuffer(spec, 0, guarded=False)
+            buffer.write(random_input(problem, name))
+            patterns[name] = buffer.data.tobytes()
+        else:
+            period = _PERIODS[i % len(_PERIODS)]
+            values = _example(problem, name).ravel()[: 2 * period]
+            values = values if spec.type.is_integer else remedy(values).astype(spec.dtype)
+            patterns[name] = _pattern(values, spec.type, period)
+    return patterns
+
+
+def _example(problem: Problem, name: str) -> Array:
+    if isinstance(problem, Network):
+        return network.example(problem, name)
+    return random_input(problem, name)
+
+
+def _pattern(values: Array, type: DType, period: int) -> bytes:
+    if type.bits > 4:
+        return values[:period].tobytes()
+    nibbles = np.resize(values.view(np.uint8), 2 * period)
+    return bytes(nibbles[::2] & 15 | nibbles[1::2] << 4)
+
+
+def _reductions(src: Array, spec: TensorSpec) -> bytes:
+    """These must be the sums of `src`. Those of a row-major one repeat as it does."""
+    grouped = src.astype(np.int64).reshape(*src.shape[:-1], spec.shape[-1], -1).sum(axis=-1)
+    sums = grouped[tuple(map(slice, spec.shape))].astype(spec.dtype).ravel()
+    repeats = np.array_equal(sums, np.resize(sums[: _PERIODS[0]], sums.size))
+    return bytes(sums[: _PERIODS[0]] if repeats else sums)
+
+
+def _samples(
+    name: str, spec: TensorSpec, start: Array, shape: tuple[int, ...], bounds: Bounds
+) -> list[Sample]:
+    """Of the block at `start`: its ends, then half that are not zero, and half from anywhere."""
+    if not (count := prod(shape)):
+        return []
+    rng, value = np.random.default_rng(0), np.broadcast_to(bounds.value, shape)
+    drawn = rng.integers(count, size=256 * _SAMPLES)
+    telling = drawn[np.abs(value.flat[drawn]) > 0][: _SAMPLES // 2 - 1]
+    flat = np.unique([0, count - 1, *telling, *drawn[len(telling) + 2 - _SAMPLES :]])
+    index = np.unravel_index(flat, shape)
+    parts = (np.broadcast_to(p, shape)[index] for p in (bounds.value, bounds.low, bounds.high))
+    expected = Expectation(name, TensorSpec.plain(flat.shape, spec.type), Bounds(*parts))
+    kept = expected.measured
+    offsets = spec.layout.offset([i + first for i, first in zip(index, start, strict=True)])[kept]
+    ends = (_ordered(end[kept].astype(spec.dtype), spec) for end in (expected.low, expected.high))
+    return [(name, at, low, high) for at, low, high in zip(offsets.tolist(), *ends, strict=True)]
+
+
+def _ordered(values: Array, spec: TensorSpec) -> list[int]:
+    if spec.type.is_integer:
+        return [int(value) for value in values]
+    patterns: list[int] = values.view(f"u{spec.dtype.itemsize}").tolist()
+    sign = 0 if spec.type is DType.E8M0 else 1 << spec.type.bits - 1
+    return [sign - bits if bits & sign else bits for bits in patterns]

@@ -1,0 +1,116 @@
+"""Gradients that are forward problems over the same memory, and so have those schedules.
+
+The gradient of a convolution's src is the deconvolution of diff_dst by the same weights, read with
+their input and output channels exchanged. That is a change of strides, and nothing is copied.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from tilewright.problems.drivers.conv import Convolution, Deconvolution
+from tilewright.problems.drivers.ip import InnerProduct
+from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.drivers.shuffle import Shuffle
+from tilewright.problems.gradient import DATA, Gradient
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.targets.machine import Machine
+
+_DATA_NAMES = {"src": "diff_dst", "dst": "diff_src"}
+
+
+class Mirror(NamedTuple):
+    """A forward problem, and the gradient's name for each of its arguments that has another."""
+
+    problem: Problem
+    names: Mapping[str, str]
+
+
+def mirror_of(problem: Problem, machine: Machine) -> Mirror | None:
+    if not isinstance(problem, Gradient):
+        return None
+    forward = problem.forward
+    if problem.direction == DATA:
+        mirrored = data_mirror(forward)
+        return Mirror(mirrored, _DATA_NAMES) if mirrored else None
+    # CPUs have a schedule for the gradient of weights, which also takes that of the bias.
+    if not machine.target.is_gpu or "diff_bia" in problem.outputs:
+        return None
+    if isinstance(forward, InnerProduct):
+        return _inner_product_weights(forward)
+    return _convolution_weights(forward) if isinstance(forward, Convolution) else None
+
+
+def data_mirror(forward: Problem) -> Problem | None:
+    """The problem that takes diff_dst as its src, and gives diff_src as its dst."""
+    match forward:
+        case Convolution():
+            return _convolution_data(forward)
+        case InnerProduct():
+            return _inner_product_data(forward)
+        case Shuffle():
+            return replace(forward, group=forward.src.shape[forward.axis] // forward.group or 1)
+    return None
+
+
+def view(spec: TensorSpec, dims: Sequence[int | None]) -> TensorSpec:
+    """The same memory with its dimensions in another order. None adds one of size 1."""
+    shape = tuple(1 if d is None else spec.shape[d] for d in dims)
+    strides = tuple(max(1, spec.span) if d is None else spec.layout.strides[d] for d in dims)
+    blocks = tuple((dims.index(d), size) for d, size in spec.layout.blocks)
+    return TensorSpec(shape, spec.type, Layout(strides, blocks))
+
+
+def _swapped(spec: TensorSpec, first: int = 0) -> TensorSpec:
+    return view(spec, [*range(first), first + 1, first, *range(first + 2, len(spec.shape))])
+
+
+def _convolution_data(p: Convolution) -> Convolution:
+    kind = Convolution if isinstance(p, Deconvolution) else Deconvolution
+    wei = _swapped(p.wei, int(p.has_group_dimension))
+    geometry = p.strides, p.dilations, p.padding, p.groups, "direct"
+    return kind(p.dst, p.src, wei, None, p.variable_weights, *geometry, attributes=p.attributes)
+
+
+def _matrices(p: InnerProduct) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
+    """src, wei and dst as matrices: one if their features lie alike, or one for each pixel."""
+    pair, pixels = (p.src, p.wei), range(2, len(p.src.shape))
+    orders = {tuple(d for d in spec.order if d == 0 or spec.shape[d] > 1) for spec in pair}
+    if len(orders) == 1 and min(orders)[0] == 0 and not any(spec.layout.blocks for spec in pair):
+        src, wei = (TensorSpec.plain((s.shape[0], prod(s.shape[1:])), s.type) for s in pair)
+        return src, wei, p.dst
+    src, wei = (view(spec, [*pixels, 0, 1]) for spec in pair)
+    return src, wei, view(p.dst, [*(None for _ in pixels), 0, 1])
+
+
+def _inner_product_data(p: InnerProduct) -> Matmul:
+    src, wei, dst = _matrices(p)
+    return Matmul(dst, src, wei, None, p.variable_weights, attributes=p.attributes)
+
+
+def _inner_product_weights(p: InnerProduct) -> Mirror:
+    src, wei, dst = _matrices(p)
+    product = Matmul(_swapped(dst, len(dst.shape) - 2), wei, src, None, True)
+    names = {"src": "diff_dst", "wei": "src", "dst": "diff_wei"}
+    return Mirror(replace(product, attributes=p.attributes), names)
+
+
+def _convolution_weights(p: Convolution) -> Mirror | None:
+    """The samples become channels, diff_dst the filters, and stride and dilation change places."""
+    if p.groups > 1 or not p.operations:
+        return None
+    wei = p.wei
+    if p.has_group_dimension:
+        if wei.layout.block(0) > 1:
+            return None
+        wei = view(wei, range(1, len(wei.shape)))
+    image, filters, result = _swapped(p.src), _swapped(p.dst), _swapped(wei)
+    names = {"src": "src", "wei": "diff_dst", "dst": "diff_wei"}
+    if isinstance(p, Deconvolution):
+        image, filters, result = filters, image, wei
+        names |= {"src": "diff_dst", "wei": "src"}
+    geometry = p.dilations, p.strides, p.padding, 1, "direct"
+    product = Convolution(image, result, filters, None, True, *geometry, attributes=p.attributes)
+    return Mirror(product, names)

@@ -1,0 +1,1 @@
+"""Compiled modules: linking, caching, loading and calling them. It imports no TVM."""

@@ -1,0 +1,179 @@
+"""An image linked and loaded into this process, on the runtime that bundles carry."""
+
+import ctypes
+import dataclasses
+import os
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.problems.places import PACKED
+from tilewright.problems.problem import Problem
+from tilewright.problems.verbose import kernel_lines
+from tilewright.runtime import cache as disk
+from tilewright.runtime import toolchain
+from tilewright.runtime.module import CompiledModule, Routine
+from tilewright.runtime.portable.argument import Argument
+from tilewright.runtime.portable.kernel import ROWS, EntryPoint, Kernel
+from tilewright.runtime.portable.library import Library
+from tilewright.runtime.portable.memory import address, lasting
+from tilewright.runtime.signature import signature
+from tilewright.targets import host
+
+_VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
+
+
+def link(image: CompiledModule) -> CompiledModule:
+    """The image with its object code made a shared library."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "kernel.o").write_bytes(image.code)
+        flags = "-shared", "-nostartfiles", "-Wl,-Bsymbolic,-z,noexecstack,--as-needed"
+        toolchain.run("cc", *flags, "kernel.o", "-lm", "-ldl", "-o", "kernel.so", cwd=folder)
+        return dataclasses.replace(image, code=(folder / "kernel.so").read_bytes())
+
+
+class Executable:
+    """`kernel` calls the image and `timer` times it. It is unloaded once all three are dropped.
+
+    `threads` is the size of the team, by default that of the widest phase. `match` says where the
+    config came from. A `linked` image has been through `link`.
+    """
+
+    def __init__(
+        self,
+        image: CompiledModule,
+        threads: int | None = None,
+        match: str = "given",
+        linked: bool = False,
+    ) -> None:
+        host.require(image.target)
+        self.image = image
+        library = Library((image if linked else link(image)).code, "kernel")
+        self._run = _Native(library, image.run, threads)
+        pack = _Native(library, image.pack, threads) if image.pack else None
+        about = {
+            "problem": image.problem.text,
+            "target": image.target.name,
+            "instructions": image.instructions,
+            "config": image.config,
+            "match": match,
+        }
+        verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
+        fields = signature(image.problem, ROWS in image.run.arguments)
+        call = _logged(self._run.call, about, image.problem) if verbose else self._run.call
+        self._entry = EntryPoint(image.run.arguments, call)
+        self._pack = EntryPoint(image.pack.arguments, pack.call) if image.pack and pack else None
+        arguments = [Argument(**argument) for argument in fields]
+        self.kernel = Kernel(about, arguments, self._entry, self._pack, image.packed_bytes)
+
+    def timer(self, *argument_sets: Mapping[str, Any]) -> Callable[[int], float]:
+        """A function from a number of calls to the seconds that they take, in a C loop.
+
+        Calls take the sets in turn, carrying on from one timing to the next. Each set is converted
+        and packed once, here, and gets packed weights and any outputs that it lacks of its own.
+        """
+        memories = [self.kernel.memory(arguments) for arguments in argument_sets]
+        sets = ({name: address(array) for name, array in each.items()} for each in memories)
+        return _Timer(self._run, [self._table(addresses) for addresses in sets], memories)
+
+    def raw_timer(self, *address_sets: Mapping[str, int]) -> Callable[[int], float]:
+        """`timer` over memory that the caller laid out and keeps alive, so one call is a plain run.
+
+        Every argument needs an address, except that `rows` defaults to the problem's own, and
+        `packed` to new memory. Constants are packed here either way.
+        """
+        return _Timer(self._run, [self._table(addresses) for addresses in address_sets])
+
+    def _table(self, given: Mapping[str, int]) -> tuple[bytes, object]:
+        """The run routine's pointers after packing, and the new memory that they point to."""
+        own = {PACKED: lasting(self.image.packed_bytes)} if PACKED not in given else {}
+        if ROWS in self._entry.names:
+            own[ROWS] = np.array(self.image.problem.inputs["src"].shape[-2], np.int64)
+        addresses = {name: address(memory) for name, memory in own.items()} | dict(given)
+        if self._pack:
+            self._pack.call(self._pack.table(addresses))
+        return self._entry.table(addresses), own
+
+
+class _Native:
+    """A routine as the runtime's structures. Each is all 64-bit words (runtime.h)."""
+
+    def __init__(self, library: Library, routine: Routine, threads: int | None) -> None:
+        self._library = library
+        words = []
+        for phase in routine.phases:
+            function = ctypes.cast(library.symbols[phase.symbol], c_void_p)
+            words += [function.value or 0, phase.threads]
+        self._phases = (c_size_t * len(words))(*words)
+        widest = max((phase.threads for phase in routine.phases), default=1)
+        self.routine = (c_size_t * 5)(
+            ctypes.addressof(self._phases),
+            len(routine.phases),
+            widest,
+            routine.shared_bytes,
+            routine.own_bytes,
+        )
+        self.team = (c_size_t * 3)(threads or widest)
+        self._execute = _runtime().tw_execute
+
+    def call(self, table: bytes) -> None:
+        if self._execute(self.routine, table, self.team, None):
+            raise MemoryError("no memory for the kernel's scratch space")
+
+
+class _Timer:
+    def __init__(
+        self, native: _Native, prepared: Sequence[tuple[bytes, object]], keep: object = None
+    ) -> None:
+        self._native, self._memory, self._next = native, (prepared, keep), 0
+        self._tables = (c_char_p * len(prepared))(*(table for table, _ in prepared))
+
+    def __call__(self, calls: int) -> float:
+        native, count = self._native, len(self._tables)
+        first, self._next = self._next, (self._next + calls) % count
+        seconds = _runtime().tw_time(native.routine, self._tables, count, first, calls, native.team)
+        if seconds < 0:
+            raise MemoryError("no memory for the kernel's scratch space")
+        return float(seconds)
+
+
+def _logged(
+    call: Callable[[bytes], None], about: Mapping[str, Any], problem: Problem
+) -> Callable[[bytes], None]:
+    """Print each call as a line of a workload file, with the details in a comment."""
+    line = kernel_lines(problem) + _VERBOSE_LINE.format_map(about)
+    if reason := host.fallback_reason():
+        line += f" ({reason})"
+
+    def logged(table: bytes) -> None:
+        start = time.perf_counter()
+        call(table)
+        sys.stderr.write(f"{line} {1e3 * (time.perf_counter() - start):.4f} ms\n")
+
+    return logged
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    sources = [toolchain.RUNTIME / name for name in ("runtime.c", "timer.c", "runtime.h")]
+    flags = (*toolchain.C_FLAGS, *toolchain.RUNTIME_LINK_FLAGS)
+    key = repr((platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"), flags))
+    key += "".join(path.read_text() for path in sources)
+    if (code := disk.read(key)) is None:
+        with tempfile.TemporaryDirectory() as name:
+            toolchain.run("cc", *sources[:2], *flags, "-o", "runtime.so", cwd=Path(name))
+            code = Path(name, "runtime.so").read_bytes()
+        disk.write(key, code)
+    runtime = Library(code, "tilewright-runtime", permanent=True).symbols
+    runtime.tw_time.restype = c_double
+    runtime.tw_time.argtypes = [c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p]
+    return runtime

@@ -1,0 +1,78 @@
+"""A compiled kernel as data: what the compiler hands to the runtime, the tuner and export."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config
+from tilewright.targets.target import Target
+
+
+@dataclass(frozen=True)
+class ParallelRegion:
+    """One function of the object code:
+
+        void symbol(void* const* arguments, void* shared, void* own, int64_t part, int64_t parts);
+
+    It is called once for each `part` in [0, parts), in any order or at once, with any `parts`
+    from 1 up; `threads` is the number that it was tuned for, and more gain nothing. All the
+    calls of one phase end before the next phase starts. It cannot fail and never allocates.
+    """
+
+    symbol: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Phases to run in order, over pointers to the named arguments.
+
+    Scratch memory is 64-byte aligned and uninitialised: `shared_bytes` for the whole call, and
+    `own_bytes` for each part that is running. An argument needs only its element's alignment.
+    """
+
+    arguments: tuple[str, ...]
+    phases: tuple[ParallelRegion, ...]
+    shared_bytes: int = 0
+    own_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    """`code` is a position-independent ELF object that needs libc and libm at most.
+
+    Where there is a `pack` routine, it turns constants into the `packed_bytes` that `run` reads:
+    the argument `packed`, which is opaque and 64-byte aligned.
+    `instructions` names what does the arithmetic, such as `vdpbf16ps`.
+    """
+
+    problem: Problem
+    target: Target
+    config: Config
+    instructions: str
+    code: bytes
+    run: Routine
+    pack: Routine | None = None
+    packed_bytes: int = 0
+
+    def outline(self) -> dict[str, Any]:
+        """What `restore` needs beside the code and what it was built from, ready for JSON."""
+        return {
+            "instructions": self.instructions,
+            "run": asdict(self.run),
+            "pack": self.pack and asdict(self.pack),
+            "packed_bytes": self.packed_bytes,
+        }
+
+    @classmethod
+    def restore(
+        cls, problem: Problem, target: Target, config: Config, code: bytes, outline: dict[str, Any]
+    ) -> Self:
+        run, pack = _routine(outline["run"]), outline["pack"] and _routine(outline["pack"])
+        instructions, packed_bytes = outline["instructions"], outline["packed_bytes"]
+        return cls(problem, target, config, instructions, code, run, pack, packed_bytes)
+
+
+def _routine(fields: dict[str, Any]) -> Routine:
+    phases = tuple(ParallelRegion(**phase) for phase in fields["phases"])
+    return Routine(tuple(fields["arguments"]), phases, fields["shared_bytes"], fields["own_bytes"])

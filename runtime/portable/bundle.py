@@ -1,0 +1,145 @@
+"""An exported bundle, called through its C interface."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache, lru_cache
+from math import prod
+from typing import Any
+
+from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
+from tilewright.runtime.portable import manifest
+from tilewright.runtime.portable.argument import Argument
+from tilewright.runtime.portable.kernel import PACKED, ROWS, EntryPoint, Kernel
+from tilewright.runtime.portable.library import Library
+
+_ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
+_ERRORS |= {9: UnsupportedError}
+_READ_AT_LOAD = ("TILEWRIGHT_MAX_TARGET", "TILEWRIGHT_VERBOSE")
+_OPTIONS_WORDS = 8
+_TEXTS = ("problem", "target", "instructions", "config", "match", "machine")
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (
+        *((name, c_char_p) for name in _TEXTS),
+        ("seconds", c_double),
+        ("threads", c_int),
+        ("argument_count", c_int),
+        ("packed_bytes", c_size_t),
+    )
+
+
+class Bundle:
+    """`problems` lists the texts of its kernels."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._manifest, self._code = manifest.read(folder := os.fspath(folder))
+        edited = InputError(f"{folder}: {manifest.MANIFEST} was edited; export the bundle again")
+        if self._manifest["library"].get("identity") != manifest.identity(self._manifest):
+            raise edited
+        if (architecture := self._manifest["architecture"]) != os.uname().machine:
+            raise UnsupportedError(f"{folder} is for {architecture}, not {os.uname().machine}")
+        settings = tuple(map(os.environ.get, _READ_AT_LOAD))
+        self._library = _loaded(self._code, self._manifest["library"]["file"], settings)
+        if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
+            raise edited
+        self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
+        self._on_gpu = self._manifest["targets"][0].startswith("cuda")
+        self.problems: tuple[str, ...] = tuple(self._entries)
+
+    def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
+        """The kernel for a problem's text. If `strict`, only one measured on this processor."""
+        text = str(problem)
+        for entry in self._entries.values() if text not in self._entries else ():
+            if entry["key"] == text and entry["called_as_key"]:
+                text = entry["problem"]
+        return self._kernel(text, threads, strict, {})
+
+    def self_check(self) -> None:
+        """Run all the code that this host can. Raises unless every kernel was found right."""
+        self._check(self._function("self_check")())
+        if "package" not in self._manifest and all(map(_had_no_probe, self._entries.values())):
+            raise UnsupportedError("nothing was checked: the bundle has no samples; export again")
+
+    def _kernel(
+        self, text: str, threads: int | None, strict: bool, defaults: dict[str, int | None]
+    ) -> Kernel:
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+            raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
+        if self._on_gpu:
+            raise UnsupportedError(
+                "use tilewright.deploy.load for a CUDA bundle, or call it from C"
+            )
+        handle = c_void_p()
+        self._check(self._function("find")(text.encode(), int(strict), byref(handle)))
+        describe = self._function("describe", POINTER(_Info))
+        entry = self._entries[describe(handle, c_int64(0)).contents.problem.decode()]
+        info = describe(handle, c_int64(_rows(text) if entry["rows"] else 0)).contents
+        about = {name: getattr(info, name).decode() for name in _TEXTS}
+        knobs = (knob.split("=") for knob in about["config"].split())
+        about["config"] = {name: int(v) if v.lstrip("-").isdecimal() else v for name, v in knobs}
+
+        arguments = [
+            Argument(**{**fields, "default": defaults.get(fields["name"], fields["default"])})
+            for fields in entry["arguments"]
+        ]
+        names = [argument.name for argument in arguments] + [ROWS] * bool(entry["rows"])
+        options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
+        run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
+        unpacked = EntryPoint([*names, None], run)
+        if not (packed := entry["packed"]):
+            return Kernel(about, arguments, unpacked, unpacked=unpacked)
+        return Kernel(
+            about,
+            arguments,
+            EntryPoint([*(None if name in packed else name for name in names), PACKED], run),
+            EntryPoint([*(name if name in packed else None for name in names), PACKED], pack),
+            info.packed_bytes,
+            unpacked,
+        )
+
+    def _caller(self, name: str, handle: c_void_p, options: Any) -> Callable[[bytes], None]:
+        """A C function over a table of the arguments and then the packed weights."""
+        function, kernel = self._function(name), c_void_p.from_param(handle.value)
+
+        def call(table: bytes) -> None:
+            if status := function(kernel, table, _pointer(table[-8:]), options):
+                self._check(status)
+
+        return call
+
+    def _function(self, name: str, result: Any = c_int) -> Any:
+        function = self._library.symbols[f"{self._manifest['name']}_{name}"]
+        function.restype = result
+        return function
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = self._function("message", c_char_p)().decode(errors="replace")
+            raise _ERRORS.get(status, InputError)(message)
+
+
+@lru_cache(maxsize=4096)
+def _pointer(word: bytes) -> Any:
+    """Remembered, because making one takes as long as the call that it is for."""
+    return c_void_p.from_param(int.from_bytes(word, "little"))
+
+
+def _had_no_probe(entry: dict[str, Any]) -> bool:
+    """Whether the self-check passes over a kernel, in a bundle whose manifest lists no package."""
+    text, sizes = entry["problem"], (prod(each["shape"]) for each in entry["arguments"])
+    indexed = " --encoding=" in text or " --grouped=" in text
+    return text.startswith("graph ") or indexed or max(sizes) > 2**27
+
+
+def _rows(text: str) -> int:
+    """M, of a matmul whose text ends in [batch x] M x K : ..."""
+    return int(text.split()[-1].partition(":")[0].lower().split("x")[-2])
+
+
+@cache
+def _loaded(code: bytes, name: str, settings: tuple[str | None, ...]) -> Library:
+    """A library is never unloaded, so it is loaded again only to see other `settings`."""
+    return Library(code, name, permanent=True)

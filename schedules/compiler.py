@@ -1,0 +1,51 @@
+"""Hand-written schedules, and the one way from a problem and a config to object code."""
+
+from importlib import import_module
+
+from tilewright import kernels
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.program import Program
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config
+from tilewright.runtime.module import CompiledModule
+from tilewright.schedules.composite._spaces import SPACES as CHAINED
+from tilewright.schedules.composite.models import model_of
+from tilewright.schedules.mirrored import Mirrored, as_forward
+from tilewright.schedules.registry import mirror_of, space_of
+from tilewright.schedules.written import Schedule
+from tilewright.targets.machine import Machine
+
+
+def schedule(
+    problem: Problem, machine: Machine, config: Config, declared: Declaration | None = None
+) -> Program:
+    """Apply the schedule that the config names: `schedule` in the module of that name.
+
+    A schedule that is no chain may be given what is `declared` in place of the problem's own.
+    """
+    space = space_of(problem, machine, config)
+    program: Program
+    if model := model_of(problem, machine):
+        module = import_module(f"{__name__}.chained.{problem.driver}")
+        program = module.schedule(problem, model, machine, config)
+    elif isinstance(space, CHAINED):
+        program = import_module(f"{__name__}.chained.{space.name}").schedule(space, config)
+    elif isinstance(space, Schedule):
+        program = space.program(declared or kernels.declare(problem), config)
+    else:
+        family = "cuda" if machine.target.is_gpu else "cpu"
+        module = import_module(f"{__name__}.{family}.{space.name}")
+        declared = declared or kernels.declare(problem)
+        if not (mirror := mirror_of(problem, machine)):
+            program = module.schedule(declared, space, config)
+        else:
+            forward = module.schedule(as_forward(declared, mirror.problem), space, config)
+            program = Mirrored(forward, problem, mirror.names)
+    return program
+
+
+def build(
+    problem: Problem, machine: Machine, config: Config, prefix: str = "kernel"
+) -> CompiledModule:
+    """Compile one config. Every symbol of the object code starts with `prefix`."""
+    return schedule(problem, machine, config).compile(config, prefix)

@@ -1,0 +1,1 @@
+"""Schedules that call other kernels, and so serve every target."""

@@ -1,0 +1,47 @@
+"""The knobs of attention's backward pass."""
+
+from collections.abc import Iterable
+from math import log2
+
+from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.machine import Machine
+
+
+class AttentionGradientSpace(Space):
+    name = "attention_gradient"
+    drivers = ("backward.sdpa",)
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Gradient) and isinstance(problem.forward, Attention)
+        self.forward = problem.forward
+        if any(spec.layout.blocks or not spec.span for spec in problem.inputs.values()):
+            raise UnsupportedError("backward attention takes no blocked layouts or empty tensors")
+        samples, self.kv_heads, _, self.keys = self.forward.keys.shape
+        self.tasks = samples * self.kv_heads
+
+    @knob
+    def heads(self, c: Config) -> Iterable[Value]:
+        """Whether each thread takes heads `apart`, or all go through each kernel `together`."""
+        return ["together"] if self.machine.target.is_gpu else ["apart", "together"]
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """Queries in a block. Scratch memory holds their scores with all the keys."""
+        sizes = (128, 256, 512, 1024) if self.machine.target.is_gpu else (32, 64, 96, 128, 192, 256)
+        return dict.fromkeys(min(size, self.forward.src.shape[2]) for size in sizes)
+
+    def default(self) -> Config:
+        threads = self.machine.threads
+        balance = self.tasks / threads / -(-self.tasks // threads)
+        rows = 512 if self.machine.target.is_gpu else max(64, self.machine.l2 // 24 // self.keys)
+        return self.nearest({"heads": "apart" if balance > 0.7 else "together", "rows": rows})
+
+    def features(self, c: Config) -> dict[str, float]:
+        return {"result_block_in_l2": log2(12 * c.rows * self.keys / self.machine.l2)}

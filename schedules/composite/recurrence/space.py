@@ -1,0 +1,59 @@
+"""The knob of recurrent layers."""
+
+from collections.abc import Iterable
+from math import gcd, log2
+
+from tilewright.problems.drivers.rnn import Recurrent
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
+from tilewright.schedules.space import Space, packing_knob
+from tilewright.targets.machine import Machine
+
+
+class RecurrenceSpace(Space):
+    name = "recurrence"
+    drivers = ("rnn",)
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Recurrent)
+        self.rnn = problem
+
+    @packing_knob
+    def blocks(self, c: Config) -> Iterable[Value]:
+        """How many equal blocks of columns a step is cut into. One thread takes a block through
+        the product and its gates. With a single block, the threads share each of those instead."""
+        if self.machine.target.is_gpu:
+            return [1]
+        p, lanes = self.rnn, self.machine.target.lanes
+        width = gcd(p.state, p.hidden, p.output)
+        most = min(width // lanes, 16 * self.machine.threads)
+        return [1, *(count for count in range(2, most + 1) if width % count == 0)]
+
+    def default(self) -> Config:
+        if self.machine.target.is_gpu:
+            return self.nearest({})
+        p, lanes = self.rnn, self.machine.target.lanes
+        work = p.src.shape[1] * p.state * p.gates * p.hidden / lanes
+        threads = max(1, min(self.machine.threads, int(work / WORK_PER_THREAD)))
+        configs = [
+            self.nearest({"blocks": n}) for n in self.knobs["blocks"].values(self, Config({}))
+        ]
+        even = [c for c in configs if c.blocks % threads == 0 and self._waste(c) < 1.1]
+        return (even or configs)[0]
+
+    def features(self, c: Config) -> dict[str, float]:
+        if self.machine.target.is_gpu:
+            return {}
+        rounds = -(-c.blocks // self.machine.threads)
+        return {
+            "thread_balance": c.blocks / rounds / self.machine.threads,
+            "tail_waste": self._waste(c),
+            "row_reuse": log2(self.rnn.hidden / c.blocks),
+        }
+
+    def _waste(self, c: Config) -> float:
+        width, lanes = self.rnn.hidden // c.blocks, self.machine.target.lanes
+        return float(-(-width // lanes) * lanes / width)

@@ -1,0 +1,153 @@
+"""The knobs of the attention schedule."""
+
+from collections.abc import Iterable
+from math import log2
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.instructions import MMAS
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
+
+MOST_TASK_ROWS, MOST_BLOCK_KEYS = 1024, 1024
+"""With the head's size, these bound a thread's scratch memory, whatever the sequence's length."""
+
+
+class AttentionSpace(Space):
+    name = "attention"
+    drivers = ("sdpa",)
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        specs = {**problem.inputs, **problem.outputs}
+        if any(0 in spec.shape for spec in specs.values()):
+            raise UnsupportedError("attention over an empty dimension is not supported")
+        if any(spec.type is DType.F64 for spec in specs.values()):
+            raise UnsupportedError("attention in f64 is not supported")
+        samples, heads, queries, self.width = specs["dst"].shape
+        _, sets, self.depth, self.keys = specs["key"].shape
+        self.sets, self.all_rows = samples * sets, queries * heads // sets
+        self.lanes = machine.target.lanes
+        self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
+
+    @knob
+    def dot(self, c: Config) -> Iterable[Value]:
+        """bf16 instructions take a bf16 query with keys and values that bf16 holds exactly."""
+        inputs = self.problem.inputs
+        exact = all(
+            inputs[n].type is DType.BF16 or inputs[n].type.bits <= 8 for n in ("key", "value")
+        )
+        plain = not any(name.endswith(("_scales", "_zero_points")) for name in inputs)
+        narrow = ["tdpbf16ps"] * (self.all_rows >= 16) + ["vdpbf16ps"]
+        if inputs["query"].type is not DType.BF16 or not exact or not plain:
+            narrow = []
+        return [n for n in narrow if MMAS[n].feature in self.machine.target.features][:1] or ["fma"]
+
+    @knob
+    def key_vectors(self, c: Config) -> Iterable[Value]:
+        """The width of the register tile of scores."""
+        return range(1, min(self._widest(c), ceil_div(self.keys, self.lanes)) + 1)
+
+    @knob
+    def value_vectors(self, c: Config) -> Iterable[Value]:
+        """The width of the register tile of sums."""
+        return range(1, min(self._widest(c), ceil_div(self.width, self.lanes)) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """The height of both tiles, and so of a strip."""
+        if MMAS[c.dot].uses_tiles:
+            return [16, 32] if self.all_rows > 16 else [16]
+        vectors = max(c.key_vectors, c.value_vectors)
+        most = min(
+            (self.machine.target.registers - vectors - 1) // vectors, MOST_ROWS, self.all_rows
+        )
+        return range(most if most == self.all_rows else most - most // 3, most + 1)
+
+    @knob
+    def k_block(self, c: Config) -> Iterable[Value]:
+        """The keys between two updates of the softmax."""
+        step = (
+            c.key_vectors * self.lanes * (2 if c.key_vectors % 2 and MMAS[c.dot].uses_tiles else 1)
+        )
+        sizes = even_blocks(self.keys, step)
+        return [size for size in sizes if 64 <= size <= MOST_BLOCK_KEYS] or sizes[:1]
+
+    @knob
+    def threads(self, c: Config) -> Iterable[Value]:
+        return thread_counts(self.machine.threads, self.useful_threads)
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The rows of a task, which share the cost of packing keys and values."""
+        sizes = [n for n in even_blocks(self.all_rows, c.rows, c.threads) if n <= MOST_TASK_ROWS]
+        return [size for size in sizes if size >= 32] or sizes[:1]
+
+    @knob
+    def splits(self, c: Config) -> Iterable[Value]:
+        """How many tasks share a row's keys, where rows alone would leave threads idle."""
+        tasks, blocks = self._tasks(c), ceil_div(self.keys, c.k_block)
+        if tasks >= 4 * c.threads or tasks % c.threads == 0:
+            return [1]
+        return sorted({min(blocks, n) for n in (1, 2, ceil_div(c.threads, tasks), c.threads)})
+
+    @knob
+    def prefetch(self, c: Config) -> Iterable[Value]:
+        """How many keys ahead a single strip asks for keys and values, which it reads in place."""
+        return [0, 16, 32, 64] if c.m_block == c.rows else [0]
+
+    def default(self) -> Config:
+        few = self.all_rows <= MOST_ROWS
+        widest = 4 if self.machine.target.registers > 16 else 2
+        vectors = ceil_div(self.width, self.lanes)
+        wanted: dict[str, Value] = {
+            "key_vectors": 1 if few else widest,
+            "value_vectors": ceil_div(
+                vectors, ceil_div(vectors, 2 if self.all_rows in range(7, 15) else widest)
+            ),
+            "rows": 16,
+            "prefetch": 32,
+            "threads": max(1, int(self.useful_threads)),
+        }
+        # A block's packed keys and values take a quarter of L2.
+        wanted["k_block"] = min(384, self.machine.l2 // 4 // self._key_bytes(self.nearest(wanted)))
+        c = self.nearest(wanted)
+        blocks = [self.nearest(wanted | {"m_block": rows}) for rows in self.m_block.values(self, c)]
+        splits = [
+            self.nearest({**b, "splits": n}) for b in blocks for n in self.splits.values(self, b)
+        ]
+        return min(splits, key=self._cost)
+
+    def features(self, c: Config) -> dict[str, float]:
+        m = self.machine
+        return {
+            "register_use": c.rows * max(c.key_vectors, c.value_vectors) / m.target.registers,
+            "loads_per_multiply": 1 / c.rows + (1 / c.key_vectors + 1 / c.value_vectors) / 2,
+            "block_cost": self._cost(c),
+            "thread_share": c.threads / m.threads,
+            "rows_in_l1": log2(4 * c.rows * c.k_block / m.l1),
+            "column_block_in_l2": log2(c.k_block * self._key_bytes(c) / m.l2),
+            "result_block_in_l2": log2(4 * c.m_block * (self.width + self.depth) / m.l2),
+            "panel_reuse": log2(c.m_block / c.rows),
+        }
+
+    def _widest(self, c: Config) -> int:
+        return 2 if MMAS[c.dot].uses_tiles else self.machine.target.registers // 5
+
+    def _key_bytes(self, c: Config) -> int:
+        return (self.depth + self.width) * MMAS[c.dot].b.bits // 8
+
+    def _tasks(self, c: Config) -> int:
+        return int(self.sets * ceil_div(self.all_rows, c.m_block))
+
+    def _cost(self, c: Config) -> float:
+        """Time relative to the arithmetic alone: imbalance, packing, and state beyond L2."""
+        busiest = ceil_div(self._tasks(c) * c.splits, c.threads) * c.m_block / c.splits
+        spilled = 4 * c.m_block * (self.width + self.depth) > self.machine.l2 / 2
+        overhead = 16 / c.m_block + 0.03 * spilled + 0.01 * c.splits
+        return float(busiest * c.threads / (self.sets * self.all_rows) * (1 + overhead))

@@ -1,0 +1,192 @@
+"""The knobs of direct convolution: those of the GEMM, whose rows are now one line of pixels."""
+
+from collections.abc import Iterable
+from math import log2
+
+from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.errors import UnsupportedError
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.conv.image import ImageShape
+from tilewright.schedules.cpu.gemm.shape import GemmShape
+from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD, GemmSpace
+from tilewright.schedules.space import knob
+from tilewright.targets.instructions import MMAS
+from tilewright.targets.sizes import ceil_div, even_blocks, round_up
+
+LONG_LINE = 64
+
+
+class ConvSpace(GemmSpace):
+    name = "conv"
+    drivers = ("conv", "deconv")
+    version = 1
+    least_fill = 0.3
+
+    def shape_of(self, problem: ContractionProblem) -> GemmShape:
+        assert isinstance(problem, Convolution)
+        self.image = ImageShape.of(problem)
+        self.require_fit()
+        return self.image.shape()
+
+    def require_fit(self) -> None:
+        image = self.image
+        if image.is_depthwise or (image.is_pointwise and not image.channels_first):
+            raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """In a short sum, unrolled whole, a row's word waits in a register for its next tap."""
+        rows = list(GemmSpace.rows.values(self, c))
+        if self.image.merged or not self._is_short(c):
+            return rows
+        most = (self.machine.target.registers - 1 - c.vectors) // (c.vectors + 1)
+        return [count for count in rows if int(count) <= most] or [most]
+
+    @knob
+    def wei(self, c: Config) -> Iterable[Value]:
+        return ["packed" if self.variable_weights else "step"]
+
+    @knob
+    def src(self, c: Config) -> Iterable[Value]:
+        """Whether src is read in `place`, which needs all padding skipped, or from a `patch`."""
+        whole_words = self.shape.src_along_depth and self.shape.depth % MMAS[c.dot].k_pack == 0
+        ready = self.src_is_operand(c) and whole_words and self._skips_pixels(c)
+        return ["place", "patch"] if ready else ["patch"]
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The pixels of a line in one task: all, unless lines are long or too few to share."""
+        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
+        if c.src == "place" and self.image.border and self.shape.rows < 4 * LONG_LINE:
+            return sizes[:1]
+        sizes = [size for size in sizes if self._fits(c, 1, size)] or sizes[-1:]
+        lines = self.shape.batch * ceil_div(self.shape.columns, c.n_block)
+        return [
+            size for size in sizes if size >= LONG_LINE or size == sizes[0] or lines < 4 * c.threads
+        ]
+
+    @knob
+    def order(self, c: Config) -> Iterable[Value]:
+        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
+        both = c.n_block > c.vectors * self.lanes(c) and "dst" not in self.turns(c)
+        return ["columns", "rows"] if both else ["columns"]
+
+    @knob
+    def lookahead(self, c: Config) -> Iterable[Value]:
+        """Whether the tiles that share a panel fetch the next one into L2 between them."""
+        return [0, 1] if self.streams(c) and c.order == "columns" else [0]
+
+    @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        plain = self.image.phases == 1 and "dst" not in self.turns(c)
+        return GemmSpace.fetch_dst.values(self, c) if plain else [0]
+
+    @knob
+    def line_block(self, c: Config) -> Iterable[Value]:
+        """The lines of one task."""
+        sizes = even_blocks(self.image.lines, 1, c.threads)
+        return [size for size in sizes if self._fits(c, size, c.m_block)] or [1]
+
+    @knob
+    def skip(self, c: Config) -> Iterable[Value]:
+        """Which padding is left out of the sum: whole `lines`, or single `pixels` as well."""
+        if c.src == "place":
+            return ["pixels"]
+        gains = self.image.border and c.m_block >= self.shape.rows and self._skips_pixels(c)
+        return ["pixels", "lines"] if gains else ["lines"]
+
+    def _is_short(self, c: Config) -> bool:
+        return not MMAS[c.dot].uses_tiles and self.shape.depth <= 4 * MMAS[c.dot].k_pack
+
+    def _skips_pixels(self, c: Config) -> bool:
+        """Whether the padding of a line lies in a few tiles, and the same for every task."""
+        image = self.image
+        fixed = image.border <= 2 * c.rows and (image.phases == 1 or not image.border)
+        return fixed and not image.merged and not MMAS[c.dot].uses_tiles
+
+    def turns(self, c: Config) -> list[str]:
+        """Which of src and dst are channels first, and so are transposed in registers."""
+        turned = self.image.channels_first
+        return turned if MMAS[c.dot].accumulator.bits == 32 else []
+
+    @property
+    def rows_per_weight(self) -> int:
+        return self.shape.rows * self.image.lines
+
+    def compression(self, c: Config) -> int:
+        return 1
+
+    def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
+        image, dot = self.image, MMAS[c.dot]
+        codes = image.patch_pixels(lines, pixels) * image.channels
+        if image.merged and dot.uses_tiles:  # a window for each output
+            window = round_up(self.shape.depth, dot.k_pack * dot.k_groups)
+            codes = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
+        return codes * dot.a.bits // 8
+
+    def _fits(self, c: Config, lines: int, pixels: int) -> bool:
+        totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.depth)
+        return bool(
+            self.patch_bytes(c, lines, pixels) * (c.src == "patch") + totals <= self.machine.l2
+        )
+
+    def balance(self, c: Config) -> float:
+        s, lines = self.shape, self.image.lines
+        blocks = ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
+        blocks *= s.batch // lines * ceil_div(lines, c.line_block)
+        task = c.line_block * min(c.m_block, s.rows) * min(c.n_block, s.columns)
+        return float(s.batch * s.rows * s.columns / c.threads / ceil_div(blocks, c.threads) / task)
+
+    def default(self) -> Config:
+        start = {"dot": self.usual_dot()}
+        threads = max(1, int(self.instructions(self.nearest(start)) / WORK_PER_THREAD))
+        first = self.nearest(start := start | {"threads": threads})
+        tiles = [
+            self.nearest(start | {"vectors": vectors, "rows": rows})
+            for vectors in self.vectors.values(self, first)
+            for rows in self.rows.values(self, self.nearest(start | {"vectors": vectors}))
+        ]
+        blocks: list[Config] = []
+        for tile in sorted(tiles, key=self._tile_cost)[:3]:
+            wanted = {name: tile[name] for name in ("dot", "threads", "vectors", "rows")}
+            found = [wanted | self.preferences(tile)]
+            for name in ("n_block", "m_block", "line_block"):
+                sizes = self.knobs[name].values
+                found = [w | {name: size} for w in found for size in sizes(self, self.nearest(w))]
+            blocks += map(self.nearest, found)
+        return min(blocks, key=lambda c: self._tile_cost(c) * self._block_cost(c))
+
+    def preferences(self, c: Config) -> dict[str, Value]:
+        """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
+        panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
+        distant = self.weight_bytes > self.machine.l2 / 2
+        near = self.shape.columns * self.depth_bytes(c) <= self.machine.l1 / 2
+        overlap = self.image.merged or self._is_short(c)
+        return {
+            **(self.for_tiles(c, distant) if MMAS[c.dot].uses_tiles else {}),
+            **({"passing": "none"} if near else {}),
+            "unroll": 1 if overlap else 2,  # unrolled, overlapping rows would spill
+            "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 * 5 // 8)),
+            "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2),
+        }
+
+    def _block_cost(self, c: Config) -> float:
+        """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
+        s, l2 = self.shape, self.machine.l2
+        pixels, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        outputs, patch = c.line_block * pixels, self.patch_bytes(c, c.line_block, pixels)
+        column = s.taps * s.depth * MMAS[c.dot].a.bits / 8
+        copies = (8 if c.src == "patch" else 2) * patch / (outputs * columns * column)
+        weights = 2 / outputs if s.columns * column > l2 / 2 else 0.25 / outputs
+        return float((1 + copies + weights + 0.05 * patch / l2) / self.balance(c))
+
+    def features(self, c: Config) -> dict[str, float]:
+        outputs, l2 = c.line_block * c.m_block, self.machine.l2
+        return super().features(c) | {
+            "row_block_in_l2": log2(self.patch_bytes(c, c.line_block, c.m_block) / l2),
+            "result_block_in_l2": log2(4 * outputs * c.n_block / l2),
+            "weights_in_l2": log2(self.problem.inputs["wei"].nbytes / l2),
+            "panel_reuse": log2(outputs / c.rows),
+            "skipped_share": (c.skip == "pixels") / self.shape.rows,
+        }

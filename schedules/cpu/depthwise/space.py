@@ -1,0 +1,86 @@
+"""The knobs of depthwise convolution, whose columns are the channels of all the groups."""
+
+from collections.abc import Iterable
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.conv.space import ConvSpace
+from tilewright.schedules.cpu.gemm.space import MOST_ROWS
+from tilewright.schedules.space import knob, packing_knob
+from tilewright.targets.instructions import MMAS, Mma
+from tilewright.targets.sizes import ceil_div, round_up
+
+
+class DepthwiseSpace(ConvSpace):
+    name = "depthwise"
+    version = 1
+
+    def require_fit(self) -> None:
+        single = self.problem.inputs["src"].shape[1] == self.problem.outputs["dst"].shape[1] == 1
+        if not (self.image.is_depthwise or single):
+            raise UnsupportedError("its groups are too large to share a vector")
+
+    @packing_knob
+    def dot(self, c: Config) -> Iterable[Value]:
+        return [dot.name for dot in self.shape.dots(self.machine.target) if self._takes(dot)]
+
+    @packing_knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        return range(1, min(4, ceil_div(self.shape.columns, self.lanes(c))) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """Each row has a sum, and a load that it keeps for the next tap."""
+        most = max(1, (self.machine.target.registers - 4) // (2 * c.vectors))
+        most = min(most, MOST_ROWS, self.shape.rows)
+        return range(ceil_div(most, 3), most + 1)
+
+    @knob
+    def src(self, c: Config) -> Iterable[Value]:
+        return ["place"]
+
+    @knob
+    def unroll(self, c: Config) -> Iterable[Value]:
+        return [1]
+
+    @knob
+    def skip(self, c: Config) -> Iterable[Value]:
+        return ["pixels"]
+
+    @knob
+    def k_block(self, c: Config) -> Iterable[Value]:
+        return [round_up(self.shape.depth, MMAS[c.dot].k_pack)]
+
+    @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        return [0]
+
+    def _takes(self, dot: Mma) -> bool:
+        """Narrow codes must be whole words as they lie, or single, and leave no sums of src."""
+        src, wei = self.types
+        stored = src.bits == dot.a.bits and (src.is_integer or src is DType.BF16)
+        words = self.shape.depth == 1 or (stored and self.shape.depth % dot.k_pack == 0)
+        centred = wei is not DType.U8 and "wei_zero_points" not in self.problem.inputs
+        return dot.k_pack == 1 or (words and centred and wei is not DType.S4 and not dot.uses_tiles)
+
+    def streams(self, c: Config) -> bool:
+        return False
+
+    def instructions(self, c: Config) -> float:
+        """Decoding and memory traffic take about as long again as the arithmetic."""
+        return 2 * super().instructions(c)
+
+    def preferences(self, c: Config) -> dict[str, Value]:
+        return {"order": "rows"}
+
+    def _cycles(self, dot: Mma, rows: int, vectors: int) -> float:
+        """For one line of taps."""
+        taps, stride = self.image.taps[-1], self.image.strides[-1]
+        latency = 6 if dot.name == "vdpbf16ps" else 4
+        loads = vectors * (min(rows * taps, (rows - 1) * stride + taps) + taps)
+        return taps * max(rows * vectors / 2, latency) + loads / 2 + 2
+
+    def _block_cost(self, c: Config) -> float:
+        """Imbalance; and a thread streams best through whole pixels and many lines."""
+        return float((1 + 16 / c.n_block + 0.1 / c.line_block) / self.balance(c))

@@ -1,0 +1,78 @@
+"""The knobs of the gradient of depthwise weights."""
+
+from collections.abc import Iterable
+from math import log2, prod
+
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.elementwise.space import StreamingSpace
+from tilewright.schedules.cpu.weight_gradient.space import SHORTEST_RUN, Windows
+from tilewright.schedules.space import knob
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div, round_up
+
+MOST_TAPS = 11
+"""A longer row of the window is taken in several tiles."""
+
+
+class DepthwiseGradientSpace(StreamingSpace):
+    """The sum runs over `lines` of `length` pixels, for `taps` of a row at once."""
+
+    name = "depthwise_gradient"
+    drivers = ("backward.conv", "backward.deconv")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Gradient)
+        layer, self.lanes = problem.forward, machine.target.lanes
+        assert isinstance(layer, Convolution)
+        self.windows = Windows.of(layer, self.lanes)
+        if not (problem.operations and layer.groups > 1 == self.windows.channels):
+            raise UnsupportedError("the channels of a group share their products")
+        (image,) = (spec for name, spec in problem.inputs.items() if name != self.windows.name)
+        batch, self.channels, *others, self.length = image.shape
+        self.lines, self.work = batch * prod(others), problem.operations // 2
+        self.taps = ceil_div(layer.kernel[-1], ceil_div(layer.kernel[-1], MOST_TAPS))
+
+    @knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        """Of channels: each takes a register for every tap, and one for the pixel."""
+        fit = max(1, (self.machine.target.registers - 2) // (self.taps + 1))
+        return range(1, min(fit, 6, ceil_div(self.channels, self.lanes)) + 1)
+
+    @knob
+    def splits(self, c: Config) -> Iterable[Value]:
+        """The runs of lines among which threads are divided; the rest share the channels."""
+        return [n for n in range(1, min(c.threads, self.lines) + 1) if c.threads % n == 0]
+
+    @knob
+    def band(self, c: Config) -> Iterable[Value]:
+        """The lines that are summed before the registers go to memory."""
+        return sorted({min(1 << power, ceil_div(self.lines, c.splits)) for power in range(5)})
+
+    def run(self, c: Config) -> int:
+        return round_up(ceil_div(self.lines, c.splits), c.band)
+
+    def block(self, c: Config) -> int:
+        return round_up(ceil_div(self.channels, c.threads // c.splits), c.vectors * self.lanes)
+
+    def default(self) -> Config:
+        """Images from beyond the caches want a wide tile: only its channels are contiguous."""
+        wanted = self.usual() | {
+            "vectors": 6 if self.bytes > self.machine.l3 // 4 else 2,
+            "splits": max(1, self.lines * self.length // SHORTEST_RUN),
+            "band": ceil_div(56, self.length),
+        }
+        return self.nearest(wanted)
+
+    def features(self, c: Config) -> dict[str, float]:
+        pixels = c.band * self.length
+        return super().features(c) | {
+            "register_use": c.vectors * self.taps / self.machine.target.registers,
+            "panel_in_l1": log2(pixels * c.vectors * self.lanes * 4 / self.machine.l1),
+            "thread_balance": self.lines * self.channels / c.threads / self.run(c) / self.block(c),
+        }

@@ -1,0 +1,148 @@
+"""What a space needs to know of a contraction, worked out without its tensor expression."""
+
+from dataclasses import dataclass
+from functools import singledispatch
+from math import gcd, prod
+
+from tilewright.problems.drivers.brgemm import BatchReduceGemm
+from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.drivers.ip import InnerProduct
+from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.targets.instructions import BF16, F32, F64, MMAS, Mma
+from tilewright.targets.target import Target
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    """`batch` products of rows x depth by depth x columns, each summed over `taps` as well.
+
+    `group` is the run of the depth over which all scales and zero points hold; 0 if over all.
+    """
+
+    problem: ContractionProblem
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    taps: int = 1
+    scale_group: int = 0
+    zero_group: int = 0
+    src_along_depth: bool = True
+    wei_along_depth: bool = False
+    runtime_rows: bool = False
+    is_flat: bool = False
+    """Whether the rows are a convolution's windows, copied one by one."""
+
+    @property
+    def group(self) -> int:
+        # What changes at every step is applied to the operands instead of the sums.
+        return gcd(*(run for run in (self.scale_group, self.zero_group) if run != 1))
+
+    def dots(self, target: Target) -> list[Mma]:
+        """The instructions that give the declared result, the fastest first."""
+        return [
+            dot
+            for dot in MMAS.values()
+            if (dot.feature is None or dot.feature in target.features)
+            and self.group % (dot.k_pack * dot.k_groups) == 0
+            and self._takes(dot)
+        ]
+
+    def _takes(self, dot: Mma) -> bool:
+        src, wei = self.problem.src.type, self.problem.wei.type
+        plain = 1 not in (self.scale_group, self.zero_group)
+        if DType.F64 in (src, wei):
+            return dot.a == F64
+        if src.is_integer and self.scale_group != 1:
+            if dot.uses_tiles:
+                return plain and (dot.a.kind[0], dot.b.kind[0]) == _signs(src, wei)
+            return dot.accumulator.kind == "int" and (plain or dot.k_pack == 1)
+        relaxed = self.problem.attributes.fpmath in ("bf16", "any")
+        fits = all(
+            t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (src, wei)
+        )
+        return dot.a == F32 or (dot.a == BF16 and fits and plain)
+
+
+def _signs(src: DType, wei: DType) -> tuple[str, str]:
+    return "u" if src is DType.U8 else "i", "u" if wei is DType.U8 else "i"
+
+
+@singledispatch
+def gemm_shape(problem: ContractionProblem) -> GemmShape:
+    raise UnsupportedError(f"{problem.driver} is not a contraction")
+
+
+def runs(problem: ContractionProblem, axes: dict[str, list[int]]) -> dict[str, int]:
+    """Over how many steps the scales, and the zero points, of the summed `axes` stay the same."""
+
+    def run(kind: str) -> int:
+        lengths = [
+            problem.inputs[name].shape[axis] // spec.shape[axis]
+            for name, summed in axes.items()
+            if (spec := problem.inputs.get(f"{name}_{kind}"))
+            for axis in summed
+            if spec.shape[axis] > 1
+        ]
+        return 1 if lengths and len(axes["src"]) > 1 else gcd(*lengths)
+
+    return {"scale_group": run("scales"), "zero_group": run("zero_points")}
+
+
+@gemm_shape.register
+def _(problem: Matmul) -> GemmShape:
+    src, wei = problem.src, problem.wei
+    *batch, rows, columns = problem.dst.shape
+    groups = runs(problem, {"src": [-1], "wei": [-2]})
+    # Batches that share their weights are just more rows.
+    shared = prod(size for size, own in zip(batch, wei.shape, strict=False) if own == 1)
+    runtime = bool(problem.runtime_dims_masks[0] >> len(batch) & 1)
+    return GemmShape(
+        problem,
+        batch=prod(batch) // (1 if runtime else shared or 1),
+        rows=rows * (1 if runtime else shared),
+        columns=columns,
+        depth=src.shape[-1],
+        scale_group=groups["scale_group"],
+        zero_group=groups["zero_group"],
+        src_along_depth=src.layout.strides[-1] == 1 and not src.layout.blocks,
+        wei_along_depth=wei.layout.strides[-2] == 1 < wei.layout.strides[-1],
+        runtime_rows=runtime,
+    )
+
+
+@gemm_shape.register
+def _(problem: InnerProduct) -> GemmShape:
+    features = list(range(1, len(problem.src.shape)))
+    groups = runs(problem, {"src": features, "wei": features})
+    return GemmShape(
+        problem,
+        batch=1,
+        rows=problem.dst.shape[0],
+        columns=problem.dst.shape[1],
+        depth=prod(problem.src.shape[1:]),
+        scale_group=groups["scale_group"],
+        zero_group=groups["zero_group"],
+        src_along_depth=problem.src.order[0] == 0 and not problem.src.layout.blocks,
+        wei_along_depth=problem.wei.order[0] == 0,
+    )
+
+
+@gemm_shape.register
+def _(problem: BatchReduceGemm) -> GemmShape:
+    blocks, _, depth = problem.src.shape
+    groups = runs(problem, {"src": [0, 2], "wei": [0, 1]})
+    return GemmShape(
+        problem,
+        batch=1,
+        rows=problem.dst.shape[0],
+        columns=problem.dst.shape[1],
+        depth=depth,
+        taps=blocks,
+        scale_group=groups["scale_group"],
+        zero_group=groups["zero_group"],
+        src_along_depth=problem.src.layout.strides[2] == 1 and not problem.src.layout.blocks,
+        wei_along_depth=problem.wei.layout.strides[1] == 1 < problem.wei.layout.strides[2],
+    )

@@ -1,0 +1,383 @@
+"""The knobs of the batch-reduce GEMM schedule, and the config that it has untuned."""
+
+from collections.abc import Iterable
+from math import lcm, log2
+from typing import ClassVar
+
+from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape
+from tilewright.schedules.space import Space, knob, packing_knob
+from tilewright.targets.instructions import MMAS, TILE_REGISTERS, Mma
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div, even_blocks, round_up, thread_counts
+
+MOST_ROWS = 16
+"""Beyond this, a tile's row addresses no longer fit the general registers and addressing modes."""
+
+WORK_PER_THREAD = 6000
+"""The instructions that a second thread must take over to pay for waking it, about 1 us."""
+
+
+class GemmSpace(Space):
+    name = "gemm"
+    drivers: ClassVar[tuple[str, ...]] = ("matmul", "ip", "brgemm", "conv", "deconv")
+    version = 1
+    least_fill = 0.4
+    """The share of a tile's depth that integers must fill for it to beat vectors."""
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, ContractionProblem)
+        self.shape = self.shape_of(problem)
+        self.variable_weights = problem.variable_weights
+        self.types = problem.src.type, problem.wei.type
+        if not problem.operations:
+            raise UnsupportedError("an empty product has nothing to sum")
+        if self.shape.is_flat and not self.shape.dots(machine.target)[0].uses_tiles:
+            raise UnsupportedError("only matrix instructions gain from copying every window")
+        if self.shape.runtime_rows and (problem.src.layout.blocks or problem.dst.layout.blocks):
+            raise UnsupportedError("a run-time M needs plain layouts for src and dst")
+
+    def shape_of(self, problem: ContractionProblem) -> GemmShape:
+        return gemm_shape(problem)
+
+    @packing_knob
+    def dot(self, c: Config) -> Iterable[Value]:
+        """The instruction. Lesser ones are worth trying where they save decoding or padding."""
+        best, *others = self.shape.dots(self.machine.target)
+        few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
+        rivals = [d for d in others if few and (d.a.kind == "float" or d.name == "vpdpbusd")]
+        return [dot.name for dot in (best, *rivals)]
+
+    @packing_knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        """The register tile's width. Few rows need a wide one to hide the latency of a sum."""
+        widest = 4 if MMAS[c.dot].uses_tiles else 8 if self.shape.rows <= 4 else 6
+        widest = min(widest, self.machine.target.registers // 4)
+        return range(1, min(widest, ceil_div(self.shape.columns, self.lanes(c))) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """Its height: as many sums as leave a register for each vector and for a broadcast."""
+        dot = MMAS[c.dot]
+        if dot.uses_tiles:  # a register for each sum, each vector of weights, and the rows
+            most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
+            if self.shape.runtime_rows:  # each remainder has code of its own
+                return [dot.m]
+            most = min(most, ceil_div(self.shape.rows, dot.m))
+            return [dot.m * tiles for tiles in range(1, most + 1)]
+        spare = c.vectors + (2 if dot.name in ("vpmaddwd", "mla") else 1)
+        most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
+        if self.shape.runtime_rows:  # each remainder has code of its own
+            return range(1, min(most, 8) + 1)
+        most = min(most, self.shape.rows)
+        return range(max(1, most // 2), most + 1)
+
+    @knob
+    def wei(self, c: Config) -> Iterable[Value]:
+        """Where weights become operands: at each `step` of a tile, or once for a `panel` that
+        the tiles of a block share. Weights that vary may instead be packed whole in a first pass.
+        """
+        reused = ["panel"] if self.shape.rows > c.rows else []
+        if not self.variable_weights:
+            if self.compression(c) == 1:
+                return ["step"]
+            return ["panel"] if MMAS[c.dot].uses_tiles else ["step", *reused]
+        if self.needs_column_sums(c):
+            return ["packed"]
+        return ["panel", "packed"] if MMAS[c.dot].uses_tiles else [*reused, "step", "packed"]
+
+    @knob
+    def src(self, c: Config) -> Iterable[Value]:
+        """Whether rows are read in `place`, or from a `copy` of a block in the operand's form."""
+        dot = MMAS[c.dot]
+        whole_words = self.shape.src_along_depth and self.shape.depth % dot.k_pack == 0
+        if dot.uses_tiles or (dot.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
+            return ["copy"]
+        return ["place", "copy"]
+
+    @knob
+    def unroll(self, c: Config) -> Iterable[Value]:
+        """Words of the sum in one pass of the inner loop."""
+        dot = MMAS[c.dot]
+        least = lcm(dot.k_groups, self.compression(c))
+        if self.transposes(c):
+            return [self.lanes(c)]
+        counts = [least * times for times in (1, 2, 4) if least * times <= max(4, 2 * least)]
+        return [n for n in counts if self.shape.group % (n * dot.k_pack) == 0]
+
+    @knob
+    def k_block(self, c: Config) -> Iterable[Value]:
+        """How much of the sum a tile takes before its total goes to memory."""
+        step = self.shape.group or c.unroll * MMAS[c.dot].k_pack
+        sizes = even_blocks(self.shape.depth, step)
+        deep = [size for size in sizes if size * self.shape.taps >= 128 * MMAS[c.dot].k_pack]
+        return deep or sizes[:1]
+
+    @knob
+    def threads(self, c: Config) -> Iterable[Value]:
+        return thread_counts(self.machine.threads, self.instructions(c) / WORK_PER_THREAD)
+
+    @knob
+    def n_block(self, c: Config) -> Iterable[Value]:
+        """The columns of one task."""
+        return even_blocks(self.shape.columns, c.vectors * self.lanes(c), c.threads)
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The rows of one task: so few that its scratch memory fits twice the L2 cache."""
+        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
+        row = 4 * c.n_block * (c.k_block < self.shape.depth)
+        row += self.depth_bytes(c) * (c.src == "copy")
+        return [size for size in sizes if size * row <= 2 * self.machine.l2] or sizes[-1:]
+
+    @knob
+    def order(self, c: Config) -> Iterable[Value]:
+        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
+        both = c.m_block > c.rows and c.n_block > c.vectors * self.lanes(c)
+        small = c.wei != "panel" or c.n_block * self.depth_bytes(c) <= self.machine.l2
+        return ["columns", "rows"] if both and small else ["columns"]
+
+    @knob
+    def prefetch(self, c: Config) -> Iterable[Value]:
+        """How many bytes ahead the inner loop asks for packed weights."""
+        return [0, 512, 1024, 2048, 4096] if self.streams(c) else [0]
+
+    @knob
+    def lookahead(self, c: Config) -> Iterable[Value]:
+        """Whether the tiles that share a panel fetch a later one into L2 between them."""
+        shared = c.order == "columns" and c.m_block > c.rows
+        gathered = self.variable_weights and c.wei == "panel" and not self.shape.wei_along_depth
+        ahead = self.streams(c) or (gathered and c.k_block < self.shape.depth)
+        return [0, 1] if ahead and shared else [0]
+
+    @knob
+    def fetch_dst(self, c: Config) -> Iterable[Value]:
+        """The cache, if any, into which a tile's part of dst is fetched while it is summed."""
+        return [0, 1, 2] if c.k_block >= self.shape.depth else [0]
+
+    @knob
+    def passing(self, c: Config) -> Iterable[Value]:
+        """The operand whose tiles are not to push the other's out of L1."""
+        return ["none", "src", "wei"] if MMAS[c.dot].uses_tiles else ["none"]
+
+    def lanes(self, c: Config) -> int:
+        return self.machine.target.vector_bits // MMAS[c.dot].accumulator.bits
+
+    @property
+    def pack_threads(self) -> int:
+        words = self.shape.columns * self.shape.taps * self.shape.depth // 16
+        return max(1, min(self.machine.threads, words // WORK_PER_THREAD))
+
+    @property
+    def rows_per_weight(self) -> int:
+        return self.shape.rows
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.problem.inputs["wei"].nbytes
+
+    def compression(self, c: Config) -> int:
+        """How many operand words one packed word of weights holds."""
+        dot = MMAS[c.dot]
+        ratio = dot.b.bits // self.types[1].bits
+        plain = 1 not in (self.shape.scale_group, self.shape.zero_group)
+        fits = (
+            ratio > 1 and self.shape.group % lcm(ratio * dot.k_pack, dot.k_groups * dot.k_pack) == 0
+        )
+        return (
+            ratio
+            if fits and plain and not self.variable_weights and dot.accumulator.bits == 32
+            else 1
+        )
+
+    def transposes(self, c: Config) -> bool:
+        """Whether the call itself turns weights that lie along the sum into panels."""
+        square = self.shape.group % (self.lanes(c) * MMAS[c.dot].k_pack) == 0
+        return self.variable_weights and c.wei != "packed" and self.shape.wei_along_depth and square
+
+    def src_is_operand(self, c: Config) -> bool:
+        return _is(MMAS[c.dot], self.types[0])
+
+    def needs_column_sums(self, c: Config) -> bool:
+        shifted = self.types[0] == "s8" and MMAS[c.dot].a.kind == "uint"
+        return shifted or "src_zero_points" in self.problem.inputs
+
+    def streams(self, c: Config) -> bool:
+        packed = not self.variable_weights or c.wei == "packed"
+        return packed and self.shape.columns * self.depth_bytes(c) > self.machine.l1
+
+    def depth_bytes(self, c: Config) -> int:
+        """One row or column of a block, as operands."""
+        return int(c.k_block * self.shape.taps * MMAS[c.dot].a.bits // 8)
+
+    def instructions(self, c: Config) -> float:
+        """Vector multiply-adds, with a store counted as a few of them."""
+        s, dot = self.shape, MMAS[c.dot]
+        vectors = s.batch * s.rows * ceil_div(s.columns, self.lanes(c))
+        return vectors * (s.taps * s.depth / dot.k_pack / (8 if dot.uses_tiles else 1) + 4)
+
+    def balance(self, c: Config) -> float:
+        """The mean work of a thread over the greatest."""
+        s = self.shape
+        blocks = s.batch * ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
+        busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.rows) * min(c.n_block, s.columns)
+        return float(s.batch * s.rows * s.columns / c.threads / busiest)
+
+    def leads(self) -> bool:
+        """A flat convolution fills tiles that short lines would not, at the price of a copy."""
+        line = self.shape.problem.dst.shape[-1]
+        return self.shape.is_flat and self.shape.columns >= 128 and round_up(line, 32) > 1.25 * line
+
+    def usual_dot(self) -> Value:
+        """The fastest instruction, unless its tiles would be mostly padding.
+
+        Cores that have AMX run vdpbf16ps at half the rate of two fma, so there it pays only by
+        saving the decoding of 4-bit weights, or where a single row waits for memory anyway.
+        """
+        dots = [MMAS[str(name)] for name in self.dot.values(self, Config({}))]
+        pays = self.types[1].bits == 4 or (self.types[1].bits == 16 and self.rows_per_weight == 1)
+        if "amx-bf16" in self.machine.target.features and not pays:
+            dots.sort(key=lambda dot: dot.name == "vdpbf16ps")
+        best, integers = dots[0], dots[0].accumulator.kind == "int"
+        padded = self.rows_per_weight < (8 if integers else 3)
+        padded |= integers and self._fill(best) < self.least_fill
+        return next((dot for dot in dots if not (dot.uses_tiles and padded)), best).name
+
+    def _fill(self, dot: Mma) -> float:
+        return self.shape.depth / round_up(self.shape.depth, dot.k_pack * dot.k_groups)
+
+    def default(self) -> Config:
+        wanted: dict[str, Value] = {"dot": self.usual_dot(), "unroll": 2, "lookahead": 1}
+        # Weights that come from beyond L2 arrive no faster in a wider panel.
+        distant = self.weight_bytes > self.machine.l2
+        widest = 8 if not distant else 2 if MMAS[str(wanted["dot"])].uses_tiles else 4
+        tiles = [
+            self.nearest(wanted | {"vectors": vectors, "rows": rows})
+            for vectors in list(self.vectors.values(self, self.nearest(wanted)))[:widest]
+            for rows in self.rows.values(self, self.nearest(wanted | {"vectors": vectors}))
+        ]
+        c = min(tiles, key=self._tile_cost)
+        wanted |= {"vectors": c.vectors, "rows": c.rows}
+        if self.compression(c) > 1 or self.variable_weights:
+            wanted["wei"] = "panel" if self.shape.rows > 3 * c.rows else "step"
+        if self.shape.rows <= 2 and self.transposes(c):  # each column is a stream of its own
+            wanted["vectors"] = 1
+        unaided = self.machine.streams_unaided and self.compression(c) == 1
+        wanted["prefetch"] = 4096 if distant and self.shape.rows <= c.rows and not unaided else 0
+        wide = self.shape.columns > 4 * c.vectors * self.lanes(c)
+        if (wide and not self.src_is_operand(c)) or not self.shape.src_along_depth:
+            wanted["src"] = "copy"
+        if self.weight_bytes <= self.shape.batch * 2 * self.machine.l1:  # so write whole rows
+            wanted["order"] = "rows"
+        if MMAS[c.dot].uses_tiles:
+            wanted |= self.for_tiles(c, distant) | {"lookahead": int(not self.variable_weights)}
+        elif self.shape.depth <= 256 and self.shape.problem.dst.nbytes > self.machine.l2:
+            wanted["fetch_dst"] = 2
+        c = self.nearest(wanted)
+        # A panel takes a quarter of L2, which leaves room for the next one and for the rows.
+        panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
+        reused = self.shape.rows > c.rows
+        depth = self.machine.l2 / 4 / panel if reused else self.shape.depth
+        if reused and not self.shape.src_along_depth:  # Its copy reads a line of every step.
+            depth = min(depth, 8192 // MMAS[c.dot].a.bits)
+        if MMAS[c.dot].uses_tiles and self.compression(c) > 2 and self.shape.rows <= 8:
+            depth = self.machine.l1 / 3 / panel  # Few rows would wait for what is decoded into L2.
+        blocks = ceil_div(self.shape.depth, max(1, int(depth)))
+        wanted["k_block"] = ceil_div(self.shape.depth, blocks)
+        wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))
+        c = self.nearest(wanted)
+        splits = [
+            self.nearest(wanted | {"n_block": columns, "m_block": rows})
+            for columns in self.n_block.values(self, c)
+            for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
+        ]
+        return min(splits, key=self._block_cost)
+
+    def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
+        """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
+        from beyond L2, which lie in one run, are fetched ahead."""
+        strip = c.rows * self.shape.depth * self.shape.taps * MMAS[c.dot].a.bits // 8
+        stay = strip <= 1.5 * self.machine.l1 and (self.shape.rows > 4 * c.rows or not distant)
+        order, passing = ("rows", "wei") if stay else ("columns", "src")
+        ahead = 0 if self._weights_stay() else 2048 if self.rows_per_weight > c.rows else 4096
+        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2}
+
+    def _weights_stay(self) -> bool:
+        """Whether all of them remain in each core's L2 from one task to the next."""
+        return self.weight_bytes <= 0.6 * self.machine.l2
+
+    def _tile_cost(self, c: Config) -> float:
+        """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
+        dot = MMAS[c.dot]
+        tall, short = divmod(ceil_div(self.shape.rows, dot.m), c.rows // dot.m)
+        wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
+        heights, widths = ((c.rows // dot.m, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
+        tiles = ((m * n, rows, vectors) for rows, m in heights for vectors, n in widths)
+        cost = sum(count * self._cycles(dot, *tile) for count, *tile in tiles if all(tile))
+        # Decoding in the loop keeps the packed words in registers too, and its constants.
+        decodes = self.compression(c) > 1 and not dot.uses_tiles and self.shape.rows <= 3 * c.rows
+        spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
+        # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
+        crowds = self._rows_alias() and not dot.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
+        return cost * (1.25 if spills or crowds else 1)
+
+    def _rows_alias(self) -> bool:
+        return self.shape.depth * self.types[0].bits // 8 % 4096 == 0
+
+    def _cycles(self, dot: Mma, rows: int, vectors: int) -> float:
+        sums, loads = rows * vectors, rows + vectors
+        if dot.uses_tiles:  # a tile takes about as long to come from L2 as to be multiplied
+            return (sums + loads) / 2
+        latency = 6 if dot.name == "vdpbf16ps" else 4
+        return max(sums / 2, latency) + loads / 8 + vectors / 8
+
+    def _block_cost(self, c: Config) -> float:
+        """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
+        s = self.shape
+        rows, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        kept, other, tile = rows, columns, c.vectors * self.lanes(c)
+        if c.order == "rows":
+            kept, other, tile = columns, rows, c.rows
+        resident = kept * self.depth_bytes(c) <= self.machine.l2 / 2
+        traffic = 2 / kept + 2 / (other if resident else tile)
+        copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
+        if MMAS[c.dot].uses_tiles and c.wei != "panel" and self._weights_stay():
+            # Tiles wait for a copy of the rows, and less if it is still in L1.
+            traffic, copies = 0.25 / rows, 8 * copies + rows * self.depth_bytes(c) / self.machine.l2
+        return float(1 + traffic + copies) / self.balance(c)
+
+    def features(self, c: Config) -> dict[str, float]:
+        s, m, dot = self.shape, self.machine, MMAS[c.dot]
+        width, depth = c.vectors * self.lanes(c), self.depth_bytes(c)
+        sums = c.rows // dot.m * c.vectors
+        ideal = s.rows / dot.m * s.columns / self.lanes(c) / 2
+        return {
+            "register_use": sums / (TILE_REGISTERS if dot.uses_tiles else m.target.registers),
+            "loads_per_multiply": (c.rows // dot.m + c.vectors) / sums,
+            "tile_efficiency": ideal / self._tile_cost(c),
+            "block_cost": self._block_cost(c),
+            "thread_balance": self.balance(c),
+            "thread_share": c.threads / m.threads,
+            "work_per_thread": log2(self.instructions(c) / c.threads),
+            "panel_in_l1": log2(width * depth / m.l1),
+            "rows_in_l1": log2(c.rows * depth / m.l1),
+            "row_block_in_l2": log2(c.m_block * depth / m.l2),
+            "column_block_in_l2": log2(c.n_block * depth / m.l2),
+            "result_block_in_l2": log2(4 * c.m_block * c.n_block / m.l2),
+            "weights_in_l2": log2(self.weight_bytes / m.l2),
+            "panel_reuse": log2(c.m_block / c.rows),
+            "row_reuse": log2(c.n_block / width),
+            "depth_blocks": log2(ceil_div(s.depth, c.k_block)),
+            "row_aliasing": float(c.src == "place" and self._rows_alias()),
+            "tail_waste": round_up(s.columns, self.lanes(c)) / s.columns,
+            "compression": self.compression(c),
+        }
+
+
+def _is(dot: Mma, type: str) -> bool:
+    names = {"float": "bf" if dot.a.bits == 16 else "f", "int": "s", "uint": "u"}
+    return type == f"{names[dot.a.kind]}{dot.a.bits}"

@@ -1,0 +1,71 @@
+"""The knobs of the schedule whose lanes run along the sum."""
+
+from collections.abc import Iterable
+from math import log2
+
+from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.shape import gemm_shape
+from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import thread_counts
+
+
+class LengthwiseSpace(Space):
+    """For a few columns; or for a few rows against weights that lie along the sum and vary."""
+
+    name = "lengthwise"
+    drivers = ("matmul", "ip")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, ContractionProblem)
+        s = self.shape = gemm_shape(problem)
+        self.dot = s.dots(machine.target)[-1]
+        self.lanes = machine.target.vector_bits // self.dot.accumulator.bits
+        along = s.src_along_depth and (
+            s.wei_along_depth or s.columns == 1 or not problem.variable_weights
+        )
+        narrow = s.columns <= self.lanes // 2 or (s.rows <= 4 and problem.variable_weights)
+        plain = not (s.scale_group or s.zero_group or s.runtime_rows)
+        if not (problem.operations and along and narrow and plain and s.depth >= 2 * self.lanes):
+            raise UnsupportedError("only a few long dot products are taken lengthwise")
+        self.work = problem.operations / 2 / self.lanes
+
+    @knob
+    def columns(self, c: Config) -> Iterable[Value]:
+        return range(1, min(self.shape.columns, 8) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        """A register for each sum and each column, and two for a row."""
+        most = (self.machine.target.registers - 2 - c.columns) // c.columns
+        return range(1, max(1, min(most, self.shape.rows, 8)) + 1)
+
+    @knob
+    def threads(self, c: Config) -> Iterable[Value]:
+        return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
+
+    def leads(self) -> bool:
+        """A dot instruction does `depth` products a lane, which makes up for some idle lanes."""
+        s, depth = self.shape, self.shape.dots(self.machine.target)[0].k_pack
+        return (
+            s.depth >= 4 * self.lanes and min(4 * s.columns / self.lanes, s.rows / 2) * depth <= 1
+        )
+
+    def default(self) -> Config:
+        columns = 8 if self.shape.rows == 1 else 4
+        threads = max(1, int(self.work / WORK_PER_THREAD))
+        return self.nearest({"columns": columns, "rows": 8, "threads": threads})
+
+    def features(self, c: Config) -> dict[str, float]:
+        return {
+            "register_use": c.rows * c.columns / self.machine.target.registers,
+            "loads_per_multiply": 1 / c.rows + 1 / c.columns,
+            "thread_share": c.threads / self.machine.threads,
+            "work_per_thread": log2(self.work / c.threads),
+        }

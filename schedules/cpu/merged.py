@@ -1,5 +1,0 @@
-"""Direct convolution with a line of taps as one run. Only its space differs from `conv`."""
-
-from tilewright.schedules.cpu.conv import schedule
-
-__all__ = ["schedule"]

@@ -1,0 +1,127 @@
+"""The knobs of the gradient of a layer's weights: those of a GEMM whose depth is the pixels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+from tilewright.problems.drivers.conv import Convolution, Deconvolution
+from tilewright.problems.drivers.layer import Layer
+from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.space import GemmSpace
+from tilewright.schedules.space import Knob, Space
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div, round_up
+
+SHORTEST_RUN = 128
+"""Terms of the sum that are worth a thread's partial result."""
+MOST_PARTIAL_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The columns of the product: each tap of each of `channels` of the image called `name`.
+
+    They go `run` at a time, which fills whole vectors. If `merged`, a run is a line of taps with
+    all their channels, which lie side by side in a padded copy of the image.
+    """
+
+    name: str
+    channels: int
+    run: int
+    columns: int
+    merged: bool = False
+
+    @classmethod
+    def of(cls, layer: Layer, lanes: int) -> "Windows":
+        if not isinstance(layer, Convolution):
+            features = prod(layer.src.shape[1:])
+            return cls("src", layer.src.shape[1], layer.src.shape[1], features)
+        name, image = ("src", layer.src)
+        if isinstance(layer, Deconvolution):
+            name, image = "diff_dst", layer.dst
+        channels, (*lines, taps) = image.shape[1] // layer.groups, layer.kernel
+        if prod(layer.kernel) == 1:
+            return cls(name, channels, channels, channels)
+        if channels % lanes and channels < 4 * lanes and layer.groups == layer.dilations[-1] == 1:
+            run = round_up(taps * channels, lanes)
+            return cls(name, channels, run, prod(lines) * run, merged=True)
+        run = 2 * lanes if channels % (2 * lanes) == 0 else lanes
+        return cls(name, channels, run, prod(layer.kernel) * round_up(channels, run))
+
+
+def _of_gemm(name: str) -> Knob:
+    def values(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
+        return GemmSpace.knobs[name].values(space.gemm(c), c)
+
+    return Knob(values)
+
+
+class WeightGradientSpace(Space):
+    """`splits` cuts the sum into equal runs, whose results a last phase adds in order."""
+
+    name = "weight_gradient"
+    drivers = ("backward.conv", "backward.deconv", "backward.ip")
+    version = 1
+    knobs = {  # noqa: RUF012 - as in the base class
+        "splits": Knob(lambda space, _: space.runs),
+        **{name: _of_gemm(name) for name in GemmSpace.knobs},
+    }
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Gradient)
+        if not problem.operations:
+            raise UnsupportedError("an empty product has nothing to sum")
+        self.windows = Windows.of(problem.forward, machine.target.lanes)
+        self.groups: int = getattr(problem.forward, "groups", 1)
+        if self.groups > 1 == self.windows.channels:
+            raise UnsupportedError("a depthwise convolution has no products to share")
+        specs = dict(problem.inputs)
+        self._right, (self._left,) = specs.pop(self.windows.name), specs.values()
+        batch, channels, *size = self._left.shape
+        self.rows, self.depth = channels // self.groups, batch * prod(size)
+        self._results = self.groups * self.rows * self.windows.columns
+        most = min(self.depth // SHORTEST_RUN, MOST_PARTIAL_BYTES // 4 // self._results)
+        counts = range(2, min(machine.threads, most) + 1)
+        self.runs = [1, *(count for count in counts if self.depth % count == 0)]
+        self._gemms: dict[int, GemmSpace] = {}
+
+    def gemm(self, c: Config) -> GemmSpace:
+        """The space of a matmul with the same sizes, whose src lies along its rows."""
+        if c.splits not in self._gemms:
+            batch, depth, columns = (
+                self.groups * c.splits,
+                self.depth // c.splits,
+                self.windows.columns,
+            )
+            shape = batch, self.rows, depth
+            src = TensorSpec(shape, self._left.type, Layout.dense(shape, (0, 2, 1)))
+            wei = TensorSpec.plain((batch, depth, columns), self._right.type)
+            dst = TensorSpec.plain((batch, self.rows, columns), DType.F32)
+            product = Matmul(src, dst, wei, None, True, attributes=self.problem.attributes)
+            self._gemms[c.splits] = GemmSpace(product, self.machine)
+        return self._gemms[c.splits]
+
+    def default(self) -> Config:
+        """Threads share the pixels where that moves less memory than sharing the results."""
+        threads, operands = self.machine.threads, self.depth * min(self.rows, self.windows.channels)
+
+        def traffic(splits: int) -> float:
+            sharers = ceil_div(threads, splits * self.groups)
+            return self.groups * operands * (sharers - 1) + 2 * self._results * splits * (
+                splits > 1
+            )
+
+        wanted = Config({"splits": min(self.runs, key=traffic)})
+        # Tests for padding in the inner loop would push the sums out of the registers.
+        gathered = {"wei": "panel"} if self.windows.columns > self.windows.channels else {}
+        return self.nearest({**self.gemm(wanted).default(), **wanted, **gathered})
+
+    def features(self, c: Config) -> dict[str, float]:
+        return self.gemm(c).features(c)

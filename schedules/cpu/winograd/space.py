@@ -1,0 +1,129 @@
+"""The knobs of Winograd's convolution, and whether it pays."""
+
+from collections.abc import Iterable
+from math import log2, prod
+
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
+from tilewright.schedules.space import Space, knob, packing_knob
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
+
+L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 4
+
+
+class WinogradSpace(Space):
+    """The rows of its matmuls are the image's tiles, and there is one matmul for each point."""
+
+    name = "winograd"
+    drivers = ("conv",)
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        assert isinstance(problem, Convolution)
+        if not problem.may_use_winograd or not problem.operations:
+            raise UnsupportedError("Winograd takes a dense f32 3x3 under --alg=wino or auto")
+        self.conv, self.variable_weights = problem, problem.variable_weights
+        self.channels, self.columns = problem.src.shape[1], problem.dst.shape[1]
+        self.lanes, self.pack_threads = machine.target.lanes, machine.threads
+        self.direct = problem.operations / 2 / self.lanes
+        if problem.alg == "auto" and (self.variable_weights or not self._pays()):
+            raise UnsupportedError("Winograd would be no faster than direct convolution")
+
+    @packing_knob
+    def tile(self, c: Config) -> Iterable[Value]:
+        """The side of a tile of outputs. A larger one saves more products, but has more weights."""
+        return [4, 2]
+
+    @packing_knob
+    def vectors(self, c: Config) -> Iterable[Value]:
+        return range(1, min(4, ceil_div(self.columns, self.lanes)) + 1)
+
+    @knob
+    def rows(self, c: Config) -> Iterable[Value]:
+        most = min((self.machine.target.registers - 1) // c.vectors - 1, MOST_ROWS, self.tiles(c))
+        return range(ceil_div(most, 2), most + 1)
+
+    @knob
+    def unroll(self, c: Config) -> Iterable[Value]:
+        return [2, 1, 4]
+
+    @knob
+    def threads(self, c: Config) -> Iterable[Value]:
+        return thread_counts(self.machine.threads, self.direct / WORK_PER_THREAD / 2)
+
+    @knob
+    def n_block(self, c: Config) -> Iterable[Value]:
+        """The columns of one task. Tasks that share tiles each transform them."""
+        sizes = even_blocks(self.columns, c.vectors * self.lanes, c.threads)
+        return [size for size in sizes if 2 * c.threads * size >= self.columns] or sizes[:1]
+
+    @knob
+    def m_block(self, c: Config) -> Iterable[Value]:
+        """The tiles of one task: so few that their points fit twice the L2 cache."""
+        sizes = even_blocks(self.tiles(c), c.rows, c.threads)
+        most = 2 * self.machine.l2 // self._scratch(c, 1)
+        return [size for size in sizes if size <= most] or sizes[-1:]
+
+    @knob
+    def prefetch(self, c: Config) -> Iterable[Value]:
+        return [0, 1024, 4096]
+
+    @knob
+    def lookahead(self, c: Config) -> Iterable[Value]:
+        return [1, 0]
+
+    def tiles(self, c: Config) -> int:
+        batch, _, *size = self.conv.dst.shape
+        return batch * prod(ceil_div(length, c.tile) for length in size)
+
+    def points(self, c: Config) -> int:
+        return int(prod((c.tile - 1) * stride + 3 for stride in self.conv.strides))
+
+    def default(self) -> Config:
+        threads = self.nearest({"threads": max(1, int(self.direct / WORK_PER_THREAD / 2))}).threads
+        found = [Config({"unroll": 2, "threads": threads})]
+        for name in ("tile", "vectors", "rows", "n_block", "m_block"):
+            values = self.knobs[name].values
+            found = [Config({**c, name: value}) for c in found for value in values(self, c)]
+        return self.nearest(min(found, key=self._cycles))
+
+    def _pays(self) -> bool:
+        c = self.default()
+        return bool(self._cycles(c) * c.threads < 0.9 * self.direct / 2)
+
+    def _scratch(self, c: Config, tiles: int) -> int:
+        return int(4 * self.points(c) * tiles * (self.channels + c.n_block))
+
+    def _cycles(self, c: Config) -> float:
+        """Those of the busiest thread, on a core with two multiply-add units."""
+        m, points, tiles = self.machine, self.points(c), self.tiles(c)
+        rows, columns = min(c.m_block, tiles), min(c.n_block, self.columns)
+        vectors = ceil_div(columns, self.lanes)
+        steps = ceil_div(rows, c.rows) * ceil_div(vectors, c.vectors)
+        loads = (c.rows + 2 * c.vectors) * steps
+        products = points * (self.channels + 4) * (max(rows * vectors / 2, 4 * steps) + loads / 16)
+        transforms = points**1.5 * rows * (ceil_div(self.channels, self.lanes) + vectors)
+        weights, scratch = 4 * points * self.channels * columns, self._scratch(c, rows)
+        in_l3 = 4 * points * self.channels * self.columns <= m.l3 * 3 / 4
+        stream = weights / (L3_BYTES_PER_CYCLE if in_l3 else MEMORY_BYTES_PER_CYCLE)
+        stream *= weights + scratch > m.l2
+        spills = 2 * max(0, scratch - m.l2 / 2) / L3_BYTES_PER_CYCLE
+        tasks = ceil_div(tiles, c.m_block) * ceil_div(self.columns, c.n_block)
+        task = max(products, stream) + min(products, stream) / 4 + transforms + spills
+        return float(ceil_div(tasks, c.threads) * task)
+
+    def features(self, c: Config) -> dict[str, float]:
+        m = self.machine
+        return {
+            "block_cost": self._cycles(c) * c.threads / self.direct,
+            "register_use": c.rows * c.vectors / m.target.registers,
+            "thread_share": c.threads / m.threads,
+            "row_block_in_l2": log2(self._scratch(c, c.m_block) / m.l2),
+            "weights_in_l2": log2(4 * self.points(c) * self.channels * self.columns / m.l2),
+            "panel_reuse": log2(c.m_block / c.rows),
+        }

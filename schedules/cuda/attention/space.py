@@ -1,0 +1,161 @@
+"""The knobs of the attention schedule."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tilewright.problems.errors import UnsupportedError
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.shape import HALVES
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.cuda.hardware import (
+    BARRIER_BYTES,
+    BOX_BYTES,
+    LINE,
+    SLAB,
+    ceil_div,
+    owners,
+    require_hopper,
+    usable_processors,
+)
+from tilewright.targets.machine import Machine
+
+_MAX_HEAD = 256
+_STEP_KEYS = 24  # A step costs about this many keys more than it holds.
+# Registers that a thread can spare for scores, probabilities and sums, by the block's warpgroups.
+_REGISTERS = {1: 208, 2: 196, 3: 120}
+
+
+class CudaAttentionSpace(Space):
+    """Each of a block's warpgroups takes 64 queries through the keys, `columns` of them at a time.
+
+    With few queries, the heads that share keys are `packed` into the rows of one tile.
+    """
+
+    name = "attention"
+    drivers = ("sdpa",)
+    version = 1
+
+    def __init__(self, problem: Any, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_hopper(problem, machine)
+        self.type = problem.src.type
+        if self.type not in HALVES or {problem.keys.type, problem.values.type} != {self.type}:
+            raise UnsupportedError("query, key and value must be all bf16 or all f16")
+        if problem.attributes.scales or problem.attributes.zero_points:
+            raise UnsupportedError("wgmma does not take quantized keys and values")
+        if problem.variable_keys and (problem.mask_type or not _has_lines_of_keys(problem)):
+            raise UnsupportedError("a key length needs contiguous heads of whole vectors, no mask")
+        samples, heads, queries, depth = problem.src.shape
+        _, shared_heads, self.length, width = problem.values.shape
+        if not (problem.operations and depth and width) or max(depth, width) > _MAX_HEAD:
+            raise UnsupportedError(f"heads must have 1 to {_MAX_HEAD} elements")
+        self.depth, self.width = ceil_div(depth, 16) * 16, ceil_div(width, 8) * 8
+        self.packed = queries < SLAB
+        self.rows = queries * (heads // shared_heads if self.packed else 1)
+        self.batch = samples * heads * queries // self.rows
+
+    @knob
+    def warpgroups(self, config: Config) -> Iterable[Value]:
+        most = ceil_div(self.rows, SLAB)
+        return [n for n in _REGISTERS if n <= most and self._registers(64) <= _REGISTERS[n]]
+
+    @knob
+    def columns(self, config: Config) -> Iterable[Value]:
+        return [
+            n
+            for n in (64, 80, 96, 128, 160, 176, 192)
+            if self._registers(n) <= _REGISTERS[config.warpgroups]
+            and (n == 64 or (n <= self.length and self._most_stages(config, n) >= 2))
+        ]
+
+    @knob
+    def split(self, config: Config) -> Iterable[Value]:
+        """Blocks that share one tile's keys. Only worth it while tiles leave processors idle."""
+        most = min(
+            ceil_div(self.length, config.columns), 2 * self.machine.threads // self.tiles(config)
+        )
+        room = 2 * self._tile_bytes(config.columns, self.depth)
+        sums = 4 * config.warpgroups * SLAB * self.width
+        fitting = (
+            n for n in range(2, min(8, most) + 1) if sums * n // owners(self.width, n) <= room
+        )
+        return [1, *(fitting if config.warpgroups == 1 else ())]
+
+    @knob
+    def stages(self, config: Config) -> Iterable[Value]:
+        """Of the ring of keys, and of that of values."""
+        return range(2, max(2, min(4, self._most_stages(config, config.columns))) + 1)
+
+    @knob
+    def team(self, config: Config) -> Iterable[Value]:
+        """In ping-pong, warpgroups take turns at the tensor cores."""
+        return ["pingpong", "free"] if config.warpgroups > 1 else ["free"]
+
+    def tiles(self, config: Config) -> int:
+        return int(self.batch * ceil_div(self.rows, config.warpgroups * SLAB))
+
+    def query_stages(self, config: Config) -> int:
+        """Two, if there is room to fetch the next tile's queries early."""
+        size = self._tile_bytes(config.warpgroups * SLAB, self.depth)
+        return 2 if config.split == 1 and self._spare(config) >= size else 1
+
+    def buffers(self, config: Config) -> int:
+        """Staging buffers for each warp's output."""
+        extra = (self.query_stages(config) - 1) * self._tile_bytes(
+            config.warpgroups * SLAB, self.depth
+        )
+        return 1 + int(self._spare(config) - extra >= 4 * config.warpgroups * BOX_BYTES)
+
+    def default(self) -> Config:
+        """As many keys at a time as there is room for, short of padding the last block much."""
+        config = self.nearest({"warpgroups": 2})
+        if 2 * self.tiles(config) <= self.machine.threads:
+            config = self.nearest({"warpgroups": 1})
+        sizes = (128,) if config.warpgroups == 1 else (176, 128, 64)
+        columns = min(sizes, key=lambda n: ceil_div(self.length, n) * (n + _STEP_KEYS))
+        tiles = self.tiles(config)
+        split = max(
+            n for n in range(1, 9) if n == 1 or tiles * n <= usable_processors(self.machine, n)
+        )
+        return self.nearest({**config, "columns": columns, "split": split, "stages": 4})
+
+    def features(self, config: Config) -> dict[str, float]:
+        blocks = self.tiles(config) * config.split
+        waves, steps = ceil_div(blocks, self.machine.threads), ceil_div(self.length, config.columns)
+        done = waves * self.machine.threads * config.warpgroups * SLAB * steps * config.columns
+        useful = self.batch * self.rows * self.length * config.split
+        return {"waves": waves, "occupancy": useful / done, "steps": steps / config.split}
+
+    def _registers(self, keys: int) -> int:
+        return keys // 2 + keys // 4 + self.width // 2
+
+    def _tile_bytes(self, positions: int, head: int) -> int:
+        """Whichever of the two lies contiguous is rounded up to whole lines."""
+        if self.problem.inputs["key"].order[-1] == 3 or self.problem.inputs["value"].order[-1] == 2:
+            positions = ceil_div(2 * positions, LINE) * LINE // 2
+        return positions * ceil_div(2 * head, LINE) * LINE
+
+    def _stage_bytes(self, keys: int) -> int:
+        return self._tile_bytes(keys, self.depth) + self._tile_bytes(keys, self.width)
+
+    def _room(self, config: Config) -> int:
+        """For the rings, beside one tile of queries, the output's buffers and a split's maxima."""
+        queries = self._tile_bytes(config.warpgroups * SLAB, self.depth)
+        other = 4 * config.warpgroups * BOX_BYTES + (8 * 2048 if config.warpgroups == 1 else 0)
+        return int(self.machine.l1 - BARRIER_BYTES - queries - other)
+
+    def _most_stages(self, config: Config, keys: int) -> int:
+        return self._room(config) // self._stage_bytes(keys)
+
+    def _spare(self, config: Config) -> int:
+        return int(self._room(config) - config.stages * self._stage_bytes(config.columns))
+
+
+def _has_lines_of_keys(problem: Any) -> bool:
+    """Whether TMA can start reading keys and values at any position."""
+    return all(
+        not spec.layout.blocks
+        and spec.layout.strides[head] == 1 < min(spec.shape[2:])
+        and all(stride % 8 == 0 for dim, stride in enumerate(spec.layout.strides) if dim != head)
+        for spec, head in ((problem.keys, 2), (problem.values, 3))
+    )

@@ -1,0 +1,213 @@
+"""The knobs of the tensor-core schedule."""
+
+import math
+from collections.abc import Iterable
+from itertools import product as combinations
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.cuda.hardware import (
+    BARRIER_BYTES,
+    BOX_BYTES,
+    LINE,
+    SLAB,
+    ceil_div,
+    owners,
+    require_hopper,
+    usable_processors,
+)
+from tilewright.targets.machine import Machine
+
+# Registers that a thread can spare for sums, by the number of consumer warpgroups.
+_SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
+_SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
+_MAX_STAGES = 12
+
+# Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
+_SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
+_L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
+_CLUSTER_CYCLES, _LEAST_STEP_CYCLES = 2000, 200
+
+
+class CudaGemmSpace(Space):
+    """A block multiplies `rows` by `columns`, 128 bytes of the sum to a stage."""
+
+    name = "gemm"
+    drivers = ("matmul", "ip", "conv", "deconv")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_hopper(problem, machine)
+        self.product = p = MmaShape.of(problem)
+        types, mode = {p.left, p.right}, problem.attributes.fpmath
+        tf32 = types == {DType.F32} and mode in ("tf32", "bf16", "any")
+        narrow = types <= {*FP8} or types <= {*BYTES}
+        if not (tf32 or narrow or (p.left is p.right and p.left in HALVES)):
+            raise UnsupportedError(f"wgmma does not multiply {p.left} by {p.right} ({mode})")
+        depth, run = LINE * 8 // p.left.bits, run_of(problem, "src_scales", "wei_scales")
+        zeros = [name for name in ("src_zero_points", "wei_zero_points") if name in problem.inputs]
+        if run % depth or (zeros and (run or run_of(problem, *zeros) or not p.left.is_integer)):
+            raise UnsupportedError(f"wgmma takes scales in groups of {depth}, without zero points")
+        padded = any(width > 0 for widths in getattr(problem, "padding", ()) for width in widths)
+        if (zeros and problem.driver == "deconv") or ("src_zero_points" in zeros and padded):
+            raise UnsupportedError("wgmma cannot leave padding out of a zero point's sum")
+        self.steps = p.taps * ceil_div(p.depth, depth)
+        # The tensor cores add fp8 products with about 14 bits, which long sums cannot afford.
+        self.promotes = bool(run) or p.left in FP8
+        if p.left in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
+            raise UnsupportedError("wgmma does not add fp8 products in full float32")
+        wei = problem.inputs["wei"]
+        along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
+        self._panelled = p.right in HALVES and along_columns and not problem.constants
+        self._footprint = sum(
+            s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
+        )
+        self._itemsize = problem.outputs["dst"].dtype.itemsize
+
+    @knob
+    def team(self, config: Config) -> Iterable[Value]:
+        return ["cooperative"] if self.promotes else ["cooperative", "pingpong"]
+
+    @knob
+    def rows(self, config: Config) -> Iterable[Value]:
+        return range(SLAB, min(256, ceil_div(self.product.rows, SLAB) * SLAB) + 1, SLAB)
+
+    @knob
+    def columns(self, config: Config) -> Iterable[Value]:
+        step = 16 if self.product.left.is_integer or self._itemsize == 1 else 8
+        most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
+        most = min(256, most, ceil_div(self.product.columns, step) * step)
+        return [n for n in range(step, most + 1, step) if n >= 128 or n % 32 == 0 or n == most]
+
+    @knob
+    def split(self, config: Config) -> Iterable[Value]:
+        """Blocks that share one tile's sum. Only worth it while tiles leave processors idle."""
+        most = min(8, self.steps, 2 * self.machine.threads // self._tiles(config))
+        if config.team == "pingpong":
+            return [1]
+        room = self._most_stages(config) * self._stage_bytes(config)
+        return [1, *(n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room)]
+
+    @knob
+    def down(self, config: Config) -> Iterable[Value]:
+        """Blocks, one below the other, that share each load of the right factor."""
+        several = config.split == 1 and self.product.rows > config.rows
+        return [1, 2] if several and config.columns % 16 == 0 else [1]
+
+    @knob
+    def across(self, config: Config) -> Iterable[Value]:
+        """Blocks, side by side, that share each load of the left factor."""
+        return [1, 2] if config.split == 1 and self.product.columns > config.columns else [1]
+
+    @knob
+    def stages(self, config: Config) -> Iterable[Value]:
+        exchange = self._exchange_bytes(config, config.split) if config.split > 1 else 0
+        most = self._most_stages(config)
+        return range(max(2, most // 2, ceil_div(exchange, self._stage_bytes(config))), most + 1)
+
+    @knob
+    def band(self, config: Config) -> Iterable[Value]:
+        """How many clusters' tiles are visited down a column before moving to the next."""
+        height = ceil_div(self.product.rows, config.rows * config.down)
+        if self._tiles(config) <= self.machine.threads or self.product.columns <= config.columns:
+            return [1]
+        return sorted({min(band, height) for band in (1, 4, 8, 16)})
+
+    def consumers(self, config: Config) -> int:
+        return 2 if config.team == "pingpong" or config.rows == 256 else int(config.rows // SLAB)
+
+    def slabs(self, config: Config) -> int:
+        """Sets of 64 rows that each consumer sums."""
+        return int(
+            config.rows // SLAB // (1 if config.team == "pingpong" else self.consumers(config))
+        )
+
+    def trades_registers(self, config: Config) -> bool:
+        sums = (self.slabs(config) + self.promotes) * config.columns // 2
+        return bool(sums > _SUMS_WITHOUT_TRADING[self.consumers(config)])
+
+    def stored_columns(self, config: Config) -> int:
+        return int(config.columns // owners(config.columns, config.split))
+
+    def buffers(self, config: Config) -> int:
+        """Staging buffers for each warp's output: what the ring leaves room for."""
+        spare = self.machine.l1 - BARRIER_BYTES - config.stages * self._stage_bytes(config)
+        boxes = self.slabs(config) * ceil_div(self.stored_columns(config) * self._itemsize, LINE)
+        return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))
+
+    def default(self) -> Config:
+        """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
+        teams = {"cooperative": 256 * 176, "pingpong": 128 * 128}
+        shapes = combinations(teams, (64, 128, 192, 256), (32, 64, 96, 128, 160, 176, 192, 256))
+        usual: dict[str, Value] = {"stages": _MAX_STAGES, "band": 8}
+        wanted: Iterable[dict[str, Value]] = (
+            usual | {"team": team, "rows": rows, "columns": columns, **more}
+            for team, rows, columns in shapes
+            for more in ({}, {"down": 2}, {"across": 2}, *({"split": n} for n in (2, 3, 4, 6)))
+            if rows * columns <= teams[team]
+        )
+        return min(dict.fromkeys(map(self.nearest, wanted)), key=self._cycles)
+
+    def features(self, config: Config) -> dict[str, float]:
+        waves, p = self._waves(config), self.product
+        useful = p.batch * p.rows * p.columns * config.split / (config.rows * config.columns)
+        return {
+            "log_cycles": math.log(self._cycles(config)),
+            "waves": waves,
+            "occupancy": useful / (waves * self.machine.threads),
+            "intensity": config.rows * config.columns / self._loaded_bytes(config),
+            "ring_bytes": config.stages * self._stage_bytes(config),
+            "buffers": self.buffers(config),
+            "steps": self.steps / config.split,
+        }
+
+    def _tiles(self, config: Config, down: int = 1, across: int = 1) -> int:
+        p = self.product
+        patches = ceil_div(p.rows, config.rows * down) * ceil_div(
+            p.columns, config.columns * across
+        )
+        return p.batch * patches * down * across
+
+    def _waves(self, config: Config) -> int:
+        cluster = config.down * config.across * config.split
+        blocks = self._tiles(config, config.down, config.across) * config.split
+        return ceil_div(blocks, usable_processors(self.machine, cluster))
+
+    def _loaded_bytes(self, config: Config) -> float:
+        return float(LINE * (config.rows / config.across + config.columns / config.down))
+
+    def _cycles(self, config: Config) -> float:
+        """A rough estimate of the time, enough to choose a default."""
+        area, waves, processors = (
+            config.rows * config.columns,
+            self._waves(config),
+            self.machine.threads,
+        )
+        busy = min(1, self._tiles(config) * config.split / processors)
+        arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
+        loading = max(arriving, busy * self._loaded_bytes(config) / _L2_RATE)
+        step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
+        summing = ceil_div(self.steps, config.split) * step
+        storing = area * self._itemsize / config.split / _STORE_RATE
+        cycles = waves * (summing + storing) + (config.split > 1) * 4 * area / _EXCHANGE_RATE
+        if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
+            cycles = waves * max(1.1 * summing, storing) + storing
+        memory = self._footprint / processors / _MEMORY_RATE
+        clustered = config.down * config.across * config.split > 1
+        return float(max(cycles, memory) + cycles / 10 + clustered * _CLUSTER_CYCLES)
+
+    def _stage_bytes(self, config: Config) -> int:
+        columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns
+        return int((config.rows + columns) * LINE)
+
+    def _most_stages(self, config: Config) -> int:
+        room = self.machine.l1 - BARRIER_BYTES - 4 * self.consumers(config) * BOX_BYTES
+        return min(_MAX_STAGES, room // self._stage_bytes(config))
+
+    def _exchange_bytes(self, config: Config, split: int) -> int:
+        return int(4 * config.rows * config.columns * split // owners(config.columns, split))

@@ -1,0 +1,48 @@
+"""The knobs of the plain schedule, which takes any declaration on any supported GPU."""
+
+from collections.abc import Iterable
+
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
+from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
+from tilewright.schedules.cuda.mixed.space import MixedSpace
+from tilewright.schedules.cuda.rivals import yield_to
+from tilewright.schedules.cuda.tiled.space import TiledSpace
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.cuda.hardware import require_storable
+from tilewright.targets.machine import Machine
+
+_BOTH_WAYS = (
+    *("bnorm", "conv", "deconv", "eltwise", "gnorm", "ip", "lnorm", "lrn", "pool", "prelu"),
+    *("resampling", "shuffle", "softmax"),
+)
+
+
+class GeneralSpace(Space):
+    name = "general"
+    drivers = (
+        *_BOTH_WAYS,
+        *(f"backward.{driver}" for driver in _BOTH_WAYS),
+        *("binary", "brgemm", "concat", "fragment", "grouped", "matmul", "reduction", "reorder"),
+        *("sdpa", "sum"),
+    )
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_storable(problem, machine)
+        yield_to(problem, machine, CudaGemmSpace, MixedSpace, CudaAttentionSpace, TiledSpace)
+
+    @knob
+    def threads(self, config: Config) -> Iterable[Value]:
+        """Threads in a block."""
+        return 128, 256, 512
+
+    @knob
+    def vectors(self, config: Config) -> Iterable[Value]:
+        """Vectors of the output that each thread computes."""
+        return 1, 2, 4
+
+    def default(self) -> Config:
+        return self.nearest({"threads": 256, "vectors": 2})

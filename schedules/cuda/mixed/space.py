@@ -1,0 +1,112 @@
+"""The knobs of the schedule for 16-bit activations times narrower weights."""
+
+import math
+from collections.abc import Iterable
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.cuda.hardware import BARRIER_BYTES, SLAB, ceil_div, owners, require_hopper
+from tilewright.targets.machine import Machine
+
+DEPTH = 128
+"""Elements of the sum in one stage."""
+
+_LEAST_GROUP = 32
+_SUM_REGISTERS = {1: 128, 2: 128, 3: 64, 4: 32}
+
+
+class MixedSpace(Space):
+    """Each of a block's warpgroups decodes 64 columns of weights, for the same `rows`."""
+
+    name = "mixed"
+    drivers = ("matmul", "ip")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_hopper(problem, machine)
+        self.product = p = MmaShape.of(problem)
+        if p.left not in HALVES or p.right not in (*BYTES, *FP8, DType.S4, DType.U4):
+            raise UnsupportedError(f"{p.right} weights are not decoded for a src of {p.left}")
+        self.group = math.gcd(DEPTH, run_of(problem, "wei_scales", "wei_zero_points"))
+        if self.group < _LEAST_GROUP or run_of(problem, "src_scales"):
+            raise UnsupportedError(f"only weights may have groups, in multiples of {_LEAST_GROUP}")
+        zeros = problem.inputs.get("wei_zero_points")
+        if "src_zero_points" in problem.inputs or (zeros and not self._subtracts(zeros.type)):
+            raise UnsupportedError(f"these zero points cannot be subtracted exactly in {p.left}")
+        self.promotes = bool(run_of(problem, "wei_scales"))
+        self.steps = ceil_div(p.depth, DEPTH)
+
+    def _subtracts(self, zeros: DType) -> bool:
+        """bf16 holds the integers up to 256; f16, up to 2048."""
+        left, right = self.product.left, self.product.right
+        fitting = (zeros.bits == 4 and right.bits == 4) or zeros is right
+        return right.is_integer and (fitting or (left is DType.F16 and zeros.bits <= 8))
+
+    @knob
+    def rows(self, config: Config) -> Iterable[Value]:
+        sizes = [n for n in (8, 16, 32, 64, 128, 256) if n * (1 + self.promotes) <= 256]
+        enough = min((n for n in sizes if n >= self.product.rows), default=sizes[-1])
+        return [n for n in sizes if min(enough, 64) <= n <= enough]
+
+    @knob
+    def warpgroups(self, config: Config) -> Iterable[Value]:
+        most = ceil_div(self.product.columns, SLAB)
+        return [n for n, room in _SUM_REGISTERS.items() if self.sums(config) <= room and n <= most]
+
+    @knob
+    def split(self, config: Config) -> Iterable[Value]:
+        """Blocks that share one tile's sum."""
+        most = min(8, self.steps, 16 * self.machine.threads // self._slabs(config))
+        room = self._most_stages(config) * self._stage_bytes(config)
+        return [1, *(n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room)]
+
+    @knob
+    def stages(self, config: Config) -> Iterable[Value]:
+        least = ceil_div(self._exchange_bytes(config, config.split), self._stage_bytes(config))
+        most = self._most_stages(config)
+        return sorted({max(least, min(n, most)) for n in (2, 3, 4, 5, 6, 8, 10, 12, 16)})
+
+    def sums(self, config: Config) -> int:
+        """Registers that hold them, in each thread."""
+        return int(config.rows // 2 * (1 + self.promotes))
+
+    def default(self) -> Config:
+        """As many warpgroups as hide the decoding, in blocks that all run at once."""
+        config, processors = self.nearest({"rows": 256}), self.machine.threads
+        slabs, narrow = self._slabs(config), self.product.right.bits == 4 and config.rows <= 32
+        split = min(4, max(1, (4 if narrow else 2) * processors // slabs))
+        warpgroups = ceil_div(slabs * split, processors) if split <= 2 else 1
+        if config.rows >= 128:  # Two share each load of the activations, and have registers enough.
+            warpgroups, split = 2, min(split, 2)
+        return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": 8})
+
+    def features(self, config: Config) -> dict[str, float]:
+        blocks = self._slabs(config) * config.split / config.warpgroups / self.machine.threads
+        return {
+            "blocks": blocks,
+            "occupancy": blocks / math.ceil(blocks),
+            "warpgroups": blocks * config.warpgroups,
+            "ring_bytes": config.stages * self._stage_bytes(config) * math.ceil(blocks),
+            "steps": self.steps / config.split,
+        }
+
+    def _slabs(self, config: Config) -> int:
+        p = self.product
+        return p.batch * ceil_div(p.rows, config.rows) * ceil_div(p.columns, SLAB)
+
+    def _stage_bytes(self, config: Config) -> int:
+        """At most: each group of a column has up to 8 bytes for its scale and zero point."""
+        weights = SLAB * (DEPTH * self.product.right.bits // 8 + DEPTH // self.group * 8)
+        return ceil_div(2 * config.rows * DEPTH + config.warpgroups * weights, 1024) * 1024
+
+    def _most_stages(self, config: Config) -> int:
+        return (self.machine.l1 - BARRIER_BYTES) // self._stage_bytes(config)
+
+    def _exchange_bytes(self, config: Config, split: int) -> int:
+        sums = 4 * config.rows * config.warpgroups * SLAB
+        return int(sums * split // owners(config.rows, split)) if split > 1 else 0

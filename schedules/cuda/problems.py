@@ -1,0 +1,26 @@
+"""How a problem changes on its way to a GPU. The result is what kernels and records are for."""
+
+from dataclasses import replace
+
+from tilewright.problems.network import Network
+from tilewright.problems.problem import Problem
+from tilewright.schedules.cuda.shape import FP8, HALVES
+
+
+def on_gpu(problem: Problem) -> Problem:
+    """Dense weights that wgmma can read as they lie are not packed, so their layout joins the key.
+    And fp8 products go to the tensor cores, whose sums are `relaxed`, unless `f32` is asked for."""
+    if isinstance(problem, Network):
+        steps = (replace(step, problem=on_gpu(step.problem)) for step in problem.steps)
+        return replace(problem, steps=tuple(steps))
+    if "wei" not in problem.inputs or "src" not in problem.inputs:
+        return problem
+    src, wei = problem.inputs["src"], problem.inputs["wei"]
+    if src.type in FP8 and wei.type in FP8 and problem.attributes.acc_mode == "strict":
+        problem = replace(problem, attributes=replace(problem.attributes, acc_mode="relaxed"))
+    along_sum = len(wei.shape) - 2 if problem.driver == "matmul" else 1
+    readable = wei.type in HALVES or wei.order[-1] == along_sum
+    dense = src.type.bits == wei.type.bits and not wei.layout.blocks
+    if problem.driver in ("matmul", "ip") and dense and readable:
+        return problem.in_place_weights()
+    return problem

@@ -1,0 +1,52 @@
+"""The knobs of the schedule for contractions on CUDA cores."""
+
+from collections.abc import Iterable
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
+from tilewright.schedules.cuda.mixed.space import MixedSpace
+from tilewright.schedules.cuda.rivals import yield_to
+from tilewright.schedules.cuda.shape import MmaShape
+from tilewright.schedules.space import Space, knob
+from tilewright.targets.cuda.hardware import ceil_div, require_storable
+from tilewright.targets.machine import Machine
+
+_LEAST_SIDE = 8
+
+
+class TiledSpace(Space):
+    """A block of 16 x 16 threads sums `rows` by `columns`, `depth` products at a time."""
+
+    name = "tiled"
+    drivers = ("matmul", "ip", "conv", "deconv")
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        require_storable(problem, machine)
+        yield_to(problem, machine, CudaGemmSpace, MixedSpace)
+        self.product = p = MmaShape.of(problem)
+        if DType.F64 in (p.left, p.right) or min(p.rows, p.columns) < _LEAST_SIDE:
+            raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
+
+    @knob
+    def rows(self, config: Config) -> Iterable[Value]:
+        return (64, 128) if self.product.rows > 64 else (64,)
+
+    @knob
+    def columns(self, config: Config) -> Iterable[Value]:
+        return (64, 128) if self.product.columns > 64 else (64,)
+
+    @knob
+    def depth(self, config: Config) -> Iterable[Value]:
+        return 8, 16
+
+    def default(self) -> Config:
+        """Large tiles, if there are enough of them for every processor."""
+        p = self.product
+        enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
+        side = 128 if enough else 64
+        return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})

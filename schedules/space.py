@@ -1,0 +1,136 @@
+"""Knobs, configs and the legal space that they form."""
+
+import hashlib
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.targets.machine import Machine
+
+
+@dataclass(frozen=True)
+class Knob:
+    """`values(space, config)` gives the legal values, given those of the knobs before it."""
+
+    values: Callable[[Any, Config], Iterable[Value]]
+    changes_packing: bool = False
+
+
+def knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+    """Declare a method of a space as a knob. It must always offer at least one value."""
+    return Knob(values)
+
+
+def packing_knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+    """Declare a knob that changes the packed weights, and so the deployment contract."""
+    return Knob(values, changes_packing=True)
+
+
+class Space(ABC):
+    """The configs of one schedule for one problem and machine.
+
+    Knobs are chosen in the order of their declaration, each among the values that the earlier
+    choices leave, so every config is legal by construction. A constructor raises
+    `UnsupportedError`, with the reason, for a problem that the schedule cannot take.
+    """
+
+    name: ClassVar[str]
+    drivers: ClassVar[tuple[str, ...]]
+    version: ClassVar[int]
+    """Raised whenever the same config comes to mean other code, which makes records stale."""
+    knobs: ClassVar[dict[str, Knob]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self.problem = problem
+        self.machine = machine
+
+    @abstractmethod
+    def default(self) -> Config:
+        """A good config, derived from the machine's description without running anything."""
+
+    def version_of(self, config: Config) -> int:
+        """What a trial is recorded under. For a user's code, it follows every edit."""
+        return self.version
+
+    def leads(self) -> bool:
+        """Whether, for this problem, it should be the default ahead of the usual schedule."""
+        return False
+
+    def features(self, config: Config) -> dict[str, float]:
+        """Physical quantities for the cost model, comparable across problems and machines."""
+        return {}
+
+    def choose(self, pick: Callable[[str, Sequence[Value]], Value]) -> Config:
+        """Build a config, asking `pick(knob, legal values)` for each knob in turn."""
+        chosen: dict[str, Value] = {"schedule": self.name}
+        for name, declared in self.knobs.items():
+            chosen[name] = pick(name, list(declared.values(self, Config(chosen))))
+        return Config(chosen)
+
+    def sample(self, rng: random.Random) -> Config:
+        return self.choose(lambda _, values: rng.choice(values))
+
+    def nearest(self, wanted: Mapping[str, Value]) -> Config:
+        """The legal config closest to `wanted`; a knob left out takes its first value."""
+        return self.choose(lambda name, values: _closest(values, wanted.get(name)))
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """The configs that one changed knob leads to."""
+        found = (
+            self.nearest({**config, name: value})
+            for name, declared in self.knobs.items()
+            for value in declared.values(self, config)
+            if value != config[name]
+        )
+        return list(dict.fromkeys(found))
+
+    def __contains__(self, config: Mapping[str, Value]) -> bool:
+        return self.nearest(config) == config
+
+
+def revised(version: int, *code: object) -> int:
+    """A version that changes with a description of the code."""
+    return int(hashlib.sha256(repr((version, code)).encode()).hexdigest()[:12], 16)
+
+
+class DelegatingSpace(Space):
+    """The knobs that the `lender` has for another problem, its `model`."""
+
+    lender: ClassVar[type[Space]]
+
+    def __init_subclass__(cls, lender: type[Space] | None = None) -> None:
+        def borrowed(theirs: Knob) -> Knob:
+            return Knob(lambda space, c: theirs.values(space.inner, c), theirs.changes_packing)
+
+        if lender:
+            cls.lender = lender
+            cls.knobs = {name: borrowed(theirs) for name, theirs in lender.knobs.items()}
+        super().__init_subclass__()
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.inner: Any = self.lender(self.model(), machine)
+
+    @abstractmethod
+    def model(self) -> Problem: ...
+
+    def default(self) -> Config:
+        return self.nearest(self.inner.default())
+
+    def features(self, config: Config) -> dict[str, float]:
+        return dict(self.inner.features(config))
+
+
+def _closest(values: Sequence[Value], wanted: Value | None) -> Value:
+    numbers = [value for value in values if isinstance(value, int)]
+    if numbers and isinstance(wanted, int) and wanted >= 0:
+        return min(numbers, key=lambda value: abs(math.log((value + 1) / (wanted + 1))))
+    return wanted if wanted is not None and wanted in values else values[0]

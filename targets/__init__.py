@@ -1,0 +1,1 @@
+"""Instruction sets, the machines that run them, and their back ends."""

@@ -1,0 +1,1 @@
+"""Checking a kernel against its reference."""

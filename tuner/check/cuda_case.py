@@ -1,0 +1,128 @@
+"""Checking a problem that is too large for a reference on the host.
+
+Its inputs repeat along the axes whose results are independent, such as a matmul's rows and columns.
+The reference of one period then bounds every element of the output. Periods are prime, so that a
+tile in the wrong place does not pass for its neighbour.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.bounds import Array
+from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import Shape, TensorSpec
+from tilewright.tuner.check.buffers import NAN_BYTE, GuardedBuffer
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.errors import WrongResultError
+
+_LARGE_ELEMENTS, _LARGE_OPERATIONS = 1 << 21, 1 << 31
+_LINES, _SLICES = 509, 3  # the periods of a matrix's rows or columns, and of whole matrices
+_BY_SAMPLE = ("conv", "deconv", "ip", "pool", "lrn", "resampling", "eltwise", "gnorm", "lnorm")
+
+Cut = Mapping[str, tuple[int, int]]
+"""An independent axis: its dimension and period in each field of the problem that has it."""
+
+
+def case_for(problem: Problem) -> Case:
+    elements = sum(spec.span for spec in (*problem.inputs.values(), *problem.outputs.values()))
+    large = elements > _LARGE_ELEMENTS or problem.operations > _LARGE_OPERATIONS
+    period = period_of(problem) if large else problem
+    return Case(problem) if period is problem else RepeatedCase(problem, period)
+
+
+class RepeatedCase(Case):
+    def __init__(self, problem: Problem, period: Problem) -> None:
+        self.problem, self._period = problem, Case(period)
+        specs = {**problem.inputs, **problem.outputs}
+        self.buffers = {name: GuardedBuffer(spec, NAN_BYTE, False) for name, spec in specs.items()}
+        for name, buffer in self.buffers.items():
+            buffer.write(_repeated(self._period.buffers[name].read(), buffer.spec))
+        if problem.inplace:
+            self.buffers["src"] = self.buffers["dst"]
+        self._blank = {"dst": self.buffers["dst"].memory.copy()}
+
+    @property
+    def nbytes(self) -> int:
+        return self._period.nbytes + sum(buffer.memory.size for buffer in self.buffers.values())
+
+    def check(self, run: Callable[[], None]) -> float:
+        self.refill()
+        run()
+        if self.buffers["dst"].strayed_from(self._blank["dst"]):
+            raise WrongResultError("memory outside the elements of dst was written")
+        small = self._period.buffers["dst"]
+        periods = _distinct_periods(self.buffers["dst"].read(), small.spec.shape)
+        return max(self._period.check(partial(small.write, each)) for each in periods)
+
+
+def period_of(problem: Problem) -> Problem:
+    """The problem cut down along each independent axis; itself, if there is none to cut."""
+    if list(problem.outputs) != ["dst"]:
+        return problem
+    for cut in _cuts(problem):
+        fields, sizes = dict[str, Any](), set()
+        for field, (dim, period) in cut.items():
+            if (spec := getattr(problem, field)) and spec.shape[dim] > period:
+                shape = list(spec.shape)
+                sizes.add((shape[dim], period))
+                shape[dim] = period
+                fields[field] = TensorSpec.plain(tuple(shape), spec.type)
+        if fields and _changes(problem, smaller := replace(problem, **fields)) <= sizes:
+            problem = smaller  # Otherwise scales come in groups along the axis.
+    return problem
+
+
+def _cuts(problem: Any) -> Iterator[Cut]:
+    if problem.driver == "matmul":
+        yield dict.fromkeys(("src", "dst", "bias"), (-2, _LINES))
+        yield dict.fromkeys(("wei", "dst", "bias"), (-1, _LINES))
+        for dim in range(len(problem.dst.shape) - 2):
+            yield dict.fromkeys(("src", "wei", "dst", "bias"), (dim, _SLICES))
+    elif problem.driver == "sdpa":
+        heads = _SLICES * problem.src.shape[1] // problem.keys.shape[1]
+        yield dict.fromkeys(("src", "dst", "keys", "values"), (0, _SLICES))
+        yield {"src": (1, heads), "dst": (1, heads), "keys": (1, _SLICES), "values": (1, _SLICES)}
+        if not problem.mask.startswith("causal"):
+            yield dict.fromkeys(("src", "dst"), (2, _LINES))
+    elif problem.driver in _BY_SAMPLE or (problem.driver == "softmax" and problem.axis > 0):
+        rank = len(problem.dst.shape)
+        if rank > 1:
+            yield dict.fromkeys(("src", "dst"), (0, _LINES if rank == 2 else _SLICES))
+
+
+def _changes(problem: Problem, smaller: Problem) -> set[tuple[int, int]]:
+    """Each size of an input that differs, before and after."""
+    shapes = ((spec.shape, smaller.inputs[name].shape) for name, spec in problem.inputs.items())
+    return {(a, b) for pair in shapes for a, b in zip(*pair, strict=True) if a != b}
+
+
+def _repeated(values: Array, spec: TensorSpec) -> Array:
+    """Built in the order of the tensor's memory, so that storing it is a plain copy."""
+    stored = np.ascontiguousarray(values.transpose(spec.order))
+    sizes = [spec.shape[dim] for dim in spec.order]
+    counts = [-(-size // max(1, n)) for size, n in zip(sizes, stored.shape, strict=True)]
+    tiled = np.tile(stored.view(f"u{stored.itemsize}"), counts)[tuple(map(slice, sizes))]
+    return tiled.view(values.dtype).transpose(np.argsort(spec.order))
+
+
+def _distinct_periods(values: Array, shape: Shape) -> Iterator[Array]:
+    """The first period, and all others unless they repeat it to the bit, as they usually do."""
+    bits, first = values.view(f"u{values.itemsize}"), values[tuple(map(slice, shape))]
+    repeats = prod(shape) > 0
+    for dim, period in enumerate(shape):
+        along = np.moveaxis(bits, dim, 0)
+        repeats &= np.array_equal(along[period:], along[: len(along) - period])
+        bits = np.moveaxis(along[:period], 0, dim)
+    yield first
+    starts = (range(0, size, max(1, n)) for size, n in zip(values.shape, shape, strict=True))
+    for start in () if repeats else product(*starts):
+        part = values[tuple(slice(i, i + n) for i, n in zip(start, shape, strict=True))]
+        whole = first.copy()
+        whole[tuple(map(slice, part.shape))] = part
+        yield whole

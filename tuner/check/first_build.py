@@ -1,0 +1,100 @@
+"""Building a kernel to hand over. A user's own is first checked against its reference."""
+
+import faulthandler
+import os
+import resource
+import signal
+import warnings
+from collections.abc import Callable
+
+from tilewright.problems.custom import Custom, blaming
+from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.problems.problem import Problem
+from tilewright.runtime import module_cache
+from tilewright.runtime.config import Config
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.module import CompiledModule
+from tilewright.schedules import compiler
+from tilewright.targets import host
+from tilewright.targets.machine import Machine
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.errors import WrongResultError
+from tilewright.tuner.measure.device import device_for
+
+
+def build(
+    problem: Problem, machine: Machine, config: Config, prefix: str = "kernel"
+) -> CompiledModule:
+    """As `schedules.build`. What this host cannot run goes unchecked."""
+    if not isinstance(problem, Custom):
+        return compiler.build(problem, machine, config, prefix)
+    operator = problem.operator
+
+    def built() -> CompiledModule:
+        try:
+            return compiler.build(problem, machine, config, prefix)
+        except TilewrightError:
+            raise
+        except Exception:
+            with blaming(operator.written.plan if operator.written else operator.function):
+                raise
+
+    def checked() -> CompiledModule:
+        try:
+            _check(image, machine)
+        except WrongResultError as error:
+            raise WrongResultError(f"{problem} fails its check, with {config}: {error}") from None
+        return image
+
+    # LLVM ends the process when it meets an instruction that the target lacks.
+    if problem.intrinsics and not machine.target.is_gpu and _fatal_signal(built):
+        raise InputError(
+            f"LLVM cannot compile the intrinsics of {operator.name} for {machine.target}; "
+            "check the feature, lanes and operands of each instruction"
+        )
+    image = built()
+    if _runs_here(machine):
+        module_cache.remembered("checked", problem, machine, config, checked)
+    return image
+
+
+def _runs_here(machine: Machine) -> bool:
+    try:
+        return host.resolve(machine.target.name, None).target == machine.target
+    except TilewrightError:
+        return False
+
+
+def _check(image: CompiledModule, machine: Machine) -> None:
+    if machine.target.is_gpu:
+        device, case = device_for(machine), Case(image.problem)
+        case.check(device.load(device.link(image), case).run)
+        return
+    case = Case(image.problem, guarded=True)
+    addresses = {name: buffer.address for name, buffer in case.buffers.items()}
+    executable = Executable(image)
+
+    def run() -> None:
+        executable.raw_timer(addresses)(1)
+
+    if number := _fatal_signal(run):
+        raise WrongResultError(f"the kernel crashed ({signal.strsignal(number)})")
+    case.check(run)
+
+
+def _fatal_signal(action: Callable[[], object]) -> int | None:
+    """What ends a copy of this process that takes the action. A worker could not be given an
+    operator that is defined in a function or at the prompt, and takes seconds to start."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            action()
+        finally:
+            os._exit(0)
+    status = os.waitpid(child, 0)[1]
+    return os.WTERMSIG(status) if os.WIFSIGNALED(status) else None

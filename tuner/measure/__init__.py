@@ -1,0 +1,1 @@
+"""Building and timing configs in worker processes."""

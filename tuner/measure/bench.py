@@ -1,0 +1,66 @@
+"""Measuring one kernel: its speed, and what it costs to make and to keep."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.deploy.database.records import Roof
+from tilewright.problems import Problem
+from tilewright.problems.errors import TilewrightError
+from tilewright.runtime.config import Config
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure import roofline
+from tilewright.tuner.measure.measurer import BUILD_SECONDS, JOBS, Setup
+from tilewright.tuner.measure.pool import Failure, Pool, RemoteCall
+
+_EFFORT = 5
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`creation_seconds` is compiling and linking; `scratch_bytes` counts every thread's."""
+
+    instructions: str
+    seconds: float
+    spread: float
+    error: float
+    share: float | None
+    limit: str
+    creation_seconds: float
+    code_bytes: int
+    packed_bytes: int
+    scratch_bytes: int
+
+
+def measure(
+    pool: Pool, setup: Setup, problem: Problem, machine: Machine, config: Config
+) -> Measurement:
+    """Build, check and time. Raises if the kernel is wrong."""
+
+    def result_of(call: RemoteCall) -> Any:
+        if isinstance(result := pool.call(call), Failure):
+            raise TilewrightError(f"{problem} with {config}: {result.status}: {result.reason}")
+        return result
+
+    binary, creation = result_of(
+        RemoteCall(f"{JOBS}:creation", (problem, machine, config), BUILD_SECONDS)
+    )
+    image, objective = binary.image, setup.objective
+    error = result_of(setup.call("check", problem, binary, machine))
+    [timing] = result_of(setup.call("final", problem, [binary], machine, objective, _EFFORT))
+    roof: Roof = result_of(
+        setup.call("roof", problem, problem, machine, objective, image.instructions)
+    )
+    threads = max((phase.threads for phase in image.run.phases), default=0)
+    share, limit = roofline.share(problem, roof, timing.seconds) or (None, "")
+    return Measurement(
+        image.instructions,
+        timing.seconds,
+        timing.spread,
+        error,
+        share,
+        limit,
+        creation,
+        len(image.code),
+        image.packed_bytes,
+        image.run.shared_bytes + threads * image.run.own_bytes,
+    )

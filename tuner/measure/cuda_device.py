@@ -1,0 +1,178 @@
+"""Running and timing kernels on this host's GPU, through the launcher that they ship with.
+
+Processes that share the GPU take turns at it, so that none disturbs another's timing.
+"""
+
+import ctypes
+import fcntl
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from tilewright.problems.places import PACKED
+from tilewright.runtime import cache
+from tilewright.runtime.cuda import Launcher
+from tilewright.runtime.cuda_memory import DeviceMemory, on
+from tilewright.runtime.executable import link
+from tilewright.runtime.module import CompiledModule
+from tilewright.runtime.portable.library import Library
+from tilewright.targets.cuda import driver
+from tilewright.targets.machine import Machine
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.measure.device import LinkedKernel
+
+_MOST_COPIES = 64
+_MOST_CAPTURED = 256
+_CAPTURE_RELAXED = 2
+
+
+class CudaDevice:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._mirrors: weakref.WeakKeyDictionary[Case, _Mirror] = weakref.WeakKeyDictionary()
+
+    def link(self, image: CompiledModule) -> LinkedKernel:
+        return LinkedKernel(image, link(image).code)
+
+    def load(self, binary: LinkedKernel, case: Case) -> "CudaRunner":
+        library = Library(binary.linked, "kernel")
+        with self._stream.turn():
+            if case not in self._mirrors:
+                self._mirrors[case] = _Mirror(case, self._machine, self._stream)
+            return CudaRunner(binary.image, library, case, self._mirrors[case], self._stream)
+
+    def peak(self, instructions: str) -> float:
+        return 0.0
+
+    def bandwidth(self, footprint: int) -> float:
+        """That of a copy far larger than L2, counting bytes read and written."""
+        size, stream = 8 * self._machine.l2, self._stream
+        source, target = DeviceMemory(size, stream.device), DeviceMemory(size, stream.device)
+        copy = _Graph(stream, lambda: target.fill(source.address, stream.handle))
+        with stream.turn():
+            return 2 * size / min(copy.time(4) for _ in range(3))
+
+    @cached_property
+    def _stream(self) -> "_Stream":
+        return _Stream()
+
+
+class CudaRunner:
+    """Calls are timed in a graph, over copies of the buffers that together overflow L2. So they
+    are always cold, as the layers of a model find their weights."""
+
+    def __init__(
+        self,
+        image: CompiledModule,
+        library: Library,
+        case: Case,
+        mirror: "_Mirror",
+        stream: "_Stream",
+    ) -> None:
+        self._case, self._mirror, self._stream = case, mirror, stream
+        self._run = Launcher(library, image.run)
+        self._packed = [DeviceMemory(image.packed_bytes, stream.device) for _ in mirror.addresses]
+        pairs = zip(mirror.addresses, self._packed, strict=True)
+        self._sets = [addresses | {PACKED: packed.address} for addresses, packed in pairs]
+        if image.pack:
+            for addresses in self._sets:
+                Launcher(library, image.pack)(addresses, stream.handle)
+        self._graphs: dict[int, _Graph] = {}
+
+    def run(self) -> None:
+        memory, stream = self._mirror.copies[0], self._stream.handle
+        outputs = [self._case.buffers[name] for name in self._case.problem.outputs]
+        with self._stream.turn():
+            for buffer in outputs:
+                memory[buffer].upload(buffer.memory, stream)
+            self._run(self._sets[0], stream)
+            for buffer in outputs:
+                memory[buffer].download(buffer.memory, stream)
+
+    def time(self, calls: int, cold: bool) -> float:
+        rounds = -(-min(calls, _MOST_CAPTURED) // len(self._sets))
+        sets = self._sets * rounds
+
+        def enqueue() -> None:
+            for addresses in sets:
+                self._run(addresses, self._stream.handle)
+
+        if rounds not in self._graphs:
+            self._graphs[rounds] = _Graph(self._stream, enqueue)
+        with self._stream.turn():
+            return self._graphs[rounds].time(-(-calls // len(sets))) / len(sets)
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.device = driver.current_device()
+        with on(self.device):
+            self.handle = driver.result("cuStreamCreate", 0)
+            self.start, self.end = (driver.result("cuEventCreate", 0) for _ in range(2))
+        driver.call("cuDeviceGetUuid_v2", name := ctypes.create_string_buffer(16), self.device)
+        cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = cache.directory() / f"gpu-{name.raw.hex()}.lock"
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Have the GPU alone, until all that is queued within has ended."""
+        with self._lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+            with on(self.device):
+                driver.call("cuStreamSynchronize", self.handle)
+
+
+class _Mirror:
+    """Copies on the GPU of a case's buffers, margins included."""
+
+    def __init__(self, case: Case, machine: Machine, stream: _Stream) -> None:
+        read = sum(spec.nbytes for spec in case.problem.inputs.values())
+        count = min(_MOST_COPIES, 1 + -(-3 * machine.l2 // max(1, read)))
+        first = {
+            buffer: DeviceMemory(buffer.memory.size, stream.device).upload(
+                buffer.memory, stream.handle
+            )
+            for buffer in dict.fromkeys(case.buffers.values())
+        }
+        self.copies = [first] + [
+            {
+                b: DeviceMemory(m.size, m.device).fill(m.address, stream.handle)
+                for b, m in first.items()
+            }
+            for _ in range(count - 1)
+        ]
+        self.addresses = [
+            {name: copy[buffer].address + buffer.start for name, buffer in case.buffers.items()}
+            for copy in self.copies
+        ]
+
+
+class _Graph:
+    """The work that `enqueue` puts on a stream, replayed without the host's part in it."""
+
+    def __init__(self, stream: _Stream, enqueue: Callable[[], object]) -> None:
+        self._stream, graph = stream, ctypes.c_void_p()
+        with on(stream.device):
+            driver.call("cuStreamBeginCapture_v2", stream.handle, _CAPTURE_RELAXED)
+            try:
+                enqueue()
+            finally:
+                driver.call("cuStreamEndCapture", stream.handle, ctypes.byref(graph))
+            self._handle = driver.result("cuGraphInstantiateWithFlags", graph, 0)
+            driver.call("cuGraphDestroy", graph)
+        weakref.finalize(self, driver.release, "cuGraphExecDestroy", self._handle).atexit = False
+
+    def time(self, replays: int) -> float:
+        """Seconds for one replay. An untimed one goes first, so the GPU is never kept waiting."""
+        stream, milliseconds = self._stream, ctypes.c_float()
+        with on(stream.device):
+            driver.call("cuGraphLaunch", self._handle, stream.handle)
+            driver.call("cuEventRecord", stream.start, stream.handle)
+            for _ in range(replays):
+                driver.call("cuGraphLaunch", self._handle, stream.handle)
+            driver.call("cuEventRecord", stream.end, stream.handle)
+            driver.call("cuEventSynchronize", stream.end)
+            driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), stream.start, stream.end)
+        return milliseconds.value / 1e3 / replays

@@ -1,0 +1,53 @@
+"""What the tuner needs of the hardware that it runs kernels on. All of it runs in a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol
+
+from tilewright.runtime.module import CompiledModule
+from tilewright.targets.machine import Machine
+
+if TYPE_CHECKING:  # The coordinator passes binaries along without importing TVM.
+    from tilewright.tuner.check.case import Case
+
+
+@dataclass(frozen=True)
+class LinkedKernel:
+    """An image, with whatever is left of compiling it already done."""
+
+    image: CompiledModule
+    linked: bytes = b""
+
+
+class Runner(Protocol):
+    """A loaded kernel over the buffers of one case, with its constants packed."""
+
+    def run(self) -> None:
+        """Call it once, from and into the host memory of `case.buffers`."""
+
+    def time(self, calls: int, cold: bool) -> float:
+        """Seconds for one call, averaged over `calls`. `cold` starts each with empty caches."""
+
+
+class Device(Protocol):
+    def link(self, image: CompiledModule) -> LinkedKernel:
+        """Finish compiling. Many workers do this at once, so it must not touch the hardware."""
+
+    def load(self, binary: LinkedKernel, case: Case) -> Runner:
+        """Several runners of one case are alive at once; each frees its memory when dropped."""
+
+    def peak(self, instructions: str) -> float:
+        """Measured operations a second of `CompiledModule.instructions`, or 0 if there is no probe."""
+
+    def bandwidth(self, footprint: int) -> float:
+        """Measured bytes a second when that many bytes are read over and over."""
+
+
+def device_for(machine: Machine) -> Device:
+    """`CpuDevice` of cpu_device.py, or `CudaDevice` of cuda_device.py."""
+    family = "Cuda" if machine.target.is_gpu else "Cpu"
+    module = import_module(f"{__package__}.{family.lower()}_device")
+    device: Device = getattr(module, f"{family}Device")(machine)
+    return device

@@ -1,0 +1,206 @@
+"""A machine's workers, which turn configs into trials: all build at once, then one times alone."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from tilewright.deploy.database.records import Objective, Roof, Trial
+from tilewright.problems import Problem
+from tilewright.problems.errors import InputError
+from tilewright.runtime.config import Config
+from tilewright.schedules.registry import space_of
+from tilewright.targets import affinity, host
+from tilewright.targets.machine import Machine
+from tilewright.tuner.measure.device import LinkedKernel
+from tilewright.tuner.measure.pool import Failure, Pool, RemoteCall
+from tilewright.tuner.measure.roofline import footprint
+from tilewright.tuner.measure.timing import Timing
+
+JOBS = f"{__package__}.jobs"
+BUILD_SECONDS = 120
+
+_MOST_WORKERS = 8
+_KEPT_BINARIES = 1024
+_DISTURBED = 1.2
+_PAUSES = (0, 0.3, 1)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where and how to time, in the user's terms. Each host resolves it for itself.
+
+    `build` names the function that workers compile with, and `timeout` is the seconds that a small
+    kernel's trial may take.
+    """
+
+    target: str = "host"
+    threads: int | None = None
+    objective: Objective = field(default_factory=Objective)
+    cores: tuple[int, ...] = ()
+    build: str = f"{JOBS}:build"
+    timeout: float = 30
+
+    def machine(self) -> Machine:
+        allowed, instances = affinity.cpus(), self.objective.instances
+        if foreign := set(self.cores) - allowed:
+            raise InputError(f"core {min(foreign)} is not among this process's: {sorted(allowed)}")
+        machine = host.resolve(self.target, self.threads)
+        if instances == 1 and (self.threads or not self.cores or machine.target.is_gpu):
+            return machine
+        if machine.target.is_gpu:
+            raise InputError("several instances can be timed only on a CPU")
+        cores = len(self.cores) or host.default_threads()
+        threads = self.threads or max(1, cores // instances)
+        if threads * instances > cores:
+            raise InputError(f"{instances} instances of {threads} threads exceed the {cores} cores")
+        return replace(machine, threads=threads)
+
+    def workers(self) -> int:
+        return min(len(self.cores) or host.default_threads(), _MOST_WORKERS)
+
+    def call(
+        self, function: str, problem: Problem, *arguments: Any, kernels: int = 1
+    ) -> RemoteCall:
+        """A job, with time enough for a slow core to compute the reference and run the kernels."""
+        seconds = self.timeout + problem.operations / 2e9 + footprint(problem) / 2e7
+        return RemoteCall(f"{JOBS}:{function}", arguments, kernels * seconds)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Configs of one problem to try beside a yardstick; the first that works, if there is none.
+
+    `to_beat` is the best speedup so far. A `final` batch is timed together, and with care: again,
+    if its first config takes much longer than the `usual_seconds` that it has been seen to take.
+    """
+
+    problem: Problem
+    configs: tuple[Config, ...]
+    yardstick: Config | None = None
+    to_beat: float = 1.0
+    final: bool = False
+    usual_seconds: float = math.inf
+
+
+class Measurer:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.machine = setup, setup.machine()
+        self._pool = Pool(setup.workers(), setup.cores)
+        self._binaries: dict[tuple[Problem, Config], LinkedKernel] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
+        """Each trial as it ends. The winner, and a first yardstick, come with their roof."""
+        problem, yardstick = batch.problem, batch.yardstick
+        built = self._build(problem, [*filter(None, [yardstick]), *batch.configs])
+        for config, result in built.items():
+            if isinstance(result, Failure):
+                yield self._failed(problem, config, result), None
+        binaries = {
+            config: each for config, each in built.items() if isinstance(each, LinkedKernel)
+        }
+        if yardstick is not None and yardstick not in binaries:
+            return
+        if batch.final:
+            yield from self._final(batch, list(binaries.values()))
+            return
+        beside = None if yardstick is None else binaries.pop(yardstick)
+        for binary in binaries.values():
+            arguments = binary, beside, self.machine, self.setup.objective, batch.to_beat
+            result = self._pool.call(self.setup.call("trial", problem, *arguments))
+            if isinstance(result, Failure):
+                yield self._failed(problem, binary.image.config, result), None
+            else:
+                yield self._passed(binary, *result), None if beside else self._roof(binary)
+                beside = beside or binary
+
+    def _build(
+        self, problem: Problem, configs: Sequence[Config]
+    ) -> dict[Config, LinkedKernel | Failure]:
+        kept = self._binaries
+        built: dict[Config, Any] = {config: kept.pop((problem, config), None) for config in configs}
+        missing = [config for config, binary in built.items() if binary is None]
+        calls = [
+            RemoteCall(self.setup.build, (problem, self.machine, c), BUILD_SECONDS) for c in missing
+        ]
+        for position, result in self._pool.map(
+            [self.setup.call("prepare", problem, problem, self.machine), *calls]
+        ):
+            if position:
+                built[missing[position - 1]] = result
+        kept |= {(problem, c): each for c, each in built.items() if isinstance(each, LinkedKernel)}
+        while len(kept) > _KEPT_BINARIES:
+            del kept[next(iter(kept))]
+        return built
+
+    def _final(
+        self, batch: Batch, binaries: list[LinkedKernel]
+    ) -> Iterator[tuple[Trial, Roof | None]]:
+        """The first is the yardstick. Each is checked once more, alone, to know whom to blame."""
+        problem, errors = batch.problem, {}
+        for binary in binaries:
+            result = self._pool.call(self.setup.call("check", problem, binary, self.machine))
+            if not isinstance(result, Failure):
+                errors[binary] = result
+                continue
+            yield self._failed(problem, binary.image.config, result), None
+            if binary is binaries[0]:
+                return
+        timings = self._calm_timings(batch, list(errors))
+        if isinstance(timings, Failure):  # One of them fails only at times, so none may win.
+            for binary in list(errors)[1:] or errors:
+                yield self._failed(problem, binary.image.config, timings), None
+            return
+        fastest = min(timings, key=lambda timing: timing.seconds)
+        for (binary, error), timing in zip(errors.items(), timings, strict=True):
+            trial = replace(self._passed(binary, error, timing), confirmed=True)
+            yield trial, self._roof(binary) if timing is fastest else None
+
+    def _calm_timings(self, batch: Batch, binaries: list[LinkedKernel]) -> list[Timing] | Failure:
+        """A neighbour that takes a core slows every sample alike, yet favours fewer threads."""
+        arguments = binaries, self.machine, self.setup.objective
+        call = self.setup.call("final", batch.problem, *arguments, kernels=len(binaries))
+        attempts: list[list[Timing]] = []
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if isinstance(timings := self._pool.call(call), Failure):
+                return timings
+            attempts.append(timings)
+            if timings[0].seconds < _DISTURBED * batch.usual_seconds:
+                break
+        return min(attempts, key=lambda timings: timings[0].seconds)
+
+    def _roof(self, binary: LinkedKernel) -> Roof | None:
+        problem, instructions = binary.image.problem, binary.image.instructions
+        arguments = problem, self.machine, self.setup.objective, instructions
+        roof = self._pool.call(self.setup.call("roof", problem, *arguments))
+        return roof if isinstance(roof, Roof) else None
+
+    def _trial(self, problem: Problem, config: Config, **fields: Any) -> Trial:
+        version = space_of(problem, self.machine, config).version
+        return Trial(config, version, measured=round(time.time(), 3), **fields)
+
+    def _failed(self, problem: Problem, config: Config, failure: Failure) -> Trial:
+        status = "failed" if failure.status == "unsupported" else failure.status
+        return self._trial(problem, config, status=status, reason=failure.reason)
+
+    def _passed(self, binary: LinkedKernel, error: float, timing: Timing) -> Trial:
+        return self._trial(
+            binary.image.problem,
+            binary.image.config,
+            instructions=binary.image.instructions,
+            seconds=float(f"{timing.seconds:.5g}"),
+            speedup=float(f"{timing.speedup:.5g}"),
+            spread=float(f"{timing.spread:.2g}"),
+            error=float(f"{error:.2g}"),
+        )

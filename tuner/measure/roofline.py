@@ -1,0 +1,21 @@
+"""How close a time is to what the machine allows."""
+
+from tilewright.deploy.database.records import Roof
+from tilewright.problems import Problem
+
+
+def footprint(problem: Problem) -> int:
+    """The bytes that any kernel must touch."""
+    return sum(spec.nbytes for spec in {**problem.inputs, **problem.outputs}.values())
+
+
+def share(problem: Problem, roof: Roof, seconds: float) -> tuple[float, str] | None:
+    """The part of the limit that is reached, and whether that is `peak` or `bandwidth`."""
+    if problem.operations and not roof.peak:
+        return None
+    shares = []
+    if problem.operations:
+        shares.append((problem.operations / roof.peak / seconds, "peak"))
+    if roof.bandwidth:
+        shares.append((footprint(problem) / roof.bandwidth / seconds, "bandwidth"))
+    return max(shares, default=None)
