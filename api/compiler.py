@@ -7,14 +7,13 @@ from importlib import import_module
 from tilewright.deploy.database.records import FilePath
 from tilewright.deploy.lookup import tuned
 from tilewright.problems import Problem, parse
-from tilewright.problems.custom import Custom
 from tilewright.problems.errors import InputError
 from tilewright.runtime import module_cache
 from tilewright.runtime.config import Config, Value
 from tilewright.runtime.executable import Executable, link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import Kernel
-from tilewright.schedules.registry import default_config, for_target, space_of
+from tilewright.schedules.registry import default_config, for_target, revision, space_of
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 
@@ -38,12 +37,7 @@ def compile(
         chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
-    code = (
-        module_cache.identity_of_code(problem, machine, chosen)
-        if isinstance(problem, Custom)
-        else None
-    )
-    image = _linked_image(problem, machine, chosen, code)
+    image = _linked_image(problem, machine, chosen, revision(problem, machine, chosen))
     if machine.target.is_gpu:
         kernel: Kernel = import_module("tilewright.runtime.cuda").CudaKernel(image, match)
         return kernel
@@ -65,14 +59,12 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
 
 
 @lru_cache(maxsize=256)
-def _linked_image(
-    problem: Problem, machine: Machine, config: Config, _code: object
-) -> CompiledModule:
-    """`_code` keeps the edits of a user's schedule apart in memory."""
+def _linked_image(problem: Problem, machine: Machine, config: Config, edit: int) -> CompiledModule:
+    """`edit` keeps the revisions of a user's schedule apart."""
 
     def build() -> CompiledModule:
         return link(
             import_module("tilewright.tuner.check.first_build").build(problem, machine, config)
         )
 
-    return module_cache.remembered("linked", problem, machine, config, build)
+    return module_cache.remembered(f"linked {edit}", problem, machine, config, build)

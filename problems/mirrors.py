@@ -16,7 +16,6 @@ from tilewright.problems.drivers.shuffle import Shuffle
 from tilewright.problems.gradient import DATA, Gradient
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.targets.machine import Machine
 
 _DATA_NAMES = {"src": "diff_dst", "dst": "diff_src"}
 
@@ -28,15 +27,14 @@ class Mirror(NamedTuple):
     names: Mapping[str, str]
 
 
-def mirror_of(problem: Problem, machine: Machine) -> Mirror | None:
+def mirror(problem: Problem, of_weights: bool) -> Mirror | None:
     if not isinstance(problem, Gradient):
         return None
     forward = problem.forward
     if problem.direction == DATA:
         mirrored = data_mirror(forward)
         return Mirror(mirrored, _DATA_NAMES) if mirrored else None
-    # CPUs have a schedule for the gradient of weights, which also takes that of the bias.
-    if not machine.target.is_gpu or "diff_bia" in problem.outputs:
+    if not of_weights or "diff_bia" in problem.outputs:
         return None
     if isinstance(forward, InnerProduct):
         return _inner_product_weights(forward)

@@ -7,12 +7,10 @@ from functools import cache
 from importlib import util
 from pathlib import Path
 
-from tilewright.problems.custom import Custom
 from tilewright.problems.problem import Problem
 from tilewright.runtime import cache as disk
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
-from tilewright.schedules.registry import space_of
 from tilewright.targets.machine import Machine
 
 COMPILER = "tvm 0.27.0.post1"
@@ -24,15 +22,7 @@ _COMPILER_PACKAGES = ("problems", "targets", "runtime", "dsl", "kernels", "sched
 def identity(problem: Problem, machine: Machine, config: Config) -> str:
     """All that decides a kernel's code, given the compiler."""
     sizes = machine.threads, machine.l1, machine.l2, machine.l3
-    code = identity_of_code(problem, machine, config)
-    return repr((code, machine.model, machine.target.name, sizes, config))
-
-
-def identity_of_code(problem: Problem, machine: Machine, config: Config) -> object:
-    """A user's schedule is known by the steps that it takes now, wherever they were written."""
-    if not isinstance(problem, Custom):
-        return problem.identity
-    return problem.identity, space_of(problem, machine, config).version_of(config)
+    return repr((problem.identity, machine.model, machine.target.name, sizes, config))
 
 
 def remembered(
@@ -42,7 +32,7 @@ def remembered(
     config: Config,
     build: Callable[[], CompiledModule],
 ) -> CompiledModule:
-    """What `build` gives. Images of one kernel in another `form`, such as linked, are apart."""
+    """What `build` gives. `form` keeps apart what else differs, such as being linked."""
     key = repr((form, identity(problem, machine, config), _compiler_stamp()))
     if stored := disk.read(key):
         outline, _, code = stored.partition(b"\n")

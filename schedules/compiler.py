@@ -1,4 +1,4 @@
-"""Hand-written schedules, and the one way from a problem and a config to object code."""
+"""The one way from a problem and a config to object code."""
 
 from importlib import import_module
 
@@ -8,7 +8,6 @@ from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
-from tilewright.schedules.composite._spaces import SPACES as CHAINED
 from tilewright.schedules.composite.models import model_of
 from tilewright.schedules.mirrored import Mirrored, as_forward
 from tilewright.schedules.registry import mirror_of, space_of
@@ -26,15 +25,17 @@ def schedule(
     space = space_of(problem, machine, config)
     program: Program
     if model := model_of(problem, machine):
-        module = import_module(f"{__name__}.chained.{problem.driver}")
+        module = import_module(f"{__package__}.composite.{problem.driver}.schedule")
         program = module.schedule(problem, model, machine, config)
-    elif isinstance(space, CHAINED):
-        program = import_module(f"{__name__}.chained.{space.name}").schedule(space, config)
+    elif ".composite." in space.__module__:
+        program = import_module(f"{__package__}.composite.{space.name}.schedule").schedule(
+            space, config
+        )
     elif isinstance(space, Schedule):
         program = space.program(declared or kernels.declare(problem), config)
     else:
         family = "cuda" if machine.target.is_gpu else "cpu"
-        module = import_module(f"{__name__}.{family}.{space.name}")
+        module = import_module(f"{__package__}.{family}.{space.name}.schedule")
         declared = declared or kernels.declare(problem)
         if not (mirror := mirror_of(problem, machine)):
             program = module.schedule(declared, space, config)

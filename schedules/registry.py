@@ -1,26 +1,89 @@
-"""Targets, machines, and each schedule's knobs."""
+"""Every built-in schedule, and which of them take a problem."""
 
 from collections.abc import Mapping
 
 from tilewright.problems.custom import Custom
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.integer_sums import refuse_overflow
+from tilewright.problems.mirrors import Mirror, mirror
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules import stock
-from tilewright.schedules.composite import _spaces as chained
+from tilewright.schedules.composite.attention_gradient.space import AttentionGradientSpace
 from tilewright.schedules.composite.models import model_of
-from tilewright.schedules.cpu import _spaces as cpu
-from tilewright.schedules.cuda import _spaces as cuda
+from tilewright.schedules.composite.network.space import NetworkSpace
+from tilewright.schedules.composite.recurrence.space import RecurrenceSpace
+from tilewright.schedules.cpu.attention.space import AttentionSpace
+from tilewright.schedules.cpu.conv.space import ConvSpace
+from tilewright.schedules.cpu.depthwise.space import DepthwiseSpace
+from tilewright.schedules.cpu.depthwise_gradient.space import DepthwiseGradientSpace
+from tilewright.schedules.cpu.elementwise.space import ElementwiseSpace
+from tilewright.schedules.cpu.gemm.space import GemmSpace
+from tilewright.schedules.cpu.gradient_passes.space import GradientPassesSpace
+from tilewright.schedules.cpu.gradient_rows.space import GradientRowsSpace
+from tilewright.schedules.cpu.lengthwise.space import LengthwiseSpace
+from tilewright.schedules.cpu.merged.space import MergedSpace
+from tilewright.schedules.cpu.rows.space import RowsSpace
+from tilewright.schedules.cpu.separable.space import SeparableSpace
+from tilewright.schedules.cpu.sparse.space import SparseSpace
+from tilewright.schedules.cpu.split_gemm.space import SplitGemmSpace
+from tilewright.schedules.cpu.weight_gradient.space import WeightGradientSpace
+from tilewright.schedules.cpu.window.space import WindowSpace
+from tilewright.schedules.cpu.winograd.space import WinogradSpace
+from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
+from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
+from tilewright.schedules.cuda.general.space import GeneralSpace
+from tilewright.schedules.cuda.mixed.space import MixedSpace
 from tilewright.schedules.cuda.problems import on_gpu
-from tilewright.schedules.registry import mirror_of
+from tilewright.schedules.cuda.rows.space import CudaRowsSpace
+from tilewright.schedules.cuda.tiled.space import TiledSpace
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
+
+_COMPOSITE = (NetworkSpace, RecurrenceSpace, AttentionGradientSpace)
+
+SPACES: dict[str, tuple[type[Space], ...]] = {
+    "cpu": (
+        WindowSpace,
+        AttentionSpace,
+        WinogradSpace,
+        ConvSpace,
+        GemmSpace,
+        DepthwiseSpace,
+        MergedSpace,
+        SeparableSpace,
+        LengthwiseSpace,
+        SplitGemmSpace,
+        RowsSpace,
+        ElementwiseSpace,
+        SparseSpace,
+        WeightGradientSpace,
+        DepthwiseGradientSpace,
+        GradientRowsSpace,
+        GradientPassesSpace,
+        *_COMPOSITE,
+    ),
+    "cuda": (
+        CudaGemmSpace,
+        MixedSpace,
+        CudaAttentionSpace,
+        CudaRowsSpace,
+        TiledSpace,
+        GeneralSpace,
+        *_COMPOSITE,
+    ),
+}
+"""For each back end, in order of preference for an untuned kernel."""
 
 
 def for_target(problem: Problem, target: object) -> Problem:
     """The problem that kernels and records of a target, or of one by that name, are for."""
     return on_gpu(problem) if str(target).lower().startswith("cuda") else problem
+
+
+def mirror_of(problem: Problem, machine: Machine) -> Mirror | None:
+    """CPUs have a schedule for the gradient of weights, which also takes that of the bias."""
+    return mirror(problem, of_weights=machine.target.is_gpu)
 
 
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
@@ -31,11 +94,11 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if isinstance(problem, Custom):
         return [stock.space_for(problem, machine)]
     refuse_overflow(problem)
-    if mirror := mirror_of(problem, machine):
-        problem = mirror.problem
+    if found := mirror_of(problem, machine):
+        problem = found.problem
     problem = model_of(problem, machine) or problem
     spaces, reasons = [], []
-    for kind in (*(cuda.SPACES if machine.target.is_gpu else cpu.SPACES), *chained.SPACES):
+    for kind in SPACES["cuda" if machine.target.is_gpu else "cpu"]:
         if problem.driver in kind.drivers:
             try:
                 spaces.append(kind(problem, machine))
@@ -45,6 +108,12 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
         why = "; ".join(dict.fromkeys(reasons))
         raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
     return sorted(spaces, key=lambda space: not space.leads())
+
+
+def revision(problem: Problem, machine: Machine, config: Config) -> int:
+    """For a cache's key: a user's schedule is known by the steps that it takes now."""
+    is_own = isinstance(problem, Custom)
+    return space_of(problem, machine, config).version_of(config) if is_own else 0
 
 
 def default_config(problem: Problem, machine: Machine) -> Config:

@@ -161,11 +161,11 @@ def prune(db: Path, stale: bool, keep: int | None, machine: str | None, dry_run:
 @options.db
 def recheck(db: Path) -> None:
     """Build, check and time this machine's winners again, as after an upgrade."""
-    from tilewright.deploy.database import upkeep
+    from tilewright.tuner.recheck import rechecked
 
     tasks = failures = 0
     with _existing(db) as database:
-        for task, trials in upkeep.recheck(database):
+        for task, trials in rechecked(database):
             best = max(trials, key=lambda trial: trial.rank)
             click.echo(
                 f"{units.duration(best.seconds):>8} {units.ratio(best.speedup)} {task.problem}"

@@ -25,8 +25,8 @@ def command(target: str, threads: int | None) -> None:
     from tilewright.deploy.database import records
     from tilewright.problems.drivers import DRIVERS
     from tilewright.runtime import cache
-    from tilewright.schedules.cpu import _spaces as cpu
-    from tilewright.schedules.cuda import _spaces as cuda
+    from tilewright.runtime.module_cache import COMPILER
+    from tilewright.schedules.registry import SPACES
     from tilewright.targets import host
     from tilewright.tuner.measure import probe
 
@@ -34,8 +34,8 @@ def command(target: str, threads: int | None) -> None:
         click.echo(f"{what:10} {', '.join(map(str, values))}")
 
     machine = host.resolve(target, threads)
-    spaces = cuda.SPACES if machine.target.is_gpu else cpu.SPACES
-    say("version", version("tilewright"), records.COMPILER, f"database format {records.FORMAT}")
+    spaces = SPACES["cuda" if machine.target.is_gpu else "cpu"]
+    say("version", version("tilewright"), COMPILER, f"database format {records.FORMAT}")
     say("drivers", *DRIVERS)
     say("schedules", *(f"{space.name} {space.version}" for space in spaces))
     say("cache", cache.directory())

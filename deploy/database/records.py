@@ -13,13 +13,12 @@ from typing import Any, Self, TypeAlias
 
 from tilewright.problems.errors import InputError, TilewrightError
 from tilewright.runtime.config import Config
+from tilewright.runtime.module_cache import COMPILER
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS, Target, cuda_target
 
 FilePath: TypeAlias = str | os.PathLike[str]
-
-from tilewright.runtime.module_cache import COMPILER
 
 APPLICATION_ID = int.from_bytes(b"TlWr")
 

@@ -1,4 +1,4 @@
-"""Looking after a database: summaries, merging, pruning, and checking it again after an upgrade."""
+"""Looking after a database: summaries, merging and pruning."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,12 +15,7 @@ from tilewright.deploy.database.records import (
 )
 from tilewright.deploy.database.writing import Database
 from tilewright.deploy.lookup import problem_of, spaces_or_none
-from tilewright.problems.errors import InputError
 from tilewright.schedules.space import Space
-from tilewright.targets import host
-from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
-
-_RECHECKED = 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Summary:
 
 def summaries(records: Records) -> Iterator[Summary]:
     for number, task in records.tasks().items():
-        trials, spaces = records.trials(number), _spaces(task)
+        trials, spaces = records.trials(number), spaces_of(task)
         reasons = {trial: staleness(task, trial, spaces) for trial in trials}
         working = (trial for trial in trials if trial.ok)
         best = max(working, key=lambda trial: (not reasons[trial], trial.rank), default=None)
@@ -77,7 +72,7 @@ def surplus(summary: Summary, stale: bool, keep: int | None, model: str | None) 
     """
     if summary.task.machine.model == model:
         return summary.trials
-    spaces, current = _spaces(summary.task), summary.current
+    spaces, current = spaces_of(summary.task), summary.current
     old = [trial for trial in summary.stale if is_superseded(summary.task, trial, spaces)]
     removed = set(old) if stale else set()
     if keep is not None:
@@ -85,50 +80,6 @@ def surplus(summary: Summary, stale: bool, keep: int | None, model: str | None) 
     return [trial for trial in summary.trials if trial in removed]
 
 
-def recheck(database: Database) -> Iterator[tuple[Task, list[Trial]]]:
-    """Build, check and time the best few configs of each of this host's tasks once more.
-
-    The results are stored as current records. A config that is no longer legal gives way to the
-    nearest that is.
-    """
-    work: dict[Setup, dict[str, list[Summary]]] = defaultdict(lambda: defaultdict(list))
-    for each in summaries(database):
-        machine = each.task.machine
-        setup = Setup(machine.target.name, machine.threads, each.task.objective)
-        if each.best and _spaces(each.task) and _is_here(setup, each.task):
-            work[setup][each.task.problem].append(each)
-    for setup, problems in work.items():
-        with Measurer(setup) as lab:
-            for key, found in problems.items():
-                task, trials = Task(key, lab.machine, setup.objective), []
-                for trial, roof in lab.run(_finalists(task, found)):
-                    database.add(task, [trial], roof)
-                    trials.append(trial)
-                yield task, trials
-
-
-def _spaces(task: Task) -> list[Space]:
+def spaces_of(task: Task) -> list[Space]:
     problem = problem_of(task)
     return spaces_or_none(problem, task.machine) if problem else []
-
-
-def _is_here(setup: Setup, task: Task) -> bool:
-    machine = task.machine
-    try:
-        same = identity(setup.machine()) == identity(machine)
-    except InputError:
-        return False
-    return same and (machine.target.is_gpu or machine.threads <= host.default_threads())
-
-
-def _finalists(task: Task, found: list[Summary]) -> Batch:
-    spaces = {space.name: space for space in _spaces(task)}
-    first = next(iter(spaces.values()))
-    configs = [first.default()]
-    for each in found:
-        for trials in (each.current, each.stale):
-            working = sorted((t for t in trials if t.ok), key=lambda t: t.rank, reverse=True)
-            for trial in working[:_RECHECKED]:
-                if space := spaces.get(str(trial.config["schedule"])):
-                    configs.append(space.nearest({**space.default(), **trial.config}))
-    return Batch(first.problem, tuple(dict.fromkeys(configs)), final=True)

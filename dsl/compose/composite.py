@@ -62,8 +62,8 @@ class Call:
 class Each:
     """The body for each value of a counter, as one phase.
 
-    `threads` share the steps of an outermost loop, and each runs its bodies alone, with its `PER_THREAD`
-    memory.
+    `threads` share the steps of an outermost loop, and each runs its bodies alone, with its
+    `PER_THREAD` memory.
     """
 
     counter: Formula

@@ -11,9 +11,7 @@ from tilewright.dsl.cuda import launcher
 from tilewright.dsl.cuda.grid import GlobalTensor, Grid
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.schedules.composite import _spaces as chained
-from tilewright.schedules.cuda import _spaces as cuda
-from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.schedules.registry import SPACES, for_target, spaces_for
 from tilewright.targets import host
 
 CHAINS = [
@@ -42,8 +40,8 @@ def torch():
 def test_the_cases_cover_every_schedule():
     machine = host.resolve("cuda:sm_90a", runnable=False)
     chains = {spaces_for(for_target(parse(text), "cuda"), machine)[0].name for text in CHAINS}
-    wanted = {space.name for space in (*cuda.SPACES, *chained.SPACES)}
-    assert wanted - {chained.Sequence.name} <= chains | CASES.keys()
+    wanted = {space.name for space in SPACES["cuda"]}
+    assert wanted - {"network"} <= chains | CASES.keys()
 
 
 @pytest.mark.gpu

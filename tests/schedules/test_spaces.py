@@ -40,8 +40,8 @@ def test_defaults_samples_and_neighbours_are_legal(target, threads):
                 assert all(map(math.isfinite, space.features(c).values())), (text, c)
                 if space.name == "gemm":
                     dot = MMAS[c.dot]
-                    registers = TILE_REGISTERS if dot.on_tiles else machine.target.registers
-                    assert (c.rows // dot.rows + 1) * c.vectors < registers + dot.on_tiles * 2
+                    registers = TILE_REGISTERS if dot.uses_tiles else machine.target.registers
+                    assert (c.rows // dot.m + 1) * c.vectors < registers + dot.uses_tiles * 2
 
 
 def test_knobs_that_change_the_packing_are_marked():

@@ -13,6 +13,7 @@ from tilewright.deploy.database.exchange import export_lines
 from tilewright.deploy.database.records import Objective, Roof, Task, Trial
 from tilewright.deploy.database.writing import MemoryDatabase
 from tilewright.problems import parse
+from tilewright.schedules.registry import SPACES
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS
@@ -51,7 +52,7 @@ class Toy(Space):
 
 @pytest.fixture
 def toy_spaces(monkeypatch):
-    monkeypatch.setattr("tilewright.schedules.cpu._spaces.SPACES", (Toy,))
+    monkeypatch.setitem(SPACES, "cpu", (Toy,))
 
 
 def trial_of(space, config, scale=1.0, **fields):

@@ -15,6 +15,7 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules import compiler
+from tilewright.schedules.registry import revision
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
@@ -54,7 +55,9 @@ def build(
         )
     image = built()
     if _runs_here(machine):
-        module_cache.remembered("checked", problem, machine, config, checked)
+        module_cache.remembered(
+            f"checked {revision(problem, machine, config)}", problem, machine, config, checked
+        )
     return image
 
 

@@ -39,7 +39,7 @@ class Device(Protocol):
         """Several runners of one case are alive at once; each frees its memory when dropped."""
 
     def peak(self, instructions: str) -> float:
-        """Measured operations a second of `CompiledModule.instructions`, or 0 if there is no probe."""
+        """Measured operations a second of a module's `instructions`; 0 if there is no probe."""
 
     def bandwidth(self, footprint: int) -> float:
         """Measured bytes a second when that many bytes are read over and over."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from math import log2, prod
 
+from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.problems.drivers.normalization import (
     BatchNormalization,
     GroupNormalization,
     LayerNormalization,
-    Normalization,
 )
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.softmax import Softmax
@@ -18,17 +18,6 @@ from tilewright.schedules.cpu.elementwise.space import StreamingSpace, reduces
 from tilewright.schedules.space import knob
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
-
-MOST_COLUMNS = 2048
-"""The most totals that lie side by side in L1."""
-
-
-def longest_sum(problem: Problem, lanes: int) -> int:
-    """The most terms that some lanes add up in a row; beyond that, small ones would be lost.
-
-    The squares of a variance can all round the same way, so a single lane takes fewer of those.
-    """
-    return 128 if lanes == 1 and isinstance(problem, Normalization) else 2048 * lanes
 
 
 def _row_shape(problem: Problem) -> list[int]:

@@ -1,1 +1,0 @@
-"""Rewriting attention as two contractions around an online softmax."""
