@@ -1,45 +1,10 @@
-"""The language in which users write operators, schedules and intrinsics. It imports TVM."""
+"""The language in which operators, schedules and intrinsics are written. It imports TVM."""
 
-from tilewright.dsl.expr.operators import (
-    Intrinsic,
-    absolute,
-    compute,
-    constant,
-    erf,
-    exp,
-    llvm,
-    log,
-    maximum,
-    minimum,
-    real,
-    reduce,
-    shape,
-    sqrt,
-    tanh,
-    where,
-)
+from tilewright.dsl import lang as _steps
+from tilewright.dsl.lang import *  # noqa: F403
 from tilewright.frontends.custom.operator import operator
 from tilewright.schedules.space import knob
 from tilewright.schedules.written import Schedule
 
-__all__ = [
-    "Intrinsic",
-    "Schedule",
-    "absolute",
-    "compute",
-    "constant",
-    "erf",
-    "exp",
-    "knob",
-    "llvm",
-    "log",
-    "maximum",
-    "minimum",
-    "operator",
-    "real",
-    "reduce",
-    "shape",
-    "sqrt",
-    "tanh",
-    "where",
-]
+__all__ = ["Schedule", "knob", "operator"]
+__all__ += _steps.__all__

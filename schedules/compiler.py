@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from tilewright import kernels
+from tilewright.dsl.cpu.loops import Loops
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
@@ -37,11 +38,14 @@ def schedule(
         family = "cuda" if machine.target.is_gpu else "cpu"
         module = import_module(f"{__package__}.{family}.{space.name}.schedule")
         declared = declared or kernels.declare(problem)
-        if not (mirror := mirror_of(problem, machine)):
+        mirror = mirror_of(problem, machine)
+        declared = as_forward(declared, mirror.problem) if mirror else declared
+        if hasattr(module, "schedule"):
             program = module.schedule(declared, space, config)
         else:
-            forward = module.schedule(as_forward(declared, mirror.problem), space, config)
-            program = Mirrored(forward, problem, mirror.names)
+            module.plan(space, loops := Loops(declared, machine, config), config)
+            program = loops.program()
+        program = Mirrored(program, problem, mirror.names) if mirror else program
     return program
 
 

@@ -1,7 +1,11 @@
 """The multiply-add instructions that a contraction can be built on, as plain data."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from math import gcd, lcm
+from typing import Literal, NamedTuple, Self
+
+from tilewright.problems.dtypes import DType
+from tilewright.targets.target import Target
 
 
 class OperandType(NamedTuple):
@@ -24,9 +28,9 @@ TILE_REGISTERS = 8
 
 @dataclass(frozen=True)
 class Mma:
-    """`total[row, lane] += left[row, word] . right[word, lane]`, over `rows` rows and `words`.
+    """`accumulator[m, n] += a[m, k] . b[k, n]`, where `n` fills a vector register.
 
-    A word is as wide as a total, and holds `depth` codes that follow each other along the sum.
+    A packed K group is `k_pack` values that follow each other along K, and is as wide as a sum.
     """
 
     name: str
@@ -35,6 +39,24 @@ class Mma:
     feature: str | None = None
     m: int = 1
     k_groups: int = 1
+    n: int = 0
+
+    def on(self, target: Target) -> Self:
+        """With the `n` that it has on a target."""
+        return replace(self, n=target.vector_bits // self.accumulator.bits)
+
+    def compression(self, stored: DType, group: int) -> int:
+        """How many packed K groups of B fit one word while its values keep their stored type.
+
+        `group` is the run of K over which scales and zero points hold, or 0.
+        """
+        ratio = self.b.bits // stored.bits
+        fits = ratio > 1 and group % lcm(ratio * self.k_pack, self.k) == 0
+        return ratio if fits and self.accumulator.bits == 32 else 1
+
+    @property
+    def k(self) -> int:
+        return self.k_pack * self.k_groups
 
     @property
     def accumulator(self) -> OperandType:
@@ -66,3 +88,28 @@ MMAS = {
         Mma("fma64", F64, F64),
     )
 }
+
+
+def mmas_for(
+    target: Target, a: DType, b: DType, fpmath: str, scale_group: int = 0, zero_group: int = 0
+) -> list[Mma]:
+    """The instructions that give the declared result, the fastest first.
+
+    Scales and zero points each stay the same over a group of K, which is 0 if they do over all.
+    What changes at every step is applied to the operands instead of the sums.
+    """
+    group = gcd(*(run for run in (scale_group, zero_group) if run != 1))
+    plain, relaxed = 1 not in (scale_group, zero_group), fpmath in ("bf16", "any")
+
+    def takes(mma: Mma) -> bool:
+        if DType.F64 in (a, b):
+            return mma.a == F64
+        if a.is_integer and scale_group != 1:
+            if mma.uses_tiles:
+                return plain and [mma.a, mma.b] == [U8 if t is DType.U8 else S8 for t in (a, b)]
+            return mma.accumulator.kind == "int" and (plain or mma.k_pack == 1)
+        fits = all(t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (a, b))
+        return mma.a == F32 or (mma.a == BF16 and fits and plain)
+
+    present = (mma for mma in MMAS.values() if mma.feature in (None, *target.features))
+    return [mma for mma in present if group % mma.k == 0 and takes(mma)]

@@ -58,7 +58,7 @@ class Dim:
         return sum((axis.var * axis.unit for axis in axes if axis.dim is self), index(0))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Axis:
     """A loop of `extent` steps of `unit` elements, within one step of `parent`.
 
@@ -75,11 +75,17 @@ class Axis:
     var: Var = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "var", tirx.Var(self.name, INDEX))
+        self.var = tirx.Var(self.name, INDEX)
 
     def within(self, name: str, unit: int = 1, grain: int = 1) -> "Axis":
         """Another way to walk through one step of this axis."""
         return Axis(name, self.dim, self, unit, self.unit // unit, grain=grain)
+
+    def enclose(self, name: str, unit: int) -> "Axis":
+        """Put a new axis between this one and its parent, before any stage has either."""
+        assert self.parent is not None
+        self.parent, self.extent = self.parent.within(name, unit), unit // self.unit
+        return self.parent
 
     def lanes(self, name: str = "lane") -> "Axis":
         """The elements of one step, all of them even past the end: guard them with `inside`."""

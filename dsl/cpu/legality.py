@@ -97,7 +97,11 @@ class CheckedPlan(Plan):
         self._arranged: set[Stage] = set()
         self._in_registers: set[Stage] = set()
 
-    skew, peel, tensorize = _step(Plan.storage_align), _step(Plan.peel), _step(Plan.tensorize)
+    storage_align, peel, tensorize = (
+        _step(Plan.storage_align),
+        _step(Plan.peel),
+        _step(Plan.tensorize),
+    )
     prefetch, skip_unless = _step(Plan.prefetch), _step(Plan.skip_unless)
 
     @_step

@@ -1,6 +1,6 @@
 """The memory that a kernel is given: its arguments, packed constants and shared scratch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
@@ -132,3 +132,15 @@ class Memory:
         bits = self.bits(copied[0].name, copied[1]) if copied and is_copy else encode(type, value)
         target = self.codes(name) if type.bits == 4 else self.argument(name)
         return tirx.BufferStore(target, bits, [self.offset(name, at)])
+
+
+class PartMemory(Memory):
+    """That of a part of a kernel, which has its own `names` for the arguments of the whole."""
+
+    def __init__(self, problem: Problem, whole: Memory, names: Mapping[str, str]) -> None:
+        super().__init__(problem)
+        self.places, self.used = whole.places, whole.used
+        self._whole, self._names = whole, names
+
+    def argument(self, name: str) -> Buffer:
+        return self._whole.argument(self._names[name])

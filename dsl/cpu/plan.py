@@ -30,11 +30,13 @@ class Plan:
         self._schedule = s_tir.Schedule(nest.function(), enable_check=False)
         self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in nest.stages}
         self._loops = {stage: self._find_loops(block) for stage, block in self._blocks.items()}
-        self._tensorized: dict[Stage, tuple[Axis, TensorIntrinsic, TensorIntrinsic | None]] = {}
+        self._tensorized: dict[Stage, TensorIntrinsic] = {}
 
     def reorder(self, stage: Stage, *axes: Axis) -> None:
         """Nest these of a stage's loops in this order, outermost first."""
-        self._schedule.reorder(*(self._loops[stage][axis] for axis in axes))
+        now = [axis for axis in self._order(stage) if axis in axes] if axes[1:] else axes
+        if moved := [axis for axis, there in zip(axes, now, strict=True) if axis is not there]:
+            self._schedule.reorder(*(self._loops[stage][axis] for axis in moved))
 
     def compute_at(self, producer: Stage, consumer: Stage, axis: Axis) -> None:
         """Make, at the top of each step of the consumer's loop, just what that step reads.
@@ -83,19 +85,13 @@ class Plan:
         else:
             self._schedule.vectorize(loop)
 
-    def tensorize(
-        self,
-        stage: Stage,
-        axis: Axis,
-        intrinsic: TensorIntrinsic,
-        start: TensorIntrinsic | None = None,
-    ) -> None:
-        """Replace the loops from `axis` inward by an intrinsic. TVM checks that they mean it.
-
-        A reduction's first values are set by the intrinsic `start`, or else by vector stores.
-        """
-        self._tensorized[stage] = axis, intrinsic, start
+    def tensorize(self, stage: Stage, intrinsic: TensorIntrinsic) -> None:
+        """Replace a stage's innermost loops by an intrinsic. TVM checks that they mean it."""
+        self._tensorized[stage] = intrinsic
         self.intrinsics.append(intrinsic)
+        if intrinsic.store:
+            following = self.nest.stages[self.nest.stages.index(stage) + 1]
+            self._tensorized[following] = intrinsic.store
 
     def prefetch(self, stage: Stage, axis: Axis, elements: Sequence[Expr], level: int = 1) -> None:
         """At each step of a loop, ask for the cache lines of some elements. They may not exist."""
@@ -115,7 +111,8 @@ class Plan:
         for stage in self.nest.stages:
             if stage.held and len(stage.held) < len(stage.axes):
                 self._split_off_start(stage)
-        for stage, (axis, intrinsic, _) in self._tensorized.items():
+        for stage, intrinsic in self._tensorized.items():
+            axis = stage.axes[-len(intrinsic.loops)]
             self._schedule.tensorize(self._loops[stage][axis], intrinsic.register())
         return self._schedule.mod
 
@@ -126,9 +123,8 @@ class Plan:
         )
         loops = self._find_loops(block, stage.held)
         if stage in self._tensorized:
-            axis, _, start = self._tensorized[stage]
-            if start is not None:
-                self._schedule.tensorize(loops[axis], start.register())
+            if start := self._tensorized[stage].start:
+                self._schedule.tensorize(loops[stage.held[-len(start.loops)]], start.register())
             else:
                 self.vector_loops.add(self._schedule.get(loops[stage.held[-1]]).loop_var)
 

@@ -34,9 +34,12 @@ class CpuProgram:
     run: Sequence[Plan | Loop]
     pack: Sequence[Plan] = ()
 
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for region in (*self.pack, *self.run) for plan in plans_in(region)]
+
     def script(self) -> str:
-        plans = (plan for phase in (*self.pack, *self.run) for plan in plans_in(phase))
-        return "\n\n".join(plan.module["main"].script() for plan in plans)
+        return "\n\n".join(plan.module["main"].script() for plan in self.plans)
 
     def assembly(self) -> str:
         return str(self._build("kernel")[0].inspect_source("asm"))

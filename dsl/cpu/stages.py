@@ -32,7 +32,7 @@ class Stage:
     name: str
     axes: tuple[Axis, ...]
     held: tuple[Axis, ...] = ()
-    buffer: Buffer | None = None
+    buffer: Buffer = None
 
     def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Expr:
         """Its value at the reader's own position, but along the axes that are `moved`."""
@@ -56,7 +56,7 @@ class Stages:
         self, name: str, axes: Sequence[Axis], value: Expr, also: Sequence[Stmt] = ()
     ) -> Stage:
         """`name[axes] = value`, with any stores that are `also` to be made wherever it goes."""
-        stage = Stage(name, tuple(axes), tuple(axes), _buffer(name, axes, value))
+        stage = Stage(name, tuple(axes), tuple(axes), self.buffer_for(name, axes, value))
         store = tirx.BufferStore(stage.buffer, value, list(stage().indices))
         return self._add(stage, tirx.stmt_seq(*also, store))
 
@@ -72,7 +72,11 @@ class Stages:
         if not (summed := set(over)):
             return self.stage(name, axes, term)
         held = tuple(axis for axis in axes if axis not in summed)
-        stage = Stage(name, tuple(axes), held, _buffer(name, held, term))
+        stage = Stage(name, tuple(axes), held, self.buffer_for(name, held, term))
+        return self.reduce_into(stage, term, reducer)
+
+    def reduce_into(self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add) -> Stage:
+        """Define a stage as the terms, combined along those of its axes that it does not hold."""
         at = list(stage().indices)
         start = tirx.BufferStore(stage.buffer, identity_of(reducer, type_of(term)), at)
         return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)
@@ -83,6 +87,9 @@ class Stages:
         """A store to an argument or to reserved memory."""
         statement = store if where is None else tirx.IfThenElse(where, store, None)
         return self._add(Stage(name, tuple(axes)), statement, target=store.buffer)
+
+    def buffer_for(self, name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
+        return buffer([axis.extent for axis in axes], type_of(value), name)
 
     def located(self, node: Any, axes: Sequence[Axis]) -> Any:
         """An expression in terms of loads and of the variables of `axes` alone."""
@@ -152,10 +159,6 @@ def block(
     for var, (_, extent, _) in zip(reversed(loops), reversed(axes), strict=True):
         nest = tirx.For(var, index(0), index(extent), tirx.ForKind.SERIAL, nest)
     return nest
-
-
-def _buffer(name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
-    return buffer([axis.extent for axis in axes], type_of(value), name)
 
 
 def region(source: Buffer, at: Sequence[Expr], length: int = 1) -> Any:

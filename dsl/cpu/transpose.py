@@ -67,4 +67,4 @@ class Transpose:
         turned, rows = transpose.operands
         operands = replace(turned, scope="global"), rows
         stored = replace(transpose, name=f"{transpose.name}_stored", operands=operands)
-        plan.tensorize(self._turned, j, stored)
+        plan.tensorize(self._turned, stored)

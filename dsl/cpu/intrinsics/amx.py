@@ -74,24 +74,24 @@ def _release() -> Stmt:
 class TileGrid:
     """`height` x `width` tiles of sums, walked row by row at each step.
 
-    The operand that is `passing`, if one is named, is loaded so that it leaves L1 first.
+    The operand that is `streaming`, if one is named, is loaded so that it leaves L1 first.
     """
 
     dot: Mma
     height: int
     width: int
-    passing: str = "none"
+    streaming: str = "none"
 
     @property
     def _name(self) -> str:
-        return f"{self.dot.name}_{self.height}x{self.width}_{self.passing}"
+        return f"{self.dot.name}_{self.height}x{self.width}_{self.streaming}"
 
     @property
     def _sums(self) -> BufferSpec:
         return BufferSpec((SIDE, SIDE), code_type(self.dot.accumulator))
 
     def _load(self, operand: str) -> str:
-        return "tileloaddt164" if operand == self.passing else "tileloadd64"
+        return "tileloaddt164" if operand == self.streaming else "tileloadd64"
 
     @cached_property
     def zero(self) -> TensorIntrinsic:
@@ -123,8 +123,8 @@ class TileGrid:
             number = sums.elem_offset // SIDE**2
             i, j = number // self.width, number % self.width
             a, b = _register(index(for_rows)), _register(for_rows + 1 + j % for_weights)
-            load_left = _run(self._load("src"), a, *_place(left, dot.a.bits // 8))
-            load_right = _run(self._load("wei"), b, *_place(right, 4))
+            load_left = _run(self._load("a"), a, *_place(left, dot.a.bits // 8))
+            load_right = _run(self._load("b"), b, *_place(right, 4))
             return sequence(
                 tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
                 tirx.IfThenElse(tirx.EQ(i, index(0)), load_right, None),
@@ -139,6 +139,8 @@ class TileGrid:
             meaning,
             lowering,
             reduced=("word",),
+            start=self.zero,
+            store=self.store,
             enter=_configure,
             leave=_release,
         )

@@ -23,6 +23,8 @@ class TensorIntrinsic:
     """`meaning(*buffers, *loop variables)` is the one store inside `loops`; `lowering(*buffers)`
     replaces them all. The first operand is written. Loops named in `reduced` are summed over.
 
+    A reduction's first values are set by `start`, or else by vector stores. If only an instruction
+    can read its results, `store` is that one, for the stage that follows.
     A thread runs `enter` before it first uses the intrinsic in a phase, and `leave` at the end.
     """
 
@@ -32,6 +34,8 @@ class TensorIntrinsic:
     meaning: Callable[..., Stmt]
     lowering: Callable[..., Stmt]
     reduced: tuple[str, ...] = ()
+    start: "TensorIntrinsic | None" = field(default=None, kw_only=True)
+    store: "TensorIntrinsic | None" = field(default=None, kw_only=True)
     enter: Callable[[], Stmt] | None = field(default=None, kw_only=True)
     leave: Callable[[], Stmt] | None = field(default=None, kw_only=True)
 

@@ -10,18 +10,18 @@ from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of, wor
 from tilewright.dsl.cpu.math import fma
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.expr import Expr, Stmt, index, vector_type
-from tilewright.targets.instructions import MMAS, Mma
+from tilewright.targets.instructions import Mma
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
-_INSTRUCTIONS: dict[Mma, MultiplyAdd] = {}
+_INSTRUCTIONS: dict[str, MultiplyAdd] = {}
 
 
 def dot_instruction(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
     """Register `lowering(totals, left, right)`, over whole registers, for one of DOTS."""
 
     def register(lowering: MultiplyAdd) -> MultiplyAdd:
-        _INSTRUCTIONS[MMAS[name]] = lowering
+        _INSTRUCTIONS[name] = lowering
         return lowering
 
     return register
@@ -52,7 +52,7 @@ def vector_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
 
     def lowering(totals: Buffer, left: Buffer, right: Buffer) -> Stmt:
         sums, words = (tirx.BufferLoad(held, [_all(lanes)]) for held in (totals, right))
-        added = _INSTRUCTIONS[dot](sums, tirx.Broadcast(left[index(0)], lanes), words)
+        added = _INSTRUCTIONS[dot.name](sums, tirx.Broadcast(left[index(0)], lanes), words)
         return tirx.BufferStore(totals, added, [_all(lanes)])
 
     word = word_type(dot)
@@ -62,6 +62,25 @@ def vector_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
         BufferSpec((lanes,), word),
     )
     return TensorIntrinsic(f"{dot.name}_x{lanes}", operands, {"lane": lanes}, meaning, lowering)
+
+
+@cache
+def lanewise_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
+    """totals[lane] += left[lane] . right[lane]."""
+
+    def meaning(totals: Buffer, left: Buffer, right: Buffer, lane: Expr) -> Stmt:
+        term = product(dot, left[lane], right[lane])
+        return tirx.BufferStore(totals, totals[lane] + term, [lane])
+
+    def lowering(*registers: Buffer) -> Stmt:
+        every = [_all(lanes)]
+        added = _INSTRUCTIONS[dot.name](*(tirx.BufferLoad(held, every) for held in registers))
+        return tirx.BufferStore(registers[0], added, every)
+
+    types = code_type(dot.accumulator), word_type(dot), word_type(dot)
+    operands = [BufferSpec((lanes,), type) for type in types]
+    name = f"lanewise_{dot.name}_x{lanes}"
+    return TensorIntrinsic(name, operands, {"lane": lanes}, meaning, lowering)
 
 
 @cache

@@ -189,7 +189,7 @@ class _Squares:
             plan.keep_in_registers(rows, turned)
             plan.unroll(rows, lane)
             plan.vectorize(rows, line, line.extent)
-            plan.tensorize(turned, line, word_transpose(MMAS["fma"], line.extent))
+            plan.tensorize(turned, word_transpose(MMAS["fma"], line.extent))
         # So many streams at once are more than the hardware's prefetchers follow.
         for load, (rows, _) in zip(self._loads, self._stages, strict=True):
             ahead = tirx.BufferLoad(

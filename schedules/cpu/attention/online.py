@@ -11,9 +11,9 @@ from math import inf
 
 from tvm import te, tirx
 
+from tilewright.dsl.cpu.contraction.steps import TiledContraction
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.cpu.gemm.frame import IterationSpace
-from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.loops import Loops
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.expr import (
@@ -30,7 +30,6 @@ from tilewright.dsl.expr import (
     simplify,
     substitute,
 )
-from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.problems.dtypes import DType
@@ -55,9 +54,10 @@ class Online:
     in use, rounded up to whole vectors: masked keys at its end cost nothing.
     """
 
-    def __init__(self, declaration: Declaration, dot: Mma, lanes: int, sizes: Blocks) -> None:
+    def __init__(self, loops: Loops, dot: Mma, sizes: Blocks) -> None:
+        declaration, lanes, self.loops = loops.declaration, loops.target.lanes, loops
         problem = declaration.problem
-        op, self.memory = Attention.of(declaration), Memory(problem)
+        op, self.memory = Attention.of(declaration), loops.memory
         self.op = op.unscaled() if dot.a == BF16 else op
         self.dot, self.lanes, self.sizes = dot, lanes, sizes
         samples, heads, queries, self._width = problem.outputs["dst"].shape
@@ -115,7 +115,7 @@ class Online:
             nest.output(f"start_{name}", axes, self.memory.store(name, at, value))
         return _vectorized(nest)
 
-    def scores(self) -> IterationSpace:
+    def scores(self) -> TiledContraction:
         """logits = the strip's queries x the block's keys, masked."""
         m, n, total = *(tirx.Var(name, INDEX) for name in "mn"), self.op.score
         at = self._at(self._in_task(m)) | {self.op.j: self._first_key(self.block) + n}
@@ -154,7 +154,7 @@ class Online:
         nest.output("rise", [rows], store("peaks", state, peak()))
         return _vectorized(nest, {keys: 2 * self.lanes})
 
-    def weighted(self) -> IterationSpace:
+    def weighted(self) -> TiledContraction:
         """sums = what is left of the sums + the strip's powers x the block's values."""
         m, k, total = *(tirx.Var(name, INDEX) for name in "mk"), tirx.Var("sum", "float32")
         e = self.op.at[3]
@@ -202,10 +202,10 @@ class Online:
         right: Factor,
         total: Var,
         epilogue: Expr,
-    ) -> IterationSpace:
+    ) -> TiledContraction:
         problem = self.memory.problem
         op = Contraction(problem, output, at, Axes({}), *axes, left, right, total, epilogue)
-        return IterationSpace(op, self.memory, self.dot, self.lanes)
+        return self.loops.contraction(self.dot, op)
 
     def _in_task(self, row_of_strip: Expr) -> Expr:
         return self.strip * self.sizes.strip + row_of_strip

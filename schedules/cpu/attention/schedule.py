@@ -10,72 +10,53 @@ for each block of rows, shared among threads:
     result = sums / totals
 """
 
-from tilewright.dsl.cpu.gemm import steps
-from tilewright.dsl.cpu.gemm.frame import IterationSpace
-from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
-from tilewright.dsl.cpu.gemm.weights import PackedWeights, lies_along
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.regions import Loop
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.problems.places import PER_THREAD
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
 from tilewright.schedules.cpu.attention.online import Blocks, Online
 from tilewright.schedules.cpu.attention.space import AttentionSpace
 from tilewright.targets.instructions import MMAS
 from tilewright.targets.sizes import round_up
 
 
-def schedule(declaration: Declaration, space: AttentionSpace, c: Config) -> CpuProgram:
-    target = space.machine.target
-    a = Online(
-        declaration, MMAS[c.dot], target.lanes, Blocks(c.rows, c.m_block, c.k_block, c.splits)
-    )
-    pack_keys, scores = product(a.scores(), c, c.key_vectors)
-    pack_values, weighted = product(a.weighted(), c, c.value_vectors)
-    span = a.span_of((a.strip + 1) * c.rows - 1)
-    strips = Loop(a.strip, a.strips(), [scores, a.softmax(), weighted], span, where=a.span > 0)
-    blocks = Loop(a.block, a.blocks(), [*pack_keys, *pack_values, strips], a.span_of(c.m_block - 1))
-    if c.splits == 1:
-        phases = [Loop(a.task, a.tasks, [a.start(), blocks, a.finish(a.task)], threads=c.threads)]
-    else:
-        phases = [
-            Loop(a.task, a.tasks, [a.start(), blocks], threads=c.threads),
-            Loop(a.task, a.tasks // c.splits, [a.finish(a.task)]),
-        ]
-    padding = finishing(a.memory, VectorConfig(c.threads, target.lanes))
-    return CpuProgram(target, a.memory, c.dot, [*phases, *padding])
+def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
+    a = Online(loops, MMAS[c.dot], Blocks(c.rows, c.m_block, c.k_block, c.splits))
+    scores, weighted = a.scores(), a.weighted()
+    with loops.repeat(a.task, a.tasks, threads=c.threads):
+        loops.add(a.start())
+        with loops.repeat(a.block, a.blocks(), a.span_of(c.m_block - 1)):
+            keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
+            span = a.span_of((a.strip + 1) * c.rows - 1)
+            with loops.repeat(a.strip, a.strips(), span, where=a.span > 0):
+                _multiply(scores, keys, c, c.key_vectors)
+                loops.add(a.softmax())
+                _multiply(weighted, values, c, c.value_vectors)
+        if c.splits == 1:
+            loops.add(a.finish(a.task))
+    if c.splits > 1:
+        with loops.repeat(a.task, a.tasks // c.splits):
+            loops.add(a.finish(a.task))
 
 
-def product(frame: IterationSpace, c: Config, vectors: int) -> tuple[list[Plan], Plan]:
-    """What packs a block's right operand, if it is packed, and what multiplies a strip by it."""
-    dot, width = frame.mma, vectors * frame.lanes
-    packed = (
-        PackedWeights(frame, width, 1, PER_THREAD) if c.m_block > c.rows or dot.uses_tiles else None
-    )
-    transpose = packed is None and lies_along(frame.b, frame.k)
-    unroll = frame.lanes if transpose else max(2, dot.k_groups)
-    columns, depth = (
-        round_up(frame.n.bound, width),
-        round_up(frame.k.bound, unroll * dot.k_pack),
-    )
-    copy = dot.uses_tiles or frame.k.bound % dot.k_pack != 0
-    t = Tiles(
-        frame,
-        Blocking(c.rows, width, unroll, c.rows, columns, depth),
-        packed,
-        copy,
-        False,
-        transpose,
-    )
-    p = Plan(t.nest)
-    steps.fuse_epilogue(p, t, t.mt, t.nt)
-    steps.load_operands(p, t)
-    steps.stage_src(p, t, at=t.mt)
-    steps.stage_wei(p, t, at=t.nt)
-    if packed is None:
-        steps.prefetch_in_place(p, t, c.prefetch)
-    steps.multiply_in_registers(p, t)
-    return packed.phases(threads=1) if packed else [], p
+def _b(op: lang.TiledContraction, c: lang.Config, vectors: int) -> lang.Source:
+    """A block's keys or values, which are packed if several strips read them."""
+    if c.m_block > c.rows or op.mma.uses_tiles:
+        return op.pack(op.b, vectors * op.mma.n)
+    return op.transpose(op.b) if op.b.lies_along(op.k) else op.b
+
+
+def _multiply(op: lang.TiledContraction, b: lang.Source, c: lang.Config, vectors: int) -> None:
+    """One strip, a register tile at a time."""
+    mma, width = op.mma, vectors * op.mma.n
+    transposed = isinstance(b, lang.ReadB) and b.transposed
+    step = (mma.n if transposed else max(2, mma.k_groups)) * mma.k_pack
+    mo, mt, mi = op.m.split("mt", mo=c.rows, mt=c.rows, mi=mma.m)
+    no, nt, ni = op.n.split("nt", no=round_up(op.n.bound, width), nt=width, ni=mma.n)
+    ko, kt, ki = op.k.split("kt", ko=round_up(op.k.bound, step), kt=step, ki=mma.k)
+    a = op.cache_read(op.a, at=mt) if mma.uses_tiles or op.k.bound % mma.k_pack else op.a
+    acc = op.accumulate(a, b, [op.batch, mo, no, ko, mt, nt, kt, ki, mi, ni])
+    op.epilogue(acc, at=nt)
+
+    p = op.loops.plan()
+    p.keep_in_registers(acc)
+    p.unroll(acc, ki, mi, ni)
+    p.tensorize(acc, acc.intrinsic())
+    lang.prefetch_rows(p, acc, ahead=c.prefetch)

@@ -1,73 +1,66 @@
-"""Direct convolution: the batch-reduce GEMM, summing over taps.
+"""Direct convolution: the batch-reduce GEMM, with a tile's rows along a line of dst.
 
 for each block of lines, pixels and columns, shared among threads:
     patch = the pixels that the block reads        (unless they are read in place)
     for each panel of columns:                     (or each tile first)
         for each line, and each tile of its pixels:
             for each tap that is not padding:
-                for each step:  part += patch x wei
-            result = epilogue(part)
+                for each step:  acc += patch x b
+            result = epilogue(acc)
 """
 
-from tilewright.dsl.cpu.conv.frame import ImageSpace
-from tilewright.dsl.cpu.conv.tiles import ImageTiles
-from tilewright.dsl.cpu.conv.weights import ImageWeights
-from tilewright.dsl.cpu.gemm import steps
-from tilewright.dsl.cpu.gemm.tiles import Blocking
-from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.contraction import Contraction
-from tilewright.problems.places import PACKED, SHARED
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
+from tilewright.schedules.cpu.conv.patch import Patch
 from tilewright.schedules.cpu.conv.space import ConvSpace
-from tilewright.schedules.cpu.conv.steps import (
-    share_image,
-    share_turned_image,
-    skip_padding,
-    stage_patch,
-)
-from tilewright.schedules.cpu.gemm.space import GemmSpace
-from tilewright.schedules.cpu.winograd.space import WinogradSpace
-from tilewright.targets.instructions import MMAS
 
 
-def schedule(declaration: Declaration, space: ConvSpace, c: Config) -> CpuProgram:
-    memory, op = Memory(declaration.problem), Contraction.of(declaration)
-    frame = ImageSpace(op, memory, MMAS[c.dot], space.lanes(c), space.image.merged)
-    packed = packed_weights(frame, space, c)
-    sizes = Blocking(c.rows, packed.width, c.unroll, c.m_block, c.n_block, c.k_block)
-    t = ImageTiles(frame, sizes, c.line_block, packed, c.src == "patch", space.turns(c))
+def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
+    op = loops.convolution(c.dot, merged=space.image.merged)
+    mma, transposed = op.mma, space.turns(c)
+    lo, line = op.lines.split(lo=c.line_block, line=1)
+    mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
+    no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
+    ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=c.unroll * mma.k_pack, ki=mma.k)
+    tasks = [lo, mo, op.batch, no]  # Each thread gets a band of lines.
+    tiles = [nt, line, mt] if c.order == "columns" else [line, mt, nt]
 
-    p = Plan(t.nest)
-    if t.output:
-        share_turned_image(p, t, t.output, c.threads)
-    else:
-        share_image(p, t, c.order, c.threads)
-    steps.load_operands(p, t)
-    stage_patch(p, t)
-    skip_padding(p, t, frame, by_row=c.skip == "pixels")
-    steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
-    steps.prefetch_result(p, t, c.fetch_dst)
-    steps.multiply_in_registers(p, t, c.passing)
-    return assembled(space, c, packed, p)
+    b = op.pack(op.b, nt.unit, threads=space.pack_threads)
+    a = Patch(op, channels_first="src" in transposed) if c.src == "patch" else op.a
+    acc = op.accumulate(a, b, [*tasks, ko, *tiles, *op.taps, kt, ki, mi, ni])
+    finish = _channels_first if "dst" in transposed else lang.TiledContraction.epilogue
+    result = finish(op, acc, tiles[-1] if ko.extent == 1 else no)
+
+    p = loops.plan()
+    p.parallelize(result, tasks, c.threads)
+    p.keep_in_registers(acc)
+    p.unroll(acc, ki, mi, ni)
+    p.tensorize(acc, acc.intrinsic(streaming={"src": acc.a, "wei": acc.b}.get(c.passing)))
+    op.skip_padding(p, acc, by_row=c.skip == "pixels")
+    lang.prefetch_panel(p, acc, ahead=c.prefetch)
+    if c.lookahead:
+        lang.prefetch_next_panel(p, acc)
+    lang.prefetch_result(p, acc, level=c.fetch_dst)
+    return p
 
 
-def packed_weights(frame: ImageSpace, space: ConvSpace, c: Config) -> ImageWeights:
-    base = SHARED if space.variable_weights else PACKED
-    return ImageWeights(frame, c.vectors * frame.lanes, 1, base)
+def _channels_first(op: lang.TiledContraction, acc: lang.Accumulator, at: lang.Axis) -> lang.Stage:
+    """The epilogue for a channels-first dst: transpose a line's sums, and go along its pixels."""
+    t, sums, lanes = acc.tile, op.sums(acc, at), op.mma.n
+    pixel, (line,) = t.mo.within("pixel"), t.line
 
+    def value(x: lang.Expr, column: lang.Expr) -> lang.Expr:
+        moved = {axis: x // axis.unit % axis.extent for axis in (t.mt, t.mi, *t.row)}
+        return sums(moved | {axis: column // axis.unit % axis.extent for axis in (t.ni, t.lane)})
 
-def assembled(
-    space: GemmSpace | WinogradSpace, c: Config, packed: PackedWeights, plan: Plan
-) -> CpuProgram:
-    """Weights that vary are packed by each call."""
-    memory, target = plan.nest.memory, space.machine.target
-    packing = packed.phases(space.pack_threads)
-    run = [plan, *finishing(memory, VectorConfig(c.threads, target.lanes))]
-    phases = ([*packing, *run], []) if space.variable_weights else (run, packing)
-    return CpuProgram(target, memory, packed.frame.mma.name, *phases)
+    outer = [*t.lo, t.mo, op.batch, t.no, t.nt, line]
+    transposed = lang.Transpose(op.loops, "dst", outer, (t.mo.unit, t.nt.unit), value, lanes)
+    total = transposed(pixel.var, op.n.position([t.ni, t.lane]))
+    result = op.store(acc, [*outer, t.ni, t.lane, pixel], total)
+
+    def place(p: lang.Plan) -> None:
+        transposed.place(p, result, line)
+        p.compute_at(sums, result, line)
+        p.vectorize(result, pixel, lanes)
+
+    op.loops.place(place)
+    return result

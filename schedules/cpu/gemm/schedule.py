@@ -1,82 +1,48 @@
-"""Batch-reduce GEMM: keep a tile of sums in registers while a panel of weights streams by.
+"""Batch-reduce GEMM: keep a tile of sums in registers while a panel of B streams by.
 
-for each block of rows and columns, shared among threads:
-    for each block of the depth:
-        for each panel of columns:                 (or each tile of rows first)
-            for each tile of rows:
-                for each step:  part += src x wei
-                total += part
-                result = epilogue(total)           (after the last block, if there are several)
+for each block of M and N, shared among threads:
+    for each block of K:
+        for each panel of columns, and each tile of rows:        (or the tiles first)
+            for each step:  acc += a x b
+            result = epilogue(acc)                (after the last block, if there are several)
 """
 
-from collections.abc import Sequence
-
-from tilewright.dsl.cpu.gemm import steps
-from tilewright.dsl.cpu.gemm.frame import IterationSpace
-from tilewright.dsl.cpu.gemm.tiles import Blocking, Tiles
-from tilewright.dsl.cpu.gemm.weights import PackedWeights
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.expr import Var
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.contraction import Contraction
-from tilewright.problems.places import PACKED, SHARED
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
 from tilewright.schedules.cpu.gemm.space import GemmSpace
-from tilewright.targets.instructions import MMAS
 
 
-def schedule(declaration: Declaration, space: GemmSpace, c: Config) -> CpuProgram:
-    memory, op, rows = Memory(declaration.problem), Contraction.of(declaration), None
-    if space.shape.runtime_rows:
-        op, rows = op.along(op.at[-2]), memory.runtime_rows()
-    return program(op, memory, space, c, rows)
+def plan(
+    space: GemmSpace, loops: lang.Loops, c: lang.Config, pattern: lang.Contraction | None = None
+) -> lang.Plan:
+    """Another schedule may give the `pattern` that it has made of its own declaration."""
+    op = loops.contraction(c.dot, pattern, space.shape.taps > 1, space.shape.runtime_rows)
+    mma = op.mma
+    mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
+    no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
+    ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=c.unroll * mma.k_pack, ki=mma.k)
+    outer, inner = (nt, mt) if c.order == "columns" else (mt, nt)
 
-
-def program(
-    op: Contraction,
-    memory: Memory,
-    space: GemmSpace,
-    c: Config,
-    rows: Var | None = None,
-    then: Sequence[Plan] = (),
-) -> CpuProgram:
-    taps = len(op.k.extents) - 1 if space.shape.taps > 1 else 0
-    frame = IterationSpace(op, memory, MMAS[c.dot], space.lanes(c), taps, rows)
-    width = c.vectors * frame.lanes
-    packed, before, each_call = None, [], []
+    b: lang.Source = op.b
     if not space.variable_weights:
-        packed = PackedWeights(frame, width, space.compression(c), PACKED)
-        before = packed.phases(space.pack_threads)
+        b = op.pack(op.b, nt.unit, space.compression(c) > 1, space.pack_threads)
     elif c.wei == "packed":
-        packed = PackedWeights(frame, width, 1, SHARED)
-        each_call = packed.phases(c.threads)
-    sizes = Blocking(c.rows, width, c.unroll, c.m_block, c.n_block, c.k_block)
-    tiles = Tiles(frame, sizes, packed, c.src == "copy", c.wei == "panel", space.transposes(c))
-    phases = [
-        *each_call,
-        plan(tiles, c),
-        *then,
-        *finishing(memory, VectorConfig(c.threads, frame.lanes)),
-    ]
-    return CpuProgram(space.machine.target, memory, c.dot, phases, before)
+        b = op.pack(op.b, nt.unit)
+    elif space.transposes(c):
+        b = op.transpose(op.b)
+    # The operand that the outer loop moves is copied at each of its steps, the other once a block.
+    b = op.cache_read(b, at=nt if outer is nt else ko) if c.wei == "panel" else b
+    a = op.cache_read(op.a, at=mt if outer is mt else ko) if c.src == "copy" else op.a
 
+    acc = op.accumulate(a, b, [op.batch, mo, no, ko, outer, inner, *op.taps, kt, ki, mi, ni])
+    result = op.epilogue(acc, at=inner if ko.extent == 1 else no)
 
-def plan(t: Tiles, c: Config) -> Plan:
-    p = Plan(t.nest)
-    outer, inner = (t.nt, t.mt) if c.order == "columns" else (t.mt, t.nt)
-    block = t.ko if t.ko.extent > 1 else t.no
-    steps.fuse_epilogue(p, t, outer, inner)
-    steps.load_operands(p, t)
-    steps.stage_src(p, t, at=t.mt if outer is t.mt else block)
-    steps.stage_wei(p, t, at=t.nt if outer is t.nt else block)
-    p.parallelize(t.result, [t.b, t.mo, t.no], c.threads)
-    steps.prefetch_weights(p, t, c.prefetch, next_panel=bool(c.lookahead))
+    p = loops.plan()
+    p.parallelize(result, [op.batch, mo, no], c.threads)
+    p.keep_in_registers(acc)
+    p.unroll(acc, ki, mi, ni)
+    p.tensorize(acc, acc.intrinsic(streaming={"src": acc.a, "wei": acc.b}.get(c.passing)))
+    lang.prefetch_panel(p, acc, ahead=c.prefetch)
     if c.lookahead:
-        steps.prefetch_next_block(p, t)
-    steps.prefetch_result(p, t, c.fetch_dst)
-    steps.multiply_in_registers(p, t, c.passing)
+        lang.prefetch_next_panel(p, acc)
+    lang.prefetch_result(p, acc, level=c.fetch_dst)
     return p

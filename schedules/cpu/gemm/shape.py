@@ -8,9 +8,8 @@ from tilewright.problems.drivers.brgemm import BatchReduceGemm
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.matmul import Matmul
-from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.targets.instructions import BF16, F32, F64, MMAS, Mma
+from tilewright.targets.instructions import Mma, mmas_for
 from tilewright.targets.target import Target
 
 
@@ -42,32 +41,9 @@ class GemmShape:
 
     def dots(self, target: Target) -> list[Mma]:
         """The instructions that give the declared result, the fastest first."""
-        return [
-            dot
-            for dot in MMAS.values()
-            if (dot.feature is None or dot.feature in target.features)
-            and self.group % (dot.k_pack * dot.k_groups) == 0
-            and self._takes(dot)
-        ]
-
-    def _takes(self, dot: Mma) -> bool:
-        src, wei = self.problem.src.type, self.problem.wei.type
-        plain = 1 not in (self.scale_group, self.zero_group)
-        if DType.F64 in (src, wei):
-            return dot.a == F64
-        if src.is_integer and self.scale_group != 1:
-            if dot.uses_tiles:
-                return plain and (dot.a.kind[0], dot.b.kind[0]) == _signs(src, wei)
-            return dot.accumulator.kind == "int" and (plain or dot.k_pack == 1)
-        relaxed = self.problem.attributes.fpmath in ("bf16", "any")
-        fits = all(
-            t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (src, wei)
-        )
-        return dot.a == F32 or (dot.a == BF16 and fits and plain)
-
-
-def _signs(src: DType, wei: DType) -> tuple[str, str]:
-    return "u" if src is DType.U8 else "i", "u" if wei is DType.U8 else "i"
+        p = self.problem
+        groups = self.scale_group, self.zero_group
+        return mmas_for(target, p.src.type, p.wei.type, p.attributes.fpmath, *groups)
 
 
 @singledispatch

@@ -182,17 +182,9 @@ class GemmSpace(Space):
 
     def compression(self, c: Config) -> int:
         """How many operand words one packed word of weights holds."""
-        dot = MMAS[c.dot]
-        ratio = dot.b.bits // self.types[1].bits
-        plain = 1 not in (self.shape.scale_group, self.shape.zero_group)
-        fits = (
-            ratio > 1 and self.shape.group % lcm(ratio * dot.k_pack, dot.k_groups * dot.k_pack) == 0
-        )
-        return (
-            ratio
-            if fits and plain and not self.variable_weights and dot.accumulator.bits == 32
-            else 1
-        )
+        if self.variable_weights or 1 in (self.shape.scale_group, self.shape.zero_group):
+            return 1
+        return MMAS[c.dot].compression(self.types[1], self.shape.group)
 
     def transposes(self, c: Config) -> bool:
         """Whether the call itself turns weights that lie along the sum into panels."""

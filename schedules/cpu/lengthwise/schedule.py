@@ -9,36 +9,28 @@ from collections.abc import Mapping
 
 from tvm import tirx
 
+from tilewright.dsl.cpu.contraction.iteration import IterationSpace
 from tilewright.dsl.cpu.dims import Dim
-from tilewright.dsl.cpu.gemm.frame import IterationSpace
 from tilewright.dsl.cpu.intrinsics.words import code_type
-from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.loops import Loops
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
 from tilewright.dsl.expr import Expr, Var, cast, guarded, substitute, type_of
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.places import PACKED
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.lengthwise.space import LengthwiseSpace
 from tilewright.targets.sizes import ceil_div, round_up
 
 
-def schedule(declaration: Declaration, space: LengthwiseSpace, c: Config) -> CpuProgram:
-    op, memory = Contraction.of(declaration), Memory(declaration.problem)
-    frame = IterationSpace(op, memory, space.dot, space.lanes)
+def plan(space: LengthwiseSpace, loops: Loops, c: Config) -> None:
+    declaration, frame = loops.declaration, loops.contraction(space.dot)
+    op = frame.pattern
     left, right = (_value(frame, f.unscaled(), frame.at) for f in (op.a, op.b))
     pack: list[Plan] = []
     if declaration.problem.constants:
         right, pack = _packed(frame)
-    phases = [
-        _plan(frame, left * right, c),
-        *finishing(memory, VectorConfig(c.threads, frame.lanes)),
-    ]
-    return CpuProgram(space.machine.target, memory, space.dot.name, phases, pack)
+    loops.add(*pack, packing=True)
+    loops.add(_plan(frame, left * right, c))
 
 
 def _value(frame: IterationSpace, value: Expr, at: Mapping[Var, Expr]) -> Expr:
@@ -49,7 +41,7 @@ def _packed(frame: IterationSpace) -> tuple[Expr, list[Plan]]:
     """Constant weights as [set][column][depth] values, and the phase that writes them."""
     sets, columns, depth = frame.weight_sets, frame.n.whole(), frame.k.whole()
     value = _value(frame, frame.pattern.b.unscaled(), frame.weights_by_set().at)
-    shape = [sets.extent, columns.extent, round_up(depth.extent, frame.lanes)]
+    shape = [sets.extent, columns.extent, round_up(depth.extent, frame.mma.n)]
     held, at = (
         frame.memory.reserve("columns", shape, type_of(value), PACKED),
         [frame.n.index, frame.k.index],
@@ -64,13 +56,13 @@ def _packed(frame: IterationSpace) -> tuple[Expr, list[Plan]]:
 
 
 def _plan(frame: IterationSpace, product: Expr, c: Config) -> Plan:
-    op, nest, lane = frame.pattern, Stages(frame.memory), Dim("lane", frame.lanes).whole()
+    op, nest, lane = frame.pattern, Stages(frame.memory), Dim("lane", frame.mma.n).whole()
     by_rows = frame.m.bound >= frame.n.bound
     tall = round_up(ceil_div(frame.m.bound, c.threads if by_rows else 1), c.rows)
     wide = round_up(ceil_div(frame.n.bound, 1 if by_rows else c.threads), c.columns)
     mo, mt, r = frame.m.split("mt", mo=tall, mt=c.rows, r=1)
     no, nt, n = frame.n.split("nt", no=wide, nt=c.columns, c=1)
-    (s,) = frame.k.split("s", s=frame.lanes)
+    (s,) = frame.k.split("s", s=frame.mma.n)
     tile, term = (
         [frame.batch, mo, no, mt, nt],
         guarded(s.inside(lane.var), frame.further(product, lane.var)),
@@ -90,6 +82,6 @@ def _plan(frame: IterationSpace, product: Expr, c: Config) -> Plan:
     p.parallelize(result, [frame.batch, mo, no], c.threads)
     for stage in (part, total):
         p.unroll(stage, r, n)
-        p.vectorize(stage, lane, frame.lanes)
+        p.vectorize(stage, lane, frame.mma.n)
     p.vectorize(result, result.axes[-1])
     return p

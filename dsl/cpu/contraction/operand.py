@@ -1,4 +1,4 @@
-"""One factor of a contraction, in the form that a dot instruction takes it."""
+"""One factor of a contraction, in the form that an MMA instruction takes it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,9 +6,20 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
+from tilewright.dsl.cpu.dims import UNBOUNDED, Dim
 from tilewright.dsl.cpu.intrinsics.words import code_type
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.expr import Expr, Var, as_read, broadcast, cast, guarded, shape_of, substitute
+from tilewright.dsl.cpu.memory import Memory, buffer
+from tilewright.dsl.expr import (
+    Expr,
+    Var,
+    as_read,
+    broadcast,
+    cast,
+    guarded,
+    shape_of,
+    stride_of,
+    substitute,
+)
 from tilewright.dsl.expr.declaration import placeholders
 from tilewright.dsl.patterns.contraction import Factor
 from tilewright.problems.dtypes import DType
@@ -18,34 +29,34 @@ from tilewright.targets.instructions import BF16, OperandType
 
 @dataclass(frozen=True)
 class Operand:
-    """A factor at the position `at`, as `code`s.
+    """A factor at the position `at`, as values of the instruction's `type`.
 
-    Integers that the code's sign does not suit are shifted, and their zero point with them.
+    Integers whose sign does not suit that type are shifted, and their zero point with them.
     """
 
     memory: Memory
     factor: Factor
     at: Mapping[Var, Expr]
-    code: OperandType
+    type: OperandType
 
     def __post_init__(self) -> None:
-        narrow = self.code.bits < 32
+        narrow = self.type.bits < 32
         if (narrow and self.factor.type is None) or (
-            self.code.kind != "float" and not self.factor.is_integer
+            self.type.kind != "float" and not self.factor.is_integer
         ):
             raise UnsupportedError(
                 f"a factor computed as {self.factor.quantized.ty} cannot be multiplied as"
-                f" {code_type(self.code)}; declare it over f32 arguments"
+                f" {code_type(self.type)}; declare it over f32 arguments"
             )
 
     @property
     def shift(self) -> int:
         type = self.factor.type
-        if type is None or self.code.bits != 8:
+        if type is None or self.type.bits != 8:
             return 0
         if type is DType.S4:  # unsigned nibbles unpack with one mask
             return 8
-        return {(DType.S8, "uint"): 128, (DType.U8, "int"): -128}.get((type, self.code.kind), 0)
+        return {(DType.S8, "uint"): 128, (DType.U8, "int"): -128}.get((type, self.type.kind), 0)
 
     @property
     def zero(self) -> Expr | None:
@@ -63,9 +74,9 @@ class Operand:
 
     @property
     def is_stored(self) -> bool:
-        """Whether memory holds the very codes."""
+        """Whether memory holds the very values that the instruction takes."""
         type = self.factor.type
-        return type is not None and type.bits == self.code.bits and self._has_kind(type)
+        return type is not None and type.bits == self.type.bits and self._has_kind(type)
 
     def element(self) -> Expr:
         """The load of the element, as it is stored."""
@@ -73,8 +84,8 @@ class Operand:
         assert found is not None, "only an argument's own elements are stored"
         return self.memory.bits(found[0].name, found[1])
 
-    def codes(self) -> Expr:
-        """The code; 0 where the factor is padded, even if another code stands for zero."""
+    def value(self) -> Expr:
+        """The element, in that type; 0 where it is padding, even if another value means zero."""
         value = (
             self.element()
             if self.is_stored
@@ -82,8 +93,24 @@ class Operand:
         )
         return guarded(self.inside, value)
 
+    def lies_along(self, dim: Dim) -> bool:
+        """Whether the next element along a dimension is the next in memory."""
+        if self.factor.type is None or self.factor.type.bits < 8 or dim.size == 1:
+            return False
+        return stride_of(self.element().indices[0], dim.index) == 1
+
+    def k_group(self, k: Dim, further: Expr, k_pack: int) -> Expr:
+        """The packed K group that lies so many of them further on in memory, in one load."""
+        if k_pack == 1:
+            return substitute(self.value(), {k.index: k.index + further})
+        element, words = self.element(), buffer([UNBOUNDED], "int32", "k_groups")
+        self.memory.places[words] = self.memory.places[element.source]
+        word = words[element.indices[0] // k_pack + further]
+        shifts = int.from_bytes(bytes([self.shift % 256]) * k_pack, signed=True)
+        return word ^ tirx.const(shifts, "int32") if shifts else word
+
     def given_sums(self, group: int) -> tuple[int, Expr] | None:
-        """The length and sum of this run of codes, if the caller gives runs that fit `group`."""
+        """The length and sum of this run of values, if the caller gives runs that fit `group`."""
         found = as_read(self._here(self.factor.quantized))
         name = f"{found[0].name}_precomputed_reductions" if found else ""
         if found is None or name not in self.memory.specs:
@@ -95,12 +122,12 @@ class Operand:
         return run, broadcast(sums, shape, found[1]) + self.shift * run
 
     def _encode(self, value: Expr, shift: int) -> Expr:
-        if self.code == BF16:
+        if self.type == BF16:
             return round_to_bf16(cast(value, "float32"))
-        return cast(value + shift, code_type(self.code))
+        return cast(value + shift, code_type(self.type))
 
     def _has_kind(self, type: DType) -> bool:
-        return type is DType.BF16 if self.code == BF16 else carrier(type) == code_type(self.code)
+        return type is DType.BF16 if self.type == BF16 else carrier(type) == code_type(self.type)
 
     def _here(self, value: Expr) -> Expr:
         return substitute(value, self.at)

@@ -1,0 +1,85 @@
+"""A CPU kernel under construction: its stages, closed into one parallel region after another."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+
+from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.regions import Loop
+from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.expr import Expr, Var
+from tilewright.problems.errors import UnsupportedError
+from tilewright.targets.machine import Machine
+
+
+class Builder(Stages):
+    """`run` has the regions of each call, and `pack` those that run once, when weights are bound.
+
+    `threads` is how many may share a region that a step adds on its own account.
+    """
+
+    def __init__(self, memory: Memory, machine: Machine, threads: int, kind: type[Plan]) -> None:
+        super().__init__(memory)
+        self.machine, self.target, self.threads = machine, machine.target, threads
+        self.run: list[Plan | Loop] = []
+        self.pack: list[Plan] = []
+        self.instructions: list[str] = []
+        self._kind, self._bodies = kind, [self.run]
+        self._placements: list[Callable[[Plan], None]] = []
+
+    def plan(self, packing: bool = False) -> Plan:
+        """Close the stages made so far into a parallel region, and return its plan.
+
+        The plan takes the steps that nest, share out, unroll and vectorize them. Regions run in
+        the order of their making, with a barrier between. One that is for `packing` reads only
+        constants, and runs when they are bound.
+        """
+        if all(stage.buffer is not None for stage in self.stages):
+            raise UnsupportedError("call result() before plan(), or another step that stores")
+        plan, placements = self._kind(copy(self)), self._placements
+        Stages.__init__(self, self.memory)
+        self._placements = []
+        for place in reversed(placements):
+            place(plan)
+        self.add(plan, packing=packing)
+        return plan
+
+    def place(self, steps: Callable[[Plan], None]) -> None:
+        """Have the next `plan()` begin with these steps, for a step that makes several stages.
+
+        The latest go first, so that a stage is placed before those that it reads.
+        """
+        self._placements.append(steps)
+
+    def add(self, *plans: Plan, packing: bool = False) -> None:
+        """Put regions ahead of the one that is being made."""
+        (self.pack if packing else self._bodies[-1]).extend(plans)
+
+    @contextmanager
+    def repeat(
+        self,
+        var: Var,
+        extent: Expr | int,
+        values: Mapping[Var, Expr] | None = None,
+        where: Expr | None = None,
+        threads: int = 1,
+    ) -> Iterator[None]:
+        """Run the regions made inside it for each `var` below `extent`, with no barrier.
+
+        for var in range(extent):        # an outermost loop is shared among `threads`
+            name the `values`
+            if where: the regions
+
+        They carry state from one step to the next in memory that is reserved for each thread.
+        """
+        body: list[Plan | Loop] = []
+        self._bodies[-1].append(Loop(var, extent, body, values or {}, where, threads))
+        self._bodies.append(body)
+        yield
+        self._bodies.pop()
+
+    @property
+    def in_task(self) -> bool:
+        """Whether a region made now is run by one thread alone, inside `repeat`."""
+        return len(self._bodies) > 1

@@ -1,0 +1,132 @@
+"""The sums of a contraction: in registers over one group of K, then with zero points and scales.
+
+Zero points leave the inner loop by sum((a - za)(b - zb)) = sum(ab) - zb sum(a) - za sum(b - zb).
+"""
+
+from functools import reduce
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.contraction.iteration import IterationSpace, Tile
+from tilewright.dsl.cpu.contraction.reads import Read, ReadB
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.intrinsics.amx import TileGrid
+from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
+from tilewright.dsl.cpu.intrinsics.vector import vector_dot
+from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stage
+from tilewright.dsl.expr import Expr, cast, guarded, index, type_of, variables
+from tilewright.problems.errors import UnsupportedError
+from tilewright.targets.sizes import round_up
+
+
+class Accumulator(Stage):
+    """The stage of the inner loop. After it comes `total`, which adds up groups and blocks of K.
+
+    `value` is the finished sum, at the position of the axes that are `kept`.
+    """
+
+    destination: Expr | None = None
+    """The element of the output that the current sum goes to, once that is known."""
+
+    def __init__(self, op: IterationSpace, t: Tile, a: Read, b: ReadB) -> None:
+        self.op, self.tile, self.a, self.b = op, t, a, b
+        self._row_sums: Stage | None = None
+        loops, term = op.loops, product(op.mma, a.load(t), b.load(t))
+        axes = (*t.outer, *t.steps, t.mi, t.ni, *t.row, *t.k_group, t.lane)
+        held = tuple(axis for axis in axes if axis not in {*t.steps[1:], *t.k_group})
+        super().__init__("acc", axes, held, loops.buffer_for("acc", held, term))
+        loops.reduce_into(self, term)
+        # Only a store takes sums out of tile registers.
+        self.spilled = loops.stage("spilled", held, self()) if t.row else None
+        self.kept = [axis for axis in held if axis not in (t.ko, t.g)]
+        self.total, self.value = self._finished(self.spilled or self)
+
+    def intrinsic(self, streaming: Read | None = None) -> TensorIntrinsic:
+        """The instruction over this tile, for `tensorize`.
+
+        On tile registers, the operand that is `streaming` is loaded so that it leaves L1 first.
+        """
+        mma, t = self.op.mma, self.tile
+        if not t.row:
+            return vector_dot(mma, mma.n)
+        hint = "a" if streaming is self.a else "b" if streaming is self.b else "none"
+        return TileGrid(mma, t.mi.extent, t.ni.extent, hint).multiply
+
+    def compute_at(self, p: Plan, consumer: Stage, axis: Axis) -> None:
+        """Sum what one step of the consumer's loop reads, and place the operands within that."""
+        t, total = self.tile, self.total
+        outer = t.order[: t.order.index(t.level(axis)) + 1]
+        if t.ko in outer and t.ko.extent > 1:
+            raise UnsupportedError(
+                f"a sum is complete only after the loop {t.ko.name}; {axis.name} is not outside it"
+            )
+        p.reorder(consumer, *(each for each in outer if each in consumer.axes))
+        p.compute_at(total, consumer, outer[-1])
+        p.reorder(total, *t.order[len(outer) : len(t.outer)])
+        for stage in (self.spilled, self):
+            if stage and stage is not total:
+                p.compute_at(stage, total, t.g)
+        p.reorder(self, *t.order[len(t.outer) :])
+        if self._row_sums:
+            p.compute_at(self._row_sums, consumer, min(t.no, outer[-1], key=t.order.index))
+            p.vectorize(self._row_sums, self._row_sums.axes[-1])
+        if total is not self.spilled:
+            p.unroll(total, t.mi, t.ni)
+            p.vectorize(total, t.lane, self.op.mma.n)
+        if self.spilled:
+            p.unroll(self.spilled, t.mi, t.ni)
+        self.a.place(p, t, self)
+        self.b.place(p, t, self)
+
+    def _finished(self, sums: Stage) -> tuple[Stage, Expr]:
+        """Zero points and scales that change along K go with each group, and the others last."""
+        op, t, term = self.op, self.tile, sums()
+        scales = [scale for scale in (op.a.scale, op.b.scale) if scale is not None]
+        grouped = [scale for scale in scales if op.k.index in variables(scale)]
+        if op.group:
+            term = self._scaled(self._centred(term, t.ko.var * t.g.extent + t.g.var), grouped)
+        if t.ko.extent * t.g.extent > 1:
+            total = op.loops.reduction("total", sums.held, [t.ko, t.g], term)
+        elif self.spilled and not op.group:
+            total = self.spilled
+        else:
+            total = op.loops.stage("total", sums.held, term)
+        value = total({t.ko: index(0), t.g: index(0)})
+        if not op.group:
+            value = self._centred(value, index(0))
+        return total, self._scaled(value, [s for s in scales if op.k.index not in variables(s)])
+
+    def _scaled(self, value: Expr, scales: list[Expr]) -> Expr:
+        if not scales:
+            return value
+        type = type_of(self.op.pattern.total)
+        return cast(value, type) * self._per_lane(reduce(tirx.Mul, scales), type)
+
+    def _per_lane(self, value: Expr, type: str) -> Expr:
+        value = self.b.packed.groups.read(value) if self.b.packed else value
+        return guarded(self.tile.lane.inside(), cast(value, type))
+
+    def _centred(self, value: Expr, group: Expr) -> Expr:
+        of_a, of_b = (
+            None if zero is None else self._per_lane(zero, type_of(value))
+            for zero in (self.op.a.zero, self.op.b.zero)
+        )
+        if of_b is not None:
+            value -= of_b * self._row_sum(group)
+        if of_a is not None and self.b.packed:
+            value -= of_a * self.b.packed.centred_sum(group, of_b)
+        return value
+
+    def _row_sum(self, group: Expr) -> Expr:
+        op, t = self.op, self.tile
+        length = op.group or op.k.bound
+        count = round_up(op.k.bound, t.ko.unit) // length if op.group else 1
+        groups = Axis("gg", op.k, None, length, count)
+        run, term = op.a.given_sums(length) or (1, value_of(op.a.type, op.a.value()))
+        over = [*op.taps, groups.within("gk", run)]
+        rows = [*(axis for axis in t.strip if axis is not t.ko), t.mi, *t.row]
+        term = guarded(op.b.inside, cast(term, code_type(op.mma.accumulator)))
+        self._row_sums = op.loops.reduction("row_sums", [*rows, groups, *over], over, term)
+        return self._row_sums({groups: group})

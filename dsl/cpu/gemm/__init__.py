@@ -1,1 +1,0 @@
-"""Rewriting a contraction as stages over register tiles."""

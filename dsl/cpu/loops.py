@@ -1,0 +1,117 @@
+"""What a CPU schedule is given: a declaration, and the steps that make stages of it."""
+
+from collections.abc import Mapping
+from copy import copy
+
+from tilewright.dsl.cpu.contraction.convolution import TiledConvolution
+from tilewright.dsl.cpu.contraction.steps import TiledContraction
+from tilewright.dsl.cpu.declared import DeclaredStages
+from tilewright.dsl.cpu.memory import Memory, PartMemory
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.program import CpuProgram
+from tilewright.dsl.cpu.regions import plans_in
+from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.outputs import finishing
+from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes
+from tilewright.dsl.cpu.stream.sweep import VectorConfig
+from tilewright.dsl.expr import shape_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.dsl.patterns.products import EmbeddedContraction
+from tilewright.problems.custom import Custom
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.places import SHARED
+from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.config import Config
+from tilewright.targets.instructions import Mma, mmas_for
+from tilewright.targets.machine import Machine
+
+
+class Loops(DeclaredStages):
+    """Make stages of the `declaration`, and close each parallel region of them with `plan()`.
+
+    Regions that a step adds on its own account have the config's `threads`, if it has that knob.
+    """
+
+    def __init__(
+        self, declaration: Declaration, machine: Machine, c: Config, kind: type[Plan] = Plan
+    ) -> None:
+        threads = int(c.get("threads", machine.threads))
+        super().__init__(Memory(declaration.problem), machine, threads, kind)
+        self.declaration = declaration
+        self._last: list[Plan] = []
+
+    def contraction(
+        self,
+        instruction: Mma | str | None = None,
+        pattern: Contraction | None = None,
+        taps: bool = False,
+        runtime_m: bool = False,
+    ) -> TiledContraction:
+        """The declaration's sum of products, on the named instruction or else on the fastest.
+
+        Whatever else the declaration reduces is computed by passes before and after. With `taps`,
+        only the last summed axis is K. With `runtime_m`, each call gives the number of rows.
+        """
+        pattern, rows = pattern or self._recognised(), None
+        if runtime_m:
+            pattern, rows = pattern.along(pattern.at[-2]), self.memory.runtime_rows()
+        count = len(pattern.k.extents) - 1 if taps else 0
+        return TiledContraction(self, pattern, self._mma(instruction, pattern), count, rows)
+
+    def convolution(
+        self,
+        instruction: Mma | str | None = None,
+        pattern: Contraction | None = None,
+        merged: bool = False,
+    ) -> TiledConvolution:
+        """A contraction whose A slides along the output, with tiles of pixels from one line."""
+        pattern = pattern or self._recognised()
+        return TiledConvolution(self, pattern, self._mma(instruction, pattern), merged)
+
+    def part(self, declaration: Declaration, names: Mapping[str, str]) -> "Loops":
+        """For another declaration within this kernel, whose arguments have these `names` here."""
+        part = copy(self)
+        Stages.__init__(part, PartMemory(declaration.problem, self.memory, names))
+        part.declaration, part._placements = declaration, []
+        return part
+
+    def program(self) -> CpuProgram:
+        """The regions, and any that the outputs still need, such as for a layout's padding."""
+        if self.stages:
+            raise UnsupportedError(f"{self.stages[-1].name} is in no region; call plan() after it")
+        padding = finishing(self.memory, VectorConfig(self.threads, self.target.lanes))
+        run, instructions = [*self.run, *self._last, *padding], [*self.instructions, "vector"][0]
+        return CpuProgram(self.target, self.memory, instructions, run, self.pack)
+
+    def steps(self) -> list[str]:
+        """A description of all that has been asked for, which changes if the code does."""
+        plans = (plan for region in (*self.pack, *self.run) for plan in plans_in(region))
+        steps = [step for plan in plans for step in getattr(plan, "steps", [])]
+        return [*steps, *self.instructions, *(f"{k}={n}" for k, n in self.memory.used.items() if n)]
+
+    def _recognised(self) -> Contraction:
+        declaration, memory = self.declaration, self.memory
+        if not isinstance(declaration.problem, Custom):
+            return Contraction.of(declaration)
+        vectors = VectorConfig(self.threads, self.target.lanes, 4)
+        embedded, before = EmbeddedContraction(declaration), Passes(memory, vectors)
+        pattern, total = embedded.contraction(before.prepared), embedded.total
+        self.add(*before.plans)
+        if not embedded.fused:
+            spec = TensorSpec.plain(shape_of(total), STORED_TYPES[str(total.dtype)])
+            memory.keep(total.name, spec, SHARED)
+            self._last = Passes(memory, vectors).run(declaration)
+        return pattern
+
+    def _mma(self, wanted: Mma | str | None, op: Contraction) -> Mma:
+        if isinstance(wanted, Mma):
+            return wanted
+        a, b = (factor.type or DType.F32 for factor in (op.a, op.b))
+        groups = op.run_of(op.a.scale, op.b.scale), op.run_of(op.a.zero, op.b.zero)
+        legal = mmas_for(self.target, a, b, op.problem.attributes.fpmath, *groups)
+        if found := [mma for mma in legal if wanted in (None, mma.name)]:
+            return found[0]
+        names = ", ".join(mma.name for mma in legal)
+        raise UnsupportedError(f"{wanted} cannot multiply {a} by {b} on {self.target}; use {names}")
