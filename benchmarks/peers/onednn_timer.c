@@ -1,4 +1,4 @@
-/* Times oneDNN from C, as deploy/runtime/timer.c times Tilewright. */
+/* Times oneDNN from C, as runtime/c/timer.c times Tilewright. */
 #include <time.h>
 
 #include <oneapi/dnnl/dnnl.h>

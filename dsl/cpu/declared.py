@@ -53,7 +53,7 @@ class DeclaredStages(Builder):
 
     def result(self, *axes: Axis) -> Stage:
         """The output, in loops over the axes that `total` has for `dims`."""
-        if any(stage.name == "result" for stage in self.stages):
+        if self.run or any(stage.name == "result" for stage in self.stages):
             raise UnsupportedError("call result() once")
         _require_whole("result", axes, self.dims)
 

@@ -1,4 +1,4 @@
-/* Which targets this host runs, and its processor's name as spaces/host.py gives it. */
+/* Which targets this host runs, and its processor's name as targets/host.py gives it. */
 #include <stdio.h>
 #include <string.h>
 

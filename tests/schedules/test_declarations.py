@@ -1,8 +1,8 @@
 """The declaration is the source of truth: every schedule follows an edit of it, or refuses."""
 
-import pkgutil
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ CASES = [
     ("cpu.weight_gradient", "conv --dir=BWD_W mb2ic32oc8ih4kh3ph1"),
     ("cpu.window", "pool --dir=FWD_I --alg=avg_p --tag=axb mb1ic8ih5kh3ph1"),
     ("cpu.winograd", "conv --alg=wino mb1ic8oc8ih5kh3ph1"),
-    ("chained.grouped", GROUPED, "gemm"),
+    ("composite.grouped", GROUPED, "gemm"),
     ("cuda.attention", f"sdpa --dt=bf16 {ATTENTION}"),
     ("cuda.custom", products((5, 16), (16, 16))),
     ("cuda.gemm", "matmul --dt=bf16 64x64:64x64"),
@@ -264,7 +264,7 @@ def test_a_chain_follows_its_parts(_, problem, part, edit, output, monkeypatch):
 
 
 def test_every_schedule_has_a_case():
-    modules = pkgutil.walk_packages(schedules.__path__, f"{schedules.__name__}.")
-    found = {m.name for m in modules if hasattr(import_module(m.name), "schedule")}
-    tested = {case[0] for case in CASES} | {f"chained.{chain[0]}" for chain in CHAINS}
-    assert {name.removeprefix(f"{schedules.__name__}.") for name in found} == tested
+    found = {
+        ".".join(file.parts[-3:-1]) for file in Path(compiler.__file__).parent.rglob("schedule.py")
+    }
+    assert found == {case[0] for case in CASES} | {f"composite.{chain[0]}" for chain in CHAINS}
