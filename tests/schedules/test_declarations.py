@@ -1,5 +1,6 @@
 """The declaration is the source of truth: every schedule follows an edit of it, or refuses."""
 
+import pkgutil
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -264,7 +265,6 @@ def test_a_chain_follows_its_parts(_, problem, part, edit, output, monkeypatch):
 
 
 def test_every_schedule_has_a_case():
-    found = {
-        ".".join(file.parts[-3:-1]) for file in Path(compiler.__file__).parent.rglob("schedule.py")
-    }
+    files = Path(compiler.__file__).parent.rglob("schedule.py")
+    found = {".".join(file.parts[-3:-1]) for file in files}
     assert found == {case[0] for case in CASES} | {f"composite.{chain[0]}" for chain in CHAINS}

@@ -1,0 +1,3 @@
+"""Kernels that call other kernels."""
+
+__all__: list[str] = []

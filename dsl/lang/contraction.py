@@ -1,0 +1,43 @@
+"""Sums of products: their pattern, and the steps that put them on MMA instructions."""
+
+from tilewright.dsl.cpu.contraction.accumulator import Accumulator
+from tilewright.dsl.cpu.contraction.convolution import TiledConvolution
+from tilewright.dsl.cpu.contraction.iteration import IterationSpace, Tile
+from tilewright.dsl.cpu.contraction.operand import Operand
+from tilewright.dsl.cpu.contraction.prefetch import (
+    prefetch_next_panel,
+    prefetch_panel,
+    prefetch_result,
+    prefetch_rows,
+)
+from tilewright.dsl.cpu.contraction.reads import Read, ReadA, ReadB
+from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
+from tilewright.dsl.cpu.intrinsics.vector import lanewise_dot
+from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
+from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
+from tilewright.dsl.patterns.window import Slide, Span
+
+__all__ = [
+    "Accumulator",
+    "Axes",
+    "Contraction",
+    "Factor",
+    "IterationSpace",
+    "Operand",
+    "Read",
+    "ReadA",
+    "ReadB",
+    "Slide",
+    "Source",
+    "Span",
+    "Tile",
+    "TiledContraction",
+    "TiledConvolution",
+    "lanewise_dot",
+    "prefetch_next_panel",
+    "prefetch_panel",
+    "prefetch_result",
+    "prefetch_rows",
+    "word_at",
+    "word_of",
+]

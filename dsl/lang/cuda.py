@@ -1,0 +1,3 @@
+"""The steps of a schedule for an NVIDIA GPU."""
+
+__all__: list[str] = []

@@ -1,0 +1,11 @@
+"""Dimensions, stages, and the steps that place them on a CPU."""
+
+from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.loops import Loops
+from tilewright.dsl.cpu.memory import LINE
+from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.stages import Stage
+from tilewright.dsl.cpu.transpose import Transpose
+from tilewright.runtime.config import Config
+
+__all__ = ["LINE", "Axis", "Config", "Dim", "Loops", "Plan", "Stage", "Transpose"]
