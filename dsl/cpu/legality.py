@@ -75,7 +75,7 @@ def _step(method: Callable[..., None]) -> Callable[..., None]:
         except s_tir.ScheduleError:
             raise UnsupportedError(
                 f"{method.__name__} cannot rearrange the loops of {stage and stage.name} that way; "
-                "give total() and result() the same outer loops, and reorder before compute_at"
+                "no loop may cross one at which a stage is computed"
             ) from None
 
     return step

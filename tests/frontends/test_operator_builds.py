@@ -7,6 +7,7 @@ from tvm import tirx
 import tilewright as tw
 from support import machine_or_skip
 from tilewright import compiler, lang
+from tilewright.deploy.database.records import Task, Trial, staleness
 from tilewright.schedules.registry import spaces_for
 from tilewright.targets import host
 from tilewright.tuner.check import first_build
@@ -37,7 +38,7 @@ def test_a_kernel_that_differs_from_its_reference_is_not_handed_over(tmp_path):
     problem = mapping(lambda x: x * 2.001, reference=lambda x: 2 * x)
     with pytest.raises(WrongResultError, match=r"dst\[0\] is .*, expected"):
         tw.compile(problem)
-    with pytest.raises(tw.TilewrightError):
+    with pytest.raises(WrongResultError, match=r"dst\[0\] is .*, expected"):
         tw.export(problem, tmp_path / "bundle")
 
 
@@ -96,6 +97,29 @@ def test_a_value_that_changes_under_a_problem_is_noticed():
     problem = mapping(lambda x: x * factor[0])
     factor[0] = 6.0
     with pytest.raises(tw.InputError, match="has changed since"):
+        tw.compile(problem)
+
+
+def test_an_edit_to_a_helper_of_a_schedule_reaches_caches_and_records():
+    helper = {"step": lambda p, result, axis: None}
+
+    class Own(lang.Schedule):
+        def plan(self, loops, c):
+            result = loops.result(axis := loops.dims[0].whole())
+            helper["step"](p := loops.plan(), result, axis)
+            return p
+
+    problem, machine = mapping(lambda x: x + 1, Own), host.resolve()
+    [space] = spaces_for(problem, machine)
+    task, config = Task(problem.key, machine), space.default()
+    trial = Trial(config, space.version_of(config))
+    tw.compile(problem)
+    assert not staleness(task, trial, [space])
+    assert not staleness(task, Trial(config, 1), [space])  # as release 0.1 recorded it
+
+    helper["step"] = lambda p, result, axis: p.keep_in_registers(result)
+    assert staleness(task, trial, [space])
+    with pytest.raises(tw.TilewrightError, match="stored in memory"):
         tw.compile(problem)
 
 

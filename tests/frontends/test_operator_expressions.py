@@ -79,6 +79,14 @@ def test_tvm_is_left_as_it_was():
         (lambda x, y, i, j: where(i == j, 0, x[i, j]), X * (1 - np.eye(6, 8))),
         (lambda x, y, i, j: x[i, y[j] % 8], X[:, Y % 8]),
         (lambda x, y, i, j: x[i, lang.minimum(lang.maximum(y[j], 0), 7)], X[:, Y.clip(0, 7)]),
+        (
+            lambda x, y, i, j: where((y[j] >= 0) & (y[j] < 8), x[i, y[j]], 0.0),
+            X[:, Y % 8] * (Y % 8 == Y),
+        ),
+        (
+            lambda x, y, i, j: where(y[j] != 0, 100 // y[j], 5),
+            [[33, -100, 5, 14, 12, 1, -12, 50]] * 6,
+        ),
     ],
 )
 def test_guards_and_gathers(value, expected):

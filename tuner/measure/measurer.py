@@ -187,7 +187,7 @@ class Measurer:
         return roof if isinstance(roof, Roof) else None
 
     def _trial(self, problem: Problem, config: Config, **fields: Any) -> Trial:
-        version = space_of(problem, self.machine, config).version
+        version = space_of(problem, self.machine, config).version_of(config)
         return Trial(config, version, measured=round(time.time(), 3), **fields)
 
     def _failed(self, problem: Problem, config: Config, failure: Failure) -> Trial:
