@@ -24,16 +24,18 @@ def compile(
     target: str = "host",
     threads: int | None = None,
     config: Mapping[str, Value] | None = None,
+    objective: str | None = None,
 ) -> Kernel:
     """A kernel with this machine's winner in `db`, or else the default config.
 
     `config` forces one instead. Knobs that it leaves out stay as near their defaults as is legal.
+    `objective` picks among the records of several.
     A user's own operator is checked against its reference when it is first built.
     """
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = _completed(problem, machine, config), "given"
-    elif db is not None and (found := tuned(db, problem, machine)).config:
+    elif db is not None and (found := tuned(db, problem, machine, objective)).config:
         chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
