@@ -34,10 +34,15 @@ class Custom(Listed):
     like: Problem | None = None
     digest: str = ""
     intrinsics: tuple[str, ...] = ()
+    has_extremes: bool = False
     definition: Any = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"definition": None}
+
+    @property
+    def revision(self) -> int:
+        return int(self.has_extremes)
 
     @property
     def operations(self) -> int:

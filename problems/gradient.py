@@ -75,6 +75,10 @@ class Gradient(Problem, Generic[P]):
         return tuple(name for name in self.forward.constants if name in self.inputs)
 
     @property
+    def revision(self) -> int:
+        return self.forward.revision
+
+    @property
     def operations(self) -> int:
         return self.forward.backward_operations
 

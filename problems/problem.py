@@ -42,6 +42,15 @@ class Problem(ABC):
         return ()
 
     @property
+    def revision(self) -> int:
+        """Of its declaration. It adds to the version of every schedule, for this problem alone.
+
+        Revision 1 is that of maxima and minima, which keep NaN.
+        """
+        parts = (self, *self.attributes.post_ops)
+        return int(any(getattr(part, "alg", "") in ("max", "min") for part in parts))
+
+    @property
     def operations(self) -> int:
         """Multiplies and adds of the contraction, if there is one."""
         return 0

@@ -41,7 +41,7 @@ class Space(ABC):
 
     name: ClassVar[str]
     drivers: ClassVar[tuple[str, ...]]
-    version: ClassVar[int]
+    version: int
     """Raised whenever the same config comes to mean other code, which makes records stale."""
     knobs: ClassVar[dict[str, Knob]] = {}
 
@@ -51,6 +51,7 @@ class Space(ABC):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self.problem = problem
         self.machine = machine
+        self.version = type(self).version + problem.revision
 
     @abstractmethod
     def default(self) -> Config:

@@ -7,10 +7,10 @@ x86, and serves where the first is a constant, or where NaN reaches the result i
 from collections.abc import Callable
 from math import isnan
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import operation
-from tilewright.dsl.expr import Expr, called, retyped, type_of
+from tilewright.dsl.expr import Expr, Tensor, called, find, retyped, type_of
 
 
 class Extreme:
@@ -42,3 +42,8 @@ def extreme_of(value: Expr) -> Extreme | None:
     """Which of the two the expression calls, if either. Its operands are `args[1:]`."""
     name = value.args[0].value if called(value) == "call_pure_extern" else None
     return {maximum.name: maximum, minimum.name: minimum}.get(name or "")
+
+
+def takes_extremes(tensor: Tensor) -> bool:
+    """Whether its definition calls either."""
+    return any(map(extreme_of, find(tensor.op.body, ir.Call)))

@@ -14,6 +14,7 @@ import ml_dtypes
 
 from tilewright.dsl.expr import shape_of
 from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.extremes import takes_extremes
 from tilewright.dsl.expr.operators import DIGEST, Trace
 from tilewright.frontends.custom.forms import FORMS
 from tilewright.kernels.custom import digest_of, traced
@@ -138,6 +139,7 @@ class Operator:
         }
         flags = (f"--{key}={value}" for key, value in written.items() if value)
         text = " ".join((self.name, *flags, values.dims_text(*(s.shape for s in inputs.values()))))
+        problem = replace(problem, has_extremes=any(map(takes_extremes, declaration.tensors())))
         with blaming(self.function):
             return replace(problem, label=text, like=self._stand_in(declaration))
 
