@@ -1,6 +1,6 @@
 """What a CPU schedule is given: a declaration, and the steps that make stages of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 
 from tilewright.dsl.cpu.contraction.convolution import TiledConvolution
@@ -13,8 +13,8 @@ from tilewright.dsl.cpu.regions import plans_in
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.expr import shape_of
+from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
+from tilewright.dsl.expr import Expr, Tensor, shape_of
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.dsl.patterns.products import EmbeddedContraction
@@ -32,6 +32,7 @@ class Loops(DeclaredStages):
     """Make stages of the `declaration`, and close each parallel region of them with `plan()`.
 
     Regions that a step adds on its own account have the config's `threads`, if it has that knob.
+    Their inner loops take `vectors` registers of elements at a time: 1, until it is assigned.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Loops(DeclaredStages):
     ) -> None:
         threads = int(c.get("threads", machine.threads))
         super().__init__(Memory(declaration.problem), machine, threads, kind)
-        self.declaration = declaration
+        self.declaration, self.vectors = declaration, 1
         self._last: list[Plan] = []
 
     def contraction(
@@ -70,6 +71,52 @@ class Loops(DeclaredStages):
         pattern = pattern or self._recognised()
         return TiledConvolution(self, pattern, self._mma(instruction, pattern), merged)
 
+    def passes(self, outputs: Iterable[str] | None = None, last: bool = False) -> None:
+        """Compute the named outputs, or all, by passes over memory that all the threads share.
+
+        This takes any declaration. Each reduction, and each small tensor that is read often, is
+        stored by a parallel region of its own, and everything else is inlined.
+
+            parallel for i: total[i] = sum(x[i, :])
+            parallel for i, j: y[i, j] = x[i, j] / total[i]
+
+        With `last`, the regions run after all others, even those that are made later.
+        """
+        declared = self.declaration.outputs
+        chosen = declared if outputs is None else {name: declared[name] for name in outputs}
+        self._add_regions(Passes(self.memory, self._vector_config).stores(chosen), last)
+
+    def precompute(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
+        """Store by `passes` what a value needs, and return it as an expression that reads those.
+
+        The value will be computed `uses` times, which decides what is worth storing. Reads of the
+        tensors in `leave` stay as they are.
+        """
+        passes = Passes(self.memory, self._vector_config)
+        value = passes.prepared(value, uses, leave)
+        self.add(*passes.plans)
+        return value
+
+    def assign(
+        self,
+        *assignments: Assignment,
+        packing: bool = False,
+        last: bool = False,
+        threads: int | None = None,
+        vectors: int | None = None,
+    ) -> None:
+        """Add one parallel region that makes these assignments. None may read another's result.
+
+            parallel for each block of the result, in the order of its memory:
+                for each few vectors:  name[at] = value
+
+        Loops are merged where every access allows it, and an operand that lies the other way is
+        transposed in registers. `packing` is as for `plan`, and `last` as for `passes`. `threads`
+        and `vectors` stand in for the attributes of those names.
+        """
+        shape = VectorConfig(threads or self.threads, self.target.lanes, vectors or self.vectors)
+        self._add_regions(sweeps(self.memory, assignments, shape), last, packing)
+
     def part(self, declaration: Declaration, names: Mapping[str, str]) -> "Loops":
         """For another declaration within this kernel, whose arguments have these `names` here."""
         part = copy(self)
@@ -81,8 +128,8 @@ class Loops(DeclaredStages):
         """The regions, and any that the outputs still need, such as for a layout's padding."""
         if self.stages:
             raise UnsupportedError(f"{self.stages[-1].name} is in no region; call plan() after it")
-        padding = finishing(self.memory, VectorConfig(self.threads, self.target.lanes))
-        run, instructions = [*self.run, *self._last, *padding], [*self.instructions, "vector"][0]
+        run = [*self.run, *self._last, *finishing(self.memory, self._vector_config)]
+        instructions = [*self.instructions, "vector" if run else "none"][0]
         return CpuProgram(self.target, self.memory, instructions, run, self.pack)
 
     def steps(self) -> list[str]:
@@ -90,6 +137,16 @@ class Loops(DeclaredStages):
         plans = (plan for region in (*self.pack, *self.run) for plan in plans_in(region))
         steps = [step for plan in plans for step in getattr(plan, "steps", [])]
         return [*steps, *self.instructions, *(f"{k}={n}" for k, n in self.memory.used.items() if n)]
+
+    @property
+    def _vector_config(self) -> VectorConfig:
+        return VectorConfig(self.threads, self.target.lanes, self.vectors)
+
+    def _add_regions(self, plans: list[Plan], last: bool, packing: bool = False) -> None:
+        if last:
+            self._last += plans
+        else:
+            self.add(*plans, packing=packing)
 
     def _recognised(self) -> Contraction:
         declaration, memory = self.declaration, self.memory
@@ -102,7 +159,7 @@ class Loops(DeclaredStages):
         if not embedded.fused:
             spec = TensorSpec.plain(shape_of(total), STORED_TYPES[str(total.dtype)])
             memory.keep(total.name, spec, SHARED)
-            self._last = Passes(memory, vectors).run(declaration)
+            self._last = Passes(memory, vectors).stores(declaration.outputs)
         return pattern
 
     def _mma(self, wanted: Mma | str | None, op: Contraction) -> Mma:

@@ -4,7 +4,7 @@ Reductions, and tables much smaller than what reads them, are stored in shared s
 of their own. Everything else is inlined.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from tvm import tirx
@@ -51,6 +51,7 @@ LEAST_TERMS = 32
 """A thread's share of a sum, below which partial results cost more than they save."""
 
 STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
+"""For the type of an expression, the element type that stores it without rounding."""
 
 
 def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
@@ -79,14 +80,17 @@ class Passes:
             self._order.sort(key=lambda dim: dim == largest.layout.blocks[-1][0])
 
     def run(self, declaration: Declaration) -> list[Plan]:
+        return [*self.stores(declaration.outputs), *finishing(self.memory, self.pace)]
+
+    def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan]:
         jobs = []
-        for name, tensor in declaration.outputs.items():
+        for name, tensor in outputs.items():
             extents = variables_for(shape_of(tensor))
             if size := prod(extents.values()):
                 value = self.prepared(element(tensor, list(extents)), size)
                 jobs.append(Job(name, list(extents), value, extents))
         self.plans += sweeps(self.memory, jobs, self.pace)
-        return [*self.plans, *finishing(self.memory, self.pace)]
+        return self.plans
 
     def prepared(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
         """A value that is computed `uses` times, over arguments and what phases have stored."""

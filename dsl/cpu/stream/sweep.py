@@ -54,8 +54,11 @@ class VectorConfig:
 
 
 @dataclass(frozen=True)
-class Job:
-    """`name[at] = value`, for all the values of some variables."""
+class Assignment:
+    """`name[at] = value`, for every value of the variables in `extents`, for `Loops.assign`.
+
+    The name is that of an output, or of a tensor for which memory is kept.
+    """
 
     name: str
     at: Sequence[Expr]
@@ -75,7 +78,11 @@ class Job:
         var, place = cut
         for start, end in ((0, place), (place, self.extents[var])):
             value, *at = substitute([self.value, *self.at], {var: var + start})
-            yield from Job(self.name, at, value, {**self.extents, var: end - start}).pieces(memory)
+            extents = {**self.extents, var: end - start}
+            yield from Assignment(self.name, at, value, extents).pieces(memory)
+
+
+Job = Assignment
 
 
 def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
