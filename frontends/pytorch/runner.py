@@ -103,7 +103,7 @@ class RegionRunner:
     def _bound(self, built: _Built, form: object, constants: Weights) -> Kernel | None:
         """The kernel with these weights packed, if they are known not to have changed since."""
         key = (*map(torch._C._storage_id, constants), *map(torch.Tensor.storage_offset, constants))
-        addresses = list(map(torch.Tensor.const_data_ptr, constants))
+        addresses = list(map(torch._C._data_address, constants))
         if (packed := self._packed.get(key)) is None:
             for tensor in constants:
                 weakref.finalize(tensor.untyped_storage(), _forget, weakref.ref(self), key)

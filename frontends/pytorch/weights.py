@@ -68,7 +68,8 @@ class Watch:
 
 def _span(tensor: torch.Tensor) -> Span:
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.const_data_ptr()
+    # `data_ptr` would copy a storage that is shared until its first write.
+    start = torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
     return start, start + (last + 1) * tensor.element_size() * bool(tensor.numel())
 
 

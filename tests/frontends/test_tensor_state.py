@@ -13,7 +13,7 @@ def state(tensor):
     storage = tensor.untyped_storage()
     flags = storage.resizable(), tensor.is_shared(), tensor.is_inference()
     marked = torch._C._is_cow_tensor(tensor)
-    return storage._cdata, tensor.const_data_ptr(), tensor._version, marked, *flags
+    return storage._cdata, torch._C._data_address(tensor), tensor._version, marked, *flags
 
 
 def assert_ordinary(output):
