@@ -10,7 +10,7 @@ from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
 from tilewright.runtime import module_cache
 from tilewright.runtime.config import Config, Value
-from tilewright.runtime.executable import Executable, link
+from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import Kernel
 from tilewright.schedules.registry import default_config, for_target, revision, space_of
@@ -39,11 +39,9 @@ def compile(
         chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
-    image = _linked_image(problem, machine, chosen, revision(problem, machine, chosen))
-    if machine.target.is_gpu:
-        kernel: Kernel = import_module("tilewright.runtime.cuda").CudaKernel(image, match)
-        return kernel
-    return Executable(image, machine.threads, match, linked=True).kernel
+    module = _linked_image(problem, machine, chosen, revision(problem, machine, chosen))
+    kernel: Kernel = machine.target.backend.load(module, machine, match)
+    return kernel
 
 
 def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -> Config:

@@ -15,17 +15,17 @@ def load(directory: str | os.PathLike[str]) -> Bundle:
 
 class _ParsingBundle(Bundle):
     def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
-        if isinstance(problem, str) and problem in self._entries and not self._on_gpu:
+        if isinstance(problem, str) and problem in self._entries and not self._on_device:
             return self._kernel(problem, threads, strict, {})
         # The parser takes longer to import than a bundle takes to load.
         from tilewright.problems.parser import parse
         from tilewright.runtime.signature import signature
 
         problem = parse(problem)
-        if self._on_gpu:
+        if self._on_device:
             from tilewright.deploy.loader_gpu import gpu_kernel
 
-            return gpu_kernel(problem, self._entries.values(), self._code, strict)
+            return gpu_kernel(problem, self._manifest, self._code, strict)
         alike = [entry for entry in self._entries.values() if entry["key"] == problem.key]
         if problem.text in self._entries or not alike:
             return self._kernel(problem.text, threads, strict, {})

@@ -1,6 +1,6 @@
-"""A kernel of a CUDA bundle, launched from Python."""
+"""A kernel for a device, launched from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,12 +13,18 @@ from tilewright.runtime.portable import misses
 from tilewright.runtime.portable.kernel import Kernel
 from tilewright.schedules.registry import for_target
 from tilewright.targets import host
+from tilewright.targets.machine import Machine
 
 
-def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: bool) -> Kernel:
-    """`listed` are the manifest's kernels."""
-    problem = for_target(problem, "cuda")
-    entries = [entry for entry in listed if entry["key"] == problem.key]
+def load_cuda(module: CompiledModule, machine: Machine, match: str) -> CudaKernel:
+    return CudaKernel(module, match)
+
+
+def gpu_kernel(
+    problem: Problem, manifest: Mapping[str, Any], library: bytes, strict: bool
+) -> Kernel:
+    problem = for_target(problem, manifest["targets"][0])
+    entries = [entry for entry in manifest["kernels"] if entry["key"] == problem.key]
     if not entries:
         misses.note(problem.text)
         raise InputError(f"the bundle has no kernel for {problem}; manifest.json lists them")
@@ -41,5 +47,5 @@ def gpu_kernel(problem: Problem, listed: Iterable[Any], library: bytes, strict: 
         if strict:
             raise InputError(f"the match for {problem} on {machine.model} is {match}, not exact")
     config = Config(part["config"])
-    image = CompiledModule.restore(exported, machine.target, config, library, part["outline"])
-    return cast(Kernel, CudaKernel(image, match))
+    module = CompiledModule.restore(exported, machine.target, config, library, part["outline"])
+    return cast(Kernel, machine.target.backend.load(module, machine, match))

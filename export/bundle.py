@@ -60,7 +60,8 @@ def export(
     target = defaults[0].target
     spellings = {for_target(parse(text), target).text: each for text, each in spellings.items()}
     parsed = [for_target(problem, target) for problem in parsed]
-    architecture = platform.machine() if target.is_gpu else target.architecture
+    on_device = target.backend.on_device
+    architecture = platform.machine() if on_device else target.architecture
     install.check_folder(Path(directory), name)
     plans = plan(parsed, defaults, Source(db, models, threads, objective), name)
     parts = [part for each in plans for variant in each.variants for part in variant]
@@ -78,12 +79,12 @@ def export(
         checksum = identity(manifest)
         objects = list(dict.fromkeys(part.image.code for part in parts))
         source = tables(plans, spellings, name, checksum)
-        files.write_libraries(folder, name, architecture, source, objects, target.is_gpu)
+        files.write_libraries(folder, name, architecture, source, objects, on_device)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
         library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
         manifest["library"] = library | {"identity": checksum}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-        if not target.is_gpu:
+        if not on_device:
             with contextlib.suppress(UnsupportedError):  # What cannot run here goes unchecked.
                 Bundle(folder).self_check()
         install.install(folder, Path(directory))
@@ -122,7 +123,7 @@ def _entry(kernel: ExportedKernel) -> dict[str, Any]:
                 "objective": part.choice.objective and str(part.choice.objective),
                 "instructions": part.image.instructions,
                 "config": dict(part.choice.config),
-                **({"outline": part.image.outline()} if machine.target.is_gpu else {}),
+                **({"outline": part.image.outline()} if kernel.on_device else {}),
             }
             for part in variant
         ]

@@ -22,7 +22,12 @@ _REVISED = "exp exp2 exp10 exp10f fmod fmodf hypot hypotf log log2 pow"
 
 
 def write_libraries(
-    folder: Path, name: str, architecture: str, tables: str, objects: Sequence[bytes], is_gpu: bool
+    folder: Path,
+    name: str,
+    architecture: str,
+    tables: str,
+    objects: Sequence[bytes],
+    on_device: bool,
 ) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
@@ -34,7 +39,7 @@ def write_libraries(
             (work / file).write_bytes(code)
         functions = re.findall(r"\b(bundle_\w+)\(", (toolchain.RUNTIME / "bundle.h").read_text())
         public = "".join(f"{_renamed(function, name)}; " for function in sorted(set(functions)))
-        if is_gpu:  # Python launches these itself, since it manages device memory around them.
+        if on_device:  # Python launches these itself, since it manages device memory around them.
             public += f"{name}_code*; "
         (work / "exports").write_text(f"{{ global: {public}local: *; }};\n")
         shared = f"-Wl,-soname,lib{name}.so,-Bsymbolic,--version-script=exports,--no-undefined"

@@ -32,7 +32,7 @@ def packing(plan: ExportedKernel, variant: Variant) -> Packing:
     formats = [_format(part) for part in variant]
     images = {form: part.image for form, part in zip(formats, variant, strict=True) if form}
     read = {name for part in variant for name in part.image.run.arguments}
-    on_host = not variant[0].image.target.is_gpu  # On a device: no copies, and the header last.
+    on_host = not plan.on_device  # On a device: no copies, and the header last.
     end, sections, copies = _HEADER * on_host, [], {}
     for image in images.values():
         sections.append((image, end))

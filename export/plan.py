@@ -82,6 +82,10 @@ class ExportedKernel:
         return self.problems[-1]
 
     @property
+    def on_device(self) -> bool:
+        return self.variants[0][0].choice.target.backend.on_device
+
+    @property
     def has_rows(self) -> bool:
         return ROWS in self.variants[0][0].image.run.arguments
 
@@ -94,7 +98,7 @@ class ExportedKernel:
         """The arguments that packing takes, the same for a caller whichever variant runs."""
         packs = [part.image.pack for variant in self.variants for part in variant]
         read = {name for pack in packs if pack for name in pack.arguments}
-        if not self.variants[0][0].image.target.is_gpu:
+        if not self.on_device:
             read.update(self.problem.constants[:1])
         return [name for name in self.problem.inputs if name in read]
 
@@ -124,8 +128,8 @@ def bases(
     if len({target.architecture for target in found}) > 1:
         mixed = ", ".join(target.name for target in found)
         raise InputError(f"one bundle is for one architecture; export {mixed} separately")
-    if sum(target.is_gpu for target in found) > 1:
-        raise InputError("one bundle is for one CUDA architecture; export each separately")
+    if sum(target.backend.on_device for target in found) > 1:
+        raise InputError("one bundle is for one GPU architecture; export each separately")
     return sorted(found.values(), key=lambda machine: -level(machine.target))
 
 

@@ -34,7 +34,7 @@ def tables(
         (
             f"#define IDENTITY {identity}u",
             f"#define HIGHEST_LEVEL {max(level(image.target) for image in images)}",
-            f"#define ON_DEVICE {int(images[0].target.is_gpu)}",
+            f"#define ON_DEVICE {int(plans[0].on_device)}",
             f"#define MOST_ARGUMENTS {most}",
             f"typedef {name}_kernel tw_exported;",
             f"typedef {name}_argument tw_tensor;",
@@ -116,7 +116,7 @@ def _argument(plan: ExportedKernel, fields: dict[str, Any]) -> str:
     shape, fallback = list(argument.shape), "0"
     if argument.row_strides is not None:
         shape[-2] = _ANY_ROWS
-    elif argument.default is not None and one and not plan.variants[0][0].image.target.is_gpu:
+    elif argument.default is not None and one and not plan.on_device:
         bits = argument.default if spec.type.bits > 4 else (argument.default & 15) * 0x11
         size = spec.dtype.itemsize
         fallback = _array(f"uint{8 * size}_t", [f"[0 ... {one // size - 1}] = {bits}u"])
@@ -198,7 +198,7 @@ def _step(routine: Routine, names: list[str], offset: int) -> str:
 def _probes(plan: ExportedKernel) -> list[str]:
     names, found = _names(plan), []
     for problem in plan.problems:
-        if each := probe(problem, plan.variants[0][0].image.target.is_gpu):
+        if each := probe(problem, plan.on_device):
             patterns = [each.patterns.get(name, b"") for name in names]
             samples = [_braces((names.index(name), *rest)) for name, *rest in each.samples]
             fields = _struct(

@@ -27,6 +27,7 @@ from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.memory import address, lasting
 from tilewright.runtime.signature import signature
 from tilewright.targets import host
+from tilewright.targets.machine import Machine
 
 _VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
 
@@ -102,6 +103,11 @@ class Executable:
         if self._pack:
             self._pack.call(self._pack.table(addresses))
         return self._entry.table(addresses), own
+
+
+def load(module: CompiledModule, machine: Machine, match: str) -> Kernel:
+    """The kernel of a module that is linked already."""
+    return Executable(module, machine.threads, match, linked=True).kernel
 
 
 class _Native:

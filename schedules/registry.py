@@ -34,16 +34,16 @@ from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.general.space import GeneralSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
-from tilewright.schedules.cuda.problems import on_gpu
 from tilewright.schedules.cuda.rows.space import CudaRowsSpace
 from tilewright.schedules.cuda.tiled.space import TiledSpace
 from tilewright.schedules.space import Space
+from tilewright.targets.backend import CPU, CUDA, backend_of
 from tilewright.targets.machine import Machine
 
 _COMPOSITE = (NetworkSpace, RecurrenceSpace, AttentionGradientSpace)
 
 SPACES: dict[str, tuple[type[Space], ...]] = {
-    "cpu": (
+    CPU.name: (
         WindowSpace,
         AttentionSpace,
         WinogradSpace,
@@ -63,7 +63,7 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         GradientPassesSpace,
         *_COMPOSITE,
     ),
-    "cuda": (
+    CUDA.name: (
         CudaGemmSpace,
         MixedSpace,
         CudaAttentionSpace,
@@ -78,12 +78,15 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
 
 def for_target(problem: Problem, target: object) -> Problem:
     """The problem that kernels and records of a target, or of one by that name, are for."""
-    return on_gpu(problem) if str(target).lower().startswith("cuda") else problem
+    adapt = backend_of(target).adapt
+    return adapt(problem) if adapt else problem
 
 
 def mirror_of(problem: Problem, machine: Machine) -> Mirror | None:
-    """CPUs have a schedule for the gradient of weights, which also takes that of the bias."""
-    return mirror(problem, of_weights=machine.target.is_gpu)
+    """The gradient of weights has one only on a back end with no schedule for it."""
+    return mirror(
+        problem, of_weights=WeightGradientSpace not in SPACES[machine.target.backend.name]
+    )
 
 
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
@@ -98,7 +101,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
         problem = found.problem
     problem = model_of(problem, machine) or problem
     spaces, reasons = [], []
-    for kind in SPACES["cuda" if machine.target.is_gpu else "cpu"]:
+    for kind in SPACES[machine.target.backend.name]:
         if problem.driver in kind.drivers:
             try:
                 spaces.append(kind(problem, machine))

@@ -6,13 +6,13 @@ import os
 import platform
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.targets import affinity
+from tilewright.targets.backend import backend_of
 from tilewright.targets.machine import KIB, Machine
-from tilewright.targets.target import CPU_TARGETS, Target
+from tilewright.targets.target import CPU_TARGETS, Target, target_names
 
 MAX_THREADS = 1024
 
@@ -35,12 +35,13 @@ def resolve(target: str = "host", threads: int | None = None, runnable: bool = T
     """
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads is {threads!r}; use a whole number from 1 to {MAX_THREADS}")
-    name = str(target).lower()
-    if name.partition(":")[0] == "cuda":
-        gpu: Machine = import_module("tilewright.targets.cuda.host").resolve(name, runnable)
-        return gpu
+    machine: Machine = backend_of(target).resolve(str(target).lower(), threads, runnable)
+    return machine
+
+
+def resolve_cpu(name: str, threads: int | None, runnable: bool) -> Machine:
     if name != "host" and name not in CPU_TARGETS:
-        raise InputError(f"unknown target {target!r}; use host, {', '.join(CPU_TARGETS)} or cuda")
+        raise InputError(f"unknown target {name!r}; use {target_names()}")
     chosen = best_target() if name == "host" else CPU_TARGETS[name]
     affinity.cpus()  # OpenMP must see them all when it loads, however many threads are asked for.
     threads = threads or default_threads()

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from tilewright.problems.errors import InputError
+from tilewright.targets.backend import DEVICE_BACKENDS, Backend, backend_of
+
 
 @dataclass(frozen=True)
 class Target:
@@ -14,8 +17,12 @@ class Target:
     registers: int = 0
 
     @property
+    def backend(self) -> Backend:
+        return backend_of(self.name)
+
+    @property
     def is_gpu(self) -> bool:
-        return self.architecture == "cuda"
+        return self.backend.on_device
 
     @property
     def lanes(self) -> int:
@@ -46,5 +53,17 @@ CPU_TARGETS = {
 }
 
 
-def cuda_target(architecture: str = "sm_90a") -> Target:
-    return Target(f"cuda:{architecture}", "cuda", frozenset({architecture}))
+def target_named(name: str) -> Target:
+    """A target by its full name, which for a device is `BACKEND:ARCHITECTURE`."""
+    backend, colon, architecture = name.partition(":")
+    if colon and backend in DEVICE_BACKENDS:
+        return Target(name, backend, frozenset({architecture}))
+    if name not in CPU_TARGETS:
+        raise InputError(f"unknown target {name!r}")
+    return CPU_TARGETS[name]
+
+
+def target_names() -> str:
+    """What a user may ask for, as words for a message."""
+    *most, last = "host", *CPU_TARGETS, *DEVICE_BACKENDS
+    return f"{', '.join(most)} or {last}"

@@ -52,7 +52,8 @@ def _describe(setup: Setup) -> Station:
     cores = setup.cores or sorted(affinity.cpus())[: dask.system.cpu_count()]
     setup = replace(setup, cores=tuple(cores))
     machine = setup.machine()
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if machine.target.is_gpu else ""
+    selector = machine.target.backend.selector
+    gpu = selector and os.environ.get(selector, "0").split(",")[0]
     return Station(setup, machine, f"{socket.gethostname()} {gpu}", version("tilewright"))
 
 

@@ -45,7 +45,7 @@ def _is_here(setup: Setup, task: Task) -> bool:
         same = identity(setup.machine()) == identity(machine)
     except InputError:
         return False
-    return same and (machine.target.is_gpu or machine.threads <= host.default_threads())
+    return same and (machine.target.backend.on_device or machine.threads <= host.default_threads())
 
 
 def _finalists(task: Task, found: list[Summary]) -> Batch:

@@ -34,7 +34,7 @@ def command(target: str, threads: int | None) -> None:
         click.echo(f"{what:10} {', '.join(map(str, values))}")
 
     machine = host.resolve(target, threads)
-    spaces = SPACES["cuda" if machine.target.is_gpu else "cpu"]
+    spaces = SPACES[machine.target.backend.name]
     say("version", version("tilewright"), COMPILER, f"database format {records.FORMAT}")
     say("drivers", *DRIVERS)
     say("schedules", *(f"{space.name} {space.version}" for space in spaces))
@@ -47,5 +47,5 @@ def command(target: str, threads: int | None) -> None:
     for type, feature, instruction in _PEAKS:
         if feature in machine.target.features:
             say(f"peak {type}", units.rate(probe.peak(machine, instruction)), instruction)
-    if not machine.target.is_gpu:
+    if not machine.target.backend.on_device:
         say("memory", units.rate(probe.bandwidth(machine, 1 << 40), "B"))

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from tilewright.targets.target import target_names
+
 DEFAULT_DATABASE = Path("tuning.db")
 
 
@@ -87,7 +89,7 @@ target = click.option(
     "--target",
     default="host",
     metavar="T",
-    help="host (default), avx2, avx512, avx512_vnni, avx512_bf16, amx, neon or cuda.",
+    help=f"One of {target_names()}.  [default: host]",
 )
 threads = click.option(
     "--threads", type=int, metavar="N", help="Threads of a kernel.  [default: all cores]"

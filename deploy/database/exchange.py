@@ -16,11 +16,11 @@ from tilewright.deploy.database.records import (
     Task,
     Trial,
     checked_config,
-    target_named,
 )
 from tilewright.deploy.database.writing import Database
 from tilewright.problems.errors import InputError
 from tilewright.targets.machine import Machine
+from tilewright.targets.target import target_named
 
 FORMAT = 1
 

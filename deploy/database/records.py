@@ -16,7 +16,7 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.module_cache import COMPILER
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
-from tilewright.targets.target import CPU_TARGETS, Target, cuda_target
+from tilewright.targets.target import target_named
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -137,14 +137,6 @@ class Trial:
 
 
 TRIAL_COLUMNS = tuple(field.name for field in fields(Trial))
-
-
-def target_named(name: str) -> Target:
-    if name.startswith("cuda:"):
-        return cuda_target(name.removeprefix("cuda:"))
-    if name not in CPU_TARGETS:
-        raise InputError(f"unknown target {name!r}")
-    return CPU_TARGETS[name]
 
 
 def checked_config(values: object) -> Config:

@@ -46,7 +46,7 @@ class Bundle:
         if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
             raise edited
         self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
-        self._on_gpu = self._manifest["targets"][0].startswith("cuda")
+        self._on_device = ":" in self._manifest["targets"][0]  # As in BACKEND:ARCHITECTURE.
         self.problems: tuple[str, ...] = tuple(self._entries)
 
     def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
@@ -68,7 +68,7 @@ class Bundle:
     ) -> Kernel:
         if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
             raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
-        if self._on_gpu:
+        if self._on_device:
             raise UnsupportedError(
                 "use tilewright.deploy.load for a CUDA bundle, or call it from C"
             )

@@ -14,7 +14,7 @@ from tilewright.targets.machine import Machine
 def model_of(problem: Problem, machine: Machine) -> Problem | None:
     if isinstance(problem, Staged):
         return problem.first
-    if isinstance(problem, Grouped) and not machine.target.is_gpu:
+    if isinstance(problem, Grouped) and not machine.target.backend.on_device:
         return _one_group(problem)
     return None
 

@@ -6,7 +6,7 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.targets.cuda import driver
 from tilewright.targets.cuda.hardware import HOPPER
 from tilewright.targets.machine import KIB, Machine
-from tilewright.targets.target import Target, cuda_target
+from tilewright.targets.target import Target, target_named
 
 # Multiprocessors, and KiB of shared memory and of L2: an A100, A10, L40 and H100.
 _GENERIC = {
@@ -18,13 +18,13 @@ _GENERIC = {
 _MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
 
 
-def resolve(name: str, runnable: bool = True) -> Machine:
+def resolve(name: str, threads: int | None, runnable: bool) -> Machine:
     """`cuda` is the GPU present and `cuda:ARCHITECTURE` one of that kind. Unless it must be
-    `runnable`, a generic one stands in, which for `cuda` is a Hopper."""
+    `runnable`, a generic one stands in, which for `cuda` is a Hopper. `threads` is ignored."""
     wanted = name.partition(":")[2]
     if wanted and wanted not in _GENERIC:
         raise InputError(f"unknown target {name!r}; use cuda, cuda:{', cuda:'.join(_GENERIC)}")
-    target = cuda_target(wanted or _architecture() or HOPPER)
+    target = target_named(f"cuda:{wanted or _architecture() or HOPPER}")
     if (reason := refusal(target)) is None:
         model, device = ctypes.create_string_buffer(256), driver.current_device()
         driver.call("cuDeviceGetName", model, len(model), device)
@@ -40,7 +40,7 @@ def refusal(target: Target) -> str | None:
     """Why this process cannot run the target's code, or None if it can."""
     if reason := driver.refusal():
         return reason
-    if target != cuda_target(_architecture() or ""):
+    if target.name != f"cuda:{_architecture()}":
         return f"this GPU has compute capability {_attribute(_MAJOR)}.{_attribute(_MINOR)}"
     return None
 

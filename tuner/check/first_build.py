@@ -48,7 +48,7 @@ def build(
         return image
 
     # LLVM ends the process when it meets an instruction that the target lacks.
-    if problem.intrinsics and not machine.target.is_gpu and _fatal_signal(built):
+    if problem.intrinsics and not machine.target.backend.on_device and _fatal_signal(built):
         raise InputError(
             f"LLVM cannot compile the intrinsics of {operator.name} for {machine.target}; "
             "check the feature, lanes and operands of each instruction"
@@ -69,7 +69,7 @@ def _runs_here(machine: Machine) -> bool:
 
 
 def _check(image: CompiledModule, machine: Machine) -> None:
-    if machine.target.is_gpu:
+    if machine.target.backend.on_device:
         device, case = device_for(machine), Case(image.problem)
         case.check(device.load(device.link(image), case).run)
         return

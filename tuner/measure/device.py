@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
 from tilewright.runtime.module import CompiledModule
@@ -46,8 +45,5 @@ class Device(Protocol):
 
 
 def device_for(machine: Machine) -> Device:
-    """`CpuDevice` of cpu_device.py, or `CudaDevice` of cuda_device.py."""
-    family = "Cuda" if machine.target.is_gpu else "Cpu"
-    module = import_module(f"{__package__}.{family.lower()}_device")
-    device: Device = getattr(module, f"{family}Device")(machine)
+    device: Device = machine.target.backend.device(machine)
     return device

@@ -13,7 +13,6 @@ from tilewright.schedules import compiler
 from tilewright.schedules.registry import spaces_for
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
-from tilewright.tuner.check.cuda_case import case_for
 from tilewright.tuner.measure import timing
 from tilewright.tuner.measure.device import Device, LinkedKernel, Runner, device_for
 from tilewright.tuner.measure.instances import MultiInstanceRunner
@@ -95,12 +94,11 @@ def creation(problem: Problem, machine: Machine, config: Config) -> tuple[Linked
 
 
 def _case(problem: Problem, machine: Machine) -> Case:
-    new = case_for if machine.target.is_gpu else Case
     case = _cases.pop(problem, None)
     while _cases and sum(kept.nbytes for kept in _cases.values()) > _CASE_BYTES:
         del _cases[next(iter(_cases))]  # First, so that two large cases never stand side by side.
-    _cases[problem] = case = case or new(problem)
-    return case
+    _cases[problem] = case or machine.target.backend.case(problem)
+    return _cases[problem]
 
 
 def _load(binary: LinkedKernel, machine: Machine, objective: Objective) -> Runner:

@@ -47,9 +47,9 @@ class Setup:
         if foreign := set(self.cores) - allowed:
             raise InputError(f"core {min(foreign)} is not among this process's: {sorted(allowed)}")
         machine = host.resolve(self.target, self.threads)
-        if instances == 1 and (self.threads or not self.cores or machine.target.is_gpu):
+        if instances == 1 and (self.threads or not self.cores or machine.target.backend.on_device):
             return machine
-        if machine.target.is_gpu:
+        if machine.target.backend.on_device:
             raise InputError("several instances can be timed only on a CPU")
         cores = len(self.cores) or host.default_threads()
         threads = self.threads or max(1, cores // instances)

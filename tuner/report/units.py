@@ -28,7 +28,7 @@ def share(value: float | None, limit: str) -> str:
 
 
 def machine_name(machine: "Machine") -> str:
-    threads = "" if machine.target.is_gpu else f", {counted(machine.threads, 'thread')}"
+    threads = "" if machine.target.backend.on_device else f", {counted(machine.threads, 'thread')}"
     return f"{machine.model}, {machine.target}{threads}"
 
 

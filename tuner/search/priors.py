@@ -39,7 +39,7 @@ class PriorRecords:
             (source, number, task)
             for source in self._sources
             for number, task in reversed(source.tasks().items())
-            if task.machine.target.is_gpu == machine.target.is_gpu
+            if task.machine.target.backend == machine.target.backend
         ]
         tasks.sort(key=lambda found: found[2].machine.target != machine.target)
         lessons: dict[Hashable, Examples] = {}

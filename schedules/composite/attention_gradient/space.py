@@ -24,23 +24,23 @@ class AttentionGradientSpace(Space):
         if any(spec.layout.blocks or not spec.span for spec in problem.inputs.values()):
             raise UnsupportedError("backward attention takes no blocked layouts or empty tensors")
         samples, self.kv_heads, _, self.keys = self.forward.keys.shape
-        self.tasks = samples * self.kv_heads
+        self.tasks, self.on_device = samples * self.kv_heads, machine.target.backend.on_device
 
     @knob
     def heads(self, c: Config) -> Iterable[Value]:
         """Whether each thread takes heads `apart`, or all go through each kernel `together`."""
-        return ["together"] if self.machine.target.is_gpu else ["apart", "together"]
+        return ["together"] if self.on_device else ["apart", "together"]
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
         """Queries in a block. Scratch memory holds their scores with all the keys."""
-        sizes = (128, 256, 512, 1024) if self.machine.target.is_gpu else (32, 64, 96, 128, 192, 256)
+        sizes = (128, 256, 512, 1024) if self.on_device else (32, 64, 96, 128, 192, 256)
         return dict.fromkeys(min(size, self.forward.src.shape[2]) for size in sizes)
 
     def default(self) -> Config:
         threads = self.machine.threads
         balance = self.tasks / threads / -(-self.tasks // threads)
-        rows = 512 if self.machine.target.is_gpu else max(64, self.machine.l2 // 24 // self.keys)
+        rows = 512 if self.on_device else max(64, self.machine.l2 // 24 // self.keys)
         return self.nearest({"heads": "apart" if balance > 0.7 else "together", "rows": rows})
 
     def features(self, c: Config) -> dict[str, float]:

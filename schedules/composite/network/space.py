@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
-from tilewright.schedules import registry
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
 
@@ -34,6 +33,8 @@ class NetworkSpace(Space):
 
     def parted(self, config: Config) -> dict[Problem, Config]:
         """The config of each problem, be it run in a call or in packing."""
+        from tilewright.schedules import registry  # It lists this space.
+
         kernels = list(self.network.kernels)
         given: dict[Problem, dict[str, int | str]] = {s.problem: {} for s in self.network.steps}
         for name, value in config.items():

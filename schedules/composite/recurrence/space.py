@@ -19,13 +19,13 @@ class RecurrenceSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         assert isinstance(problem, Recurrent)
-        self.rnn = problem
+        self.rnn, self.on_device = problem, machine.target.backend.on_device
 
     @packing_knob
     def blocks(self, c: Config) -> Iterable[Value]:
         """How many equal blocks of columns a step is cut into. One thread takes a block through
         the product and its gates. With a single block, the threads share each of those instead."""
-        if self.machine.target.is_gpu:
+        if self.on_device:
             return [1]
         p, lanes = self.rnn, self.machine.target.lanes
         width = gcd(p.state, p.hidden, p.output)
@@ -33,7 +33,7 @@ class RecurrenceSpace(Space):
         return [1, *(count for count in range(2, most + 1) if width % count == 0)]
 
     def default(self) -> Config:
-        if self.machine.target.is_gpu:
+        if self.on_device:
             return self.nearest({})
         p, lanes = self.rnn, self.machine.target.lanes
         work = p.src.shape[1] * p.state * p.gates * p.hidden / lanes
@@ -45,7 +45,7 @@ class RecurrenceSpace(Space):
         return (even or configs)[0]
 
     def features(self, c: Config) -> dict[str, float]:
-        if self.machine.target.is_gpu:
+        if self.on_device:
             return {}
         rounds = -(-c.blocks // self.machine.threads)
         return {
