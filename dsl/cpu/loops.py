@@ -165,8 +165,13 @@ class Loops(DeclaredStages):
     def _mma(self, wanted: Mma | str | None, op: Contraction) -> Mma:
         if isinstance(wanted, Mma):
             return wanted
-        a, b = (factor.type or DType.F32 for factor in (op.a, op.b))
+        a, b = (f.type or (DType.S32 if f.is_integer else DType.F32) for f in (op.a, op.b))
         groups = op.run_of(op.a.scale, op.b.scale), op.run_of(op.a.zero, op.b.zero)
+        if None in (
+            op.a.type,
+            op.b.type,
+        ):  # What is computed at every step cannot be packed narrow.
+            groups = groups[0], 1
         legal = mmas_for(self.target, a, b, op.problem.attributes.fpmath, *groups)
         if found := [mma for mma in legal if wanted in (None, mma.name)]:
             return found[0]

@@ -31,17 +31,12 @@ class NetworkSpace(Space):
         }
         return Config({"schedule": self.name, **knobs})
 
-    def parted(self, config: Config) -> dict[Problem, Config]:
-        """The config of each problem, be it run in a call or in packing."""
-        from tilewright.schedules import registry  # It lists this space.
-
+    def parted(self, config: Config) -> dict[Problem, Config | None]:
+        """The config of each problem, run in a call or in packing. None is its default."""
         kernels = list(self.network.kernels)
         given: dict[Problem, dict[str, int | str]] = {s.problem: {} for s in self.network.steps}
         for name, value in config.items():
             position, dot, knob = name.partition(".")
             if dot:
                 given[kernels[int(position)]][knob] = value
-        return {
-            problem: Config(knobs) if knobs else registry.default_config(problem, self.machine)
-            for problem, knobs in given.items()
-        }
+        return {problem: Config(knobs) if knobs else None for problem, knobs in given.items()}

@@ -12,10 +12,11 @@ for each block of lines, pixels and columns, shared among threads:
 from tilewright.dsl import lang
 from tilewright.schedules.cpu.conv.patch import Patch
 from tilewright.schedules.cpu.conv.space import ConvSpace
+from tilewright.targets.instructions import MMAS
 
 
 def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
-    op = loops.convolution(c.dot, merged=space.image.merged)
+    op = loops.convolution(MMAS[c.dot], merged=space.image.merged)
     mma, transposed = op.mma, space.turns(c)
     lo, line = op.lines.split(lo=c.line_block, line=1)
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
