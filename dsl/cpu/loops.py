@@ -170,7 +170,7 @@ class Loops(DeclaredStages):
         if None in (
             op.a.type,
             op.b.type,
-        ):  # What is computed at every step cannot be packed narrow.
+        ):  # A computed factor has no narrow form.
             groups = groups[0], 1
         legal = mmas_for(self.target, a, b, op.problem.attributes.fpmath, *groups)
         if found := [mma for mma in legal if wanted in (None, mma.name)]:

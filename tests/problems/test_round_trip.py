@@ -7,6 +7,8 @@ from tilewright.problems import parse
 from tilewright.problems.drivers import DRIVERS
 from tilewright.problems.errors import InputError
 
+# Other tests add operators of their own.
+BUILT_IN = {name: driver for name, driver in DRIVERS.items() if isinstance(driver, type)}
 TYPES = ("f32", "f32", "bf16", "s8", "u8")
 TAGS = ("any", "abx", "axb", "xba", "bax", "aBx4b", "ABx2b3a2b")
 POST_OPS = (
@@ -32,10 +34,10 @@ CHOICES = {
 
 
 def random_text(rng):
-    driver = rng.choice(list(DRIVERS))
+    driver = rng.choice(list(BUILT_IN))
     options = [
         f"--{name}={rng.choice(CHOICES[name])}"
-        for name in DRIVERS[driver].defaults
+        for name in BUILT_IN[driver].defaults
         if name in CHOICES and rng.random() < 0.5
     ]
     if rng.random() < 0.4:
@@ -98,7 +100,7 @@ def test_text_and_key_parse_back():
     rng = random.Random(1)
     problems = [check(random_text(rng)) for _ in range(4000)]
     counts = Counter(problem.driver for problem in problems if problem)
-    assert min(counts[driver] for driver in DRIVERS) >= 20
+    assert min(counts[driver] for driver in BUILT_IN) >= 20
 
 
 def test_damaged_text_is_a_problem_or_an_input_error():

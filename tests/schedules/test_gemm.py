@@ -17,7 +17,6 @@ from tilewright.dsl.expr.declaration import placeholders, summed
 from tilewright.problems import parse
 from tilewright.runtime.executable import Executable
 from tilewright.schedules import compiler
-from tilewright.schedules.cpu.gemm import schedule as gemm
 from tilewright.schedules.registry import default_config, spaces_for
 from tilewright.targets import host
 
@@ -122,7 +121,8 @@ def test_editing_the_tensor_expression_changes_the_result():
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-3, 4, spec.shape).astype("f") for spec in problem.inputs.values())
     for declaration, expected in ((usual, a @ b), (edited, a[::-1] @ b + 1)):
-        image = gemm.schedule(declaration, space, space.default()).compile(space.default(), "k")
+        program = compiler.schedule(problem, space.machine, space.default(), declaration)
+        image = program.compile(space.default(), "k")
         assert np.array_equal(Executable(image).kernel(src=a, wei=b), expected)
 
 
