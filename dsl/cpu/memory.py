@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
-from tvm import DataType, tirx
+from tvm import DataType, te, tirx
 
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
@@ -21,6 +21,9 @@ from tilewright.dsl.expr import (
     map_reads,
     simplify,
 )
+from tilewright.dsl.expr.declaration import value_type
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
@@ -29,6 +32,8 @@ from tilewright.runtime.signature import signature
 Buffer: TypeAlias = Any
 
 LINE = 64
+"""The bytes in a cache line."""
+_EXACT_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
 
 
 def buffer(shape: Sequence[int], type: str, name: str, scope: str = "global") -> Buffer:
@@ -81,8 +86,30 @@ class Memory:
             self.places[self._arguments[name]] = Place(name)
         return self._arguments[name]
 
+    def allocate(
+        self,
+        name: str,
+        shape: Sequence[int],
+        type: DType | str = DType.F32,
+        scope: str = SHARED,
+        layout: Layout | None = None,
+    ) -> Tensor:
+        """A tensor that outlives a parallel region. Read it as an argument, and `store` by name.
+
+        `type` is an element type, such as "bf16", or an expression's, such as "float32". In the
+        scope `SHARED` there is one for each call, in `PER_THREAD` one for each thread, and in
+        `PACKED` one that is written when constants are bound. Its elements start undefined.
+        """
+        if name in self.specs:
+            raise UnsupportedError(f"{name} already names a tensor; allocate under another name")
+        if scope not in self.used:
+            raise UnsupportedError(f"the scope is SHARED, PER_THREAD or PACKED, not {scope!r}")
+        shape, type = tuple(shape), _EXACT_TYPES.get(type) or DType(type)
+        self.keep(name, TensorSpec(shape, type, layout or Layout.dense(shape)), scope)
+        return te.placeholder([index(size) for size in shape], value_type(type), name)
+
     def reserve(self, name: str, shape: Sequence[int], type: str, base: str = SHARED) -> Buffer:
-        """Room that outlives a plan: in scratch memory, or with `base=PACKED` between calls."""
+        """A raw buffer that outlives a parallel region, in one of the scopes of `allocate`."""
         reserved = buffer(shape, type, name)
         self.places[reserved] = Place(base, self.used[base])
         self.used[base] += size_of(reserved)
@@ -107,6 +134,7 @@ class Memory:
         return self._arguments[waiting]
 
     def offset(self, name: str, at: Sequence[Expr]) -> Expr:
+        """How many elements from a tensor's start its layout puts the element `at`."""
         return simplify(self.specs[name].layout.offset(at))
 
     def bits(self, name: str, at: Sequence[Expr]) -> Expr:
@@ -125,7 +153,11 @@ class Memory:
         return map_reads(node, load)
 
     def store(self, name: str, at: Sequence[Expr], value: Expr) -> Stmt:
-        """Round a value to an output's type and write it. A mere copy keeps every bit."""
+        """The statement that writes an element of an output or of an allocated tensor.
+
+        Give it to `loops.output`. The value is rounded to the tensor's type, but a mere copy keeps
+        every bit.
+        """
         type, copied = self.specs[name].type, as_read(value)
         source = self.specs.get(copied[0].name) if copied else None
         is_copy = copied and source and source.type is type

@@ -20,7 +20,13 @@ def index(value: int | Expr) -> Expr:
     return tirx.IntImm(INDEX, value) if isinstance(value, int) else cast(value, INDEX)
 
 
+def variable(name: str, type: str = INDEX) -> Var:
+    """A new variable, by default an index. Its name serves only for printing."""
+    return tirx.Var(name, type)
+
+
 def type_of(value: Expr) -> str:
+    """The name of an expression's type, such as "float32" or "int32"."""
     return str(value.ty.dtype)
 
 
@@ -38,6 +44,7 @@ def retyped(value: Expr, element: str) -> str:
 
 
 def cast(value: Expr, element: str) -> Expr:
+    """The value converted to the type of this name. A vector keeps its number of lanes."""
     type = retyped(value, element)
     return value if type_of(value) == type else value.astype(type)
 

@@ -14,15 +14,21 @@ from tilewright.dsl.cpu.contraction.reads import Read, ReadA, ReadB
 from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
 from tilewright.dsl.cpu.intrinsics.vector import lanewise_dot
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
+from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.window import Slide, Span
+from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 
 __all__ = [
+    "PACKED",
+    "PER_THREAD",
+    "SHARED",
     "Accumulator",
     "Axes",
     "Contraction",
     "Factor",
     "IterationSpace",
+    "Memory",
     "Operand",
     "Read",
     "ReadA",

@@ -6,13 +6,20 @@ from tilewright.dsl.expr import (
     Tensor,
     Var,
     all_of,
+    as_read,
+    broadcast,
+    cast,
     element,
     guarded,
     index,
     inline,
     is_reduction,
     map_reads,
+    simplify,
+    stride_of,
     substitute,
+    type_of,
+    variable,
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
@@ -35,6 +42,7 @@ from tilewright.dsl.expr.operators import (
     where,
 )
 from tilewright.dsl.expr.reductions import extents_of
+from tilewright.dsl.patterns.matching import require
 
 __all__ = [
     "Declaration",
@@ -44,6 +52,9 @@ __all__ = [
     "Var",
     "absolute",
     "all_of",
+    "as_read",
+    "broadcast",
+    "cast",
     "compute",
     "constant",
     "element",
@@ -61,10 +72,15 @@ __all__ = [
     "minimum",
     "real",
     "reduce",
+    "require",
     "shape",
+    "simplify",
     "sqrt",
+    "stride_of",
     "substitute",
     "tanh",
+    "type_of",
+    "variable",
     "variables",
     "variables_for",
     "where",

@@ -33,6 +33,7 @@ def refusal(what: str) -> UnsupportedError:
 
 
 def require(holds: object, what: str) -> None:
+    """Refuse a declaration unless a condition holds. `what` says in words what is needed."""
     if not holds:
         raise refusal(what)
 
