@@ -1,37 +1,29 @@
-"""The primitives. Each has a tensor expression, and a NumPy reference that shares no code with it.
+"""The primitives as tensor expressions. `reference/` has each once more, in NumPy."""
 
-The module named after a driver defines `declare(problem)` and `reference(problem, inputs)`.
-"""
-
-from collections.abc import Mapping
-from functools import lru_cache
 from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.reference import examples as examples
+from tilewright.kernels.reference import expected
 from tilewright.problems.problem import Problem
 
+if TYPE_CHECKING:  # so that importing a reference loads no TVM
+    from tilewright.dsl.expr.declaration import Declaration
 
-def declare(problem: Problem) -> Declaration:
-    declaration: Declaration = import_module(f"{__name__}.{problem.driver}").declare(problem)
+reference = expected
+_SHARED_MODULES = {
+    **dict.fromkeys(("bnorm", "gnorm", "lnorm"), "normalization"),
+    **{f"backward.{name}": "backward.normalization" for name in ("bnorm", "gnorm", "lnorm")},
+    "backward.deconv": "backward.conv",
+}
+
+
+def module_of(problem: Problem) -> ModuleType:
+    """The module with a problem's `declare`. Most are named after their driver."""
+    return import_module(f"{__name__}.{_SHARED_MODULES.get(problem.driver, problem.driver)}")
+
+
+def declare(problem: Problem) -> "Declaration":
+    declaration: Declaration = module_of(problem).declare(problem)
     return declaration
-
-
-@lru_cache(maxsize=1)
-def examples(problem: Problem, seed: int) -> Mapping[str, Array]:
-    """Random values for those inputs that must have some structure, such as indices."""
-    make = getattr(import_module(f"{__name__}.{problem.driver}"), "examples", None)
-    return make(problem, np.random.default_rng(seed)) if make else {}
-
-
-def reference(problem: Problem, inputs: Mapping[str, Array]) -> Mapping[str, Bounds]:
-    """What each output must be before it is rounded to its type.
-
-    Every one of `problem.inputs` is given, in its logical shape and own dtype.
-    """
-    module = import_module(f"{__name__}.{problem.driver}")
-    with np.errstate(all="ignore"):
-        outputs: Mapping[str, Bounds] = module.reference(problem, inputs)
-    return outputs

@@ -1,15 +1,11 @@
 """Batch-reduce GEMM: the products of pairs of blocks, added into one matrix."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from tilewright.dsl.expr import Expr, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.problem import Problem
 
 
@@ -28,14 +24,3 @@ def declare(problem: Problem) -> Declaration:
         return biased(inputs, read(total, m, n), lambda bias: read(bias, 0, n))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def reference(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    blocks, _, depth = problem.inputs["src"].shape
-    axes = [0, 2], [0, 1]
-
-    def multiply(src: Array, wei: Array) -> Array:
-        return np.tensordot(src, wei, axes)
-
-    total = expected.contracted(problem, inputs, multiply, blocks * depth, axes)
-    return {"dst": expected.finished(problem, inputs, expected.plus(total, inputs.get("bia")))}

@@ -1,16 +1,12 @@
 """Tensors joined along one axis."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, cast, compute, guarded, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.concat import Concat
 
 
@@ -32,9 +28,3 @@ def declare(problem: Concat) -> Declaration:
 
     result = compute(problem.dst.shape, lambda *at: among(0, len(parts), at), "result")
     return Declaration(problem, {"dst": result})
-
-
-def reference(problem: Concat, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    parts = [expected.dequantized(inputs, f"src{i}") for i in range(len(problem.sources))]
-    exact = not problem.attributes.scales and len({spec.type for spec in problem.sources}) == 1
-    return {"dst": Bounds.around(np.concatenate(parts, problem.axis)).widened(0 if exact else 2)}

@@ -8,7 +8,6 @@ from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, read, sh
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels.expected_conv import reference as reference
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.window import Padding
 from tilewright.problems.errors import UnsupportedError

@@ -13,7 +13,6 @@ from tilewright.dsl.expr import Expr, all_of, guarded, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels.conv import filters, layer, padded
-from tilewright.kernels.expected_conv import reference as reference
 from tilewright.problems.drivers.conv import Deconvolution
 
 

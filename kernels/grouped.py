@@ -1,16 +1,13 @@
 """Grouped matmul: row i is multiplied by the weights of the group that `offsets` puts it in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, cast, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.grouped import Grouped
 
 
@@ -32,19 +29,3 @@ def declare(problem: Grouped) -> Declaration:
         return biased(inputs, total(i, j), lambda bias: read(bias, group(i), j))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def examples(problem: Grouped, _: np.random.Generator) -> dict[str, Array]:
-    return {"offsets": np.cumsum(problem.sizes)}
-
-
-def reference(problem: Grouped, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    rows, depth = problem.src.shape
-    group = np.searchsorted(inputs["offsets"][:-1], np.arange(rows), "right")
-
-    def multiply(src: Array, wei: Array) -> Array:
-        return np.concatenate([src[group == g] @ weights for g, weights in enumerate(wei)])
-
-    total = expected.contracted(problem, inputs, multiply, depth, summed_axes=([-1], [-2]))
-    bias = inputs["bia"][group] if "bia" in inputs else None
-    return {"dst": expected.finished(problem, inputs, expected.plus(total, bias))}

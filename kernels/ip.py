@@ -1,16 +1,11 @@
 """Inner product: every dimension of a sample, against every output channel's weights."""
 
-from collections.abc import Mapping, Sequence
-from math import prod
-
-import numpy as np
+from collections.abc import Sequence
 
 from tilewright.dsl.expr import Expr, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.problem import Problem
 
 
@@ -30,14 +25,3 @@ def declare(problem: Problem) -> Declaration:
         return biased(inputs, read(total, n, channel), lambda bias: read(bias, channel))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def reference(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    shape = problem.inputs["src"].shape
-    features = list(range(1, len(shape)))
-
-    def multiply(src: Array, wei: Array) -> Array:
-        return np.tensordot(src, wei, (features, features))
-
-    total = expected.contracted(problem, inputs, multiply, prod(shape[1:]), (features, features))
-    return {"dst": expected.finished(problem, inputs, expected.plus(total, inputs.get("bia")))}

@@ -1,15 +1,11 @@
 """Matrix multiplication, with batch dimensions that broadcast."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.dsl.expr.quantization import dequantized
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.problem import Problem
 
 
@@ -32,9 +28,3 @@ def declare(problem: Problem) -> Declaration:
         return biased(inputs, read(total, *at), lambda bias: broadcast(bias, shape, at))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def reference(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    depth = inputs["src"].shape[-1]
-    total = expected.contracted(problem, inputs, np.matmul, depth, summed_axes=([-1], [-2]))
-    return {"dst": expected.finished(problem, inputs, expected.plus(total, inputs.get("bia")))}

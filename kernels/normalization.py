@@ -1,13 +1,12 @@
-"""What layer, group and batch normalization share. They differ in where statistics are taken.
+"""Layer, group and batch normalization. They differ in where statistics are taken.
 
 The variance is the mean square about the mean, which takes a second pass but cannot cancel.
 As in oneDNN, the scale of src multiplies the normalized value.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, let, read
@@ -15,22 +14,28 @@ from tilewright.dsl.expr.activations import activation
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.post_ops import finished
 from tilewright.dsl.expr.reductions import reduced
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected_activations import TINY, activated
-from tilewright.kernels.expected_sums import sum_error
-from tilewright.kernels.parameters import given, number
-from tilewright.problems.drivers.normalization import Normalization
+from tilewright.kernels.parameters import number
+from tilewright.problems.drivers.normalization import (
+    GroupNormalization,
+    LayerNormalization,
+    Normalization,
+)
 from tilewright.problems.tensor import Shape
 
 
-def declare(
-    problem: Normalization, groups: Shape, dims: Sequence[int], channel: int
-) -> Declaration:
-    """src is cut into `groups` along each dimension, and each group has its own statistics.
+def grouping(norm: Normalization) -> tuple[Shape, Sequence[int], int]:
+    """The statistics' shape at the rank of src, the dimensions that they keep, and the channel."""
+    shape = norm.src.shape
+    if isinstance(norm, LayerNormalization):
+        return (*shape[:-1], 1), range(len(shape) - 1), len(shape) - 1
+    spatial = (1,) * (len(shape) - 2)
+    if isinstance(norm, GroupNormalization):
+        return (shape[0], norm.groups, *spatial), (0, 1), 1
+    return (1, shape[1], *spatial), (1,), 1
 
-    The statistics that are arguments have only the dimensions `dims`.
-    """
+
+def declare(problem: Normalization) -> Declaration:
+    groups, dims, channel = grouping(problem)
     inputs, shape, flags = placeholders(problem), problem.src.shape, problem.flags
     members = [size // count if count else 1 for size, count in zip(shape, groups, strict=True)]
     pooled = [d for d, size in enumerate(members) if size != 1]
@@ -92,51 +97,3 @@ def declare(
 
     others = {name: saved(name) for name in problem.outputs if name != "dst"}
     return Declaration(problem, {"dst": finished(problem, inputs, value), **others})
-
-
-def reference(
-    problem: Normalization,
-    inputs: Mapping[str, Array],
-    view: Shape,
-    axes: tuple[int, ...],
-    channel: int,
-) -> dict[str, Bounds]:
-    """Statistics are taken along `axes`, with src reshaped to `view`."""
-    x, flags, shape = expected.wide(inputs["src"]).reshape(view), problem.flags, problem.src.shape
-    kept = [1 if d in axes else size for d, size in enumerate(view)]
-    count = max(1, prod(view[d] for d in axes))
-
-    def average(values: Array) -> Array:
-        return np.asarray(values.sum(axes, keepdims=True) / count)
-
-    mean = mean_error = variance_error = np.zeros(kept)
-    if "G" in flags:
-        mean = expected.wide(inputs.get("mean", mean)).reshape(kept)
-        variance = expected.wide(inputs["variance"]).reshape(kept)
-    else:
-        if "M" not in flags:
-            mean, mean_error = average(x), sum_error(count) * average(np.abs(x))
-        variance = average((x - mean) ** 2)
-        variance_error = (sum_error(count) + 4 * EPSILON) * variance + mean_error**2 + TINY
-
-    spread = variance + np.float32(given(problem, inputs, "eps"))
-    y = (x - mean) / np.sqrt(spread)
-    error = mean_error / np.sqrt(spread) + np.abs(y) * (variance_error / spread / 2 + 5 * EPSILON)
-    result = Bounds.around(y.reshape(shape), error.reshape(shape) + TINY)
-    per_channel = [size if d == channel else 1 for d, size in enumerate(shape)]
-    if "C" in flags:
-        result = expected.binary("mul", result, expected.wide(inputs["scale"]).reshape(per_channel))
-    if "H" in flags:
-        result = expected.plus(result, inputs["shift"].reshape(per_channel))
-    if "src_scales" in inputs:
-        result = expected.binary("mul", result, expected.spread(inputs["src_scales"], shape))
-    result = expected.plus(result, inputs.get("src1"))
-    if "A" in flags or "R" in flags:
-        result = activated(result, "relu", 0, 0)
-
-    stored = problem.statistics.shape
-    return {
-        "dst": expected.finished(problem, inputs, result),
-        "mean": Bounds.around(mean.reshape(stored), mean_error.reshape(stored)),
-        "variance": Bounds.around(variance.reshape(stored), variance_error.reshape(stored)),
-    }

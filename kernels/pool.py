@@ -1,11 +1,8 @@
 """Pooling. The maximum of a window that holds only padding is the least value of src's type."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
-import ml_dtypes
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, all_of, cast, compute, guarded, read, type_of
@@ -14,16 +11,7 @@ from tilewright.dsl.expr.extremes import maximum
 from tilewright.dsl.expr.post_ops import finished
 from tilewright.dsl.expr.quantization import real
 from tilewright.dsl.expr.reductions import identity_of, reduced
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
-from tilewright.kernels.expected_sums import in_single, sum_error
 from tilewright.problems.drivers.pool import Pooling
-from tilewright.problems.drivers.window import extent
-from tilewright.problems.dtypes import DType
-
-
-def _lowest(type: DType) -> float:
-    return type.limits[0] if type.is_integer else float(ml_dtypes.finfo(type.numpy).min)
 
 
 def _taps_inside(problem: Pooling, axis: int) -> Tensor:
@@ -81,38 +69,7 @@ def declare(problem: Pooling) -> Declaration:
     def value(*at: Expr) -> Expr:
         y = window(*at)
         if problem.alg == "max":
-            return tirx.Max(tirx.const(_lowest(problem.src.type), type_of(y)), y) if may_miss else y
+            return tirx.Max(tirx.const(problem.lowest, type_of(y)), y) if may_miss else y
         return real(y) / cast(taps(at), type_of(real(y)))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def _windows(problem: Pooling, image: Array, fill: float) -> Array:
-    """A view with the shape of dst, followed by that of the kernel."""
-    margins = [(left, max(right, 0)) for left, right in problem.padding]
-    padded = np.pad(image, [(0, 0), (0, 0), *margins], constant_values=fill)
-    covered = list(map(extent, problem.kernel, problem.dilations))
-    view = sliding_window_view(padded, covered, tuple(range(2, image.ndim)))
-    outputs = (
-        slice(0, n * s, s) for n, s in zip(problem.dst.shape[2:], problem.strides, strict=True)
-    )
-    return np.asarray(view[:, :, *outputs, *(slice(None, None, d) for d in problem.dilations)])
-
-
-def reference(problem: Pooling, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    x, taps = expected.wide(inputs["src"]), tuple(range(-len(problem.kernel), 0))
-    inside = _windows(problem, np.ones((1, 1, *x.shape[2:])), 0).sum(taps)
-    if problem.alg == "max":
-        value = _windows(problem, x, -np.inf).max(taps)
-        clamped = np.maximum(value, _lowest(problem.src.type))
-        value = np.where(inside == 0, clamped, value)
-        y = Bounds(value, value, clamped)
-    else:
-        count = inside if problem.alg == "avg_np" else prod(problem.kernel)
-        error = sum_error(prod(problem.kernel)) * _windows(problem, np.abs(x), 0).sum(taps)
-        y = Bounds.around(_windows(problem, x, 0).sum(taps) / count, error / count)
-    return {
-        "dst": expected.finished(
-            problem, inputs, in_single(y) if problem.attributes.post_ops else y
-        )
-    }

@@ -1,8 +1,5 @@
 """A copy into another layout or type, and the sums that compensate int8 weights."""
 
-from collections.abc import Mapping
-
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, read, type_of
@@ -10,8 +7,6 @@ from tilewright.dsl.expr.activations import activation
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.quantization import dequantized, quantized, real
 from tilewright.dsl.expr.reductions import along
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.attributes import SumOp
 from tilewright.problems.drivers.reorder import Reorder
 
@@ -24,9 +19,9 @@ def _summed_dims(problem: Reorder, mask: int) -> tuple[int, ...]:
 
 def declare(problem: Reorder) -> Declaration:
     inputs, shape = placeholders(problem), problem.dst.shape
-    codes = inputs["src"]
+    integers = inputs["src"]
     if problem.src.type.bits >= 32 and "src_zero_points" in inputs:  # the difference may overflow
-        inputs["src"] = compute(shape, lambda *at: real(codes(*at)), "src_reals")
+        inputs["src"] = compute(shape, lambda *at: real(integers(*at)), "src_reals")
     src = dequantized(inputs, "src")
 
     def value(*at: Expr) -> Expr:
@@ -51,23 +46,3 @@ def declare(problem: Reorder) -> Declaration:
 
     others = {name: compensation(name, mask) for name, mask in problem.compensations}
     return Declaration(problem, {"dst": result, **others})
-
-
-def reference(problem: Reorder, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    shape, exact = problem.dst.shape, set(inputs) == {"src"}
-    x = Bounds.around(expected.dequantized(inputs, "src")).widened(0 if exact else 3, 2.0**-149)
-    zero = (
-        expected.spread(inputs["dst_zero_points"], shape) if "dst_zero_points" in inputs else None
-    )
-    for op in problem.attributes.post_ops:
-        assert isinstance(op, SumOp)
-        old = expected.wide(inputs["dst"]) - (0 if zero is None else zero)
-        x = expected.plus(x, float(np.float32(op.scale)) * old).widened(1, 2.0**-23 * np.abs(old))
-    if "dst_scales" in inputs:
-        x = expected.binary("div", x, expected.spread(inputs["dst_scales"], shape))
-    outputs = {"dst": (x := expected.plus(x, zero))}
-    for name, mask in problem.compensations:
-        codes = (np.clip(np.rint(v), -128, 127) for v in (x.value, x.high, x.low))
-        sums = (v.sum(_summed_dims(problem, mask), keepdims=True) for v in codes)
-        outputs[name] = Bounds(*(_FACTORS[name] * total for total in sums))
-    return outputs

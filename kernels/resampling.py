@@ -1,19 +1,14 @@
 """Resizing an image. Positions are worked out in integers, so no size is too large for them."""
 
 import operator
-from collections.abc import Mapping
 from functools import reduce
 from itertools import product
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, cast, compute, index, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.post_ops import finished
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected_sums import in_single
 from tilewright.problems.drivers.resampling import Resampling
 
 
@@ -64,25 +59,3 @@ def declare(problem: Resampling) -> Declaration:
         return reduce(operator.add, map(term, product(*sides)))
 
     return Declaration(problem, {"dst": finished(problem, inputs, value)})
-
-
-def reference(problem: Resampling, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    x = expected.wide(inputs["src"])
-    both = np.stack([x, np.abs(x)], axis=-1)
-    for axis, (before, after) in enumerate(zip(x.shape, problem.dst.shape, strict=True)):
-        if before == after:
-            continue
-        centres = (np.arange(after) + 0.5) * before / after
-        if problem.alg == "nearest":
-            both = both.take(centres.astype(int), axis)
-            continue
-        below, share = np.divmod(centres - 0.5, 1)
-        left, right = (both.take(below.astype(int) + s, axis, mode="clip") for s in (0, 1))
-        share = share.reshape(after, *[1] * (x.ndim - axis))
-        both = left * (1 - share) + right * share
-    y = Bounds.around(both[..., 0], 0 if problem.alg == "nearest" else 12 * EPSILON * both[..., 1])
-    return {
-        "dst": expected.finished(
-            problem, inputs, in_single(y) if problem.attributes.post_ops else y
-        )
-    }

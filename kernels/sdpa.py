@@ -1,11 +1,8 @@
 """Scaled dot-product attention. A row that is wholly masked gives zeros."""
 
-import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from math import inf, log
+from math import inf
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import (
@@ -22,17 +19,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized, real
 from tilewright.dsl.expr.reductions import along
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected_activations import TINY
-from tilewright.kernels.expected_sums import sum_error
 from tilewright.problems.drivers.sdpa import Attention
-from tilewright.problems.dtypes import DType
-
-# Kernels may round the powers to a 16-bit query's type, as matrix instructions need them: by how
-# much of themselves, and where they are denormal by how much of the greatest.
-_POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
-_SCORES_AT_ONCE = 1 << 20
 
 
 def causal_lag(problem: Attention, keys: Expr) -> Expr | None:
@@ -94,56 +81,3 @@ def declare(problem: Attention) -> Declaration:
         return read(sums, *at) / tirx.Max(tirx.const(1, "float32"), read(total, *at[:3], 0))
 
     return Declaration(problem, {"dst": compute(problem.dst.shape, result, "result")})
-
-
-def examples(problem: Attention, _: np.random.Generator) -> dict[str, Array]:
-    """A scale near the usual one, but not so near that a kernel could ignore it."""
-    return {"sm_scale": np.array([0.75 * problem.scale])}
-
-
-def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    query, key, value = (expected.dequantized(inputs, name) for name in ("query", "key", "value"))
-    (samples, heads, queries, depth), keys = query.shape, key.shape[3]
-    mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
-    keys = int(np.clip(inputs.get("key_length", keys), 0, keys).item())
-    key, value, mask, lag = (
-        key[..., :keys],
-        value[:, :, :keys],
-        mask[..., :keys],
-        causal_lag(problem, keys),
-    )
-    step, group = max(1, _SCORES_AT_ONCE // max(1, keys)), heads // key.shape[1]
-    scale = np.asarray(inputs.get("sm_scale", problem.scale)).item()
-    result, error = np.zeros((2, *problem.dst.shape))
-
-    @np.errstate(all="ignore")
-    def fill(b: int, h: int) -> None:
-        k, v = key[b, h // group] * scale, value[b, h // group]
-        for first in range(0, queries, step):
-            rows = b, h, slice(first, first + step)
-            logits = query[rows] @ k
-            if "mask" in inputs:
-                logits += expected.wide(mask[rows])
-            if lag is not None:
-                logits[~np.tri(len(logits), keys, first + lag, bool)] = -inf
-            sizes = np.abs(query[rows]) @ np.abs(k).max(1, keepdims=True, initial=0)
-            result[rows], error[rows] = _attend(problem, logits, sum_error(depth) * sizes, v)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda head: fill(*head), np.ndindex(samples, heads)))
-    return {"dst": Bounds.around(result, error)}
-
-
-def _attend(problem: Attention, logits: Array, slack: Array, v: Array) -> tuple[Array, Array]:
-    """The result for some rows, whose logits may be off by `slack`, and its error."""
-    peak, keys = logits.max(1, keepdims=True, initial=-inf), max(1, len(v))
-    peak[np.isneginf(peak)] = 0
-    powers = np.exp(np.subtract(logits, peak, out=logits), out=logits)
-    total = np.maximum(powers.sum(1, keepdims=True), 1)
-    result, size = powers @ v / total, powers @ np.abs(v) / total
-    slack = slack + 4 * EPSILON * (np.abs(peak) + 2 + log(keys)) + sum_error(keys)
-    error = slack * (size + np.abs(result))
-    relative, floor = _POWER_ROUNDING.get(problem.src.type, (0, TINY))
-    if relative:
-        error += relative * np.minimum(size, 4 * np.sqrt(np.square(powers) @ np.square(v)) / total)
-    return result, error + floor * np.abs(v).sum(0) / total

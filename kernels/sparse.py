@@ -4,14 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
-from tilewright.kernels import matmul
-from tilewright.kernels.bounds import Array, Bounds
 from tilewright.problems.drivers.sparse import Sparse
 
 
@@ -79,30 +76,3 @@ def _starts(problem: Sparse, inputs: Mapping[str, Tensor]) -> Tensor:
     for digit in reversed(range(digits)):
         starts = compute([rows + 1], partial(refined, starts, 8**digit), f"starts{digit or ''}")
     return starts
-
-
-def examples(problem: Sparse, rng: np.random.Generator) -> dict[str, Array]:
-    rows, width = problem.matrix.shape
-    row, col = np.divmod(np.sort(rng.choice(rows * width, problem.count, replace=False)), width)
-    parts = {"row": row, "col": col, "indices": col, "count": np.array([problem.count])}
-    parts["indptr"] = np.searchsorted(row, np.arange(rows + 1))
-    return {f"{problem.encoding.operand}_{name}": part for name, part in parts.items()}
-
-
-def reference(problem: Sparse, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    """Only the depths at which there is an entry count towards the error of a sum."""
-    name, rows = problem.encoding.operand, problem.matrix.shape[0]
-    count = inputs[f"{name}_count"].item()
-    if problem.encoding.form == "csr":
-        row = np.repeat(np.arange(rows), np.diff(inputs[f"{name}_indptr"]))
-        col = inputs[f"{name}_indices"][:count]
-    else:
-        row, col = (inputs[f"{name}_{part}"][:count] for part in ("row", "col"))
-    depths, k = np.unique(col if name == "src" else row, return_inverse=True)
-    if name == "src":
-        src, wei = np.zeros((rows, len(depths))), inputs["wei"][depths]
-        np.add.at(src, (row, k), inputs["src_data"][:count].astype(np.float64))
-    else:
-        src, wei = inputs["src"][:, depths], np.zeros((len(depths), problem.matrix.shape[1]))
-        np.add.at(wei, (k, col), inputs["wei_data"][:count].astype(np.float64))
-    return matmul.reference(problem.dense, {**inputs, "src": src, "wei": wei})

@@ -9,13 +9,13 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, compute, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized
 from tilewright.dsl.patterns.matching import around_sum
-from tilewright.kernels.bounds import Array
 from tilewright.kernels.conv import filters, padded
 from tilewright.problems.drivers.conv import Convolution
 
@@ -32,9 +32,9 @@ _POINTS = {
 class Transforms(NamedTuple):
     """B', G and A' along one axis."""
 
-    pixels: Array
-    taps: Array
-    outputs: Array
+    pixels: NDArray[np.float64]
+    taps: NDArray[np.float64]
+    outputs: NDArray[np.float64]
 
     @classmethod
     def of(cls, outputs: int, taps: int, stride: int = 1) -> "Transforms":
@@ -55,7 +55,7 @@ def _toom_cook(outputs: int, taps: int) -> Transforms:
     points = np.array(_POINTS[outputs + taps - 2], float)
     others = [np.delete(points, k) for k in range(len(points))]
 
-    def powers(count: int) -> Array:
+    def powers(count: int) -> NDArray[np.float64]:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
     lagrange = [[*np.poly(roots)[::-1], 0] for roots in others]
@@ -87,12 +87,12 @@ def declare(direct: Declaration, problem: Convolution, tile: int) -> Declaration
         lambda n, ty, tx, c, y, x: read(src, n, c, ty * tile * sh + y, tx * tile * sw + x),
         "pixels",
     )
-    left = _transformed(pixels, down.pixels, across.pixels, "src")
-    right = _transformed(wei, down.taps, across.taps, "wei")
+    a = _transformed(pixels, down.pixels, across.pixels, "src")
+    b = _transformed(wei, down.taps, across.taps, "wei")
     products = summed(
-        [batch, *grid, outputs, *shape_of(left)[-2:]],
+        [batch, *grid, outputs, *shape_of(a)[-2:]],
         [channels],
-        lambda at, c: read(left, *at[:3], *c, *at[4:]) * read(right, 0, at[3], *c, *at[4:]),
+        lambda at, c: read(a, *at[:3], *c, *at[4:]) * read(b, 0, at[3], *c, *at[4:]),
         "products",
     )
     total = _transformed(products, down.outputs, across.outputs, "dst")
@@ -103,7 +103,9 @@ def declare(direct: Declaration, problem: Convolution, tile: int) -> Declaration
     return Declaration(problem, {"dst": compute(problem.dst.shape, value, "result")})
 
 
-def _transformed(squares: Tensor, down: Array, across: Array, name: str) -> Tensor:
+def _transformed(
+    squares: Tensor, down: NDArray[np.float64], across: NDArray[np.float64], name: str
+) -> Tensor:
     """`down @ square @ across.T`, over the last two axes."""
     *outer, _, width = shape_of(squares)
     half = compute(
@@ -118,7 +120,7 @@ def _transformed(squares: Tensor, down: Array, across: Array, name: str) -> Tens
     )
 
 
-def _row_times(matrix: Array, row: Expr, vector: Callable[[int], Expr]) -> Expr:
+def _row_times(matrix: NDArray[np.float64], row: Expr, vector: Callable[[int], Expr]) -> Expr:
     """Once the row is a constant, its zeros cost nothing: adding -0.0 changes no float."""
 
     def term(column: int) -> Expr:

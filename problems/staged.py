@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tilewright.problems.primitive import Primitive
 
 NARROW_FLOATS = (DType.BF16, DType.F16, DType.F8_E5M2, DType.F8_E4M3, DType.F4_E2M1)
+SCALE_LIMITS = 0.125, 448.0  # oneDNN's, under dynamic_fp
+ROUNDING_STREAM = 2**30  # an offset that keeps rounding's random numbers apart from dropout's
 _DRIVERS = ("matmul", "ip", "conv", "deconv", "eltwise", "softmax", "reorder")
 _MOST_SEED = 2**53  # A default is kept as a float. An argument may be any int64.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright import kernels
+from tilewright.kernels.reference import examples
 from tilewright.problems import Problem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
@@ -38,7 +38,7 @@ def random_buffers(problem: Problem) -> Buffers:
     generator = np.random.default_rng(0)
     specs = {**problem.outputs, **problem.inputs}
     buffers = {name: _random(name, spec, generator) for name, spec in specs.items()}
-    for name, array in kernels.examples(problem, 0).items():
+    for name, array in examples(problem, 0).items():
         if spec := problem.inputs.get(name):
             offsets = spec.layout.offset(np.indices(spec.shape, sparse=True))
             buffers[name].view(spec.dtype)[offsets] = array

@@ -1,1 +1,1 @@
-"""Backward propagation. The module named after a driver declares its gradients."""
+"""The declarations of backward propagation."""

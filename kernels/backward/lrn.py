@@ -4,34 +4,23 @@ With dst = src * base^-beta, an element moves its own result, and through the ba
 window. Windows are symmetric, so these are the ones that it is in.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, all_of, compute, guarded, let
 from tilewright.dsl.expr.activations import activation
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.reductions import reduced
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_activations import TINY
-from tilewright.kernels.expected_sums import sum_error
-from tilewright.kernels.parameters import examples as examples
-from tilewright.kernels.parameters import given, number
+from tilewright.kernels.parameters import number
 from tilewright.problems.drivers.lrn import LocalResponseNormalization
 from tilewright.problems.gradient import Gradient
-
-
-def _dims(lrn: LocalResponseNormalization) -> list[int]:
-    return [1] if lrn.alg == "across" else list(range(2, len(lrn.src.shape)))
 
 
 def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
     lrn, inputs = problem.forward, placeholders(problem)
     dy, x, offset = inputs["diff_dst"], inputs["src"], number(lrn, inputs, "k")
-    shape, dims, reach = lrn.src.shape, _dims(lrn), (lrn.size - 1) // 2
+    shape, dims, reach = lrn.src.shape, lrn.window_dims, (lrn.size - 1) // 2
     alpha = number(lrn, inputs, "alpha") / lrn.size ** len(dims)
 
     def window(name: str, value: Callable[..., Expr]) -> Tensor:
@@ -58,24 +47,3 @@ def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
         return direct(*at) - x(*at) * pulled(*at) * (2 * alpha * lrn.beta)
 
     return Declaration(problem, {"diff_src": compute(shape, value, "result")})
-
-
-def reference(
-    problem: Gradient[LocalResponseNormalization], inputs: Mapping[str, Array]
-) -> dict[str, Bounds]:
-    lrn, dy, x = problem.forward, wide(inputs["diff_dst"]), wide(inputs["src"])
-    reach, count = (lrn.size - 1) // 2, lrn.size ** len(_dims(lrn))
-
-    def window(values: Array) -> Array:
-        for dim in _dims(lrn) if values.size else ():
-            widths = [(reach, reach) if d == dim else (0, 0) for d in range(x.ndim)]
-            values = sliding_window_view(np.pad(values, widths), 2 * reach + 1, dim).sum(-1)
-        return values
-
-    alpha, k = (given(lrn, inputs, name) for name in ("alpha", "k"))
-    base = k + alpha / count * window(x * x)
-    direct, factor = dy * base**-lrn.beta, 2 * alpha * lrn.beta / count * x
-    pull = direct * x / base
-    relative = (2 + abs(lrn.beta)) * (sum_error(count) + (8 + 3 * np.abs(np.log(base))) * EPSILON)
-    error = np.abs(direct) * relative + np.abs(factor) * window(np.abs(pull) * relative) + TINY
-    return {"diff_src": Bounds.around(direct - factor * window(pull), error)}

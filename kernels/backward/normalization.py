@@ -8,44 +8,26 @@ elements that share statistics:
 Statistics that were given (G) are constants, which leaves r * g. RMS has no average(g).
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.reductions import reduced
-from tilewright.kernels.backward import expected
 from tilewright.kernels.backward.layer import by_channel
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_activations import TINY
-from tilewright.kernels.parameters import given, number
+from tilewright.kernels.normalization import grouping
+from tilewright.kernels.parameters import number
 from tilewright.problems.drivers.normalization import (
-    GroupNormalization,
-    LayerNormalization,
     Normalization,
 )
 from tilewright.problems.gradient import Gradient
-from tilewright.problems.tensor import Shape
-
-
-def _grouping(norm: Normalization) -> tuple[Shape, Sequence[int], int]:
-    """The statistics' shape at the rank of src, the dimensions that they keep, and the channel."""
-    shape = norm.src.shape
-    if isinstance(norm, LayerNormalization):
-        return (*shape[:-1], 1), range(len(shape) - 1), len(shape) - 1
-    image = (1,) * (len(shape) - 2)
-    if isinstance(norm, GroupNormalization):
-        return (shape[0], norm.groups, *image), (0, 1), 1
-    return (1, shape[1], *image), (1,), 1
 
 
 def declare(problem: Gradient[Normalization]) -> Declaration:
     norm, inputs = problem.forward, placeholders(problem)
-    (groups, dims, channel), shape = _grouping(norm), norm.src.shape
+    (groups, dims, channel), shape = grouping(norm), norm.src.shape
     members = [size // count if count else 1 for size, count in zip(shape, groups, strict=True)]
     pooled, count = [d for d, size in enumerate(members) if size != 1], max(1, prod(members))
     # Where channels share statistics, each gets a copy, so that they can lie side by side.
@@ -116,40 +98,3 @@ def declare(problem: Gradient[Normalization]) -> Declaration:
         gradients["diff_scale"] = by_channel(terms, channel, "scale")
         gradients["diff_shift"] = by_channel(masked, channel, "shift")
     return Declaration(problem, {name: gradients[name] for name in problem.outputs})
-
-
-def reference(problem: Gradient[Normalization], inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    norm, shape = problem.forward, problem.forward.src.shape
-    view, axes, channel = shape, [0, *range(2, len(shape))], 1
-    if isinstance(norm, LayerNormalization):
-        axes, channel = [len(shape) - 1], len(shape) - 1
-    elif isinstance(norm, GroupNormalization):
-        view, axes = (shape[0], norm.groups, prod(shape[1:]) // norm.groups), [2]
-    kept = [1 if d in axes else size for d, size in enumerate(view)]
-    count = max(1, prod(view[d] for d in axes))
-
-    def single(name: str) -> Array:
-        return wide(inputs[name].astype(np.float32))
-
-    dy = single("diff_dst")
-    if "dst" in inputs:
-        dy = np.where(single("dst") > 0, dy, 0)
-    per_channel = [size if d == channel else 1 for d, size in enumerate(shape)]
-    g = (dy * single("scale").reshape(per_channel) if "scale" in inputs else dy).reshape(view)
-    deviation = np.sqrt(single("variance").reshape(kept) + np.float32(given(norm, inputs, "eps")))
-    mean = single("mean").reshape(kept) if "mean" in inputs else 0
-    normal = (single("src").reshape(view) - mean) / deviation
-
-    value, error = g, 8 * EPSILON * np.abs(g)
-    directions = [] if "G" in norm.flags else [normal, *[np.ones(())] * ("mean" in inputs)]
-    for direction in directions:
-        along = expected.total(g * direction, axes, roundings=20)
-        value = value - direction * along.value / count
-        error = error + np.abs(direction) * expected.doubt(along) / count
-    value, error = ((part / deviation).reshape(shape) for part in (value, error))
-    return {
-        "diff_src": Bounds.around(value, error + TINY),
-        "diff_src1": Bounds.around(dy),
-        "diff_scale": expected.by_channel(dy * normal.reshape(shape), channel, roundings=8),
-        "diff_shift": expected.by_channel(dy, channel),
-    }

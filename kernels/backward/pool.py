@@ -5,21 +5,16 @@ As in PyTorch, it goes to the last NaN if the window has any.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from math import prod
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, all_of, cast, compute, guarded, index, read, type_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.reductions import identity_of, reduced
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_activations import TINY
-from tilewright.kernels.expected_sums import sum_error
 from tilewright.kernels.pool import divisor
 from tilewright.problems.drivers.pool import Pooling
 from tilewright.problems.drivers.window import extent
@@ -98,33 +93,3 @@ def declare(problem: Gradient[Pooling]) -> Declaration:
     few = prod(counts) <= MOST_WRITTEN_OUT
     value = written_out if few else reduced(pool.src.shape, counts, term, "gathered")
     return Declaration(problem, {"diff_src": compute(pool.src.shape, value, "result")})
-
-
-def reference(problem: Gradient[Pooling], inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    pool, dy = problem.forward, wide(inputs["diff_dst"])
-    margins = [(0, 0), (0, 0), *((left, max(right, 0)) for left, right in pool.padding)]
-    inside = np.pad(np.ones((1, 1, *pool.src.shape[2:]), bool), margins)
-
-    def under(image: Array, tap: Sequence[int]) -> Array:
-        """The elements of a padded image that a tap meets, in the shape of dst."""
-        axes = zip(tap, pool.dilations, pool.strides, dy.shape[2:], strict=True)
-        return image[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
-
-    taps = list(np.ndindex(*pool.kernel))
-    if pool.alg == "max":
-        x, winner = np.pad(wide(inputs["src"]), margins), np.full(dy.shape, -1)
-        peak = np.full(dy.shape, -np.inf)
-        for number, tap in enumerate(taps):
-            found = under(x, tap)
-            wins = under(inside, tap) & ((found > peak) | np.isnan(found) | (winner < 0))
-            peak, winner = np.where(wins, found, peak), np.where(wins, number, winner)
-    else:
-        dy = dy / (len(taps) if pool.alg == "avg_p" else sum(under(inside, tap) for tap in taps))
-    value, size = np.zeros((2, *dy.shape[:2], *inside.shape[2:]))
-    for number, tap in enumerate(taps):
-        share = np.where(winner == number, dy, 0) if pool.alg == "max" else dy
-        under(value, tap)[...] += share
-        under(size, tap)[...] += np.abs(share)
-    image = [slice(left, left + n) for (left, _), n in zip(margins, pool.src.shape, strict=True)]
-    error = (sum_error(len(taps)) + 2 * EPSILON) * size[*image] + TINY * (size[*image] > 0)
-    return {"diff_src": Bounds.around(value[*image], error)}

@@ -1,17 +1,10 @@
 """The gradients of PReLU. At zero, that of src is the slope."""
 
-from collections.abc import Mapping
-
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, broadcast, cast, compute, let, type_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.reductions import along
-from tilewright.kernels.backward import expected
-from tilewright.kernels.bounds import Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_activations import TINY
 from tilewright.problems.drivers.prelu import PRelu
 from tilewright.problems.gradient import Gradient
 
@@ -38,11 +31,3 @@ def declare(problem: Gradient[PRelu]) -> Declaration:
         sums = along(shape, _shared(problem), to_slope, "sums") if _shared(problem) else to_slope
         outputs["diff_wei"] = compute(problem.forward.wei.shape, sums, "slope_gradient")
     return Declaration(problem, outputs)
-
-
-def reference(problem: Gradient[PRelu], inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    dy, x, slope = (wide(inputs[name]) for name in ("diff_dst", "src", "wei"))
-    return {
-        "diff_src": Bounds.around(np.where(x > 0, dy, dy * slope)).widened(2, TINY),
-        "diff_wei": expected.total(np.where(x > 0, 0, dy * x), _shared(problem), roundings=1),
-    }

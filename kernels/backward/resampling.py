@@ -1,17 +1,12 @@
 """The gradient of resizing, an axis at a time: each input gathers from the outputs that read it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr, Tensor, cast, compute, index, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.reductions import reduced
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_activations import TINY
-from tilewright.kernels.expected_sums import sum_error
 from tilewright.problems.drivers.resampling import Resampling
 from tilewright.problems.gradient import Gradient
 
@@ -54,23 +49,3 @@ def declare(problem: Gradient[Resampling]) -> Declaration:
         if size != problem.forward.dst.shape[dim]:
             gradient = _gathered(gradient, dim, size, problem.forward.alg == "linear")
     return Declaration(problem, {"diff_src": compute(shape, gradient, "result")})
-
-
-def reference(problem: Gradient[Resampling], inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    dy, relative = wide(inputs["diff_dst"]), EPSILON
-    both = np.stack([dy, np.abs(dy)], axis=-1)
-    for axis, (before, after) in enumerate(zip(problem.forward.src.shape, dy.shape, strict=True)):
-        if before == after:
-            continue
-        centres = (np.arange(after) + 0.5) * before / after
-        sources = [(centres, np.ones(after))]
-        if problem.forward.alg == "linear":
-            below, share = np.divmod(centres - 0.5, 1)
-            sources = [(below, 1 - share), (below + 1, share)]
-        outputs = np.moveaxis(both, axis, -1)
-        sums = np.zeros((*outputs.shape[:-1], before))
-        for place, weights in sources:
-            np.add.at(sums.T, np.clip(place.astype(int), 0, before - 1), (outputs * weights).T)
-        both = np.moveaxis(sums, -1, axis)
-        relative += sum_error(2 * after // before + 1) + 2 * EPSILON
-    return {"diff_src": Bounds.around(both[..., 0], relative * both[..., 1] + TINY)}

@@ -21,6 +21,12 @@ class Binary(ManySources):
 
     alg: str
 
+    @property
+    def needs_doubles(self) -> bool:
+        """Without scales or post-ops, an operation on s32 or f64 is exact."""
+        plain = not self.attributes.post_ops and not self.attributes.scales
+        return plain and any(spec.type in (DType.S32, DType.F64) for spec in self.sources)
+
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
         first, second = descriptors.shapes(descriptor, 2, "SRC0:SRC1")

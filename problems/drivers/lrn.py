@@ -34,6 +34,10 @@ class LocalResponseNormalization(Primitive):
     beta: float
     k: float | None
 
+    @property
+    def window_dims(self) -> list[int]:
+        return [1] if self.alg == "across" else list(range(2, len(self.src.shape)))
+
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
         options.direction()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
+import ml_dtypes
+
 from tilewright.problems import descriptors
 from tilewright.problems.drivers import window
 from tilewright.problems.errors import ConflictError
@@ -31,6 +33,12 @@ class Pooling(Primitive):
     dilations: Shape
     padding: window.Padding
     alg: str
+
+    @property
+    def lowest(self) -> float:
+        """The maximum of a window that holds only padding."""
+        type = self.src.type
+        return type.limits[0] if type.is_integer else float(ml_dtypes.finfo(type.numpy).min)
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:

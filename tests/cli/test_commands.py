@@ -58,9 +58,9 @@ def test_check_counts_and_gives_the_reason_for_each_skip(run, workload):
 
 def test_check_fails_on_a_wrong_kernel(run, monkeypatch):
     Path("sitecustomize.py").write_text(
-        "from tilewright.kernels import matmul\n"
-        "right = matmul.reference\n"
-        "matmul.reference = lambda p, given: right(p, given | {'src': given['src'] * 1.001})\n"
+        "from tilewright.kernels.reference import REFERENCES\n"
+        "right = REFERENCES['matmul']\n"
+        "REFERENCES['matmul'] = lambda p, x: right(p, x | {'src': x['src'] * 1.001})\n"
     )
     monkeypatch.syspath_prepend(Path.cwd())
     [line] = run(f"check --json {MATMUL}", status=1)

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright import deploy, kernels
+from tilewright import deploy
 from tilewright.deploy.database.records import Task, Trial
 from tilewright.deploy.database.writing import Database
-from tilewright.kernels.bounds import Bounds
+from tilewright.kernels.reference import REFERENCES
+from tilewright.kernels.reference.bounds import Bounds
 from tilewright.problems import read_workload
 from tilewright.schedules.registry import spaces_for
 from tilewright.targets import host
@@ -204,12 +205,12 @@ def test_exports_are_reproducible_and_replace_only_their_own_files(run, tmp_path
 
 
 def test_a_wrong_kernel_is_not_exported_and_the_old_bundle_stays(bundle, monkeypatch, tmp_path):
-    folder, right = shutil.copytree(bundle, tmp_path / "copy"), kernels.reference
+    folder, right = shutil.copytree(bundle, tmp_path / "copy"), REFERENCES["matmul"]
 
     def slightly_other(problem, inputs):
         return {"dst": Bounds.around(right(problem, inputs)["dst"].value * 1.01, 1e-5)}
 
-    monkeypatch.setattr(kernels, "reference", slightly_other)
+    monkeypatch.setitem(REFERENCES, "matmul", slightly_other)
     with pytest.raises(tw.TilewrightError, match="is wrong at element 0 of dst"):
         tw.export(TINY, folder)
     assert contents(folder) == contents(bundle) and list(tmp_path.iterdir()) == [folder]

@@ -5,10 +5,11 @@ import pytest
 
 import tilewright as tw
 from support.kernels import machine_or_skip
-from tilewright import deploy, kernels
+from tilewright import deploy
 from tilewright.exporter import probes
 from tilewright.exporter.corners import corner
-from tilewright.kernels.bounds import Bounds
+from tilewright.kernels.reference import REFERENCES, expected
+from tilewright.kernels.reference.bounds import Bounds
 
 
 def block(dtype):
@@ -28,17 +29,18 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_problem_is_checked(kind, tmp_path, monkeypatch):
-    problem, right = KINDS[kind](), kernels.reference
+    problem, right = KINDS[kind](), dict(REFERENCES)
     if kind == "large":
         monkeypatch.setattr(probes, "_MOST_ELEMENTS", 5000)
     tw.export(problem, tmp_path)
     deploy.load(tmp_path).self_check()
 
     def other(problem, inputs):
-        [(name, bounds)] = right(problem, inputs).items()
+        [(name, bounds)] = right[problem.driver](problem, inputs).items()
         return {name: Bounds(*(1.1 * part for part in (bounds.value, bounds.low, bounds.high)))}
 
-    monkeypatch.setattr(kernels, "reference", other)
+    for driver in right:
+        monkeypatch.setitem(REFERENCES, driver, other)
     with pytest.raises(tw.TilewrightError, match="is wrong at element"):
         tw.export(problem, tmp_path)
 
@@ -62,9 +64,7 @@ def test_the_corners_of_a_problem_have_the_results_of_the_whole(text):
     patterns = probes._patterns(small, np.asarray)
     inputs = {n: probes._repeated(patterns[n], s).read() for n, s in problem.inputs.items()}
     whole = np.zeros(dst.span, "f4")
-    whole[dst.layout.offset(np.indices(dst.shape))] = kernels.reference(problem, inputs)[
-        "dst"
-    ].value
+    whole[dst.layout.offset(np.indices(dst.shape))] = expected(problem, inputs)["dst"].value
     ranks = probes._ordered(whole, dst)
     samples = list(probes._expected(problem, small, patterns))
     assert all(low <= ranks[at] <= high for _, at, low, high in samples)

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from support import assert_right
-from tilewright import kernels
+from tilewright.kernels.reference import expected
 from tilewright.problems.errors import InputError
 
 INTEGER_TARGETS = ("host", "avx512_vnni", "amx")
@@ -76,7 +76,7 @@ def test_the_reference_agrees_with_pytorch(driver):
     layer = torch.conv2d if driver == "conv" else torch.conv_transpose2d
     wei = (wei if driver == "conv" else wei.transpose(1, 2)).flatten(0, 1)
     wanted = layer(src, wei, bias, stride=(2, 3), padding=(2, 1), dilation=(2, 1), groups=2)
-    np.testing.assert_allclose(kernels.reference(problem, inputs)["dst"].value, wanted, rtol=1e-6)
+    np.testing.assert_allclose(expected(problem, inputs)["dst"].value, wanted, rtol=1e-6)
 
 
 def test_an_eltwise_post_op_has_no_scale():

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from support import assert_right
-from tilewright import kernels
+from tilewright.kernels.reference import expected
 from tilewright.problems.errors import InputError
 from tilewright.tuner.check.errors import WrongResultError
 from tilewright.tuner.check.results import Expectation
@@ -41,7 +41,7 @@ def test_the_variance_does_not_cancel(text, config):
 
 def test_the_reference_rejects_a_variance_that_cancels():
     problem = tw.problem("lnorm 1x4")
-    bounds = kernels.reference(problem, {"src": LARGE[None]})
+    bounds = expected(problem, {"src": LARGE[None]})
     careless = np.mean(LARGE * LARGE) - np.mean(LARGE) ** 2
     with pytest.raises(WrongResultError):
         Expectation("variance", problem.statistics, bounds["variance"]).compare(careless[None])

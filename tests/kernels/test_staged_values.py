@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from support import assert_right
 from support.training_cases import STAGED
-from tilewright.kernels.staged import _uniform
+from tilewright.kernels.reference.staged import _uniform
 
 
 @pytest.mark.parametrize("text", STAGED)

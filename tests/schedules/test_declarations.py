@@ -2,7 +2,6 @@
 
 import pkgutil
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +92,7 @@ class Subject:
 
     @contextmanager
     def editing(self, edits):
-        module = import_module(f"tilewright.kernels.{self.problem.driver}")
+        module = kernels.module_of(self.problem)
         usual = module.declare
 
         def declare(problem, **options):

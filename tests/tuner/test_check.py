@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tilewright.kernels.bounds import Bounds
+from tilewright.kernels.reference import expected
+from tilewright.kernels.reference.bounds import Bounds
 from tilewright.problems import parse
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec
@@ -106,9 +107,9 @@ def test_elements_lie_where_the_layout_says(type, blocks):
 
 def accepts(type, value, got, error=0.0):
     spec = TensorSpec.plain((1,), type)
-    expected = Expectation("dst", spec, Bounds.around(np.array([float(value)]), error))
+    wanted = Expectation("dst", spec, Bounds.around(np.array([float(value)]), error))
     try:
-        expected.compare(np.array([got]).astype(spec.dtype))
+        wanted.compare(np.array([got]).astype(spec.dtype))
     except WrongResultError:
         return False
     return True
@@ -163,10 +164,8 @@ def test_inputs_are_seeded_and_full_range():
     ],
 )
 def test_quantized_results_mostly_do_not_saturate(options):
-    from tilewright.kernels import reference
-
     problem = parse(f"matmul {options} 32x768:768x64")
-    value = reference(problem, random_inputs(problem))["dst"].value
+    value = expected(problem, random_inputs(problem))["dst"].value
     least, greatest = problem.outputs["dst"].type.limits
     assert np.mean((least < value) & (value < greatest)) > 0.7
     assert value.std() > 8

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from support.kernels import assert_right
-from tilewright import kernels, lang
+from tilewright import lang
 from tilewright.problems import parse
+from tilewright.tuner.check import inputs
 from tilewright.tuner.check.case import Case, VacuousCheckError
 from tilewright.tuner.check.errors import WrongResultError
 
@@ -19,7 +20,7 @@ def test_an_operator_that_gives_only_nan_needs_inputs(monkeypatch):
     problem = parse("summed_logs 8x100")
     with pytest.raises(VacuousCheckError, match="every value of dst is NaN"):
         Case(problem)
-    monkeypatch.setattr(kernels, "examples", lambda *_: {"x": 1e6 + 1})
+    monkeypatch.setattr(inputs, "examples", lambda *_: {"x": 1e6 + 1})
     case = Case(problem)
     case.check(lambda: case.buffers["dst"].write(np.zeros((8, 1), np.float32)))
 

@@ -7,8 +7,8 @@ import pytest
 
 from support import training_cases
 from support.cuda_cases import CASES
-from tilewright import kernels
-from tilewright.kernels.pieces import pieces
+from tilewright.kernels.reference import examples, expected
+from tilewright.kernels.reference.pieces import pieces
 from tilewright.problems import parse
 from tilewright.tuner.check import buffers
 from tilewright.tuner.check import case as check
@@ -61,7 +61,7 @@ def size_of(problem):
 def test_pieces_have_the_bounds_of_the_whole(text):
     problem = parse(text)
     inputs = random_inputs(problem)
-    whole = kernels.reference(problem, inputs)
+    whole = expected(problem, inputs)
     covered = {name: np.zeros(spec.shape, bool) for name, spec in problem.outputs.items()}
     sampled = problem.driver in ("rnn", "backward.sdpa")  # Their errors come from random runs.
     for piece in pieces(problem, size_of(problem) // 8):
@@ -96,7 +96,7 @@ def test_a_wrong_element_is_found_in_any_piece(text, small_limits):
     small_limits(400)
     case = Case(problem := parse(text), guarded=True)
     dst, inputs = case.buffers["dst"], {n: case.buffers[n].read().copy() for n in problem.inputs}
-    right = kernels.reference(problem, inputs)["dst"].value
+    right = expected(problem, inputs)["dst"].value
     right = np.rint(right).clip(*dst.spec.type.limits) if dst.spec.type.is_integer else right
     assert case.check(lambda: dst.write(right.astype(dst.spec.dtype))) < 0.01
     for row, column in ((0, 0), (20, 17), (36, 40)):
@@ -125,7 +125,7 @@ def test_a_check_takes_at_most_three_times_the_tensors(text, small_limits):
     small_limits(1 << 15)
     problem = parse(text)
     size = sum(spec.nbytes for spec in {**problem.inputs, **problem.outputs}.values())
-    kernels.examples(problem, 0)  # It imports the primitive.
+    examples(problem, 0)  # It imports the primitive.
     tracemalloc.start()
     try:
         with pytest.raises(WrongResultError):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tilewright import kernels
+from tilewright.kernels.reference import expected
 from tilewright.problems import parse
 from tilewright.tuner.check.cuda_case import RepeatedCase, case_for, period_of
 from tilewright.tuner.check.errors import WrongResultError
@@ -19,7 +19,7 @@ def computing(case, spoil=lambda values: None):
 
     def run():
         inputs = {name: case.buffers[name].read() for name in case.problem.inputs}
-        values = np.array(kernels.reference(case.problem, inputs)["dst"].value)
+        values = np.array(expected(case.problem, inputs)["dst"].value)
         spoil(values)
         case.buffers["dst"].write(values.astype(case.problem.dst.dtype))
 

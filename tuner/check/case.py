@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.bounds import Array
-from tilewright.kernels.pieces import Box, Piece, pieces, shape_of
+from tilewright.kernels.reference.bounds import Array
+from tilewright.kernels.reference.pieces import Box, Piece, pieces, shape_of
 from tilewright.problems.custom import Custom
 from tilewright.problems.errors import InputError
 from tilewright.problems.problem import Problem

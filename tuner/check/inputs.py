@@ -10,9 +10,9 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tilewright import kernels
-from tilewright.kernels.bounds import Array
-from tilewright.kernels.pieces import Box, shape_of
+from tilewright.kernels.reference import examples
+from tilewright.kernels.reference.bounds import Array
+from tilewright.kernels.reference.pieces import Box, shape_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape
@@ -36,7 +36,7 @@ def random_input(problem: Problem, name: str, seed: int = 0) -> Array:
 
 def random_blocks(problem: Problem, name: str, seed: int = 0) -> Iterator[tuple[Box, Array]]:
     """One input, a little at a time."""
-    spec, whole = problem.inputs[name], kernels.examples(problem, seed).get(name)
+    spec, whole = problem.inputs[name], examples(problem, seed).get(name)
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if whole is None and name.endswith("_precomputed_reductions"):
         codes = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)

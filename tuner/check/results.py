@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.tuner.check.errors import WrongResultError

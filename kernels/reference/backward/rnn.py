@@ -1,12 +1,14 @@
-"""The reference of back-propagation through time. It takes the workspace as it is given."""
+"""Back-propagation through time. It takes the workspace as it is given."""
 
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from tilewright.kernels.bounds import Array
-from tilewright.kernels.expected_noise import Noise
+from tilewright.kernels.reference.bounds import (
+    Array,
+)
+from tilewright.kernels.reference.noise import Noise
 from tilewright.problems.drivers.rnn import Recurrent
 
 

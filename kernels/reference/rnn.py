@@ -1,35 +1,24 @@
-"""The reference of recurrent layers. Their declaration is in `rnn_cells.py`."""
+"""Recurrent layers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from math import sqrt
 from typing import Any
 
 import numpy as np
 
-from tilewright.kernels import parameters
-from tilewright.kernels.backward.rnn import gradients
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import wide
-from tilewright.kernels.expected_noise import Noise, settled
+from tilewright.kernels.reference.attributes import (
+    parameter,
+)
+from tilewright.kernels.reference.backward.rnn import gradients
+from tilewright.kernels.reference.bounds import (
+    EPSILON,
+    Array,
+    Bounds,
+    wide,
+)
+from tilewright.kernels.reference.noise import Noise, settled
 from tilewright.problems.drivers.rnn import Recurrent
-
-
-def examples(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
-    """Inputs under which gates neither saturate nor blow up."""
-    specs, made = problem.inputs, parameters.examples(problem, rng)
-    for name in problem.constants:
-        if not specs[name].type.is_integer:
-            made[name] = rng.standard_normal(specs[name].shape) / sqrt(2 * specs[name].shape[2])
-    for name in sorted(specs.keys() & {"attention", "workspace"}):
-        made[name] = rng.uniform(-0.9 if problem.activation else 0.1, 0.9, specs[name].shape)
-    for name in sorted(specs.keys() & {"wei_scales", "projection_scales"}):
-        made[name] = rng.uniform(0.5, 1.5, specs[name].shape) / (100 * sqrt(problem.state))
-    if "src_scales" in specs:
-        made["src_scales"] = rng.uniform(0.9, 1.1, (1, 1)) / 64
-        made["src_zero_points"] = np.full((1, 1), sum(problem.src.type.limits) // 2 + 5)
-    return made
 
 
 def reference(problem: Recurrent, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
@@ -40,7 +29,7 @@ def reference(problem: Recurrent, inputs: Mapping[str, Array]) -> dict[str, Boun
                 given[name] = (given[name] - given["src_zero_points"]) * given["src_scales"]
         for name in problem.constants:
             given[name] *= given["projection_scales" if "projection" in name else "wei_scales"]
-    problem = replace(problem, alpha=parameters.given(problem, inputs, "alpha"))
+    problem = replace(problem, alpha=parameter(problem, inputs, "alpha"))
     compute = gradients if problem.prop == "bwd_dw" else _forward
     return settled(partial(compute, problem, given), problem.attributes.fpmath)
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import numpy as np
 from ml_dtypes import bfloat16
 
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-
-TINY = 2.0**-126
-"""Results below the least normal float32 may be flushed to zero."""
+from tilewright.kernels.reference.bounds import (
+    EPSILON,
+    TINY,
+    Array,
+    Bounds,
+)
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
 
@@ -52,7 +54,6 @@ _FUNCTIONS: dict[str, Callable[[Array, float, float], Array]] = {
     "to_bf16": lambda x, a, b: x.astype(np.float32).astype(bfloat16).astype(np.float64),
     "to_f16": lambda x, a, b: x.astype(np.float32).astype(np.float16).astype(np.float64),
 }
-
 _EXACT = ("abs", "clip", "clip_v2", "round", "to_bf16", "to_f16")
 
 

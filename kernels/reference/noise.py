@@ -10,9 +10,15 @@ from math import sqrt
 
 import numpy as np
 
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
-from tilewright.kernels.expected import FPMATH_ERROR
-from tilewright.kernels.expected_activations import TINY
+from tilewright.kernels.reference.bounds import (
+    EPSILON,
+    TINY,
+    Array,
+    Bounds,
+)
+from tilewright.kernels.reference.sums import (
+    FPMATH_ERROR,
+)
 from tilewright.problems.dtypes import DType
 
 _MARGIN = 4

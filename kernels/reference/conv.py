@@ -1,4 +1,4 @@
-"""The reference of convolution and deconvolution, in float64."""
+"""Convolution and deconvolution."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,8 +7,20 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tilewright.kernels import expected
-from tilewright.kernels.bounds import EPSILON, Array, Bounds
+from tilewright.kernels.reference.attributes import (
+    dequantized,
+    finished,
+    plus,
+)
+from tilewright.kernels.reference.bounds import (
+    EPSILON,
+    Array,
+    Bounds,
+    wide,
+)
+from tilewright.kernels.reference.sums import (
+    contracted,
+)
 from tilewright.problems.drivers.conv import BETWEEN, Convolution
 from tilewright.problems.dtypes import DType
 
@@ -18,7 +30,7 @@ WINOGRAD_TILE, WINOGRAD_ULPS = 4, 64
 def reference(problem: Convolution, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     if problem.depthwise:
         return {"dst": _pair(problem, inputs)}
-    return {"dst": expected.finished(problem, inputs, _sum(problem, inputs))}
+    return {"dst": finished(problem, inputs, _sum(problem, inputs))}
 
 
 def _sum(problem: Convolution, inputs: Mapping[str, Array]) -> Bounds:
@@ -26,16 +38,16 @@ def _sum(problem: Convolution, inputs: Mapping[str, Array]) -> Bounds:
     rank, per_output = len(problem.src.shape), len(problem.kernel) + 1
     terms = prod(problem.wei.shape[-per_output:])
     axes = range(1, rank), range(-per_output, 0)
-    total = expected.contracted(problem, inputs, partial(_correlate, problem), terms, axes)
+    total = contracted(problem, inputs, partial(_correlate, problem), terms, axes)
     if problem.may_use_winograd:
         total = total.widened(1, _winograd_error(problem, inputs))
     bias = inputs.get("bia")
-    return expected.plus(total, None if bias is None else bias.reshape(-1, *[1] * (rank - 2)))
+    return plus(total, None if bias is None else bias.reshape(-1, *[1] * (rank - 2)))
 
 
 def _winograd_error(problem: Convolution, inputs: Mapping[str, Array]) -> Array:
     """Every pixel under a tile goes through the sums of all its outputs, before it cancels."""
-    src, wei = (expected.dequantized(inputs, name) ** 2 for name in ("src", "wei"))
+    src, wei = (dequantized(inputs, name) ** 2 for name in ("src", "wei"))
     for axis, stride in enumerate(problem.strides, 2):
         reach = (WINOGRAD_TILE - 1) * stride + 2
         widths = [(reach, reach) if d == axis else (0, 0) for d in range(src.ndim)]
@@ -70,8 +82,8 @@ def _connected(problem: Convolution, axis: int, tap: int) -> tuple[slice, slice]
     steps = [step for step in range(coarse) if 0 <= start + step * stride < fine]
     if not steps:
         return slice(0), slice(0)
-    spread = slice(start + steps[0] * stride, start + steps[-1] * stride + 1, stride)
-    inputs, outputs = (spread, slice(steps[0], steps[-1] + 1))[::way]
+    strided = slice(start + steps[0] * stride, start + steps[-1] * stride + 1, stride)
+    inputs, outputs = (strided, slice(steps[0], steps[-1] + 1))[::way]
     return inputs, outputs
 
 
@@ -79,19 +91,19 @@ def _pair(problem: Convolution, inputs: Mapping[str, Array]) -> Bounds:
     """Where the tensor between may round either way, the second sum may too."""
     (first, names), (second, later) = problem.parts()
     own = {name: inputs[names[name]] for name in first.inputs}
-    between = expected.finished(first, own, _sum(first, own))
+    between = finished(first, own, _sum(first, own))
     value, low, high = (
         _stored(x, first.dst.type) for x in (between.value, between.low, between.high)
     )
     own = {name: {**inputs, BETWEEN: value}[later[name]] for name in second.inputs}
-    doubt = expected.dequantized(own | {"src": np.maximum(high - value, value - low)}, "src")
-    error = _correlate(second, np.abs(doubt), np.abs(expected.dequantized(own, "wei")))
+    gap = dequantized(own | {"src": np.maximum(high - value, value - low)}, "src")
+    error = _correlate(second, np.abs(gap), np.abs(dequantized(own, "wei")))
     total = _sum(second, own)
     total = Bounds(total.value, total.low - error, total.high + error) if error.any() else total
-    return expected.finished(second, own, total)
+    return finished(second, own, total)
 
 
 def _stored(values: Array, type: DType) -> Array:
     if type.is_integer:
-        return expected.wide(np.clip(np.rint(values), *type.limits))
-    return expected.wide(values.astype(np.float32).astype(type.numpy))
+        return wide(np.clip(np.rint(values), *type.limits))
+    return wide(values.astype(np.float32).astype(type.numpy))

@@ -22,7 +22,7 @@ _RECURRENT = {"attention": "_n", "states": "___n", "workspace": "____n"} | {
 
 
 @dataclass(frozen=True)
-class Axes:
+class CutAxes:
     """`letters` are by tensor, and the `others` serve for all that are not named there.
 
     Along a window, a unit is `strides[letter]` elements of src and of dst, and a result depends
@@ -45,68 +45,68 @@ def role(name: str) -> str:
     return "dst" if name.startswith(("post_op", "dropout_mask")) else name
 
 
-def axes_of(p: Any) -> Axes:
+def axes_of(p: Any) -> CutAxes:
     """Those of a forward primitive, which are those of its gradients too."""
     if not hasattr(p, "dst"):
-        return Axes()
+        return CutAxes()
     every = ascii_uppercase[: len(p.dst.shape)]
     match p.driver:
         case driver if driver in _ELEMENTWISE:
-            return Axes(others=every)
+            return CutAxes(others=every)
         case "softmax" | "shuffle" | "concat":
-            return Axes(others=every, coupled=every[p.axis])
+            return CutAxes(others=every, coupled=every[p.axis])
         case "lnorm":
-            return Axes(dict.fromkeys(("scale", "shift"), every[-1]), every, every[-1])
+            return CutAxes(dict.fromkeys(("scale", "shift"), every[-1]), every, every[-1])
         case "gnorm":
             coupled = every[2 if p.groups > 1 else 1 :]
-            return Axes(dict.fromkeys(("scale", "shift"), "B"), every, coupled)
+            return CutAxes(dict.fromkeys(("scale", "shift"), "B"), every, coupled)
         case "bnorm":
             by_channel = dict.fromkeys(("scale", "shift", "mean", "variance"), "B")
-            return Axes(by_channel, every, "" if "G" in p.flags else every.replace("B", ""))
+            return CutAxes(by_channel, every, "" if "G" in p.flags else every.replace("B", ""))
         case "lrn":
-            return Axes(
+            return CutAxes(
                 others=every, halos=dict.fromkeys("B" if p.alg == "across" else every[2:], p.size)
             )
         case "resampling":
-            return Axes(others=every, halos=dict.fromkeys(every[2:], 2))
+            return CutAxes(others=every, halos=dict.fromkeys(every[2:], 2))
         case "pool":
             return _windowed(p, dict.fromkeys(("src", "dst"), every))
         case "conv" | "deconv":
             return _convolution(p, every[2:])
         case "matmul":
             ends = {"src": "m_", "wei": "_n", "dst": "mn", "bia": "mn"}
-            return Axes({name: every[:-2] + end for name, end in ends.items()})
+            return CutAxes({name: every[:-2] + end for name, end in ends.items()})
         case "ip":
-            return Axes({"src": "mijkl", "wei": "nijkl", "dst": "mn", "bia": "n"})
+            return CutAxes({"src": "mijkl", "wei": "nijkl", "dst": "mn", "bia": "n"})
         case "brgemm":
-            return Axes({"src": "_m", "wei": "__n", "dst": "mn", "bia": "mn"})
+            return CutAxes({"src": "_m", "wei": "__n", "dst": "mn", "bia": "mn"})
         case "grouped":
-            return Axes({"src": "m", "wei": "__n", "dst": "mn", "bia": "_n"})
+            return CutAxes({"src": "m", "wei": "__n", "dst": "mn", "bia": "_n"})
         case "sdpa":
             letters = dict.fromkeys(("src", "query", "mask", "dst"), "bhq")
             letters |= dict.fromkeys(("key", "value"), "bh")
-            return Axes(letters, coupled="q" * p.mask.startswith("causal"))
+            return CutAxes(letters, coupled="q" * p.mask.startswith("causal"))
         case "rnn" if p.prop != "bwd_dw":
-            return Axes(_RECURRENT)
-    return Axes()
+            return CutAxes(_RECURRENT)
+    return CutAxes()
 
 
-def _convolution(p: Any, pixels: str) -> Axes:
+def _convolution(p: Any, pixels: str) -> CutAxes:
     if p.depthwise:
         weights = f"post_op{p.depthwise[0]}"
         own = dict.fromkeys((weights, f"{weights}_bias", f"{weights}_scales"), "")
-        return Axes({"src": "n", "dst": "n", **own})
+        return CutAxes({"src": "n", "dst": "n", **own})
     if p.groups > 1:
         return _windowed(p, {"src": f"ng{pixels}", "dst": f"ng{pixels}", "wei": "g", "bia": "g"})
     wei = "_oi" if p.has_group_dimension else "oi"
     return _windowed(p, {"src": f"ni{pixels}", "dst": f"no{pixels}", "wei": wei, "bia": "o"})
 
 
-def _windowed(p: Any, letters: Mapping[str, str]) -> Axes:
+def _windowed(p: Any, letters: Mapping[str, str]) -> CutAxes:
     strides, halos = {}, {}
     windows = zip(letters["dst"][2:], p.kernel, p.dilations, p.strides, p.padding, strict=True)
     for letter, kernel, dilation, stride, (left, _) in windows:
         strides[letter] = (1, stride) if p.driver == "deconv" else (stride, 1)
         halos[letter] = -(-max(extent(kernel, dilation), left) // stride)
         halos[letter] += _WINOGRAD_REACH * getattr(p, "may_use_winograd", False)
-    return Axes(letters, strides=strides, halos=halos)
+    return CutAxes(letters, strides=strides, halos=halos)

@@ -1,0 +1,70 @@
+"""Random values for the inputs that must have some structure, such as indices."""
+
+from math import sqrt
+
+import numpy as np
+
+from tilewright.kernels.reference.bounds import Array
+from tilewright.problems.drivers.grouped import Grouped
+from tilewright.problems.drivers.rnn import Recurrent
+from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sparse import Sparse
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.primitive import Primitive
+from tilewright.problems.problem import Problem
+from tilewright.problems.staged import Staged
+
+
+def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
+    match problem:
+        case Gradient():
+            return structured(problem.forward, rng)
+        case Grouped():
+            return {"offsets": np.cumsum(problem.sizes)}
+        case Attention():  # Near the usual scale, but not so near that a kernel could ignore it.
+            return {"sm_scale": np.array([0.75 * problem.scale])}
+        case Sparse():
+            return _sparse(problem, rng)
+        case Recurrent():
+            return _rnn(problem, rng)
+        case Staged():
+            return _staged(problem, rng)
+    return _parameters(problem) if isinstance(problem, Primitive) else {}
+
+
+def _parameters(problem: Primitive) -> dict[str, Array]:
+    """Typical values, which the peers of a benchmark are given too."""
+    specs = problem.runtime_parameters
+    return {name: np.full(spec.shape, problem.typical(name)) for name, spec in specs.items()}
+
+
+def _sparse(problem: Sparse, rng: np.random.Generator) -> dict[str, Array]:
+    rows, width = problem.matrix.shape
+    row, col = np.divmod(np.sort(rng.choice(rows * width, problem.count, replace=False)), width)
+    parts = {"row": row, "col": col, "indices": col, "count": np.array([problem.count])}
+    parts["indptr"] = np.searchsorted(row, np.arange(rows + 1))
+    return {f"{problem.encoding.operand}_{name}": part for name, part in parts.items()}
+
+
+def _rnn(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
+    """Inputs under which gates neither saturate nor blow up."""
+    specs, made = problem.inputs, _parameters(problem)
+    for name in problem.constants:
+        if not specs[name].type.is_integer:
+            made[name] = rng.standard_normal(specs[name].shape) / sqrt(2 * specs[name].shape[2])
+    for name in sorted(specs.keys() & {"attention", "workspace"}):
+        made[name] = rng.uniform(-0.9 if problem.activation else 0.1, 0.9, specs[name].shape)
+    for name in sorted(specs.keys() & {"wei_scales", "projection_scales"}):
+        made[name] = rng.uniform(0.5, 1.5, specs[name].shape) / (100 * sqrt(problem.state))
+    if "src_scales" in specs:
+        made["src_scales"] = rng.uniform(0.9, 1.1, (1, 1)) / 64
+        made["src_zero_points"] = np.full((1, 1), sum(problem.src.type.limits) // 2 + 5)
+    return made
+
+
+def _staged(problem: Staged, rng: np.random.Generator) -> dict[str, Array]:
+    made = {
+        n: rng.integers(2**63, size=1) for n in ("dropout_seed", "dropout_offset", "rounding_seed")
+    }
+    dropout = problem.attributes.dropout
+    return made | {"dropout_probability": np.array([(dropout and dropout.probability) or 0.5])}

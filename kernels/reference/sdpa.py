@@ -1,0 +1,78 @@
+"""Scaled dot-product attention."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import inf, log
+
+import numpy as np
+
+from tilewright.kernels.reference.attributes import (
+    dequantized,
+)
+from tilewright.kernels.reference.bounds import (
+    EPSILON,
+    TINY,
+    Array,
+    Bounds,
+    sum_error,
+    wide,
+)
+from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.dtypes import DType
+
+# Kernels may round the probabilities to a 16-bit query's type, as matrix instructions need them:
+# by how much of themselves, and where they are denormal by how much of the greatest.
+_POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
+_SCORES_AT_ONCE = 1 << 20
+
+
+def hide_later_keys(problem: Attention, logits: Array, first: int) -> None:
+    """Applies any causal mask to the rows of the queries from `first` on."""
+    if problem.mask.startswith("causal"):
+        offset = logits.shape[1] - problem.src.shape[2] if problem.mask.endswith("right") else 0
+        logits[~np.tri(len(logits), logits.shape[1], first + offset, bool)] = -inf
+
+
+def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
+    (samples, heads, queries, head_size), keys = query.shape, key.shape[3]
+    mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
+    keys = int(np.clip(inputs.get("key_length", keys), 0, keys).item())
+    key, value, mask = key[..., :keys], value[:, :, :keys], mask[..., :keys]
+    step, group = max(1, _SCORES_AT_ONCE // max(1, keys)), heads // key.shape[1]
+    scale = np.asarray(inputs.get("sm_scale", problem.scale)).item()
+    result, error = np.zeros((2, *problem.dst.shape))
+
+    @np.errstate(all="ignore")
+    def fill(b: int, h: int) -> None:
+        k, v = key[b, h // group] * scale, value[b, h // group]
+        for first in range(0, queries, step):
+            rows = b, h, slice(first, first + step)
+            logits = query[rows] @ k
+            if "mask" in inputs:
+                logits += wide(mask[rows])
+            hide_later_keys(problem, logits, first)
+            sizes = np.abs(query[rows]) @ np.abs(k).max(1, keepdims=True, initial=0)
+            result[rows], error[rows] = _attend(problem, logits, sum_error(head_size) * sizes, v)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda head: fill(*head), np.ndindex(samples, heads)))
+    return {"dst": Bounds.around(result, error)}
+
+
+def _attend(problem: Attention, logits: Array, slack: Array, v: Array) -> tuple[Array, Array]:
+    """The result for some rows, whose logits may be off by `slack`, and its error."""
+    row_max, keys = logits.max(1, keepdims=True, initial=-inf), max(1, len(v))
+    row_max[np.isneginf(row_max)] = 0
+    probabilities = np.exp(np.subtract(logits, row_max, out=logits), out=logits)
+    total = np.maximum(probabilities.sum(1, keepdims=True), 1)
+    result, size = probabilities @ v / total, probabilities @ np.abs(v) / total
+    slack = slack + 4 * EPSILON * (np.abs(row_max) + 2 + log(keys)) + sum_error(keys)
+    error = slack * (size + np.abs(result))
+    relative, floor = _POWER_ROUNDING.get(problem.src.type, (0, TINY))
+    if relative:
+        error += relative * np.minimum(
+            size, 4 * np.sqrt(np.square(probabilities) @ np.square(v)) / total
+        )
+    return result, error + floor * np.abs(v).sum(0) / total

@@ -1,0 +1,84 @@
+"""Sums, and sums of products, with the error that any order of addition may have."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod, sqrt
+
+import numpy as np
+
+from tilewright.kernels.reference.attributes import (
+    dequantized,
+    spread,
+)
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
+from tilewright.problems.dtypes import DType
+from tilewright.problems.problem import Problem
+
+# The rounding of an operand that each math mode allows.
+FPMATH_ERROR = {"strict": 0.0, "tf32": 2.0**-10, "f16": 2.0**-11, "bf16": 2.0**-8, "any": 2.0**-8}
+# Tensor cores cut each fp8 product to about 14 bits below the largest term of its run of 128.
+# The cuts are towards zero, so they add up where the products share a sign.
+_FP8_SUM_ERROR = 2.0**-8
+
+
+def _magnitudes(inputs: Mapping[str, Array], name: str) -> Array:
+    """The size of what a kernel adds up, as it may subtract zero points after summing."""
+    sizes = np.abs(wide(inputs[name]))
+    if (zeros := inputs.get(f"{name}_zero_points")) is not None:
+        sizes += np.abs(spread(zeros, sizes.shape))
+    if (scales := inputs.get(f"{name}_scales")) is not None:
+        sizes *= np.abs(spread(scales, sizes.shape))
+    return sizes
+
+
+def contracted(
+    problem: Problem,
+    inputs: Mapping[str, Array],
+    multiply: Callable[[Array, Array], Array],
+    terms: int,
+    summed_axes: tuple[Sequence[int], Sequence[int]],
+) -> Bounds:
+    """`multiply(src, wei)`, a sum of `terms` products along the given axes of each.
+
+    Integers add up exactly unless a scale changes along the sum. Floats may be added in any
+    order, with an error that grows as the square root of their number.
+    """
+    src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
+    value = multiply(src, wei)
+    types = [problem.inputs[name].type for name in ("src", "wei")]
+    scales = [inputs.get(f"{name}_scales") for name in ("src", "wei")]
+    grouped = any(
+        s is not None and any(s.shape[axis] > 1 for axis in axes)
+        for s, axes in zip(scales, summed_axes, strict=True)
+    )
+    integers = all(type.is_integer for type in types) and not grouped
+    if integers and all(s is None for s in scales):
+        return Bounds.around(value)
+    size = multiply(_magnitudes(inputs, "src"), _magnitudes(inputs, "wei"))
+    if integers:  # the last term is this reference's own rounding
+        return Bounds.around(value, 4 * EPSILON * np.abs(value) + 2.0**-48 * size)
+    epsilon = 2.0**-52 if DType.F64 in types else EPSILON
+    error = (4 + sqrt(terms)) * epsilon * size + terms * TINY
+    if DType.F32 in types and (rounding := FPMATH_ERROR[problem.attributes.fpmath]):
+        error += 2 * rounding * np.minimum(size, 4 * np.sqrt(multiply(src * src, wei * wei)))
+    if problem.attributes.acc_mode in ("relaxed", "any") and all(t[:2] == "f8" for t in types):
+        error += _FP8_SUM_ERROR * (np.sqrt(multiply(src * src, wei * wei)) + np.abs(value) / 2)
+    return Bounds.around(value, error)
+
+
+def bounded_sum(terms: Array, axes: Sequence[int], roundings: int = 0) -> Bounds:
+    """A sum, which keeps its rank, of terms that may each be off by so many roundings."""
+    count, along = prod(terms.shape[axis] for axis in axes), tuple(axes)
+    size = np.abs(terms).sum(along, keepdims=True)
+    error = (sum_error(count) + roundings * EPSILON) * size + count * TINY
+    return Bounds.around(terms.sum(along, keepdims=True), error)
+
+
+def by_channel(terms: Array, channel: int, roundings: int = 0) -> Bounds:
+    """The sum over every other dimension."""
+    sums = bounded_sum(terms, [d for d in range(terms.ndim) if d != channel], roundings)
+    return Bounds(sums.value.ravel(), sums.low.ravel(), sums.high.ravel())
+
+
+def doubt(x: Bounds) -> Array:
+    """How far from its value a result may lie."""
+    return np.asarray(np.maximum(x.high - x.value, x.value - x.low))
