@@ -138,7 +138,7 @@ class CompositeKernel:
         source, run, pack = self._source(prefix)
         images = self.images
         files = {f"part{i}.o": image.code for i, image in enumerate(images)}
-        if self.machine.target.is_gpu:
+        if self.machine.target.backend.on_device:
             files["glue.o"] = nvcc.host_object(source, b"")
         else:
             files["glue.c"] = source.encode()
@@ -159,12 +159,12 @@ class CompositeKernel:
 
     def _tool(self, tool: str, *arguments: str, cwd: Path) -> str:
         target = self.machine.target
-        architecture = None if target.is_gpu else target.architecture
+        architecture = None if target.backend.on_device else target.architecture
         return toolchain.run(tool, *arguments, cwd=cwd, architecture=architecture)
 
     def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
         routines = (r for i in self.images for r in (i.run, i.pack) if r)
-        text = _HEAD + '#include "workspace.h"\n' * self.machine.target.is_gpu
+        text = _HEAD + '#include "workspace.h"\n' * self.machine.target.backend.on_device
         text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.phases)
         run = _Glue(self, self.run, f"{prefix}_run")
         if not self.pack:
@@ -177,7 +177,7 @@ class _Glue:
     """The C `text` of one `routine`."""
 
     def __init__(self, chain: CompositeKernel, steps: Sequence[Call | Each], prefix: str) -> None:
-        calls, on_gpu = list(_calls(steps)), chain.machine.target.is_gpu
+        calls, on_gpu = list(_calls(steps)), chain.machine.target.backend.on_device
         places = (call.where.get(name) for call in calls for name in call.routine.arguments)
         bases = {place.base for place in places if isinstance(place, At)}
         problem, self._used = chain.problem, chain.used

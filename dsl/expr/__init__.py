@@ -43,8 +43,10 @@ def retyped(value: Expr, element: str) -> str:
     return vector_type(element, lanes_of(value))
 
 
-def cast(value: Expr, element: str) -> Expr:
-    """The value converted to the type of this name. A vector keeps its number of lanes."""
+def cast(value: Expr | float, element: str) -> Expr:
+    """A value, or a Python number, converted to an element type such as `float32` or `int32`."""
+    if isinstance(value, int | float):
+        return tirx.const(value, element)
     type = retyped(value, element)
     return value if type_of(value) == type else value.astype(type)
 

@@ -92,7 +92,7 @@ class _Heads:
         s, logits, p, ds = (View(b.at, TensorSpec.plain(shape, b.spec.type)) for b in self.blocks)
 
         def by_packed(result: View, left: View, right: View) -> Call:
-            reused = count * self.group > 1 and not chain.machine.target.is_gpu
+            reused = count * self.group > 1 and not chain.machine.target.backend.on_device
             call = chain.product(result, left, right, packed=reused, alone=alone)
             packs, call = chain.packed(call, self.base)
             packing.extend(packs)
@@ -115,7 +115,7 @@ class _Heads:
             by_packed(dq, ds, k.turned()),
             chain.product(self.dk[:, :, :, :keys], q.turned(), ds, add=True, alone=alone),
         ]
-        if alone or chain.machine.target.is_gpu:
+        if alone or chain.machine.target.backend.on_device:
             return [*packing, Each(_MEMBER, self.group, [Each(_BLOCK, count, block)])]
         steps = ({_MEMBER: m, _BLOCK: b} for m in range(self.group) for b in range(count))
         return [*packing, *(call.given(step) for step in steps for call in block)]
