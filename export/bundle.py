@@ -78,7 +78,7 @@ def export(
         }
         checksum = identity(manifest)
         objects = list(dict.fromkeys(part.image.code for part in parts))
-        source = tables(plans, spellings, name, checksum)
+        source = tables(plans, spellings, name, checksum, architecture)
         files.write_libraries(folder, name, architecture, source, objects, on_device)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
         library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}

@@ -103,16 +103,10 @@ class ExportedKernel:
         return [name for name in self.problem.inputs if name in read]
 
 
-def level(target: Target) -> int:
-    """A target's place among those of its architecture. A GPU's code needs nothing of the CPU."""
-    alike = [each for each in CPU_TARGETS.values() if each.architecture == target.architecture]
-    return alike.index(target) if alike else -1
-
-
 def bases(
     db: FilePath | None, targets: Sequence[str], models: Sequence[str], threads: int | None
 ) -> list[Machine]:
-    """For each target, highest first, the machine whose defaults serve where there is no record."""
+    """For each target, the preferred first, the machine whose defaults serve without a record."""
     known: list[Machine] = []
     if db is not None:
         with Records(db) as records:
@@ -130,7 +124,8 @@ def bases(
         raise InputError(f"one bundle is for one architecture; export {mixed} separately")
     if sum(target.backend.on_device for target in found) > 1:
         raise InputError("one bundle is for one GPU architecture; export each separately")
-    return sorted(found.values(), key=lambda machine: -level(machine.target))
+    preferred = [found[target] for target in reversed(CPU_TARGETS.values()) if target in found]
+    return preferred or list(found.values())
 
 
 def plan(
@@ -188,8 +183,8 @@ def _choices(
         try:
             variants += _variants(group, base, source)
         except UnsupportedError as reason:
-            # A lower target serves the hosts of a higher one, but nothing stands in for the lowest.
-            if base is machines[-1]:
+            # Its hosts are still served if another target needs only some of its features.
+            if not any(other.target.features < base.target.features for other in machines):
                 raise UnsupportedError(f"{group[0]} on {base.target}: {reason}") from None
     return variants
 

@@ -1,12 +1,12 @@
 """A bundle's kernels as the C tables that runtime/tables.h describes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_lowercase
 from typing import Any
 
 from tilewright.deploy import ranges
 from tilewright.exporter.packing import Packing, packing
-from tilewright.exporter.plan import ExportedKernel, KernelPart, Variant, level
+from tilewright.exporter.plan import ExportedKernel, KernelPart, Variant
 from tilewright.exporter.probes import probe
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
@@ -16,6 +16,7 @@ from tilewright.runtime.module import Routine
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.kernel import ROWS
 from tilewright.runtime.signature import specs_of
+from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
 _SLOTS = {PACKED: "SLOT_PACKED", "stream": "SLOT_STREAM", "status": "SLOT_STATUS"}
 _ANY_ROWS = -1
@@ -23,7 +24,11 @@ _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456
 
 
 def tables(
-    plans: Sequence[ExportedKernel], spellings: Mapping[str, list[str]], name: str, identity: int
+    plans: Sequence[ExportedKernel],
+    spellings: Mapping[str, list[str]],
+    name: str,
+    identity: int,
+    architecture: str,
 ) -> str:
     """`spellings` has the user's own texts for each problem's."""
     images = [part.image for plan in plans for variant in plan.variants for part in variant]
@@ -33,7 +38,7 @@ def tables(
     return "\n".join(
         (
             f"#define IDENTITY {identity}u",
-            f"#define HIGHEST_LEVEL {max(level(image.target) for image in images)}",
+            f"#define USED_FEATURES {_mask(*(image.target for image in images))}",
             f"#define ON_DEVICE {int(plans[0].on_device)}",
             f"#define MOST_ARGUMENTS {most}",
             f"typedef {name}_kernel tw_exported;",
@@ -42,11 +47,28 @@ def tables(
                 f"void {symbol}(void *const *, void *, void *, int64_t, int64_t);"
                 for symbol in symbols
             ),
+            *_targets(architecture),
             "static tw_exported all_kernels[] = {",
             *(f"{_kernel(plan, spellings)}," for plan in plans),
             "};\n",
         )
     )
+
+
+def _targets(architecture: str) -> Iterator[str]:
+    """How to detect each feature, and the features of the architecture's targets."""
+    targets = [target for target in CPU_TARGETS.values() if target.architecture == architecture]
+    features = (_braces((*f.word, f.bit, f.state)) for f in FEATURES.values())
+    yield f"#define ALL_FEATURES {_mask(*targets)}"
+    yield f"static const tw_feature all_features[] = {_braces(features)};"
+    entries = (_braces((_text(target.name), _mask(target))) for target in targets)
+    yield f"static const tw_target all_targets[] = {_braces(entries)};"
+
+
+def _mask(*targets: Target) -> str:
+    """A bit for each of `FEATURES` that any of them needs. A device's code needs none."""
+    needed = (any(name in target.features for target in targets) for name in FEATURES)
+    return f"{sum(bit << place for place, bit in enumerate(needed)):#x}u"
 
 
 def _kernel(plan: ExportedKernel, spellings: Mapping[str, list[str]]) -> str:
@@ -153,7 +175,7 @@ def _variant(plan: ExportedKernel, variant: Variant) -> str:
         )
     ]
     return _struct(
-        level=level(variant[0].image.target),
+        features=_mask(variant[0].image.target),
         parts=_array("tw_part", parts),
         part_count=len(parts),
         packs=_array("tw_step", packs),

@@ -12,18 +12,10 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.targets import affinity
 from tilewright.targets.backend import backend_of
 from tilewright.targets.machine import KIB, Machine
-from tilewright.targets.target import CPU_TARGETS, Target, target_names
+from tilewright.targets.target import CPU_TARGETS, FEATURES, TILE_STATE, Target, target_names
 
 MAX_THREADS = 1024
 
-_CPUINFO_FLAGS = {
-    "avx512vnni": "avx512_vnni",
-    "avx512bf16": "avx512_bf16",
-    "amx-tile": "amx_tile",
-    "amx-bf16": "amx_bf16",
-    "amx-int8": "amx_int8",
-    "neon": "asimd",
-}
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
@@ -65,7 +57,8 @@ def refusal(target: Target) -> str | None:
         return f"it is for {target.architecture}, and this host is {platform.machine()}"
     if missing := _missing_features(target):
         return f"this CPU lacks {', '.join(missing)}"
-    return _request_tiles() if "amx-tile" in target.features else None
+    uses_tiles = any(FEATURES[name].state == TILE_STATE for name in target.features)
+    return _request_tiles() if uses_tiles else None
 
 
 def require(target: Target) -> None:
@@ -87,9 +80,9 @@ def best_target() -> Target:
 
 
 def fallback_reason() -> str | None:
-    """Why `host` is a lower target than the CPU's features would allow, if it is."""
-    amx = CPU_TARGETS["amx"]
-    return None if _missing_features(amx) else refusal(amx)
+    """Why `host` is a lesser target than the CPU's features would allow, if it is."""
+    present = [target for target in CPU_TARGETS.values() if not _missing_features(target)]
+    return refusal(present[-1]) if present else None
 
 
 def default_threads() -> int:
@@ -120,7 +113,7 @@ def _quotas() -> Iterator[int]:
 def _missing_features(target: Target) -> list[str]:
     info = _cpuinfo()
     flags = info.get("flags", info.get("Features", "")).split()
-    return sorted(name for name in target.features if _CPUINFO_FLAGS.get(name, name) not in flags)
+    return sorted(name for name in target.features if FEATURES[name].flag not in flags)
 
 
 @cache

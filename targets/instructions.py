@@ -36,10 +36,27 @@ class Mma:
     name: str
     a: OperandType
     b: OperandType
-    feature: str | None = None
+    features: tuple[str, ...] = ()
+    """A target has the instruction if it has any one of these, or if there are none."""
     m: int = 1
     k_groups: int = 1
     n: int = 0
+    latency: int = 4
+    """Cycles before a vector's sum can be added to again."""
+    temporaries: int = 0
+    """Registers for the product, where multiplying and adding are two instructions."""
+    slow_with: str = ""
+    """A feature that marks the cores on which later entries of `MMAS` outrun it."""
+    x86_64: str = "{name} {a}, {b}, {c}"
+    aarch64: str = "{name} {c}.4s, {a}.4s, {b}.4s"
+    """The assembly that measures its peak: {c} accumulates, and {t} is a temporary."""
+
+    @property
+    def feature(self) -> str | None:
+        return self.features[0] if self.features else None
+
+    def runs_on(self, target: Target) -> bool:
+        return not self.features or not target.features.isdisjoint(self.features)
 
     def on(self, target: Target) -> Self:
         """With the `n` that it has on a target."""
@@ -71,21 +88,36 @@ class Mma:
         return self.m > 1
 
 
+_THEN_ADD = " {a}, {b}, {t}; vpaddd {t}, {c}, {c}"
+
 # The fastest first.
 MMAS = {
-    dot.name: dot
-    for dot in (
-        Mma("tdpbusd", U8, S8, "amx-int8", 16, 16),
-        Mma("tdpbssd", S8, S8, "amx-int8", 16, 16),
-        Mma("tdpbuud", U8, U8, "amx-int8", 16, 16),
-        Mma("tdpbsud", S8, U8, "amx-int8", 16, 16),
-        Mma("tdpbf16ps", BF16, BF16, "amx-bf16", 16, 16),
-        Mma("vpdpbusd", U8, S8, "avx512vnni"),
-        Mma("vdpbf16ps", BF16, BF16, "avx512bf16"),
-        Mma("vpmaddwd", S16, S16, "avx2"),
-        Mma("mla", S32, S32),
-        Mma("fma", F32, F32),
-        Mma("fma64", F64, F64),
+    mma.name: mma
+    for mma in (
+        Mma("tdpbusd", U8, S8, ("amx-int8",), 16, 16),
+        Mma("tdpbssd", S8, S8, ("amx-int8",), 16, 16),
+        Mma("tdpbuud", U8, U8, ("amx-int8",), 16, 16),
+        Mma("tdpbsud", S8, U8, ("amx-int8",), 16, 16),
+        Mma("tdpbf16ps", BF16, BF16, ("amx-bf16",), 16, 16),
+        Mma("vpdpbusd", U8, S8, ("avx512vnni",)),
+        # Cores that have AMX run it at half the rate of two fma.
+        Mma("vdpbf16ps", BF16, BF16, ("avx512bf16",), latency=6, slow_with="amx-bf16"),
+        Mma("vpmaddwd", S16, S16, ("avx2",), temporaries=1, x86_64="vpmaddwd" + _THEN_ADD),
+        Mma("mla", S32, S32, temporaries=1, x86_64="vpmulld" + _THEN_ADD),
+        Mma(
+            "fma",
+            F32,
+            F32,
+            x86_64="vfmadd231ps {a}, {b}, {c}",
+            aarch64="fmla {c}.4s, {a}.4s, {b}.4s",
+        ),
+        Mma(
+            "fma64",
+            F64,
+            F64,
+            x86_64="vfmadd231pd {a}, {b}, {c}",
+            aarch64="fmla {c}.2d, {a}.2d, {b}.2d",
+        ),
     )
 }
 
@@ -111,5 +143,5 @@ def mmas_for(
         fits = all(t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (a, b))
         return mma.a == F32 or (mma.a == BF16 and fits and plain)
 
-    present = (mma for mma in MMAS.values() if mma.feature in (None, *target.features))
+    present = (mma for mma in MMAS.values() if mma.runs_on(target))
     return [mma for mma in present if group % mma.k == 0 and takes(mma)]

@@ -1,14 +1,49 @@
-"""Targets: the instruction sets that kernels are compiled for."""
+"""Targets: the sets of processor features that kernels are compiled for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.problems.errors import InputError
 from tilewright.targets.backend import DEVICE_BACKENDS, Backend, backend_of
 
 
+class Feature(NamedTuple):
+    """How a host tells that it has an extension: Python reads `flag`, and a bundle the rest."""
+
+    flag: str
+    """Its name in /proc/cpuinfo."""
+    word: tuple[int, int, int]
+    """CPUID's leaf, subleaf and register (EAX is 0), or a key of the auxiliary vector."""
+    bit: int
+    state: int = 0
+    """The bits of XCR0 for the registers that the operating system must save."""
+
+
+YMM_STATE, ZMM_STATE, TILE_STATE = 0x6, 0xE6, 0x60000
+_HWCAP = (16, 0, 0)
+
+# By the names that LLVM gives them.
+FEATURES = {
+    "fma": Feature("fma", (1, 0, 2), 12, YMM_STATE),
+    "f16c": Feature("f16c", (1, 0, 2), 29, YMM_STATE),
+    "avx2": Feature("avx2", (7, 0, 1), 5, YMM_STATE),
+    "bmi2": Feature("bmi2", (7, 0, 1), 8),
+    "avx512f": Feature("avx512f", (7, 0, 1), 16, ZMM_STATE),
+    "avx512dq": Feature("avx512dq", (7, 0, 1), 17, ZMM_STATE),
+    "avx512bw": Feature("avx512bw", (7, 0, 1), 30, ZMM_STATE),
+    "avx512vl": Feature("avx512vl", (7, 0, 1), 31, ZMM_STATE),
+    "avx512vnni": Feature("avx512_vnni", (7, 0, 2), 11, ZMM_STATE),
+    "avx512bf16": Feature("avx512_bf16", (7, 1, 0), 5, ZMM_STATE),
+    "amx-bf16": Feature("amx_bf16", (7, 0, 3), 22, TILE_STATE),
+    "amx-tile": Feature("amx_tile", (7, 0, 3), 24, TILE_STATE),
+    "amx-int8": Feature("amx_int8", (7, 0, 3), 25, TILE_STATE),
+    "neon": Feature("asimd", _HWCAP, 1),
+}
+
+
 @dataclass(frozen=True)
 class Target:
-    """`features` are named as LLVM names them; `vector_bits` and `registers` describe a CPU."""
+    """A CPU runs it if it has all its `features`. `vector_bits` and `registers` describe a CPU."""
 
     name: str
     architecture: str
@@ -39,7 +74,7 @@ _VNNI = _AVX512 | {"avx512vnni"}
 _BF16 = _VNNI | {"avx512bf16"}
 _AMX = _BF16 | {"amx-tile", "amx-bf16", "amx-int8"}
 
-# Within an architecture, each target includes those before it.
+# Of the targets that a host runs, the last is preferred. It need not include those before it.
 CPU_TARGETS = {
     target.name: target
     for target in (

@@ -5,14 +5,7 @@ import click
 from tilewright.cli import options
 from tilewright.tuner.report import units
 
-_PEAKS = (
-    ("f32", "fma", "fma"),
-    ("f32", "neon", "fma"),
-    ("bf16", "avx512bf16", "vdpbf16ps"),
-    ("int8", "avx512vnni", "vpdpbusd"),
-    ("bf16", "amx-bf16", "tdpbf16ps"),
-    ("int8", "amx-int8", "tdpbusd"),
-)
+_PEAKS = {"f32": ("f32", "f32"), "bf16": ("bf16", "bf16"), "int8": ("u8", "s8")}
 
 
 @click.command("info")
@@ -24,10 +17,12 @@ def command(target: str, threads: int | None) -> None:
 
     from tilewright.deploy.database import records
     from tilewright.problems.drivers import DRIVERS
+    from tilewright.problems.dtypes import DType
     from tilewright.runtime import cache
     from tilewright.runtime.module_cache import COMPILER
     from tilewright.schedules.registry import SPACES
     from tilewright.targets import host
+    from tilewright.targets.instructions import mmas_for
     from tilewright.tuner.measure import probe
 
     def say(what: str, *values: object) -> None:
@@ -44,8 +39,11 @@ def command(target: str, threads: int | None) -> None:
     say("runs", *host.runnable_targets())
     say("threads", machine.threads)
     say("caches", *(f"L{n} {units.size(getattr(machine, f'l{n}'))}" for n in (1, 2, 3)))
-    for type, feature, instruction in _PEAKS:
-        if feature in machine.target.features:
-            say(f"peak {type}", units.rate(probe.peak(machine, instruction)), instruction)
-    if not machine.target.backend.on_device:
-        say("memory", units.rate(probe.bandwidth(machine, 1 << 40), "B"))
+    if machine.target.backend.on_device:
+        return
+    for label, types in _PEAKS.items():
+        a, b = map(DType, types)
+        for mma in reversed(mmas_for(machine.target, a, b, "strict")):
+            if mma.a.bits == a.bits:
+                say(f"peak {label}", units.rate(probe.peak(machine, mma.name)), mma.name)
+    say("memory", units.rate(probe.bandwidth(machine, 1 << 40), "B"))

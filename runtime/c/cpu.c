@@ -2,8 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A target's level is its place in `target_names`, where each includes those before it. */
-static int host_level = -1;
+enum { TARGETS = sizeof all_targets / sizeof *all_targets };
+
+static uint64_t host_features;
 static char host_model[96], host_note[160];
 
 #if defined(__x86_64__)
@@ -12,30 +13,26 @@ static char host_model[96], host_note[160];
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static const char *const target_names[] = {"avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
+__attribute__((target("xsave"))) static uint64_t saved_state(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && c & bit_OSXSAVE ? __builtin_ia32_xgetbv(0) : 0;
+}
 
-static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
-
-static int highest_level(int cap) {
-    enum { FMA = 1 << 12, OSXSAVE = 1 << 27, F16C = 1 << 29, AVX2_BMI2 = 1 << 5 | 1 << 8 };
-    enum { VNNI = 1 << 11, BF16 = 1 << 5, AMX = 1 << 22 | 1 << 24 | 1 << 25 };
-    enum { SAVES_YMM = 0x6, SAVES_ZMM = 0xe6, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    const unsigned avx512_f_dq_bw_vl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
-    unsigned a, b, c, d, saved, more = 0;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, FMA | OSXSAVE | F16C)) return -1;
-    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-    __get_cpuid_count(7, 1, &more, &b, &c, &d);
-    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return -1;
-    const int adds[] = {has_all(saved, SAVES_YMM) && has_all(b, AVX2_BMI2),
-                        has_all(saved, SAVES_ZMM) && has_all(b, avx512_f_dq_bw_vl),
-                        has_all(c, VNNI), has_all(more, BF16), has_all(d, AMX)};
-    int level = -1;
-    while (level < cap && adds[level + 1]) level++;
-    if (level == 4 && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) {
-        snprintf(host_note, sizeof host_note, " (Linux did not permit AMX: %s)", strerror(errno));
-        level--;
+/* Tile registers enlarge every signal frame, so they are asked for only if they would be `used`. */
+static int has_feature(const tw_feature *feature, int used) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned r[4];
+    if (!__get_cpuid_count(feature->leaf, feature->subleaf, r, r + 1, r + 2, r + 3)) return 0;
+    if (!(r[feature->reg] >> feature->bit & 1)) return 0;
+    if (feature->state >> TILE_DATA & 1) {
+        if (!used) return 0;
+        if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) {
+            snprintf(host_note, sizeof host_note, " (Linux did not permit AMX: %s)",
+                     strerror(errno));
+            return 0;
+        }
     }
-    return level;
+    return (saved_state() & feature->state) == feature->state;
 }
 
 static void name_model(void) {
@@ -56,9 +53,10 @@ static void name_model(void) {
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 
-static const char *const target_names[] = {"neon"};
-
-static int highest_level(int cap) { return getauxval(AT_HWCAP) & HWCAP_ASIMD ? cap : -1; }
+static int has_feature(const tw_feature *feature, int used) {
+    (void)used;
+    return getauxval(feature->leaf) >> feature->bit & 1;
+}
 
 static void name_model(void) {
     unsigned long id = 0;
@@ -68,16 +66,26 @@ static void name_model(void) {
 }
 #endif
 
-/* `wanted` is the bundle's highest level: AMX is not asked for unless it would be used. */
-static void inspect_host(int wanted) {
-    enum { LEVELS = sizeof target_names / sizeof *target_names };
+static int runs_here(uint64_t features) { return !(features & ~host_features); }
+
+static const char *best_target(void) {
+    for (int i = TARGETS - 1; i >= 0; i--)
+        if (runs_here(all_targets[i].features)) return all_targets[i].name;
+    return "no target";
+}
+
+static void inspect_host(void) {
     const char *name = getenv("TILEWRIGHT_MAX_TARGET");
-    int cap = LEVELS - 1;
+    uint64_t allowed = ALL_FEATURES;
     if (name && *name) {
-        while (cap >= 0 && strcasecmp(name, target_names[cap])) cap--;
+        allowed = 0;
+        for (int i = 0; i < TARGETS; i++)
+            if (!strcasecmp(name, all_targets[i].name)) allowed = all_targets[i].features;
         snprintf(host_note, sizeof host_note, " (TILEWRIGHT_MAX_TARGET is %.40s%s)", name,
-                 cap < 0 ? ", which is not a target of this architecture" : "");
+                 allowed ? "" : ", which is not a target of this architecture");
     }
-    host_level = highest_level(least(cap, wanted));
+    for (int i = 0; allowed >> i; i++)
+        if (allowed >> i & 1 && has_feature(&all_features[i], (uint64_t)USED_FEATURES >> i & 1))
+            host_features |= (uint64_t)1 << i;
     name_model();
 }

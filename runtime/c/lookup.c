@@ -35,12 +35,12 @@ static int was_measured_here(const tw_variant *variant) {
     return 0;
 }
 
-/* Of the highest target that runs here: this processor's own winner, or else the first. */
+/* Of the first target that runs here: this processor's own winner, or else the first. */
 static void choose_variant(bundle_kernel *kernel) {
     for (int i = 0; i < kernel->variant_count && !kernel->measured_here; i++) {
         const tw_variant *variant = &kernel->variants[i];
-        if (variant->level > host_level) continue;
-        if (kernel->chosen && variant->level != kernel->chosen->level) break;
+        if (!runs_here(variant->features)) continue;
+        if (kernel->chosen && variant->features != kernel->chosen->features) break;
         kernel->measured_here = was_measured_here(variant);
         if (!kernel->chosen || kernel->measured_here) kernel->chosen = variant;
     }
@@ -50,7 +50,7 @@ __attribute__((constructor(102))) static void choose_variants(void) {
     has_messages = pthread_key_create(&message_key, free) == 0;
     const char *setting = getenv("TILEWRIGHT_VERBOSE");
     verbose = setting && *setting && strcmp(setting, "0");
-    inspect_host(HIGHEST_LEVEL);
+    inspect_host();
     for (int i = 0; i < KERNELS; i++) choose_variant(&all_kernels[i]);
 }
 
@@ -60,7 +60,7 @@ static bundle_status require_variant(const bundle_kernel *kernel) {
     return fail(BUNDLE_UNSUPPORTED_CPU,
                 "%s needs %s at least, but %s runs %s%s; export it for that", problem_of(kernel),
                 kernel->variants[kernel->variant_count - 1].parts->info->target, host_model,
-                host_level < 0 ? "no target" : target_names[host_level], host_note);
+                best_target(), host_note);
 }
 
 static inline const tw_part *part_for(const tw_variant *variant, int64_t rows) {

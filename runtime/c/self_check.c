@@ -114,7 +114,7 @@ bundle_status bundle_self_check(void) {
                      problem_of(kernel));
         }
         for (int v = 0; v < kernel->variant_count; v++)
-            for (int p = 0; p < kernel->probe_count && kernel->variants[v].level <= host_level;
+            for (int p = 0; p < kernel->probe_count && runs_here(kernel->variants[v].features);
                  p++) {
                 bundle_status status = try_probe(kernel, &kernel->variants[v], &kernel->probes[p]);
                 if (status) return status;

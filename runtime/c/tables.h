@@ -6,6 +6,17 @@ enum { HEADER = 64 };
 /* A routine's argument is one of the kernel's, by index, or one of these. */
 enum { SLOT_PACKED = -1, SLOT_STREAM = -2, SLOT_STATUS = -3 };
 
+/* A feature is a bit of a word that CPUID gives, or of the entry `leaf` of the auxiliary vector.
+   `state` has the bits of XCR0 that it needs. In a set of features, bit i is all_features[i]. */
+typedef struct {
+    unsigned leaf, subleaf, reg, bit, state;
+} tw_feature;
+
+typedef struct {
+    const char *name;
+    uint64_t features;
+} tw_target;
+
 /* A routine, with a slot for each of its arguments. `offset` locates its packed weights. */
 typedef struct {
     tw_routine routine;
@@ -25,7 +36,7 @@ typedef struct {
 /* A kernel for one target, as tuned on one machine. Its packed weights hold what each of `packs`
    makes, and at copies[i], unless that is 0, argument i as it is. */
 typedef struct {
-    int level;
+    uint64_t features;
     const tw_part *parts;
     int part_count;
     const tw_step *packs;
@@ -60,7 +71,7 @@ struct bundle_kernel {
     const bundle_argument *arguments;
     int argument_count, has_rows;
     int in_place; /* the output may be the very memory of the first input */
-    const tw_variant *variants; /* the highest target first */
+    const tw_variant *variants; /* the preferred target first */
     int variant_count;
     const tw_probe *probes;
     int probe_count;

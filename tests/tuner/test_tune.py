@@ -170,11 +170,11 @@ def test_the_probe_keeps_its_best_and_has_no_figure_for_the_unknown():
     assert probe.peak(machine, "abacus") == 0
 
 
-@pytest.mark.parametrize("target", [CPU_TARGETS["amx"], CPU_TARGETS["neon"]], ids=str)
+@pytest.mark.parametrize("target", CPU_TARGETS.values(), ids=str)
 def test_every_dot_has_a_probe_that_assembles(target, tmp_path):
     if not (compiler := shutil.which(f"{target.architecture}-linux-gnu-gcc")):
         pytest.skip(f"no compiler for {target.architecture}")
     source = Path(probe.__file__).with_suffix(".c")
-    for name in MMAS if target.name == "amx" else ("fma", "fma64", "mla"):
-        flags = ["-fopenmp", *probe.compiler_flags(target, name)]
+    for mma in (each for each in MMAS.values() if each.runs_on(target)):
+        flags = ["-fopenmp", *probe.compiler_flags(target, mma)]
         assert subprocess.run([compiler, "-c", source, *flags], cwd=tmp_path).returncode == 0

@@ -12,6 +12,7 @@ from tilewright.runtime import cache as disk
 from tilewright.runtime import toolchain
 from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.memory import Array, address, lasting
+from tilewright.targets.instructions import MMAS, TILE_REGISTERS, Mma
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import Target
 
@@ -20,41 +21,18 @@ _SAMPLES = 6
 _LARGEST_FOOTPRINT = 256 << 20
 _LARGEST_BALLAST = 1 << 30
 
-# For each of `Image.instructions`: its operations for each 32-bit lane of a vector, and its
-# assembly, where {c} accumulates, {a} and {b} are read, and {t} is spare.
-_INSTRUCTIONS = {
-    "x86_64": {
-        "fma": (2, "vfmadd231ps {a}, {b}, {c}"),
-        "fma64": (1, "vfmadd231pd {a}, {b}, {c}"),
-        "mla": (2, "vpmulld {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
-        "vpmaddwd": (4, "vpmaddwd {a}, {b}, {t}; vpaddd {t}, {c}, {c}"),
-        "vdpbf16ps": (4, "vdpbf16ps {a}, {b}, {c}"),
-        "vpdpbusd": (8, "vpdpbusd {a}, {b}, {c}"),
-        "tdpbf16ps": (16 * 64, "tdpbf16ps {a}, {b}, {c}"),
-        **{
-            name: (16 * 128, name + " {a}, {b}, {c}")
-            for name in ("tdpbusd", "tdpbssd", "tdpbuud", "tdpbsud")
-        },
-    },
-    "aarch64": {
-        "fma": (2, "fmla {c}.4s, {a}.4s, {b}.4s"),
-        "fma64": (1, "fmla {c}.2d, {a}.2d, {b}.2d"),
-        "mla": (2, "mla {c}.4s, {a}.4s, {b}.4s"),
-    },
-}
-
 
 def peak(machine: Machine, instructions: str) -> float:
-    """Operations a second of the first of the instructions that has a probe, or 0."""
-    target, known = machine.target, _INSTRUCTIONS[machine.target.architecture]
-    name = next((word for word in re.findall(r"\w+", instructions) if word in known), None)
-    if name is None:
+    """Operations a second of the first of the instructions that the target has, or 0."""
+    target = machine.target
+    named = (MMAS[word] for word in re.findall(r"\w+", instructions) if word in MMAS)
+    if not (mma := next((each.on(target) for each in named if each.runs_on(target)), None)):
         return 0.0
-    work = machine.threads * len(_accumulators(target, name)) * target.lanes * known[name][0]
-    rounds = 20_000 if name.startswith("tdp") else 200_000
-    run = _library(target, name).arithmetic
+    work = machine.threads * len(_accumulators(target, mma)) * 2 * mma.m * mma.n * mma.k
+    rounds = 20_000 if mma.uses_tiles else 200_000
+    run = _library(target, mma).arithmetic
     seconds = min(run(machine.threads, rounds) for _ in range(_SAMPLES))
-    return _best_yet(f"peak {name}", machine, work * rounds / seconds)
+    return _best_yet(f"peak {mma.name}", machine, work * rounds / seconds)
 
 
 def bandwidth(machine: Machine, footprint: int) -> float:
@@ -90,14 +68,14 @@ def _best_yet(what: str, machine: Machine, rate: float) -> float:
     return rate
 
 
-def _accumulators(target: Target, name: str) -> range:
+def _accumulators(target: Target, mma: Mma) -> range:
     """Enough to hide the instruction's latency, in registers that a function need not save."""
     if target.architecture == "aarch64":
         return range(16, 32)
-    return range(2, 8) if name.startswith("tdp") else range(3, target.registers)
+    return range(2, TILE_REGISTERS) if mma.uses_tiles else range(3, target.registers)
 
 
-def compiler_flags(target: Target, name: str = "") -> list[str]:
+def compiler_flags(target: Target, mma: Mma | None = None) -> list[str]:
     """What makes probe.c time one of the instructions, or none."""
 
     def each(registers: range, assembly: str) -> str:
@@ -111,22 +89,23 @@ def compiler_flags(target: Target, name: str = "") -> list[str]:
         start, end = "vzeroall", "vzeroupper"
         bank = "%%zmm" if target.vector_bits == 512 else "%%ymm"
         flags = ["-mavx512f" if target.vector_bits == 512 else "-mavx2"]
-        if name.startswith("tdp"):
+        if mma and mma.uses_tiles:
             start, end, bank = "ldtilecfg (%0)", "tilerelease", "%%tmm"
         elif target.registers == 32:
             start += "\n" + each(range(16, 32), "vpxord %%zmm\\i, %%zmm\\i, %%zmm\\i")
     step = ""
-    if name:
-        assembly = _INSTRUCTIONS[target.architecture][name][1]
-        one = assembly.format(a=f"{bank}0", b=f"{bank}1", t=f"{bank}2", c=f"{bank}\\i\\()")
-        step = each(_accumulators(target, name), one)
+    if mma:
+        a, b, t, c = (bank + number for number in ("0", "1", "2", "\\i\\()"))
+        one = getattr(mma, target.architecture).format(name=mma.name, a=a, b=b, t=t, c=c)
+        # Without AVX-512 there is no EVEX encoding, which the assembler may prefer.
+        step = each(_accumulators(target, mma), "%{vex3%} " * (bank == "%%ymm") + one)
     macros = {"START": start, "STEP": step, "END": end, "VECTOR_BYTES": target.vector_bits // 8}
     return [*flags, *(f"-D{macro}={json.dumps(value)}" for macro, value in macros.items())]
 
 
 @cache
-def _library(target: Target, name: str = "") -> ctypes.CDLL:
-    flags = *toolchain.C_FLAGS, *compiler_flags(target, name), *toolchain.RUNTIME_LINK_FLAGS
+def _library(target: Target, mma: Mma | None = None) -> ctypes.CDLL:
+    flags = *toolchain.C_FLAGS, *compiler_flags(target, mma), *toolchain.RUNTIME_LINK_FLAGS
     with tempfile.TemporaryDirectory() as folder:
         toolchain.run("cc", _SOURCE, *flags, "-o", "probe.so", cwd=Path(folder))
         symbols = Library(Path(folder, "probe.so").read_bytes(), "probe", permanent=True).symbols

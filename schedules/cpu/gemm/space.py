@@ -49,7 +49,7 @@ class GemmSpace(Space):
         """The instruction. Lesser ones are worth trying where they save decoding or padding."""
         best, *others = self.shape.dots(self.machine.target)
         few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
-        rivals = [d for d in others if few and (d.a.kind == "float" or d.name == "vpdpbusd")]
+        rivals = [d for d in others if few and not d.temporaries]
         return [dot.name for dot in (best, *rivals)]
 
     @packing_knob
@@ -69,7 +69,7 @@ class GemmSpace(Space):
                 return [dot.m]
             most = min(most, ceil_div(self.shape.rows, dot.m))
             return [dot.m * tiles for tiles in range(1, most + 1)]
-        spare = c.vectors + (2 if dot.name in ("vpmaddwd", "mla") else 1)
+        spare = c.vectors + 1 + dot.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
         if self.shape.runtime_rows:  # each remainder has code of its own
             return range(1, min(most, 8) + 1)
@@ -227,13 +227,13 @@ class GemmSpace(Space):
     def usual_dot(self) -> Value:
         """The fastest instruction, unless its tiles would be mostly padding.
 
-        Cores that have AMX run vdpbf16ps at half the rate of two fma, so there it pays only by
-        saving the decoding of 4-bit weights, or where a single row waits for memory anyway.
+        One that is slow on this target pays only by saving the decoding of 4-bit weights, or where
+        a single row waits for memory anyway.
         """
         dots = [MMAS[str(name)] for name in self.dot.values(self, Config({}))]
         pays = self.types[1].bits == 4 or (self.types[1].bits == 16 and self.rows_per_weight == 1)
-        if "amx-bf16" in self.machine.target.features and not pays:
-            dots.sort(key=lambda dot: dot.name == "vdpbf16ps")
+        if not pays:
+            dots.sort(key=lambda dot: dot.slow_with in self.machine.target.features)
         best, integers = dots[0], dots[0].accumulator.kind == "int"
         padded = self.rows_per_weight < (8 if integers else 3)
         padded |= integers and self._fill(best) < self.least_fill
@@ -324,8 +324,7 @@ class GemmSpace(Space):
         sums, loads = rows * vectors, rows + vectors
         if dot.uses_tiles:  # a tile takes about as long to come from L2 as to be multiplied
             return (sums + loads) / 2
-        latency = 6 if dot.name == "vdpbf16ps" else 4
-        return max(sums / 2, latency) + loads / 8 + vectors / 8
+        return max(sums / 2, dot.latency) + loads / 8 + vectors / 8
 
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
