@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from typing import Any
+
+from tvm import tirx
 
 from tilewright.dsl.cpu.contraction.convolution import TiledConvolution
 from tilewright.dsl.cpu.contraction.steps import TiledContraction
@@ -11,17 +14,20 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.regions import plans_in
 from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.nest import LoopNest
 from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes
+from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes, main_offset, memory_order
 from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
-from tilewright.dsl.expr import Expr, Tensor, shape_of
+from tilewright.dsl.expr import Expr, Stmt, Tensor, reads_in, shape_of, type_of, variables
 from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.indices import Extents
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.dsl.patterns.products import EmbeddedContraction
+from tilewright.dsl.patterns.window import Window
 from tilewright.problems.custom import Custom
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.problems.places import SHARED
+from tilewright.problems.places import PACKED, SHARED
 from tilewright.problems.tensor import TensorSpec
 from tilewright.runtime.config import Config
 from tilewright.targets.instructions import Mma, mmas_for
@@ -116,6 +122,42 @@ class Loops(DeclaredStages):
         """
         shape = VectorConfig(threads or self.threads, self.target.lanes, vectors or self.vectors)
         self._add_regions(sweeps(self.memory, assignments, shape), last, packing)
+
+    def loop_nest(
+        self, follow: Expr | Stmt, nodes: Sequence[Any], kept: Extents, reduced: Extents
+    ) -> LoopNest:
+        """The fewest, longest loops over some variables that go through memory in order.
+
+            for n, c, h, w: y[n, c, h, w] = x[n, c, h, w] * s[c]    ->    for n, c, hw: ...
+
+        The order is that in which `follow` lies: a store, or the largest operand of an expression.
+        `nodes` are the expressions and stores that the loops will hold, or lists of them.
+        """
+        is_store, extents = isinstance(follow, tirx.BufferStore), {**kept, **reduced}
+        guide = follow.indices[0] if is_store else main_offset(self.memory, follow, extents)
+        return LoopNest.of(guide, self.memory.resolve(list(nodes)), kept, reduced)
+
+    def pack_weights(self, window: Window) -> Expr:
+        """The window's term, in which each factor that reads only constants comes from a table.
+
+        The table is made when weights are bound. It holds decoded values, with the taps outermost
+        and the rest in the order of the output.
+        """
+        at, memory = list(window.extents.items()), self.memory
+        extents = window.taps | dict(at[d] for d in memory_order(memory.specs[window.output]))
+
+        def packed(term: Expr) -> Expr:
+            names = {tensor.name for tensor, _ in reads_in(term)}
+            if not names or not names <= set(memory.problem.constants):
+                is_product = isinstance(term, tirx.Mul)
+                return tirx.Mul(packed(term.a), packed(term.b)) if is_product else term
+            own = {var: size for var, size in extents.items() if var in variables(term)}
+            name, type = f"weights{len(self.pack)}", STORED_TYPES[type_of(term)]
+            memory.keep(name, TensorSpec.plain(tuple(own.values()), type), PACKED)
+            self.assign(Assignment(name, list(own), term, own), packing=True, threads=1, vectors=1)
+            return memory.bits(name, list(own))
+
+        return packed(window.term)
 
     def part(self, declaration: Declaration, names: Mapping[str, str]) -> "Loops":
         """For another declaration within this kernel, whose arguments have these `names` here."""

@@ -52,6 +52,10 @@ class Declaration:
     problem: Problem
     outputs: Mapping[str, Tensor]
 
+    def only(self, *names: str) -> "Declaration":
+        """The declaration of just these outputs."""
+        return Declaration(self.problem, {name: self.outputs[name] for name in names})
+
     def tensors(self) -> list[Tensor]:
         """Every computed tensor, each after those that it reads."""
         ordered: list[Tensor] = []

@@ -1,6 +1,5 @@
 """Declaring tensors, and reading and rewriting their expressions."""
 
-from tilewright.dsl.cpu.stream.walk import variables_for
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -23,6 +22,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.indices import variables_for
 from tilewright.dsl.expr.operators import (
     Intrinsic,
     absolute,

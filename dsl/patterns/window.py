@@ -1,29 +1,68 @@
-"""Reading a contraction as a convolution: its left factor slides along the output's axes."""
+"""Sliding windows: any reduction over taps, and a contraction whose A slides along the output."""
 
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.expr import (
     Expr,
     Var,
     as_read,
+    called,
     constant_of,
+    element,
     find,
     index,
+    inline,
+    is_reduction,
+    map_reads,
+    reads_in,
+    shape_of,
     simplify,
     stride_of,
     substitute,
+    type_of,
     variables,
 )
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.indices import analyzer_for, variables_for
+from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
 from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.dsl.patterns.products import Prepare
 from tilewright.problems.errors import UnsupportedError
+
+
+class Window:
+    """A declaration whose one `output` is an epilogue over one reduction, the terms being taps.
+
+    At the variables of `extents`, the output is `result`, which reads the reduction as the variable
+    `total`. That combines `term` by `reducer` over the variables `taps`. A tap for which any of the
+    `conditions` fails, as in the padding, adds the `identity` instead. `prepare` may store the
+    tables that the epilogue reads, as `Loops.precompute` does.
+    """
+
+    def __init__(
+        self, declaration: Declaration, prepare: Prepare = lambda value, *_: inline(value)
+    ) -> None:
+        (self.output, dst), *others = declaration.outputs.items()
+        self.extents = variables_for(shape_of(dst))
+        windows = list(filter(is_reduction, declaration.tensors()))
+        value = dst(*self.extents) if dst in windows else element(dst, list(self.extents))
+        value = prepare(value, prod(shape_of(dst)), windows)
+        reads = [(tensor, at) for tensor, at in reads_in(value) if is_reduction(tensor)]
+        if len({str(at) for _, at in reads}) != 1 or len(windows) != 1 or others:
+            raise UnsupportedError("a window's result reads one element of one reduction")
+        reduction, self.total = element(*reads[0]), tirx.Var("total", str(windows[0].dtype))
+        self.reducer, self.taps = reducer_of(reduction), extents_of(reduction)
+        self.identity = identity_of(self.reducer, type_of(self.total))
+        self.term, self.conditions = _unguarded(inline(reduction.source[0]), self.identity)
+        self.result = map_reads(value, lambda t, _: self.total if t in windows else None)
 
 
 @dataclass(frozen=True)
 class Slide:
-    """A spatial axis: the left factor depends only on `position * stride + tap * dilation`."""
+    """A spatial axis: A depends only on `position * stride + tap * dilation`."""
 
     position: Var
     outputs: int
@@ -60,7 +99,7 @@ class Span:
         return output * self.steps[0] + tap * self.steps[1]
 
     def reader(self, pixel: Expr) -> dict[Var, Expr]:
-        """A position and a tap, perhaps out of range, at which the left factor is that pixel."""
+        """A position and a tap, perhaps out of range, at which A is that pixel."""
         stride, dilation = self.steps
         outputs = pow(stride, -1, dilation) if dilation else 1
         taps = (1 - outputs * stride) // (dilation or 1)
@@ -83,9 +122,7 @@ class Borders:
 
     @classmethod
     def of(cls, op: Contraction, slide: Slide) -> "Borders":
-        analyzer = sym.Analyzer()
-        for var, extent in {**op.batch.extents, **op.k.extents}.items():
-            analyzer.bind(var, ir.Range(index(0), index(extent)))
+        analyzer = analyzer_for({**op.batch.extents, **op.k.extents})
         bounds = [c for c in conjuncts(op.a.inside) if slide.position in variables(c)]
 
         def is_whole(x: int) -> bool:
@@ -134,3 +171,17 @@ def conjuncts(condition: Expr | None) -> list[Expr]:
     if isinstance(condition, tirx.And):
         return [*conjuncts(condition.a), *conjuncts(condition.b)]
     return [] if condition is None else [condition]
+
+
+def _unguarded(term: Expr, identity: Expr) -> tuple[Expr, list[Expr]]:
+    """A tap's value, and the conditions without which it adds nothing."""
+    if called(term) == "if_then_else" and ir.prim.expr_deep_equal(term.args[2], identity):
+        value, conditions = _unguarded(term.args[1], identity)
+        return value, [*conjuncts(term.args[0]), *conditions]
+    if getattr(identity, "value", None) == 0 and isinstance(term, tirx.Mul):
+        (a, first), (b, second) = (_unguarded(factor, identity) for factor in (term.a, term.b))
+        return tirx.Mul(a, b), first + second
+    if getattr(identity, "value", None) == 0 and isinstance(term, tirx.Cast):
+        value, conditions = _unguarded(term.value, tirx.const(0, type_of(term.value)))
+        return tirx.Cast(term.ty, value), conditions
+    return term, []

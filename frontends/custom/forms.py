@@ -4,13 +4,12 @@ from collections.abc import Callable
 from math import prod
 
 from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.stream.rows import RowStages
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
 from tilewright.dsl.expr import as_read, is_reduction, shape_of, stride_of
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.reductions import extents_of
 from tilewright.dsl.patterns.contraction import Contraction, Factor
 from tilewright.dsl.patterns.products import EmbeddedContraction
+from tilewright.dsl.patterns.rows import Rows
 from tilewright.problems import parse
 from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.dtypes import DType
@@ -56,9 +55,7 @@ def _rows(declaration: Declaration) -> Problem:
             f"{first.name} is {list(kept)}; it must have the shape of the largest input, "
             f"{list(src.shape)}, but for a 1 where it reduces, and the one output either shape"
         )
-    RowStages(
-        declaration, Memory(declaration.problem), VectorConfig(1, 1), 1, keep_rows=False
-    )  # It may refuse.
+    Rows(declaration)  # It may refuse.
     options = f"--dir=FWD_I --sdt={src.type} --stag={tag_text(src)} --axis={axis}"
     return parse(f"softmax {options} {dims_text(src.shape)}")
 

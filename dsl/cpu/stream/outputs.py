@@ -4,38 +4,38 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
-from tilewright.dsl.cpu.stream.walk import variables_for
+from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
 from tilewright.dsl.expr import cast, guarded, index
 from tilewright.dsl.expr.declaration import value_type
+from tilewright.dsl.expr.indices import variables_for
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
 
 
-def finishing(memory: Memory, pace: VectorConfig) -> list[Plan]:
-    """The phases to run once every element has been stored. Most problems need none."""
+def finishing(memory: Memory, config: VectorConfig) -> list[Plan]:
+    """The parallel regions to run once every element has been stored. Most problems need none."""
     outputs = {name: spec for name, spec in memory.problem.outputs.items() if spec.span}
-    padding = [job for name, spec in outputs.items() for job in _padding(name, spec)]
-    plans = sweeps(memory, padding, pace)
+    padding = [assignment for name, spec in outputs.items() for assignment in _padding(name, spec)]
+    plans = sweeps(memory, padding, config)
     pairs = [_pairs(memory, name, spec) for name, spec in outputs.items() if spec.type.bits == 4]
-    return [*plans, *sweeps(memory, pairs, pace)]
+    return [*plans, *sweeps(memory, pairs, config)]
 
 
-def _padding(name: str, spec: TensorSpec) -> list[Job]:
+def _padding(name: str, spec: TensorSpec) -> list[Assignment]:
     """For each dimension, the slab past its end, less what earlier slabs cover."""
     padded = [count * spec.layout.block(d) for d, count in enumerate(spec.outer_shape)]
-    jobs = []
+    assignments = []
     for dim, size in enumerate(spec.shape):
         extents = variables_for([*spec.shape[:dim], padded[dim] - size, *padded[dim + 1 :]])
         at = [var + size if d == dim else var for d, var in enumerate(extents)]
-        jobs.append(Job(name, at, tirx.const(0, value_type(spec.type)), extents))
-    return jobs
+        assignments.append(Assignment(name, at, tirx.const(0, value_type(spec.type)), extents))
+    return assignments
 
 
-def _pairs(memory: Memory, name: str, spec: TensorSpec) -> Job:
+def _pairs(memory: Memory, name: str, spec: TensorSpec) -> Assignment:
     """Two codes to a byte, from the scratch memory in which `Memory.store` gave each its own."""
     extents = variables_for([spec.nbytes])
     (byte,), codes = extents, memory.codes(name)
     high = guarded(tirx.LT(byte, index(spec.span // 2)), codes[2 * byte + 1])
     view = memory.view(name, TensorSpec.plain((spec.nbytes,), DType.U8))
-    return Job(view, [byte], cast(codes[2 * byte] | high << 4, "int32"), extents)
+    return Assignment(view, [byte], cast(codes[2 * byte] | high << 4, "int32"), extents)

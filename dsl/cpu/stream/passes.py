@@ -1,10 +1,11 @@
 """Any declaration as a series of passes over memory, each shared among all the threads.
 
-Reductions, and tables much smaller than what reads them, are stored in shared scratch by phases
-of their own. Everything else is inlined.
+Reductions, and tables much smaller than what reads them, are stored in shared scratch by parallel
+regions of their own. Everything else is inlined.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 from tvm import tirx
@@ -13,17 +14,9 @@ from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
 from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
-from tilewright.dsl.cpu.stream.walk import (
-    Extents,
-    LoopNest,
-    Walk,
-    shared_out,
-    step_of,
-    tidied,
-    variables_for,
-)
+from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -40,6 +33,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
@@ -52,6 +46,12 @@ LEAST_TERMS = 32
 
 STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
 """For the type of an expression, the element type that stores it without rounding."""
+
+
+def memory_order(spec: TensorSpec) -> list[int]:
+    """A tensor's dimensions from outermost to innermost, a blocked one being where its block is."""
+    innermost = spec.layout.blocks[-1][0] if spec.layout.blocks else None
+    return sorted(spec.order, key=lambda dim: dim == innermost)
 
 
 def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
@@ -69,37 +69,34 @@ def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
 
 
 class Passes:
-    """The phases so far, in `plans`."""
+    """The parallel regions so far, in `plans`."""
 
-    def __init__(self, memory: Memory, pace: VectorConfig) -> None:
-        self.memory, self.pace = memory, pace
+    def __init__(self, memory: Memory, config: VectorConfig) -> None:
+        self.memory, self.config = memory, config
         self.plans: list[Plan] = []
-        largest = max(memory.specs.values(), key=lambda spec: prod(spec.shape))
-        self._order = list(largest.order)
-        if largest.layout.blocks:
-            self._order.sort(key=lambda dim: dim == largest.layout.blocks[-1][0])
+        self._order = memory_order(max(memory.specs.values(), key=lambda spec: prod(spec.shape)))
 
     def run(self, declaration: Declaration) -> list[Plan]:
-        return [*self.stores(declaration.outputs), *finishing(self.memory, self.pace)]
+        return [*self.stores(declaration.outputs), *finishing(self.memory, self.config)]
 
     def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan]:
-        jobs = []
+        assignments = []
         for name, tensor in outputs.items():
             extents = variables_for(shape_of(tensor))
             if size := prod(extents.values()):
                 value = self.prepared(element(tensor, list(extents)), size)
-                jobs.append(Job(name, list(extents), value, extents))
-        self.plans += sweeps(self.memory, jobs, self.pace)
+                assignments.append(Assignment(name, list(extents), value, extents))
+        self.plans += sweeps(self.memory, assignments, self.config)
         return self.plans
 
     def prepared(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
-        """A value that is computed `uses` times, over arguments and what phases have stored."""
+        """A value that is computed `uses` times, over arguments and what passes have stored."""
 
         def is_stored(tensor: Tensor) -> bool:
             small = prod(shape_of(tensor)) * TABLE_REUSE <= uses
             return is_reduction(tensor) or (small and not _is_view(tensor))
 
-        value, jobs = inline(value, is_stored), {}
+        value, tables = inline(value, is_stored), {}
         for tensor, _ in reads_in(value):
             if is_argument(tensor) or tensor.name in self.memory.specs or tensor in leave:
                 continue
@@ -108,15 +105,13 @@ class Passes:
             if is_reduction(tensor):
                 self._reduce(tensor, extents, definition)
             else:
-                jobs[tensor] = Job(
-                    tensor.name, list(extents), self.prepared(definition, 0), extents
-                )
+                definition = self.prepared(definition, 0)
+                tables[tensor] = Assignment(tensor.name, list(extents), definition, extents)
         # One table's reduction may have needed another table, which is then there already.
-        jobs = {tensor: job for tensor, job in jobs.items() if job.name not in self.memory.specs}
-        for tensor in jobs:
+        tables = {t: table for t, table in tables.items() if t.name not in self.memory.specs}
+        for tensor in tables:
             self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
-        tables = list(jobs.values())
-        self.plans += sweeps(self.memory, tables, VectorConfig(self.pace.threads, self.pace.lanes))
+        self.plans += sweeps(self.memory, list(tables.values()), replace(self.config, vectors=1))
         return value
 
     def _keep(self, name: str, shape: Shape, type: str) -> None:
@@ -132,15 +127,8 @@ class Passes:
         extents = {**kept, **summed}
         guide = tidied(main_offset(self.memory, term, extents), extents)
         place = self.memory.offset(tensor.name, list(kept))
-        self._combine(
-            tensor.name,
-            place,
-            self.memory.resolve(term),
-            guide,
-            kept,
-            summed,
-            reducer_of(reduction),
-        )
+        term, reducer = self.memory.resolve(term), reducer_of(reduction)
+        self._combine(tensor.name, place, term, guide, kept, summed, reducer)
 
     def _combine(
         self,
@@ -153,61 +141,61 @@ class Passes:
         reducer: Reducer,
     ) -> None:
         """`name[place]` = the terms. Blocks of a long sum leave partial results to combine."""
-        terms, width = prod(summed.values()), self.pace.width
+        terms, width = prod(summed.values()), self.config.width
         # A short run that lies within a kept dimension, as a group's channels do, is added last.
         late = {
             var: size
             for var, size in summed.items()
-            if 1 < size < 4 * self.pace.lanes <= terms // size
+            if 1 < size < 4 * self.config.lanes <= terms // size
             and step_of(guide, var) == 1
             and any(step_of(guide, other) == size for other in kept)
         }
         run = prod(late.values())
         slot = place * run + next(iter(late), 0)
         now = {var: size for var, size in summed.items() if var not in late}
-        walk = Walk.of(guide, [term, slot], {**kept, **late}, now)
-        last, threads = walk.dims[-1], self.pace.threads_for(prod(kept.values()) * terms)
-        longest = {} if last in walk.inner else {last: MOST_COLUMNS}
-        lanes = min(width, last.bound) if last in walk.inner else 1
-        chain = longest_sum(self.memory.problem, lanes)
-        if walk.inner:
-            chief = max(walk.inner, key=lambda dim: dim.bound)
-            longest[chief] = max(1, chain * chief.bound * run // terms)
+        nest = LoopNest.of(guide, [term, slot], {**kept, **late}, now)
+        last, threads = nest.dims[-1], self.config.threads_for(prod(kept.values()) * terms)
+        longest = {} if last in nest.reduced else {last: MOST_COLUMNS}
+        lanes = min(width, last.bound) if last in nest.reduced else 1
+        most_terms = longest_sum(self.memory.problem, lanes)
+        if nest.reduced:
+            largest = max(nest.reduced, key=lambda dim: dim.bound)
+            longest[largest] = max(1, most_terms * largest.bound * run // terms)
         steps = {last: width}
-        if terms // run < min(LEAST_TERMS * threads, chain):
-            steps |= {dim: dim.bound for dim in walk.inner}
-        loops = LoopNest(shared_out(walk.dims, threads, steps, longest))
+        if terms // run < min(LEAST_TERMS * threads, most_terms):
+            steps |= {dim: dim.bound for dim in nest.reduced}
+        tiling = Tiling(block_sizes(nest.dims, threads, steps, longest))
 
         piece, pieces = index(0), 1
-        for block in (loops.blocks[dim] for dim in walk.inner):
+        for block in (tiling.blocks[dim] for dim in nest.reduced):
             piece, pieces = piece * block.extent + block.var, pieces * block.extent
         size, target = prod(kept.values()) * run, self.memory.argument(name)
         if pieces * run > 1:
             target = self.memory.reserve(f"{name}_parts", [pieces * size], str(target.dtype))
-        self._phase(walk, loops, target, piece * size + walk.nodes[1], reducer, threads)
+        self._region(nest, tiling, target, piece * size + nest.nodes[1], reducer, threads)
         if pieces * run > 1:
             each = tirx.Var("piece", INDEX)
             parts = each * size + slot
             self._combine(name, place, target[parts], parts, kept, {each: pieces, **late}, reducer)
 
-    def _phase(
-        self, walk: Walk, loops: LoopNest, target: Expr, slot: Expr, reducer: Reducer, threads: int
+    def _region(
+        self, nest: LoopNest, tiling: Tiling, into: Expr, slot: Expr, reducer: Reducer, threads: int
     ) -> None:
         """Lanes run along the innermost dimension; if that is kept, its totals wait in L1."""
-        last, nest = walk.dims[-1], Stages(self.memory)
-        columns = [] if last in walk.inner else [loops.steps[last]]
-        outer = [*loops.blocks.values(), *(loops.steps[d] for d in walk.outer if d is not last)]
-        over = [loops.steps[dim] for dim in walk.inner]
-        total = nest.reduction("total", [*outer, *over, *columns], over, walk.nodes[0], reducer)
-        result = nest.output(
-            "result", [*outer, *columns], tirx.BufferStore(target, total(), [slot])
+        last, stages = nest.dims[-1], Stages(self.memory)
+        columns = [] if last in nest.reduced else [tiling.steps[last]]
+        outer = [*tiling.blocks.values(), *(tiling.steps[d] for d in nest.kept if d is not last)]
+        over = [tiling.steps[dim] for dim in nest.reduced]
+        total = stages.reduction("total", [*outer, *over, *columns], over, nest.nodes[0], reducer)
+        result = stages.output(
+            "result", [*outer, *columns], tirx.BufferStore(into, total(), [slot])
         )
-        plan = Plan(nest)
+        plan = Plan(stages)
         plan.compute_at(total, result, outer[-1])
-        plan.parallelize(result, loops.blocks.values(), threads)
-        plan.vectorize(total, loops.steps[last], self.pace.width)
+        plan.parallelize(result, tiling.blocks.values(), threads)
+        plan.vectorize(total, tiling.steps[last], self.config.width)
         if columns:
-            plan.vectorize(result, columns[0], self.pace.width)
+            plan.vectorize(result, columns[0], self.config.width)
         self.plans.append(plan)
 
 

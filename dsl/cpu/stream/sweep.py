@@ -14,7 +14,7 @@ from tilewright.dsl.cpu.intrinsics.vector import word_transpose
 from tilewright.dsl.cpu.memory import LINE, Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.cpu.stream.walk import Extents, LoopNest, Walk, divisions, shared_out, tidied
+from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
 from tilewright.dsl.expr import (
     Expr,
     Stmt,
@@ -29,6 +29,7 @@ from tilewright.dsl.expr import (
     substitute,
     type_of,
 )
+from tilewright.dsl.expr.indices import Extents, divisions, tidied
 from tilewright.targets.instructions import MMAS
 
 LEAST_SHARE = 2048
@@ -97,28 +98,28 @@ def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
             yield var, extents[var] // by * by
 
 
-def sweeps(memory: Memory, jobs: Sequence[Job], pace: VectorConfig) -> list[Plan]:
-    """One phase for jobs that do not read one another's results; none if they are all empty."""
-    nest = Stages(memory)
-    pieces = [piece for job in jobs for piece in job.pieces(memory)]
-    loops = [_sweep(nest, f"result{i}", *piece, pace) for i, piece in enumerate(pieces)]
-    if not loops:
+def sweeps(memory: Memory, assignments: Sequence[Assignment], config: VectorConfig) -> list[Plan]:
+    """One parallel region for independent assignments, or none if they are all empty."""
+    stages = Stages(memory)
+    pieces = [piece for assignment in assignments for piece in assignment.pieces(memory)]
+    nests = [_sweep(stages, f"result{i}", *piece, config) for i, piece in enumerate(pieces)]
+    if not nests:
         return []
-    plan = Plan(nest)
-    for each in loops:
+    plan = Plan(stages)
+    for each in nests:
         each.place(plan)
     return [plan]
 
 
 def _sweep(
-    nest: Stages, name: str, store: Stmt, extents: Extents, pace: VectorConfig
+    stages: Stages, name: str, store: Stmt, extents: Extents, config: VectorConfig
 ) -> "_Run | _Squares":
-    walk = Walk.of(store.indices[0], [store], extents)
-    pace = VectorConfig(pace.threads_for(prod(extents.values())), pace.lanes, pace.vectors)
-    for across in walk.dims[:-1]:
-        if crossing := _crossing(walk.nodes[0], walk.dims[-1], across):
-            return _Squares(nest, name, walk, across, crossing, pace)
-    return _Run(nest, name, walk, pace)
+    nest = LoopNest.of(store.indices[0], [store], extents)
+    config = VectorConfig(config.threads_for(prod(extents.values())), config.lanes, config.vectors)
+    for across in nest.dims[:-1]:
+        if crossing := _crossing(nest.nodes[0], nest.dims[-1], across):
+            return _Squares(stages, name, nest, across, crossing, config)
+    return _Run(stages, name, nest, config)
 
 
 def _crossing(store: Stmt, along: Dim, across: Dim) -> list[Expr]:
@@ -137,66 +138,70 @@ def _crossing(store: Stmt, along: Dim, across: Dim) -> list[Expr]:
 class _Run:
     """Through the result in the order of its memory, a few vectors at a time."""
 
-    def __init__(self, nest: Stages, name: str, walk: Walk, pace: VectorConfig) -> None:
-        self._pace = pace
-        self._loops = LoopNest(shared_out(walk.dims, pace.threads, {walk.dims[-1]: pace.width}))
-        self._result = nest.output(name, self._loops.axes, walk.nodes[0])
+    def __init__(self, stages: Stages, name: str, nest: LoopNest, config: VectorConfig) -> None:
+        self._config = config
+        self._tiling = Tiling(block_sizes(nest.dims, config.threads, {nest.dims[-1]: config.width}))
+        self._result = stages.output(name, self._tiling.axes, nest.nodes[0])
 
     def place(self, plan: Plan) -> None:
-        plan.parallelize(self._result, self._loops.blocks.values(), self._pace.threads)
-        plan.vectorize(self._result, self._loops.axes[-1], self._pace.width)
+        plan.parallelize(self._result, self._tiling.blocks.values(), self._config.threads)
+        plan.vectorize(self._result, self._tiling.axes[-1], self._config.width)
 
 
 class _Squares:
-    """A square of lanes at a time, with the operands that lie the other way turned in registers.
+    """A square of lanes at a time, with operands that lie the other way transposed in registers.
 
     for each square:
-        rows[lane, :] = operand;  turned[line, :] = transpose(rows)
-        for line: result[line, :] = f(turned[line, :])
+        rows[lane, :] = operand;  transposed[line, :] = transpose(rows)
+        for line: result[line, :] = f(transposed[line, :])
     """
 
     def __init__(
         self,
-        nest: Stages,
+        stages: Stages,
         name: str,
-        walk: Walk,
+        nest: LoopNest,
         across: Dim,
         loads: list[Expr],
-        pace: VectorConfig,
+        config: VectorConfig,
     ) -> None:
-        along, self._pace, self._loads = walk.dims[-1], pace, loads
-        tiles = {across: pace.lanes, along: pace.lanes}
-        order = [*(dim for dim in walk.dims if dim not in tiles), across, along]
-        self._loops = loops = LoopNest(shared_out(order, pace.threads, tiles), tiles)
-        self._line = line = loops.steps[across].lanes("line")
-        self._lane = lane = loops.steps[along].lanes()
+        along, self._config, self._loads = nest.dims[-1], config, loads
+        tiles = {across: config.lanes, along: config.lanes}
+        order = [*(dim for dim in nest.dims if dim not in tiles), across, along]
+        self._tiling = tiling = Tiling(block_sizes(order, config.threads, tiles), tiles)
+        self._line = line = tiling.steps[across].lanes("line")
+        self._lane = lane = tiling.steps[along].lanes()
         inside = all_of([line.inside(), lane.inside()])
         self._stages, values = [], {}
         for i, load in enumerate(loads):
             word = bits_as("float32", load if load.ty.dtype.bits == 32 else cast(load, "int32"))
-            rows = nest.stage(f"{name}_rows{i}", [*loops.axes, lane, line], guarded(inside, word))
-            turned = nest.stage(f"{name}_turned{i}", [*loops.axes, line, lane], rows())
-            self._stages.append((rows, turned))
+            rows = stages.stage(
+                f"{name}_rows{i}", [*tiling.axes, lane, line], guarded(inside, word)
+            )
+            transposed = stages.stage(f"{name}_transposed{i}", [*tiling.axes, line, lane], rows())
+            self._stages.append((rows, transposed))
             type = type_of(load)
-            values[load] = turned() if type == "float32" else cast(bits_as("int32", turned()), type)
+            values[load] = (
+                transposed() if type == "float32" else cast(bits_as("int32", transposed()), type)
+            )
 
         def replaced(load: Expr, _: Any) -> Expr:
             return values.get(load, load)
 
-        store = tvm_ffi.structural_mutate(walk.nodes[0], (ir.TensorLoad, replaced))
-        self._result = nest.output(name, [*loops.axes, line, lane], store, inside)
+        store = tvm_ffi.structural_mutate(nest.nodes[0], (ir.TensorLoad, replaced))
+        self._result = stages.output(name, [*tiling.axes, line, lane], store, inside)
 
     def place(self, plan: Plan) -> None:
-        square, line, lane = self._loops.axes[-1], self._line, self._lane
-        for rows, turned in self._stages:
-            plan.compute_at(turned, self._result, square)
-            plan.compute_at(rows, turned, square)
-        plan.parallelize(self._result, self._loops.blocks.values(), self._pace.threads)
-        for rows, turned in self._stages:
-            plan.keep_in_registers(rows, turned)
+        square, line, lane = self._tiling.axes[-1], self._line, self._lane
+        for rows, transposed in self._stages:
+            plan.compute_at(transposed, self._result, square)
+            plan.compute_at(rows, transposed, square)
+        plan.parallelize(self._result, self._tiling.blocks.values(), self._config.threads)
+        for rows, transposed in self._stages:
+            plan.keep_in_registers(rows, transposed)
             plan.unroll(rows, lane)
             plan.vectorize(rows, line, line.extent)
-            plan.tensorize(turned, word_transpose(MMAS["fma"], line.extent))
+            plan.tensorize(transposed, word_transpose(MMAS["fma"], line.extent))
         # So many streams at once are more than the hardware's prefetchers follow.
         for load, (rows, _) in zip(self._loads, self._stages, strict=True):
             ahead = tirx.BufferLoad(

@@ -8,36 +8,52 @@ for each tile of pixels by lanes, shared among threads:
 With the last row of taps unrolled, pixels whose windows overlap share their loads.
 """
 
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.cpu.stream.window import Taps
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
 from tilewright.schedules.space import Space
 
 MOST_UNROLLED_TAPS = 7
+MOST_BORDER_TILES = 2
+"""At each end of a dimension, so many tiles may get code of their own."""
 
 
-def schedule(declaration: Declaration, space: Space, c: Config) -> CpuProgram:
-    memory, target = Memory(declaration.problem), space.machine.target
-    pace = VectorConfig(c.threads, target.lanes, c.vectors)
-    t = Taps(declaration, memory, pace, c.pixels)
-    phases = [*t.before, plan(t, pace), *finishing(memory, pace)]
-    return CpuProgram(target, memory, "vector", phases, t.packing)
+def plan(space: Space, loops: lang.Loops, c: lang.Config) -> None:
+    loops.vectors, width = c.vectors, c.vectors * loops.target.lanes
+    op = lang.Window(loops.declaration, loops.precompute)
+    term = loops.pack_weights(op)
+    store = loops.memory.store(op.output, list(op.extents), op.result)
+    nest = loops.loop_nest(store, [store, term, *op.conditions], op.extents, op.taps)
+    store, term, *conditions = nest.nodes
 
+    # Lanes run along dst's innermost dimension, and pixels along the next, if there is one.
+    *outer, inner = nest.kept
+    sizes = {dim: min(c.pixels, dim.bound) for dim in outer[-1:]}
+    sizes[inner] = min(width, 1 << (inner.bound - 1).bit_length())
+    tiling = nest.tile(c.threads, sizes)
+    pixel = [tiling.steps[dim].within("pixel") for dim in outer[-1:]]
+    lane = tiling.steps[inner].within("lane")
+    taps = [dim.whole() for dim in nest.reduced]
 
-def plan(t: Taps, pace: VectorConfig) -> Plan:
-    p = Plan(t.nest)
-    p.compute_at(t.total, t.result, t.loops.axes[-1])
-    p.parallelize(t.result, t.loops.blocks.values(), pace.threads)
-    p.keep_in_registers(t.total)
-    p.unroll(t.total, *(tap for tap in t.taps[-1:] if tap.extent <= MOST_UNROLLED_TAPS))
-    for stage in (t.total, t.result):
-        p.unroll(stage, *t.pixel)
-        p.vectorize(stage, t.lane, pace.width)
-    t.skip_padded_taps(p)
-    t.peel_borders(p)
-    return p
+    # A test for padding that is the same for a whole tile skips taps. The others mask terms.
+    tiled = {dim.index for dim in sizes}
+    masks = [test for test in conditions if not taps or lang.variables(test) & tiled]
+    skips = [test for test in conditions if taps and not lang.variables(test) & tiled]
+    term = lang.guarded(lang.all_of(masks), term, op.identity)
+    total = loops.reduction("total", [*tiling.axes, *taps, *pixel, lane], taps, term, op.reducer)
+    store = lang.substitute(store, {op.total: total()})
+    result = loops.output("result", [*tiling.axes, *pixel, lane], store)
+
+    p = loops.plan()
+    p.compute_at(total, result, tiling.axes[-1])
+    p.parallelize(result, tiling.blocks.values(), c.threads)
+    p.keep_in_registers(total)
+    p.unroll(total, *(tap for tap in taps[-1:] if tap.extent <= MOST_UNROLLED_TAPS))
+    for stage in (total, result):
+        p.unroll(stage, *pixel)
+        p.vectorize(stage, lane, width)
+    for position, tap in enumerate(taps):
+        later = {axis.dim.index for axis in taps[position + 1 :]}
+        if settled := [test for test in skips if not lang.variables(test) & later]:
+            p.skip_unless(total, tap, lang.all_of(settled))
+    for axis in (*pixel, lane):
+        if tiling.blocks[axis.dim].extent == 1:
+            lang.peel_borders(p, result, axis, masks, taps, MOST_BORDER_TILES)

@@ -8,25 +8,12 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.cuda.evaluate import Evaluator, is_contiguous, offset_of
+from tilewright.dsl.cuda.evaluate import is_contiguous, offset_of
 from tilewright.dsl.cuda.ir import all_of, cast, let, unravel, when
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.cuda.reductions import Totals
-from tilewright.dsl.cuda.stages import axes_of
-from tilewright.dsl.expr import (
-    Expr,
-    Tensor,
-    Var,
-    element,
-    index,
-    inline,
-    is_argument,
-    map_reads,
-    substitute,
-)
 from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.expr.reductions import extents_of
-from tilewright.dsl.patterns.matching import require, same
+from tilewright.dsl.patterns.rows import Rows
 from tilewright.runtime.config import Config
 from tilewright.schedules.cuda.rows.space import CudaRowsSpace
 from tilewright.targets.cuda.hardware import ceil_div
@@ -35,11 +22,10 @@ from tilewright.targets.cuda.hardware import ceil_div
 def schedule(declaration: Declaration, space: CudaRowsSpace, config: Config) -> CudaProgram:
     program = CudaProgram(declaration, space.machine, "cuda cores")
     dst, team, lanes = program.places["dst"], config.team, space.lanes
-    at = axes_of(declaration.outputs["dst"])
-    along, others = at[space.axis], [d for d in dst.spec.order if d != space.axis]
-    row = _Row(along, dict(zip(at, dst.spec.shape, strict=True)))
-    value = row.read(declaration.outputs["dst"](*at))
-    saved = {n: row.read(t(*at[: t.ndim])) for n, t in declaration.outputs.items() if n != "dst"}
+    op = Rows(declaration, "reductions", space.axis)
+    at, along = op.at, op.at[space.axis]
+    others = [d for d in dst.spec.order if d != space.axis]
+    src, (value, *terms) = op.shared_read("src", [op.result, *(each.value for each in op.values)])
     sizes = [dst.spec.shape[d] for d in others]
 
     with program.grid(ceil_div(prod(sizes) * team, config.threads), config.threads) as grid:
@@ -56,10 +42,12 @@ def schedule(declaration: Declaration, space: CudaRowsSpace, config: Config) -> 
         for first in range(0, space.vectors, team):
             exists = member + first < space.vectors if first + team > space.vectors else True
             start = known | {along: let(tirx.min(member + first, space.vectors - 1) * lanes)}
-            held.append((exists, row.load(evaluate, start, lanes)))
+            each = evaluate.lanes(src, start, along, lanes)
+            held.append((exists, [lane | {src: let(evaluate(src, lane))} for lane in each]))
 
-        for result, combiner, term in row.reductions:
-            totals = Totals(evaluate, combiner)
+        for statistic, term in zip(op.values, terms, strict=True):
+            assert statistic.reduction is not None
+            totals = Totals(evaluate, statistic.reduction.combiner)
             for exists, each in held:
                 for lane in each:
                     x = evaluate(term, lane | known)
@@ -67,7 +55,7 @@ def schedule(declaration: Declaration, space: CudaRowsSpace, config: Config) -> 
                         [x if exists is True else tirx.Select(exists, x, *totals.identities)]
                     )
             totals.share(team)
-            known[result] = let(totals.values[0])
+            known[statistic.var] = let(totals.values[0])
 
         width = lanes if is_contiguous(dst.spec, at, along, lanes) else 1
         for exists, each in held:
@@ -78,45 +66,8 @@ def schedule(declaration: Declaration, space: CudaRowsSpace, config: Config) -> 
                     offset = let(evaluate(offset_of(dst.spec, at), each[i]))
                     evaluate.store(dst, offset, values[i : i + width])
         with when(all_of(member == 0, number < prod(sizes))):
-            for name, statistic in saved.items():
+            for name, (where, saved) in op.saved.items():
                 place = program.places[name]
-                offset = evaluate(offset_of(place.spec, at[: len(place.spec.shape)]), known)
-                evaluate.store(place, offset, [evaluate(statistic, known)])
+                offset = evaluate(offset_of(place.spec, where), known)
+                evaluate.store(place, offset, [evaluate(saved, known)])
     return program
-
-
-class _Row:
-    """Rewrites expressions so that each reduction is a variable, and src is one shared read."""
-
-    def __init__(self, along: Var, extents: dict[Var, int]) -> None:
-        self._along, self._extents, self._src = along, extents, None
-        self._results: dict[Tensor, Var] = {}
-        self.reductions: list[tuple[Var, object, Expr]] = []
-        """The result, combiner and term of each, after those that it needs."""
-
-    def read(self, value: Expr) -> Expr:
-        return map_reads(inline(value), self._replace)
-
-    def load(
-        self, evaluate: Evaluator, start: dict[Expr, Expr], lanes: int
-    ) -> list[dict[Expr, Expr]]:
-        each = evaluate.lanes(self._src, start, self._along, lanes)
-        return [lane | {self._src: let(evaluate(self._src, lane))} for lane in each]
-
-    def _replace(self, tensor: Tensor, at: list[Expr]) -> Expr | None:
-        if is_argument(tensor):
-            if tensor.name != "src":
-                return None
-            self._src = tensor(*at) if self._src is None else self._src
-            require(same(tensor(*at), self._src, self._extents), "all read one element of src")
-            return self._src
-        row = [index(0) if var.same_as(self._along) else var for var in self._extents]
-        require(same(tensor(*at), tensor(*row), self._extents), f"only its row reads {tensor.name}")
-        if tensor not in self._results:
-            node = element(tensor, at)
-            whole = list(extents_of(node).values()) == [self._extents[self._along]]
-            require(whole, f"{tensor.name} runs along a whole row")
-            term = self.read(substitute(node.source[0], {node.axis[0].var: self._along}))
-            self._results[tensor] = tirx.Var(tensor.name, str(tensor.dtype))
-            self.reductions.append((self._results[tensor], node.combiner, term))
-        return self._results[tensor]

@@ -1,0 +1,136 @@
+"""From a declaration's indices to the fewest, longest loops that go through memory in order.
+
+dst[n, c, h, w] = src[n, c, h, w] * scale[c]        both aBcd16b
+
+split    c -> (c1, c0), wherever a layout or a group divides an index
+order    n, c1, h, w, c0, by the strides of one access
+merge    (h, w) -> hw, since every access steps through both as through one
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Any
+
+from tvm import tirx
+
+from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.expr import INDEX, Expr, Var, index, stride_of, substitute
+from tilewright.dsl.expr.indices import Extents, divisions, indices_in, step_of, tidied
+from tilewright.targets.sizes import ceil_div
+
+SHORTEST_RUN = 8
+"""Neighbours in memory are not split into runs shorter than this, for the sake of an operand."""
+TASKS_PER_THREAD = 8
+"""With so many each, it hardly matters that some threads have one task more."""
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """Loops in the order of memory, from `Loops.loop_nest`. `dims` run from outermost to innermost.
+
+    A reduction runs over those that are `reduced`. `nodes` are the expressions and stores that were
+    given, now in terms of the indices of `dims`.
+    """
+
+    dims: Sequence[Dim]
+    reduced: Sequence[Dim]
+    nodes: Sequence[Any]
+
+    @property
+    def kept(self) -> list[Dim]:
+        """The dimensions that are not reduced. There is always one, if only of size 1."""
+        return [dim for dim in self.dims if dim not in self.reduced]
+
+    @classmethod
+    def of(
+        cls, guide: Expr, nodes: Sequence[Any], kept: Extents, reduced: Extents | None = None
+    ) -> "LoopNest":
+        """Order the loops by their strides in the offset `guide`."""
+        extents, is_reduced = {**kept, **(reduced or {})}, set(reduced or ())
+        guide, *nodes = tidied([guide, *nodes], extents)
+        extents = {var: extent for var, extent in extents.items() if extent != 1}
+        while cut := _next_split(guide, nodes, extents):
+            var, by = cut
+            high = tirx.Var(var.name, INDEX)
+            extents |= {high: extents[var] // by, var: by}
+            is_reduced |= {high} if var in is_reduced else set()
+            guide, *nodes = tidied(substitute([guide, *nodes], {var: high * by + var}), extents)
+
+        indices = indices_in(nodes)
+        runs: list[list[Var]] = []
+        for var in sorted(extents, key=lambda var: -step_of(guide, var)):
+            above = runs[-1][-1] if runs else None
+            alike = above is not None and (var in is_reduced) == (above in is_reduced)
+            if alike and all(_continues(i, above, var, extents[var]) for i in indices):
+                runs[-1].append(var)
+            else:
+                runs.append([var])
+        dims = [Dim(f"d{i}", prod(extents[var] for var in run)) for i, run in enumerate(runs)]
+        values = dict.fromkeys(extents, index(0))
+        values |= {run[-1]: dim.index for run, dim in zip(runs, dims, strict=True)}
+        summed = [dim for run, dim in zip(runs, dims, strict=True) if run[0] in is_reduced]
+        spare = [Dim("d", 1)] if summed == dims else []
+        return cls([*spare, *dims], summed, list(substitute(list(nodes), values)))
+
+    def tile(self, threads: int, tiles: Mapping[Dim, int]) -> "Tiling":
+        """Split the kept dimensions into blocks for the threads, and some of them into tiles.
+
+        for i, j    ->    for i_block, j_block, i, j        (with {j: 16}, j steps by 16)
+        """
+        return Tiling(block_sizes(self.kept, threads, tiles), tiles)
+
+
+def _next_split(guide: Expr, nodes: Sequence[Any], extents: Extents) -> tuple[Var, int] | None:
+    for var, by in divisions([guide, *nodes], extents):
+        if extents[var] % by == 0 and (by >= SHORTEST_RUN or stride_of(guide, var) != 1):
+            return var, by
+    return None
+
+
+def _continues(offset: Expr, outer: Var, inner: Var, extent: int) -> bool:
+    step = stride_of(offset, inner)
+    return step is not None and stride_of(offset, outer) == step * extent
+
+
+def block_sizes(
+    dims: Sequence[Dim],
+    threads: int,
+    steps: Mapping[Dim, int],
+    longest: Mapping[Dim, int] | None = None,
+) -> dict[Dim, int]:
+    """A block size for each dimension: cut the outermost, just enough to load threads evenly.
+
+    Blocks are multiples of `steps`, and not much above `longest`.
+    """
+    blocks, tasks = {}, 1
+    for dim in dims:
+        step = steps.get(dim, 1)
+        count = ceil_div(dim.bound, step)
+        wanted = 1 if tasks >= TASKS_PER_THREAD * threads else threads // gcd(tasks, threads)
+        if count % wanted and count < TASKS_PER_THREAD * wanted and dim is not dims[-1]:
+            wanted = count
+        wanted *= ceil_div(dim.bound, wanted * (longest or {}).get(dim, dim.bound))
+        blocks[dim] = ceil_div(count, wanted) * step
+        tasks *= ceil_div(dim.bound, blocks[dim])
+    return blocks
+
+
+class Tiling:
+    """Two axes for each dimension: one over its parallel `blocks`, and the `steps` through a block.
+
+    A step is a whole tile if the dimension is among `tiles`, and otherwise one element.
+    """
+
+    def __init__(self, blocks: Mapping[Dim, int], tiles: Mapping[Dim, int] | None = None) -> None:
+        self.blocks: dict[Dim, Axis] = {}
+        self.steps: dict[Dim, Axis] = {}
+        for dim, size in blocks.items():
+            name, tile = dim.index.name, (tiles or {}).get(dim)
+            units = {f"{name}_block": size, name: tile or 1}
+            self.blocks[dim], self.steps[dim] = dim.split(name if tile else None, **units)
+
+    @property
+    def axes(self) -> list[Axis]:
+        """All the blocks, and then all the steps."""
+        return [*self.blocks.values(), *self.steps.values()]

@@ -1,0 +1,98 @@
+"""Index variables, and what their extents settle about the expressions that use them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Var,
+    called,
+    constant_of,
+    find,
+    index,
+    map_reads,
+    simplify,
+    substitute,
+)
+
+Extents = Mapping[Var, int]
+
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+
+
+def variables_for(shape: Sequence[int]) -> dict[Var, int]:
+    """A new index variable for each dimension of a shape, with its extent."""
+    return {tirx.Var(f"i{d}", INDEX): size for d, size in enumerate(shape)}
+
+
+def _is_index(node: Expr) -> bool:
+    return isinstance(node.ty, ir.PrimType) and str(node.ty.dtype) == INDEX
+
+
+def analyzer_for(extents: Extents) -> Any:
+    """An analyzer which knows that each variable lies in [0, its extent)."""
+    analyzer = sym.Analyzer()
+    for var, extent in extents.items():
+        analyzer.bind(var, ir.Range(index(0), index(extent)))
+    return analyzer
+
+
+def tidied(node: Any, extents: Extents) -> Any:
+    """Indices simplified, and the guards that the extents settle taken away."""
+    analyzer = analyzer_for(extents)
+    node = substitute(node, {var: index(0) for var, extent in extents.items() if extent == 1})
+
+    def arithmetic(node: Expr, mutator: Any) -> Expr:
+        return analyzer.simplify(node) if _is_index(node) else mutator.default_mutate(node)
+
+    def guard(call: Expr, mutator: Any) -> Expr:
+        if called(call) == "tensor_load":
+            return call.args[0](*(mutator.mutate(i) for i in call.args[1:]))
+        if called(call) == "if_then_else":
+            # TVM's simplifier cannot hash a read of a tensor.
+            blind = map_reads(call.args[0], lambda tensor, _: tirx.Var("element", tensor.dtype))
+            holds = constant_of(analyzer.simplify(blind))
+            if holds is not None:
+                return mutator.mutate(call.args[1 if holds else 2])
+        return mutator.default_mutate(call)
+
+    def renamed(named: Expr, mutator: Any) -> Expr:  # TVM lets no two copies share a name
+        name = tirx.Var(named.var.name, named.var.ty)
+        body = substitute(named.body, {named.var: name})
+        return tirx.Let(name, mutator.mutate(named.value), mutator.mutate(body))
+
+    callbacks = [(_ARITHMETIC, arithmetic), (ir.Call, guard), (tirx.Let, renamed)]
+    return tvm_ffi.structural_mutate(node, callbacks)
+
+
+def divisions(node: Any, extents: Extents) -> Iterator[tuple[Var, int]]:
+    """Each variable that is itself divided, and by what."""
+    for division in find(node, (tirx.FloorDiv, tirx.FloorMod)):
+        by = constant_of(division.b)
+        if isinstance(division.a, tirx.Var) and by and by < extents.get(division.a, 0):
+            yield division.a, by
+
+
+def indices_in(node: Any) -> list[Expr]:
+    """Every index expression that is not part of a larger one."""
+    found = []
+
+    def visit(value: Expr) -> Any:
+        if not _is_index(value):
+            return None
+        found.append(value)
+        return tvm_ffi.WalkResult.SKIP
+
+    tvm_ffi.structural_walk(node, [((*_ARITHMETIC, tirx.Var), visit)], order="pre")
+    return found
+
+
+def step_of(offset: Expr, var: Var) -> int:
+    """How far the first step of a variable moves an offset; very far if a table decides that."""
+    moved = substitute(offset, {var: index(1)}) - substitute(offset, {var: index(0)})
+    step = constant_of(simplify(moved))
+    return 1 << 62 if step is None else abs(step)
