@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright import kernels
-from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.reference import expected
+from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import PACKED, SHARED, At
 from tilewright.problems.tensor import TensorSpec
@@ -60,16 +60,16 @@ def _run(
     rng, results = np.random.default_rng(0), {}
     for step in network.steps:
         given = {name: _operand(step, name, memory) for name in step.problem.inputs}
-        for name, bounds in kernels.reference(step.problem, given).items():
+        for name, bounds in expected(step.problem, given).items():
             if (at := dict(step.places).get(name)) is None:
                 continue
             spec = step.problem.outputs[name]
-            expected = Expectation(name, spec, bounds)
-            values = expected.value
+            wanted = Expectation(name, spec, bounds)
+            values = wanted.value
             if end is not None:
                 is_high = rng.integers(2, size=spec.shape, dtype=bool) == end
-                ends = np.where(is_high, expected.high, expected.low)
-                values = np.where(expected.measured, ends, values)
+                ends = np.where(is_high, wanted.high, wanted.low)
+                values = np.where(wanted.measured, ends, values)
             buffer = GuardedBuffer(spec, 0, guarded=False)
             buffer.write(values.astype(spec.dtype))
             _bytes_at(at, spec, memory)[:] = buffer.data

@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from tilewright import kernels
 from tilewright.exporter import network
 from tilewright.exporter.corners import corner
-from tilewright.kernels.bounds import Array, Bounds
+from tilewright.kernels.reference import examples, expected
+from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.problems.custom import Custom
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse
@@ -80,10 +80,10 @@ def _expected(problem: Problem, small: Problem, patterns: Mapping[str, bytes]) -
             bounds: Mapping[str, Bounds] = network.reference(problem, memory)
         elif small is problem:
             inputs = {name: _repeated(patterns[name], whole[name]).read() for name in patterns}
-            bounds = kernels.reference(problem, inputs)
+            bounds = expected(problem, inputs)
         else:
             inputs = {n: _block(patterns[n], whole[n], starts[n], part[n].shape) for n in patterns}
-            bounds = kernels.reference(small, inputs)
+            bounds = expected(small, inputs)
         for name, spec in small.outputs.items():
             yield from _samples(name, whole[name], starts[name], spec.shape, bounds[name])
 
@@ -103,9 +103,7 @@ def _block(pattern: bytes, spec: TensorSpec, start: Array, shape: tuple[int, ...
 
 def _patterns(problem: Problem, remedy: Callable[[Array], Array]) -> dict[str, bytes]:
     patterns: dict[str, bytes] = {}
-    structured = (
-        kernels.examples(problem, 0) if isinstance(problem, Sparse | Grouped | Custom) else {}
-    )
+    structured = examples(problem, 0) if isinstance(problem, Sparse | Grouped | Custom) else {}
     for i, (name, spec) in enumerate(problem.inputs.items()):
         if name == "src_precomputed_reductions":
             src = _repeated(patterns["src"], problem.inputs["src"]).read()
@@ -155,10 +153,10 @@ def _samples(
     flat = np.unique([0, count - 1, *telling, *drawn[len(telling) + 2 - _SAMPLES :]])
     index = np.unravel_index(flat, shape)
     parts = (np.broadcast_to(p, shape)[index] for p in (bounds.value, bounds.low, bounds.high))
-    expected = Expectation(name, TensorSpec.plain(flat.shape, spec.type), Bounds(*parts))
-    kept = expected.measured
+    wanted = Expectation(name, TensorSpec.plain(flat.shape, spec.type), Bounds(*parts))
+    kept = wanted.measured
     offsets = spec.layout.offset([i + first for i, first in zip(index, start, strict=True)])[kept]
-    ends = (_ordered(end[kept].astype(spec.dtype), spec) for end in (expected.low, expected.high))
+    ends = (_ordered(end[kept].astype(spec.dtype), spec) for end in (wanted.low, wanted.high))
     return [(name, at, low, high) for at, low, high in zip(offsets.tolist(), *ends, strict=True)]
 
 

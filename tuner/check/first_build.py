@@ -15,7 +15,7 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules import compiler
-from tilewright.schedules.registry import revision
+from tilewright.schedules.registry import revision, space_of
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
@@ -37,7 +37,7 @@ def build(
         except TilewrightError:
             raise
         except Exception:
-            with blaming(operator.written.plan if operator.written else operator.function):
+            with blaming(getattr(space_of(problem, machine, config), "plan", operator.function)):
                 raise
 
     def checked() -> CompiledModule:
