@@ -28,12 +28,14 @@ class AttentionGradientSpace(Space):
 
     @knob
     def heads(self, c: Config) -> Iterable[Value]:
-        """Whether each thread takes heads `apart`, or all go through each kernel `together`."""
+        """With `apart`, each thread takes whole heads through every kernel, which suits many heads.
+        With `together`, all threads share each kernel, over all heads at once."""
         return ["together"] if self.on_device else ["apart", "together"]
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """Queries in a block. Scratch memory holds their scores with all the keys."""
+        """The queries in one block. Scratch memory holds their scores against all the keys, so a
+        smaller block stays in cache and a larger one makes faster products."""
         sizes = (128, 256, 512, 1024) if self.on_device else (32, 64, 96, 128, 192, 256)
         return dict.fromkeys(min(size, self.forward.src.shape[2]) for size in sizes)
 

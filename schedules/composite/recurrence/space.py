@@ -23,8 +23,9 @@ class RecurrenceSpace(Space):
 
     @packing_knob
     def blocks(self, c: Config) -> Iterable[Value]:
-        """How many equal blocks of columns a step is cut into. One thread takes a block through
-        the product and its gates. With a single block, the threads share each of those instead."""
+        """The number of equal blocks of columns in a time step. One thread takes a block through
+        the product and its gates. With one block, all threads share the product and then the
+        gates."""
         if self.on_device:
             return [1]
         p, lanes = self.rnn, self.machine.target.lanes

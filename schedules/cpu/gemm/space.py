@@ -46,7 +46,8 @@ class GemmSpace(Space):
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
-        """The instruction. Lesser ones are worth trying where they save decoding or padding."""
+        """The multiply-add instruction. Slower ones are offered too where there are few rows or K
+        is short, since they may save decoding or padding."""
         best, *others = self.shape.dots(self.machine.target)
         few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
         rivals = [d for d in others if few and not d.temporaries]
@@ -54,14 +55,16 @@ class GemmSpace(Space):
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[Value]:
-        """The register tile's width. Few rows need a wide one to hide the latency of a sum."""
+        """The width of the register tile along N, in vectors, or in tile registers on AMX. A
+        product with few rows needs a wide one to hide the instruction's latency."""
         widest = 4 if MMAS[c.dot].uses_tiles else 8 if self.shape.rows <= 4 else 6
         widest = min(widest, self.machine.target.registers // 4)
         return range(1, min(widest, ceil_div(self.shape.columns, self.lanes(c))) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """Its height: as many sums as leave a register for each vector and for a broadcast."""
+        """The height of the register tile along M. Its `rows` x `vectors` accumulators must leave
+        registers for the operands. On AMX it is a multiple of 16."""
         dot = MMAS[c.dot]
         if dot.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
@@ -78,9 +81,9 @@ class GemmSpace(Space):
 
     @knob
     def wei(self, c: Config) -> Iterable[Value]:
-        """Where weights become operands: at each `step` of a tile, or once for a `panel` that
-        the tiles of a block share. Weights that vary may instead be packed whole in a first pass.
-        """
+        """Where weights take the instruction's form: in registers at each `step` along K, or in a
+        `panel` of scratch memory that the tiles of a block share. Weights that change between calls
+        may instead be `packed` whole, in a first pass of each call."""
         reused = ["panel"] if self.shape.rows > c.rows else []
         if not self.variable_weights:
             if self.compression(c) == 1:
@@ -92,7 +95,8 @@ class GemmSpace(Space):
 
     @knob
     def src(self, c: Config) -> Iterable[Value]:
-        """Whether rows are read in `place`, or from a `copy` of a block in the operand's form."""
+        """Whether A is read in `place`, or each block of it is first put in the instruction's form
+        in a contiguous `copy`, which pays when many columns reuse it."""
         dot = MMAS[c.dot]
         whole_words = self.shape.src_along_depth and self.shape.depth % dot.k_pack == 0
         if dot.uses_tiles or (dot.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
@@ -101,7 +105,8 @@ class GemmSpace(Space):
 
     @knob
     def unroll(self, c: Config) -> Iterable[Value]:
-        """Words of the sum in one pass of the inner loop."""
+        """The steps along K in one pass of the inner loop. A step is one packed K group, such as
+        one f32 value, two of bf16 or four of int8."""
         dot = MMAS[c.dot]
         least = lcm(dot.k_groups, self.compression(c))
         if self.transposes(c):
@@ -111,7 +116,8 @@ class GemmSpace(Space):
 
     @knob
     def k_block(self, c: Config) -> Iterable[Value]:
-        """How much of the sum a tile takes before its total goes to memory."""
+        """The length of a cache block along K. If it is less than K, the accumulators go to scratch
+        memory between blocks, and the epilogue runs after the last."""
         step = self.shape.group or c.unroll * MMAS[c.dot].k_pack
         sizes = even_blocks(self.shape.depth, step)
         deep = [size for size in sizes if size * self.shape.taps >= 128 * MMAS[c.dot].k_pack]
@@ -119,16 +125,17 @@ class GemmSpace(Space):
 
     @knob
     def threads(self, c: Config) -> Iterable[Value]:
+        """The threads that share the blocks of M and N. A small product is faster with few."""
         return thread_counts(self.machine.threads, self.instructions(c) / WORK_PER_THREAD)
 
     @knob
     def n_block(self, c: Config) -> Iterable[Value]:
-        """The columns of one task."""
+        """The columns in one block, which is the work that a thread takes at a time."""
         return even_blocks(self.shape.columns, c.vectors * self.lanes(c), c.threads)
 
     @knob
     def m_block(self, c: Config) -> Iterable[Value]:
-        """The rows of one task: so few that its scratch memory fits twice the L2 cache."""
+        """The rows in one block. Its scratch memory is kept within twice the L2 cache."""
         sizes = even_blocks(self.shape.rows, c.rows, c.threads)
         row = 4 * c.n_block * (c.k_block < self.shape.depth)
         row += self.depth_bytes(c) * (c.src == "copy")
@@ -136,19 +143,21 @@ class GemmSpace(Space):
 
     @knob
     def order(self, c: Config) -> Iterable[Value]:
-        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
+        """The outer loop of a block. With `columns`, a panel of B stays in cache while all rows
+        pass it; with `rows`, a strip of A stays while all panels pass it."""
         both = c.m_block > c.rows and c.n_block > c.vectors * self.lanes(c)
         small = c.wei != "panel" or c.n_block * self.depth_bytes(c) <= self.machine.l2
         return ["columns", "rows"] if both and small else ["columns"]
 
     @knob
     def prefetch(self, c: Config) -> Iterable[Value]:
-        """How many bytes ahead the inner loop asks for packed weights."""
+        """How many bytes ahead the inner loop prefetches packed weights, or 0 for not at all."""
         return [0, 512, 1024, 2048, 4096] if self.streams(c) else [0]
 
     @knob
     def lookahead(self, c: Config) -> Iterable[Value]:
-        """Whether the tiles that share a panel fetch a later one into L2 between them."""
+        """With 1, the tiles that share a panel of B each prefetch a part of a later panel into
+        L2."""
         shared = c.order == "columns" and c.m_block > c.rows
         gathered = self.variable_weights and c.wei == "panel" and not self.shape.wei_along_depth
         ahead = self.streams(c) or (gathered and c.k_block < self.shape.depth)
@@ -156,12 +165,14 @@ class GemmSpace(Space):
 
     @knob
     def fetch_dst(self, c: Config) -> Iterable[Value]:
-        """The cache, if any, into which a tile's part of dst is fetched while it is summed."""
+        """The cache level into which a tile's part of dst is prefetched while the tile is computed,
+        or 0 for none."""
         return [0, 1, 2] if c.k_block >= self.shape.depth else [0]
 
     @knob
     def passing(self, c: Config) -> Iterable[Value]:
-        """The operand whose tiles are not to push the other's out of L1."""
+        """On AMX, the operand that is loaded with the streaming hint, so that it does not evict the
+        other from L1."""
         return ["none", "src", "wei"] if MMAS[c.dot].uses_tiles else ["none"]
 
     def lanes(self, c: Config) -> int:
