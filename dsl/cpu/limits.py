@@ -1,12 +1,10 @@
 """Limits on reductions, which spaces share with the steps. It imports no TVM."""
 
-from tilewright.problems.drivers.normalization import (
-    Normalization,
-)
+from tilewright.problems.drivers.normalization import Normalization
 from tilewright.problems.problem import Problem
 
 MOST_COLUMNS = 2048
-"""The most totals that lie side by side in L1."""
+"""The most accumulators that lie side by side in L1."""
 
 
 def longest_sum(problem: Problem, lanes: int) -> int:

@@ -16,7 +16,7 @@ from tilewright.dsl.cpu.regions import plans_in
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.nest import LoopNest
 from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.passes import STORED_TYPES, Passes, main_offset, memory_order
+from tilewright.dsl.cpu.stream.passes import Passes, main_offset, memory_order
 from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
 from tilewright.dsl.expr import Expr, Stmt, Tensor, reads_in, shape_of, type_of, variables
 from tilewright.dsl.expr.declaration import Declaration
@@ -27,8 +27,7 @@ from tilewright.dsl.patterns.window import Window
 from tilewright.problems.custom import Custom
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.problems.places import PACKED, SHARED
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.places import PACKED
 from tilewright.runtime.config import Config
 from tilewright.targets.instructions import Mma, mmas_for
 from tilewright.targets.machine import Machine
@@ -152,8 +151,8 @@ class Loops(DeclaredStages):
                 is_product = isinstance(term, tirx.Mul)
                 return tirx.Mul(packed(term.a), packed(term.b)) if is_product else term
             own = {var: size for var, size in extents.items() if var in variables(term)}
-            name, type = f"weights{len(self.pack)}", STORED_TYPES[type_of(term)]
-            memory.keep(name, TensorSpec.plain(tuple(own.values()), type), PACKED)
+            name = f"weights{len(self.pack)}"
+            memory.allocate(name, list(own.values()), type_of(term), PACKED)
             self.assign(Assignment(name, list(own), term, own), packing=True, threads=1, vectors=1)
             return memory.bits(name, list(own))
 
@@ -199,8 +198,7 @@ class Loops(DeclaredStages):
         pattern, total = embedded.contraction(before.prepared), embedded.total
         self.add(*before.plans)
         if not embedded.fused:
-            spec = TensorSpec.plain(shape_of(total), STORED_TYPES[str(total.dtype)])
-            memory.keep(total.name, spec, SHARED)
+            memory.allocate(total.name, shape_of(total), str(total.dtype))
             self._last = Passes(memory, vectors).stores(declaration.outputs)
         return pattern
 

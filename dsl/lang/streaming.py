@@ -1,7 +1,6 @@
 """Rows, windows and elementwise work: their patterns, and steps that stream through memory."""
 
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling
-from tilewright.dsl.cpu.stream.passes import STORED_TYPES
 from tilewright.dsl.cpu.stream.sweep import Assignment
 from tilewright.dsl.cpu.stream.tiles import peel_borders, prefetch_next_tile
 from tilewright.dsl.expr import operations_in
@@ -10,7 +9,6 @@ from tilewright.dsl.patterns.rows import Rows, RowValue
 from tilewright.dsl.patterns.window import Window
 
 __all__ = [
-    "STORED_TYPES",
     "Assignment",
     "LoopNest",
     "RowValue",

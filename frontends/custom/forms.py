@@ -23,15 +23,15 @@ from tilewright.problems.values import dims_text
 def _contraction(declaration: Declaration) -> Problem:
     product = EmbeddedContraction(declaration)
     op = product.contraction()
-    batch, rows, columns, depth = (axes.size for axes in (op.batch, op.m, op.n, op.k))
+    batch, m, n, k = (axes.size for axes in (op.batch, op.m, op.n, op.k))
 
     def matrix(factor: Factor, shape: tuple[int, ...], transposed: bool) -> TensorSpec:
         layout = Layout.dense(shape, (0, 2, 1) if transposed else None)
         return TensorSpec(shape, factor.type or DType.F32, layout)
 
-    src = matrix(op.a, (batch, rows, depth), not _lies_along_sum(op, op.a))
-    wei = matrix(op.b, (batch, depth, columns), _lies_along_sum(op, op.b))
-    dst = TensorSpec.plain((batch, rows, columns), DType.F32)
+    src = matrix(op.a, (batch, m, k), not _lies_along_sum(op, op.a))
+    wei = matrix(op.b, (batch, k, n), _lies_along_sum(op, op.b))
+    dst = TensorSpec.plain((batch, m, n), DType.F32)
     return Matmul(src, dst, wei, None, not product.constant)
 
 

@@ -33,7 +33,7 @@ def _padding(name: str, spec: TensorSpec) -> list[Assignment]:
 
 
 def _pairs(memory: Memory, name: str, spec: TensorSpec) -> Assignment:
-    """Two codes to a byte, from the scratch memory in which `Memory.store` gave each its own."""
+    """Two values to a byte, from the scratch memory in which `Memory.store` gave each its own."""
     extents = variables_for([spec.nbytes])
     (byte,), codes = extents, memory.codes(name)
     high = guarded(tirx.LT(byte, index(spec.span // 2)), codes[2 * byte + 1])

@@ -37,7 +37,7 @@ from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
-from tilewright.problems.tensor import Layout, Shape, TensorSpec
+from tilewright.problems.tensor import Layout, TensorSpec
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
@@ -110,20 +110,20 @@ class Passes:
         # One table's reduction may have needed another table, which is then there already.
         tables = {t: table for t, table in tables.items() if t.name not in self.memory.specs}
         for tensor in tables:
-            self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
+            self._allocate(tensor)
         self.plans += sweeps(self.memory, list(tables.values()), replace(self.config, vectors=1))
         return value
 
-    def _keep(self, name: str, shape: Shape, type: str) -> None:
-        order = self._order if len(self._order) == len(shape) else None
-        self.memory.keep(
-            name, TensorSpec(shape, STORED_TYPES[type], Layout.dense(shape, order)), SHARED
+    def _allocate(self, tensor: Tensor) -> None:
+        shape, order = shape_of(tensor), self._order if len(self._order) == tensor.ndim else None
+        self.memory.allocate(
+            tensor.name, shape, str(tensor.dtype), SHARED, Layout.dense(shape, order)
         )
 
     def _reduce(self, tensor: Tensor, kept: Extents, reduction: Expr) -> None:
         summed = extents_of(reduction)
         term = self.prepared(reduction.source[0], prod(kept.values()) * prod(summed.values()))
-        self._keep(tensor.name, shape_of(tensor), str(tensor.dtype))
+        self._allocate(tensor)
         extents = {**kept, **summed}
         guide = tidied(main_offset(self.memory, term, extents), extents)
         place = self.memory.offset(tensor.name, list(kept))
@@ -181,7 +181,7 @@ class Passes:
     def _region(
         self, nest: LoopNest, tiling: Tiling, into: Expr, slot: Expr, reducer: Reducer, threads: int
     ) -> None:
-        """Lanes run along the innermost dimension; if that is kept, its totals wait in L1."""
+        """Lanes run along the innermost dimension; if that is kept, its accumulators are in L1."""
         last, stages = nest.dims[-1], Stages(self.memory)
         columns = [] if last in nest.reduced else [tiling.steps[last]]
         outer = [*tiling.blocks.values(), *(tiling.steps[d] for d in nest.kept if d is not last)]

@@ -58,7 +58,7 @@ class VectorConfig:
 class Assignment:
     """`name[at] = value`, for every value of the variables in `extents`, for `Loops.assign`.
 
-    The name is that of an output, or of a tensor for which memory is kept.
+    The name is that of an output, or of a tensor from `memory.allocate`.
     """
 
     name: str

@@ -29,11 +29,15 @@ class StreamingSpace(Space):
 
     @knob
     def threads(self, c: Config) -> Iterable[Value]:
+        """How many threads share the work. Small problems get few, as waking one takes time."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 
     @knob
     def vectors(self, c: Config) -> Iterable[Value]:
-        """Registers of elements in one pass of the inner loop."""
+        """How many vector registers of elements one step of the inner loop takes.
+
+        More of them hide the latency of long chains of arithmetic, and need more registers.
+        """
         return (1, 2, 4)
 
     def usual(self) -> dict[str, Value]:

@@ -30,5 +30,8 @@ class GradientRowsSpace(DelegatingSpace, lender=RowsSpace):
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """No value is costly enough to keep, and rows that are split are the other schedule's."""
+        """Always `whole`: one thread takes a row through every stage while it is in the cache.
+
+        No value is costly enough to keep, and `gradient_passes` is the schedule that splits rows.
+        """
         return ["whole"]

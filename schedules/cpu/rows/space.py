@@ -68,7 +68,13 @@ class RowsSpace(StreamingSpace):
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """A tile's costly values are kept or computed again; or rows are split among threads."""
+        """How the work on a row is divided.
+
+        With `whole`, one thread takes a row through every stage while it is in the cache. `keep`
+        does so too, and stores costly values, such as a softmax's exponentials, instead of
+        computing them twice. With `split`, each reduction is a pass over memory that all the
+        threads share, which suits rows that are few or very long.
+        """
         lanes = 1 if self.side_by_side else min(self.run, c.vectors * self.machine.target.lanes)
         if self.length == 1 or not self.count or self.length > longest_sum(self.problem, lanes):
             return ("split",)
@@ -77,7 +83,11 @@ class RowsSpace(StreamingSpace):
 
     @knob
     def tile(self, c: Config) -> Iterable[Value]:
-        """Rows that go through each stage together."""
+        """How many rows go through each stage together. They should fit in the cache.
+
+        Where rows lie side by side in memory, the vectors run across them, so a tile has at least
+        a register's worth.
+        """
         if c.rows == "split":
             return (1,)
         least = self.machine.target.lanes if self.side_by_side else 1
@@ -88,7 +98,7 @@ class RowsSpace(StreamingSpace):
 
     @knob
     def prefetch(self, c: Config) -> Iterable[Value]:
-        """The level of cache into which the next tile is fetched ahead, if any."""
+        """The level of cache, 1 or 2, into which the next tile of rows is prefetched; 0 is none."""
         return (0,) if c.rows == "split" else (0, 1, 2)
 
     def default(self) -> Config:

@@ -1,4 +1,4 @@
-"""Sliding window: keep the totals of a few neighbouring pixels in registers while taps go by.
+"""Sliding window: accumulate a few neighbouring pixels in registers while the taps go by.
 
 for each tile of pixels by lanes, shared among threads:
     for each tap that meets the image:

@@ -37,16 +37,21 @@ class WindowSpace(StreamingSpace):
 
     @knob
     def vectors(self, c: Config) -> Iterable[Value]:
+        """The width of a tile along dst's innermost dimension, in vector registers."""
         return [n for n in (1, 2, 4, 8) if n <= self.machine.target.registers // 4]
 
     @knob
     def pixels(self, c: Config) -> Iterable[Value]:
-        """Each has `vectors` totals, and half of the registers are left for the taps."""
+        """The height of a tile: how many neighbouring pixels are computed together.
+
+        They share the loads of weights and of overlapping windows. Each has `vectors` accumulators,
+        which together take at most half of the registers.
+        """
         vectors = min(c.vectors, ceil_div(self.run, self.machine.target.lanes))
         return range(1, min(self.line, 8, self.machine.target.registers // 2 // vectors) + 1)
 
     def default(self) -> Config:
-        """Eight totals hide an instruction's latency; weights want many pixels to share them."""
+        """Eight accumulators hide the latency, and weights are shared by twice as many."""
         lanes, weighted = self.machine.target.lanes, "wei" in self.problem.inputs
         vectors = min(ceil_div(self.run, lanes), 8 if self.line == 1 else 4)
         vectors = 1 << (vectors - 1).bit_length()
