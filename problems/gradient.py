@@ -3,19 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from tilewright.problems.attributes import Attributes
 from tilewright.problems.errors import ConflictError, UnsupportedError
+from tilewright.problems.primitive import BOTH, DATA, WEIGHTS, Primitive
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
 
-if TYPE_CHECKING:
-    from tilewright.problems.primitive import Primitive
-
-P = TypeVar("P", bound="Primitive", covariant=True)
-
-DATA, WEIGHTS, BOTH = "BWD_D", "BWD_W", "BWD_DW"
+P = TypeVar("P", bound=Primitive, covariant=True)
 
 _DATA = ("src", "src1", "query", "key", "value")
 _PARAMETERS = ("wei", "bia", "scale", "shift")
@@ -34,7 +30,7 @@ class Gradient(Problem, Generic[P]):
     direction: str
 
     @staticmethod
-    def of(forward: "Primitive", direction: str) -> "Gradient[Primitive]":
+    def of(forward: Primitive, direction: str) -> "Gradient[Primitive]":
         given = forward.attributes
         if given.post_ops or given.scales or given.zero_points:
             raise ConflictError(f"--dir={direction} takes no post-ops, scales or zero points")

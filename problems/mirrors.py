@@ -13,7 +13,8 @@ from tilewright.problems.drivers.conv import Convolution, Deconvolution
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.drivers.shuffle import Shuffle
-from tilewright.problems.gradient import DATA, Gradient
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.primitive import DATA
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from math import prod
 
 from tilewright.problems import descriptors, values
-from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS
+from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS, builtin
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options
 from tilewright.problems.primitive import ATTRIBUTE_OPTIONS
@@ -75,7 +76,8 @@ class Case:
         driver = DRIVERS[self.driver]
         given = {name: value for name, value in self.settings.items() if value}
         options = Options({**driver.defaults, **given})
-        problem = driver.build(options, *descriptors.split_name(self.token))
+        build = partial(builtin.build, driver) if isinstance(driver, type) else driver.build
+        problem = build(options, *descriptors.split_name(self.token))
         size = sum(spec.nbytes for spec in {**problem.inputs, **problem.outputs}.values())
         if size > _MEMORY:
             raise ConflictError(

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from tilewright.problems import masks, post_ops, quantization, staged, values
+from tilewright.problems import masks, post_ops, quantization, randomness, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
-from tilewright.problems.gradient import BOTH, DATA, WEIGHTS, Gradient
 from tilewright.problems.options import Options, tag_text
 from tilewright.problems.problem import Problem
 from tilewright.problems.quantization import KINDS, SCALES, ZERO_POINTS, Kind
 from tilewright.problems.tensor import TensorSpec
 
+DATA, WEIGHTS, BOTH = "BWD_D", "BWD_W", "BWD_DW"
+"""The directions of backward propagation."""
 ATTRIBUTE_OPTIONS = (
     *(kind.option for kind in KINDS),
     *("attr-post-ops", "attr-fpmath", "attr-acc-mode", "attr-scratchpad", "attr-deterministic"),
@@ -23,7 +24,6 @@ ATTRIBUTE_OPTIONS = (
 )
 _FPMATH = ("strict", "bf16", "f16", "tf32", "any")
 _ACC_MODES = ("strict", "relaxed", "any", "f32", "s32", "f16")
-_BACKWARD = {"BWD_D": DATA, "BWD_W": WEIGHTS, "BWD_WB": WEIGHTS, "BWD_DW": BOTH}
 
 
 @dataclass(frozen=True)
@@ -83,19 +83,6 @@ class Primitive(Problem):
     def for_backward(self, options: Options, direction: str) -> Self:
         """The problem with what only that direction reads of the options, less what it ignores."""
         return self
-
-    @classmethod
-    def build(cls, options: Options, descriptor: str, name: str = "") -> Problem:
-        written = options["dir"].upper()
-        if (direction := _BACKWARD.get(written)) is None:
-            problem = cls.build_forward(options, descriptor, name)
-            return staged.Staged.of(problem) if staged.is_staged(problem) else problem
-        if direction not in cls.directions:
-            known = " or ".join(cls.directions)
-            raise ConflictError(f"{cls.driver} has no --dir={written}; backward, it takes {known}")
-        training = Options({**options.settings, "dir": "FWD_B" if written == "BWD_WB" else "FWD_D"})
-        forward = cls.build_forward(training, descriptor, name)
-        return Gradient.of(forward.for_backward(options, direction), direction)
 
     @classmethod
     def build_forward(cls, options: Options, descriptor: str, name: str = "") -> Self:
@@ -195,8 +182,8 @@ class Primitive(Problem):
         fpmath, on_integers = options.read("attr-fpmath", _fpmath)
         attributes = Attributes(
             post_ops=options.read("attr-post-ops", self._post_ops),
-            dropout=options.read("attr-dropout", staged.read_dropout),
-            rounding_seed=options.read("attr-rounding-mode", staged.read_rounding),
+            dropout=options.read("attr-dropout", randomness.read_dropout),
+            rounding_seed=options.read("attr-rounding-mode", randomness.read_rounding),
             fpmath=fpmath,
             fpmath_on_integers=on_integers,
             acc_mode=options.read(
@@ -215,12 +202,12 @@ class Primitive(Problem):
             raise ConflictError(f"{self.driver} takes no post-ops")
         if len(entries) > post_ops.MAX_POST_OPS:
             raise InputError(f"{len(entries)} post-ops are more than {post_ops.MAX_POST_OPS}")
-        chain, dst = [], self.dst
+        ops, dst = [], self.dst
         for entry in entries:
-            chain.append(op := post_ops.read(entry, dst, self.policies("post_op")))
+            ops.append(op := post_ops.read(entry, dst, self.policies("post_op")))
             if isinstance(op, DepthwiseOp):
                 dst = self.after(op)
-        return tuple(chain)
+        return tuple(ops)
 
     def _quantizers(self, kind: Kind, options: Options) -> tuple[Quantizer, ...]:
         spellings = self.quantizable(kind)
@@ -258,7 +245,7 @@ class Primitive(Problem):
             "attr-post-ops": "+".join(map(post_ops.write, attributes.post_ops)),
             "attr-fpmath": "" if fpmath == "strict" else fpmath,
             "attr-acc-mode": "" if attributes.acc_mode == "strict" else attributes.acc_mode,
-            **staged.options_of(attributes),
+            **randomness.options_of(attributes),
         }
 
 

@@ -3,23 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Self
 
-from tilewright.problems import tags, values
+from tilewright.problems import tags
 from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, Quantizer
 from tilewright.problems.dtypes import DType
-from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.errors import ConflictError, UnsupportedError
+from tilewright.problems.primitive import Primitive
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
-
-if TYPE_CHECKING:
-    from tilewright.problems.primitive import Primitive
 
 NARROW_FLOATS = (DType.BF16, DType.F16, DType.F8_E5M2, DType.F8_E4M3, DType.F4_E2M1)
 SCALE_LIMITS = 0.125, 448.0  # oneDNN's, under dynamic_fp
 ROUNDING_STREAM = 2**30  # an offset that keeps rounding's random numbers apart from dropout's
 _DRIVERS = ("matmul", "ip", "conv", "deconv", "eltwise", "softmax", "reorder")
-_MOST_SEED = 2**53  # A default is kept as a float. An argument may be any int64.
 
 
 def is_staged(problem: Problem) -> bool:
@@ -37,10 +34,10 @@ class Staged(Problem):
 
     driver = "staged"
 
-    whole: "Primitive"
+    whole: Primitive
 
     @staticmethod
-    def of(whole: "Primitive") -> "Staged":
+    def of(whole: Primitive) -> "Staged":
         given, type = whole.attributes, whole.dst.type
         if computed_scales(given) and (type not in NARROW_FLOATS[2:] or given.zero_points):
             raise ConflictError(
@@ -59,7 +56,7 @@ class Staged(Problem):
         return Staged(whole, attributes=given, inplace=whole.inplace, name=whole.name)
 
     @cached_property
-    def first(self) -> "Primitive":
+    def first(self) -> Primitive:
         given, dst = self.attributes, self.whole.dst
         scales, zeros = (
             tuple(each for each in quantizers if each.argument != "dst")
@@ -119,44 +116,3 @@ class Staged(Problem):
 
     def in_place_weights(self) -> Self:
         return replace(self, whole=self.whole.in_place_weights())
-
-
-def read_dropout(text: str) -> Dropout | None:
-    share, seed, tag, offset, _ = values.fields(text, 5, "P[:SEED[:TAG[:OFFSET[:HOST_SCALARS]]]]")
-    probability = values.real_or_runtime(share or "0")
-    if probability == 0:
-        return None
-    if probability and not 0 < probability <= 1:
-        raise InputError(f"a probability is from 0 to 1, not {share}")
-    return Dropout(probability, _seed(seed), _seed(offset), tag or "any")
-
-
-def read_rounding(text: str) -> int | Literal["runtime"] | None:
-    seed: int | Literal["runtime"] | None = None
-    for entry in values.entries(text):
-        argument, mode, given = values.fields(entry, 3, "ARG:MODE[:SEED]")
-        if values.word(mode, ("environment", "stochastic")) == "stochastic":
-            if argument != "dst":
-                raise UnsupportedError(f"only dst is rounded stochastically, not {argument}")
-            seed = values.RUNTIME if (number := _seed(given)) is None else number
-    return seed
-
-
-def options_of(attributes: Attributes) -> dict[str, str]:
-    options = {}
-    if dropout := attributes.dropout:
-        share, seed, offset = map(
-            values.real_text, (dropout.probability, dropout.seed, dropout.offset)
-        )
-        options["attr-dropout"] = f"{share}:{seed}:{dropout.tag}:{offset}"
-    if attributes.rounding_seed is not None:
-        options["attr-rounding-mode"] = f"dst:stochastic:{attributes.rounding_seed}"
-    return options
-
-
-def _seed(text: str) -> int | None:
-    if text.lower() == values.RUNTIME:
-        return None
-    if (seed := values.integer(text or "0")) > _MOST_SEED:
-        raise InputError(f"{text} is over 2^53; pass it as an argument of the call")
-    return seed

@@ -11,7 +11,8 @@ from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.kernels.backward.layer import mirrored, with_bias
 from tilewright.kernels.conv import padded
 from tilewright.problems.drivers.conv import Convolution
-from tilewright.problems.gradient import DATA, Gradient
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.primitive import DATA
 
 
 def declare(problem: Gradient[Convolution]) -> Declaration:

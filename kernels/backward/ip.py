@@ -6,7 +6,8 @@ from tilewright.dsl.expr import Expr, compute, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.kernels.backward.layer import mirrored, with_bias
 from tilewright.problems.drivers.ip import InnerProduct
-from tilewright.problems.gradient import DATA, Gradient
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.primitive import DATA
 
 
 def declare(problem: Gradient[InnerProduct]) -> Declaration:

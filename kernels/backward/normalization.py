@@ -19,9 +19,7 @@ from tilewright.dsl.expr.reductions import reduced
 from tilewright.kernels.backward.layer import by_channel
 from tilewright.kernels.normalization import grouping
 from tilewright.kernels.parameters import number
-from tilewright.problems.drivers.normalization import (
-    Normalization,
-)
+from tilewright.problems.drivers.normalization import Normalization
 from tilewright.problems.gradient import Gradient
 
 

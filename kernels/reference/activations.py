@@ -6,12 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from ml_dtypes import bfloat16
 
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    TINY,
-    Array,
-    Bounds,
-)
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
 

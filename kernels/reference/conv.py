@@ -7,20 +7,9 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tilewright.kernels.reference.attributes import (
-    dequantized,
-    finished,
-    plus,
-)
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    Array,
-    Bounds,
-    wide,
-)
-from tilewright.kernels.reference.sums import (
-    contracted,
-)
+from tilewright.kernels.reference.attributes import dequantized, finished, plus
+from tilewright.kernels.reference.bounds import EPSILON, Array, Bounds, wide
+from tilewright.kernels.reference.sums import contracted
 from tilewright.problems.drivers.conv import BETWEEN, Convolution
 from tilewright.problems.dtypes import DType
 

@@ -14,14 +14,7 @@ from tilewright.kernels.reference.attributes import (
     plus,
     spread,
 )
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    TINY,
-    Array,
-    Bounds,
-    in_single,
-    wide,
-)
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, in_single, wide
 from tilewright.problems.attributes import SumOp
 from tilewright.problems.drivers.binary import Binary
 from tilewright.problems.drivers.concat import Concat

@@ -10,15 +10,8 @@ from math import sqrt
 
 import numpy as np
 
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    TINY,
-    Array,
-    Bounds,
-)
-from tilewright.kernels.reference.sums import (
-    FPMATH_ERROR,
-)
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds
+from tilewright.kernels.reference.sums import FPMATH_ERROR
 from tilewright.problems.dtypes import DType
 
 _MARGIN = 4

@@ -14,10 +14,7 @@ import numpy as np
 
 from tilewright.kernels.reference import expected
 from tilewright.kernels.reference.axes import axes_of, role
-from tilewright.kernels.reference.bounds import (
-    Array,
-    Bounds,
-)
+from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.problems.drivers.window import extent
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape, TensorSpec

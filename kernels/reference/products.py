@@ -5,10 +5,7 @@ from math import prod
 
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    finished,
-    plus,
-)
+from tilewright.kernels.reference.attributes import finished, plus
 from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.kernels.reference.sums import contracted
 from tilewright.problems.drivers.grouped import Grouped

@@ -7,16 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    parameter,
-)
+from tilewright.kernels.reference.attributes import parameter
 from tilewright.kernels.reference.backward.rnn import gradients
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    Array,
-    Bounds,
-    wide,
-)
+from tilewright.kernels.reference.bounds import EPSILON, Array, Bounds, wide
 from tilewright.kernels.reference.noise import Noise, settled
 from tilewright.problems.drivers.rnn import Recurrent
 

@@ -7,17 +7,8 @@ from math import inf, log
 
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    dequantized,
-)
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    TINY,
-    Array,
-    Bounds,
-    sum_error,
-    wide,
-)
+from tilewright.kernels.reference.attributes import dequantized
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
 from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.dtypes import DType
 

@@ -6,15 +6,8 @@ from math import floor, log2, prod
 import ml_dtypes
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    finished,
-    spread,
-)
-from tilewright.kernels.reference.bounds import (
-    Array,
-    Bounds,
-    wide,
-)
+from tilewright.kernels.reference.attributes import finished, spread
+from tilewright.kernels.reference.bounds import Array, Bounds, wide
 from tilewright.problems.staged import ROUNDING_STREAM, SCALE_LIMITS, Staged, computed_scales
 
 

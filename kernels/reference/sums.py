@@ -5,10 +5,7 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    dequantized,
-    spread,
-)
+from tilewright.kernels.reference.attributes import dequantized, spread
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem

@@ -39,7 +39,7 @@ _CLASSES: tuple[type[Primitive], ...] = (
 
 
 class Driver(Protocol):
-    """A class of `Primitive`, or a user's operator."""
+    """A user's operator."""
 
     @property
     def defaults(self) -> Mapping[str, str]: ...
@@ -47,7 +47,7 @@ class Driver(Protocol):
     def build(self, options: Options, descriptor: str, name: str = "") -> Problem: ...
 
 
-DRIVERS: dict[str, Driver] = {each.driver: each for each in _CLASSES}
+DRIVERS: dict[str, type[Primitive] | Driver] = {each.driver: each for each in _CLASSES}
 
 # oneDNN has these too. Their problems are reported as unsupported, not as mistakes.
 OTHER_DRIVERS = ("zeropad", "graph")

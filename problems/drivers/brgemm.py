@@ -53,8 +53,8 @@ class BatchReduceGemm(ContractionProblem):
             return problem
         if problem.attributes.scales:
             raise UnsupportedError("--beta with scales is not supported; use a sum post-op")
-        chain = (SumOp(beta), *problem.attributes.post_ops)
-        return replace(problem, attributes=replace(problem.attributes, post_ops=chain))
+        ops = (SumOp(beta), *problem.attributes.post_ops)
+        return replace(problem, attributes=replace(problem.attributes, post_ops=ops))
 
     def write(self) -> tuple[dict[str, str], str]:
         options = self.common_options("abx") | {"bs": str(self.src.shape[0])}

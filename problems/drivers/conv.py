@@ -111,9 +111,9 @@ class Convolution(Layer):
 
     @property
     def depthwise(self) -> tuple[int, DepthwiseOp] | None:
-        """The dw post-op and its position in the chain, if there is one."""
-        chain = enumerate(self.attributes.post_ops)
-        return next(((index, op) for index, op in chain if isinstance(op, DepthwiseOp)), None)
+        """The dw post-op and its position among the post-ops, if there is one."""
+        ops = enumerate(self.attributes.post_ops)
+        return next(((index, op) for index, op in ops if isinstance(op, DepthwiseOp)), None)
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
@@ -133,7 +133,7 @@ class Convolution(Layer):
         """The two convolutions. What quantizes the first one's dst dequantizes the second's src."""
         assert self.depthwise is not None
         (index, op), attributes, dst = self.depthwise, self.attributes, self.outputs["dst"]
-        weights, chain = f"post_op{index}", attributes.post_ops
+        weights, ops = f"post_op{index}", attributes.post_ops
 
         def taking(ops: tuple[PostOp, ...], **sources: str) -> Attributes:
             scales, zeros = (
@@ -147,7 +147,7 @@ class Convolution(Layer):
             )
             return replace(attributes, scales=scales, zero_points=zeros, post_ops=ops)
 
-        first = replace(self, attributes=taking(chain[:index], src="src", wei="wei", dst="dst"))
+        first = replace(self, attributes=taking(ops[:index], src="src", wei="wei", dst="dst"))
         sizes = zip(self.dst.shape[2:], dst.shape[2:], strict=True)
         totals = [(output - 1) * op.stride + op.kernel - input for input, output in sizes]
         second = Convolution(
@@ -161,12 +161,12 @@ class Convolution(Layer):
             padding=tuple((op.padding, total - op.padding) for total in totals),
             groups=dst.shape[1],
             alg="direct",
-            attributes=taking(chain[index + 1 :], src="dst", wei=weights, dst="dw_dst"),
+            attributes=taking(ops[index + 1 :], src="dst", wei=weights, dst="dw_dst"),
         )
         later = {"src": BETWEEN, "wei": weights, "bia": f"{weights}_bias", "dst": "dst"}
         later |= {f"src_{kind}": f"dst_{kind}" for kind in ("scales", "zero_points")}
         later |= {"wei_scales": f"{weights}_scales", "dst_scales": "dw_dst_scales"}
-        for position, end in product(range(len(chain)), ("", "_condition")):
+        for position, end in product(range(len(ops)), ("", "_condition")):
             later[f"post_op{position}{end}"] = f"post_op{index + 1 + position}{end}"
         same = {name: name for name in first.inputs}
         return Part(first, same | {"dst": BETWEEN}), Part(second, later)

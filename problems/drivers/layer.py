@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tilewright.problems.drivers.contraction import ContractionProblem
-from tilewright.problems.gradient import DATA, WEIGHTS
 from tilewright.problems.options import Options
+from tilewright.problems.primitive import DATA, WEIGHTS
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from tilewright.problems import descriptors, values
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 
 _ALGS = ("across", "within", "across_channels", "within_channel")
 _PARAMETERS = {"alpha": str(1 / 8192), "beta": "0.75", "k": "1"}

@@ -10,13 +10,9 @@ from tilewright.problems.drivers.contraction import (
     ContractionProblem,
     has_variable_weights,
 )
-from tilewright.problems.drivers.grouped import Grouped
-from tilewright.problems.drivers.sparse import Sparse, read_encoding
-from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
+from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.options import Options, settings, strides_text
-from tilewright.problems.problem import Problem
 from tilewright.problems.quantization import REDUCTIONS, Kind
-from tilewright.problems.staged import is_staged
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -31,21 +27,6 @@ class Matmul(ContractionProblem):
     defaults = DEFAULTS | settings("bia_mask=2 strides= runtime_dims_masks=0 encoding= grouped=")
 
     runtime_dims_masks: tuple[int, int] = (0, 0)
-
-    @classmethod
-    def build(cls, options: Options, descriptor: str, name: str = "") -> Problem:
-        encoding = options.read("encoding", read_encoding)
-        if not (encoding or options["grouped"]):
-            return super().build(options, descriptor, name)
-        kind = Grouped if options["grouped"] else cls
-        problem = kind.build_forward(options, descriptor, name)
-        beside = [n for n in ("encoding", "grouped", "strides") if options[n].strip(":")]
-        if len(beside) > 1 or options["runtime_dims_masks"].strip("0:") or is_staged(problem):
-            raise UnsupportedError(
-                f"--{beside[0]} takes no other encoding, strides, run-time dimensions, dropout, "
-                "stochastic rounding or computed scales"
-            )
-        return Sparse.of(problem, encoding) if encoding else problem
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:

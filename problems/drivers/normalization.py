@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Self
 from tilewright.problems import descriptors, masks, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text, tags_text, types_text
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 _EPS = "0.0625"  # benchdnn's

@@ -8,9 +8,8 @@ import ml_dtypes
 from tilewright.problems import descriptors
 from tilewright.problems.drivers import window
 from tilewright.problems.errors import ConflictError
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, shared_tag_text, types_text
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 from tilewright.problems.tensor import Shape
 
 _ALGS = {

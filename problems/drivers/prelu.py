@@ -5,9 +5,8 @@ from typing import Self
 
 from tilewright.problems import descriptors, values
 from tilewright.problems.errors import InputError
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tags_text
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 from tilewright.problems.tensor import TensorSpec
 
 

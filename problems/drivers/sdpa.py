@@ -7,9 +7,8 @@ from typing import Literal, Self
 from tilewright.problems import descriptors, masks
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings, tag_text, types_text
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.values import dims_text, quote, real, real_text
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from tilewright.problems import values
-from tilewright.problems.gradient import BOTH, DATA
 from tilewright.problems.options import Options, settings
-from tilewright.problems.primitive import Primitive
+from tilewright.problems.primitive import BOTH, DATA, Primitive
 
 _ALGS = {
     **{name: name for name in ("softmax", "logsoftmax", "softmax_inf_as_zero")},

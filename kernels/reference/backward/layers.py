@@ -13,7 +13,8 @@ from tilewright.kernels.reference.sums import by_channel, contracted
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.layer import Layer
-from tilewright.problems.gradient import DATA, Gradient
+from tilewright.problems.gradient import Gradient
+from tilewright.problems.primitive import DATA
 
 _Index = tuple[EllipsisType | slice | int, ...]
 

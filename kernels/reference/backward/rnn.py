@@ -5,9 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.kernels.reference.bounds import (
-    Array,
-)
+from tilewright.kernels.reference.bounds import Array
 from tilewright.kernels.reference.noise import Noise
 from tilewright.problems.drivers.rnn import Recurrent
 

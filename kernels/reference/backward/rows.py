@@ -5,21 +5,11 @@ from math import prod
 
 import numpy as np
 
-from tilewright.kernels.reference.attributes import (
-    parameter,
-)
-from tilewright.kernels.reference.bounds import (
-    EPSILON,
-    TINY,
-    Array,
-    Bounds,
-    wide,
-)
+from tilewright.kernels.reference.attributes import parameter
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, wide
 from tilewright.kernels.reference.rows import statistics_view
 from tilewright.kernels.reference.sums import bounded_sum, by_channel, doubt
-from tilewright.problems.drivers.normalization import (
-    Normalization,
-)
+from tilewright.problems.drivers.normalization import Normalization
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.gradient import Gradient
 

@@ -5,11 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.kernels.reference.bounds import (
-    Array,
-    Bounds,
-    wide,
-)
+from tilewright.kernels.reference.bounds import Array, Bounds, wide
 from tilewright.kernels.reference.noise import Noise, settled
 from tilewright.kernels.reference.sdpa import hide_later_keys
 from tilewright.problems.drivers.sdpa import Attention
