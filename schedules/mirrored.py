@@ -3,13 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
 from tilewright import kernels
-from tilewright.dsl.expr import Expr, shape_of
-from tilewright.dsl.expr.declaration import Declaration, placeholders
-from tilewright.dsl.patterns.matching import around_sum, axes, require
-from tilewright.dsl.program import Program
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Declaration, Expr, Program
 from tilewright.kernels.conv import padded
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.gradient import Gradient
@@ -24,10 +20,10 @@ def as_forward(gradient: Declaration, mirror: Problem) -> Declaration:
     problem = gradient.problem
     if not isinstance(problem, Gradient):
         return gradient
-    layer, inputs = problem.forward, placeholders(problem)
+    layer, inputs = problem.forward, lang.placeholders(problem)
     way = -1 if layer.driver == "deconv" else 1
     coarse, fine = (inputs["diff_dst"], inputs["src"])[::way]
-    batch, _, *size = shape_of(coarse)
+    batch, _, *size = lang.shape(coarse)
 
     def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
         (o, i, *taps), (n, *position) = at[-len(layer.src.shape) :], k
@@ -38,9 +34,12 @@ def as_forward(gradient: Declaration, mirror: Problem) -> Declaration:
         pixel = (x * stride + tap * dilation for x, stride, tap, dilation in steps)
         return coarse(n, row, *position) * padded(fine, layer.padding)(n, column, *pixel)
 
-    finish = around_sum(gradient, [batch, *size], product, "that of diff_dst x src")
-    at, total = axes("i", problem.outputs["diff_wei"].shape), tirx.Var("total", str(fine.dtype))
-    require(finish(list(at), total).same_as(total), "diff_wei is just a sum")
+    finish = lang.around_sum(gradient, [batch, *size], product, "that of diff_dst x src")
+    at, total = (
+        lang.variables_for(problem.outputs["diff_wei"].shape),
+        lang.variable("total", str(fine.dtype)),
+    )
+    lang.require(finish(list(at), total).same_as(total), "diff_wei is just a sum")
     return kernels.declare(mirror)
 
 
@@ -58,9 +57,9 @@ class Mirrored:
         return self.program.assembly()
 
     def compile(self, config: Config, prefix: str) -> CompiledModule:
-        image = self.program.compile(config, prefix)
-        run, pack = self._renamed(image.run), image.pack and self._renamed(image.pack)
-        return replace(image, problem=self.problem, run=run, pack=pack)
+        module = self.program.compile(config, prefix)
+        run, pack = self._renamed(module.run), module.pack and self._renamed(module.pack)
+        return replace(module, problem=self.problem, run=run, pack=pack)
 
     def _renamed(self, routine: Routine) -> Routine:
         return replace(routine, arguments=tuple(self.names.get(n, n) for n in routine.arguments))

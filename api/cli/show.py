@@ -58,7 +58,7 @@ def command(
         program = compiler.schedule(problem, machine, config)
         if parts["expression"]:
             called = (
-                [image.problem for image in program.images]
+                [module.problem for module in program.modules]
                 if isinstance(program, CompositeKernel)
                 else []
             )

@@ -1,7 +1,7 @@
 """Kernels made of other kernels, such as a graph or a recurrence.
 
-A chain's own code only adds offsets to pointers. On a CPU, each phase of each call becomes a phase
-of the whole, so one team of threads runs them all. On a GPU, the calls are queued in order.
+A composite kernel's own code only adds offsets to pointers. On a CPU, the parallel regions of the
+calls become those of the whole, which one team of threads runs. On a GPU, the calls are queued.
 """
 
 import tempfile
@@ -35,13 +35,16 @@ _HEAD = """#include <stdint.h>
 
 @dataclass(frozen=True)
 class Call:
-    """An image's run routine, or its pack routine. A count stands for a pointer to that number."""
+    """A call of a compiled module, or of its routine that `packs` constants.
 
-    image: CompiledModule
+    `where` gives the place of each argument. A count there stands for a pointer to that number.
+    """
+
+    module: CompiledModule
     where: Mapping[str, At | Count]
     packs: bool = False
 
-    def given(self, counters: Mapping[Formula, int]) -> "Call":
+    def at_step(self, counters: Mapping[Formula, int]) -> "Call":
         """This call at one step of the loops that have these counters."""
 
         def fixed(place: At | Count) -> At | Count:
@@ -53,14 +56,14 @@ class Call:
 
     @property
     def routine(self) -> Routine:
-        routine = self.image.pack if self.packs else self.image.run
-        assert routine is not None, f"{self.image.problem} packs nothing"
+        routine = self.module.pack if self.packs else self.module.run
+        assert routine is not None, f"{self.module.problem} packs nothing"
         return routine
 
 
 @dataclass(frozen=True)
 class Each:
-    """The body for each value of a counter, as one phase.
+    """The body for each value of a counter, as one parallel region.
 
     `threads` share the steps of an outermost loop, and each runs its bodies alone, with its
     `PER_THREAD` memory.
@@ -73,15 +76,19 @@ class Each:
 
 
 def least(a: Count, b: Count) -> Formula:
+    """The smaller of two counts, which may be known only during a call."""
     return Formula(f"LEAST({a}, {b})")
 
 
 def most(a: Count, b: Count) -> Formula:
+    """The greater of two counts, which may be known only during a call."""
     return Formula(f"MOST({a}, {b})")
 
 
 class CompositeKernel:
-    """Reserve memory, then append to `run` and `pack`."""
+    """A kernel that calls others: those in `run` at each call, and those in `pack` once, when
+    constants are bound. Reserve the memory that lies between the calls, and append them in order.
+    """
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
@@ -90,6 +97,7 @@ class CompositeKernel:
         self.used = {SHARED: 0, PER_THREAD: 0, PACKED: 0}
 
     def reserve(self, size: int, base: str = SHARED) -> At:
+        """The place of so many new bytes, in the scope `SHARED`, `PER_THREAD` or `PACKED`."""
         place = At(base, self.used[base])
         self.used[base] += aligned(size)
         return place
@@ -97,15 +105,15 @@ class CompositeKernel:
     def packed(
         self, call: Call, base: str = PACKED, copy: Count = 0, copies: int = 1
     ) -> tuple[list[Call], Call]:
-        """The call that packs its constants into new room, if any does, and itself reading them.
+        """The call that packs its constants into new memory, if any, and the call that reads them.
 
-        A call in a loop has room for several `copies`, and uses one.
+        A call in a loop has memory for several `copies`, and uses one.
         """
-        if call.image.pack is None:
+        if call.module.pack is None:
             return [], call
-        size = aligned(call.image.packed_bytes)
+        size = aligned(call.module.packed_bytes)
         where = {**call.where, PACKED: self.reserve(size * copies, base) + copy * size}
-        return [Call(call.image, where, packs=True)], Call(call.image, where)
+        return [Call(call.module, where, packs=True)], Call(call.module, where)
 
     def append(self, call: Call, constant: bool = False) -> None:
         """Add a call to `run`, or to `pack` if it is `constant`, after any packing of its own."""
@@ -113,31 +121,31 @@ class CompositeKernel:
         self.pack += packing
         (self.pack if constant else self.run).append(call)
 
-    def word(self, name: str, index: Count) -> Formula:
+    def element(self, name: str, index: Count) -> Formula:
         """An element of an argument of 32-bit integers."""
         return Formula(f"(int64_t)((const int32_t *)arguments[{_slot(name)}])[{index}]")
 
     @property
-    def images(self) -> list[CompiledModule]:
+    def modules(self) -> list[CompiledModule]:
         """Each kernel that it calls, once."""
-        called = (call.image for call in _calls([*self.pack, *self.run]))
-        return list({image.run.phases[0].symbol: image for image in called}.values())
+        called = (call.module for call in _calls([*self.pack, *self.run]))
+        return list({module.run.phases[0].symbol: module for module in called}.values())
 
     def script(self) -> str:
         legend = "".join(
-            f"/* {i.run.phases[0].symbol}: {i.problem}, {i.config} */\n" for i in self.images
+            f"/* {m.run.phases[0].symbol}: {m.problem}, {m.config} */\n" for m in self.modules
         )
         return legend + self._source("kernel")[0]
 
     def assembly(self) -> str:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "chain.o").write_bytes(self.compile(Config({}), "kernel").code)
-            return self._tool("objdump", "--disassemble", "chain.o", cwd=Path(folder))
+            Path(folder, "composite.o").write_bytes(self.compile(Config({}), "kernel").code)
+            return self._tool("objdump", "--disassemble", "composite.o", cwd=Path(folder))
 
     def compile(self, config: Config, prefix: str) -> CompiledModule:
         source, run, pack = self._source(prefix)
-        images = self.images
-        files = {f"part{i}.o": image.code for i, image in enumerate(images)}
+        modules = self.modules
+        files = {f"part{i}.o": module.code for i, module in enumerate(modules)}
         if self.machine.target.backend.on_device:
             files["glue.o"] = nvcc.host_object(source, b"")
         else:
@@ -147,11 +155,11 @@ class CompositeKernel:
             for file, content in files.items():
                 (folder / file).write_bytes(content)
             flags = "-O1", "-fPIC", "-r", "-nostdlib", "-Wl,-z,noexecstack"
-            self._tool("cc", *flags, *files, "-o", "chain.o", cwd=folder)
-            # Another chain in the same bundle may hold the same parts.
-            self._tool("objcopy", "--wildcard", "-G", f"{prefix}_*", "chain.o", cwd=folder)
-            code = (folder / "chain.o").read_bytes()
-        chief = max(images, key=lambda image: image.problem.operations, default=None)
+            self._tool("cc", *flags, *files, "-o", "composite.o", cwd=folder)
+            # Another kernel in the same bundle may hold the same parts.
+            self._tool("objcopy", "--wildcard", "-G", f"{prefix}_*", "composite.o", cwd=folder)
+            code = (folder / "composite.o").read_bytes()
+        chief = max(modules, key=lambda module: module.problem.operations, default=None)
         instructions, target = chief.instructions if chief else "none", self.machine.target
         return CompiledModule(
             self.problem, target, config, instructions, code, run, pack, self.used[PACKED]
@@ -163,7 +171,7 @@ class CompositeKernel:
         return toolchain.run(tool, *arguments, cwd=cwd, architecture=architecture)
 
     def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
-        routines = (r for i in self.images for r in (i.run, i.pack) if r)
+        routines = (r for m in self.modules for r in (m.run, m.pack) if r)
         text = _HEAD + '#include "workspace.h"\n' * self.machine.target.backend.on_device
         text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.phases)
         run = _Glue(self, self.run, f"{prefix}_run")
@@ -176,11 +184,11 @@ class CompositeKernel:
 class _Glue:
     """The C `text` of one `routine`."""
 
-    def __init__(self, chain: CompositeKernel, steps: Sequence[Call | Each], prefix: str) -> None:
-        calls, on_gpu = list(_calls(steps)), chain.machine.target.backend.on_device
+    def __init__(self, kernel: CompositeKernel, steps: Sequence[Call | Each], prefix: str) -> None:
+        calls, on_gpu = list(_calls(steps)), kernel.machine.target.backend.on_device
         places = (call.where.get(name) for call in calls for name in call.routine.arguments)
         bases = {place.base for place in places if isinstance(place, At)}
-        problem, self._used = chain.problem, chain.used
+        problem, self._used = kernel.problem, kernel.used
         names = [*dict.fromkeys([*problem.inputs, *problem.outputs, PACKED])]
         read = "".join(str(call.where) for call in calls)
         names = [n for n in names if n in bases or f"[{_slot(n)}]" in read]
@@ -188,39 +196,39 @@ class _Glue:
         self._shared = self._own = 0
         if on_gpu:
             bodies = [
-                (self._queued(steps, names[-3], chain.used[SHARED] + chain.used[PER_THREAD]), 1)
+                (self._queued(steps, names[-3], kernel.used[SHARED] + kernel.used[PER_THREAD]), 1)
             ]
         else:
-            bodies = [body for step in steps for body in self._phases(step)] or [("", 1)]
-        phases = [ParallelRegion(f"{prefix}{i}", threads) for i, (_, threads) in enumerate(bodies)]
+            bodies = [body for step in steps for body in self._regions(step)] or [("", 1)]
+        regions = [ParallelRegion(f"{prefix}{i}", threads) for i, (_, threads) in enumerate(bodies)]
         slots = {_slot(name): i for i, name in enumerate(names)}
         self.text = "".join(
             (
                 *(f"#define {slot} {i}\n" for slot, i in slots.items()),
                 *(
-                    f"void {phase.symbol}({_PARAMETERS}) {{\n{body}}}\n"
-                    for phase, (body, _) in zip(phases, bodies, strict=True)
+                    f"void {region.symbol}({_PARAMETERS}) {{\n{body}}}\n"
+                    for region, (body, _) in zip(regions, bodies, strict=True)
                 ),
                 *(f"#undef {slot}\n" for slot in slots),
             )
         )
         self.routine = Routine(
-            tuple(names), tuple(phases), *(self._shared, self._own) * (not on_gpu)
+            tuple(names), tuple(regions), *(self._shared, self._own) * (not on_gpu)
         )
 
-    def _phases(self, step: Call | Each) -> list[tuple[str, int]]:
+    def _regions(self, step: Call | Each) -> list[tuple[str, int]]:
         """The body and threads of each."""
         if isinstance(step, Call):
             return [
-                (self._shared_call(step, phase), phase.threads) for phase in step.routine.phases
+                (self._shared_call(step, region), region.threads) for region in step.routine.phases
             ]
         return [(self._loop(step, "part", "parts"), step.threads)]
 
-    def _shared_call(self, call: Call, phase: ParallelRegion) -> str:
+    def _shared_call(self, call: Call, region: ParallelRegion) -> str:
         shared, own = self._used[SHARED], self._used[PER_THREAD]
         self._shared = max(self._shared, shared + call.routine.shared_bytes)
         self._own = max(self._own, own + call.routine.own_bytes)
-        return f"{phase.symbol}({_table(call)}, shared + {shared}, own + {own}, part, parts);\n"
+        return f"{region.symbol}({_table(call)}, shared + {shared}, own + {own}, part, parts);\n"
 
     def _loop(self, loop: Each, part: int | str = 0, parts: int | str = 1) -> str:
         first, end = (f"{loop.steps} * ({p}) / {parts}" for p in (part, f"{part} + 1"))
@@ -234,7 +242,7 @@ class _Glue:
         self._shared = max(self._shared, self._used[SHARED])
         self._own = max(self._own, own + step.routine.own_bytes)
         rest = f"{_table(step)}, own + {shared}, own + {own}, 0, 1"
-        return "".join(f"{phase.symbol}({rest});\n" for phase in step.routine.phases)
+        return "".join(f"{region.symbol}({rest});\n" for region in step.routine.phases)
 
     def _queued(self, steps: Sequence[Call | Each], beside: str, size: int) -> str:
         """The tensors between the calls are on the device of the argument `beside`."""

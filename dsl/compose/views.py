@@ -1,4 +1,4 @@
-"""Tensors inside a chain's memory, cut and turned as NumPy's are, without a copy."""
+"""Tensors in a composite kernel's memory, sliced and transposed as NumPy's are, without a copy."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ Index = Count | slice | Slice
 
 @dataclass(frozen=True)
 class View:
+    """A tensor with this `spec` that starts `at` a place. Index it by numbers and slices."""
+
     at: At
     spec: TensorSpec
 
@@ -40,7 +42,7 @@ class View:
             kept += [(cut.size, stride * cut.step)] if isinstance(cut, Slice) else []
         return self._over(self.at.element(self.spec, *starts), kept)
 
-    def turned(self, *dims: int | None) -> "View":
+    def transposed(self, *dims: int | None) -> "View":
         """With its dimensions in this order, or the last two exchanged. None adds one of size 1."""
         rank = len(self.shape)
         return View(self.at, view(self.spec, dims or [*range(rank - 2), rank - 1, rank - 2]))

@@ -51,6 +51,12 @@ def cast(value: Expr | float, element: str) -> Expr:
     return value if type_of(value) == type else value.astype(type)
 
 
+def clamp(value: Expr, low: Expr | int | None = None, high: Expr | int | None = None) -> Expr:
+    """An index, raised to `low` and then lowered to `high`. Either may be left out."""
+    value = value if low is None else tirx.max(value, low)
+    return value if high is None else tirx.min(value, high)
+
+
 def constant_of(value: int | Expr) -> int | None:
     if isinstance(value, int):
         return value

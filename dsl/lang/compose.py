@@ -1,3 +1,20 @@
 """Kernels that call other kernels."""
 
-__all__: list[str] = []
+from tilewright.dsl.compose.composite import Call, CompositeKernel, Each, least, most
+from tilewright.dsl.compose.views import Slice, View
+from tilewright.dsl.patterns.grouped import one_group
+from tilewright.dsl.program import Program
+from tilewright.problems.places import Formula
+
+__all__ = [
+    "Call",
+    "CompositeKernel",
+    "Each",
+    "Formula",
+    "Program",
+    "Slice",
+    "View",
+    "least",
+    "most",
+    "one_group",
+]

@@ -15,8 +15,11 @@ from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
 from tilewright.dsl.cpu.intrinsics.vector import lanewise_dot
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.partials import PartialSums, rfactor
+from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
-from tilewright.dsl.patterns.window import Slide, Span
+from tilewright.dsl.patterns.sparse import SparseProduct
+from tilewright.dsl.patterns.window import Slide, Span, conjuncts
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 
 __all__ = [
@@ -24,26 +27,31 @@ __all__ = [
     "PER_THREAD",
     "SHARED",
     "Accumulator",
+    "Attention",
     "Axes",
     "Contraction",
     "Factor",
     "IterationSpace",
     "Memory",
     "Operand",
+    "PartialSums",
     "Read",
     "ReadA",
     "ReadB",
     "Slide",
     "Source",
     "Span",
+    "SparseProduct",
     "Tile",
     "TiledContraction",
     "TiledConvolution",
+    "conjuncts",
     "lanewise_dot",
     "prefetch_next_panel",
     "prefetch_panel",
     "prefetch_result",
     "prefetch_rows",
+    "rfactor",
     "word_at",
     "word_of",
 ]

@@ -8,6 +8,7 @@ from tilewright.dsl.expr import (
     as_read,
     broadcast,
     cast,
+    clamp,
     element,
     guarded,
     index,
@@ -21,7 +22,7 @@ from tilewright.dsl.expr import (
     variable,
     variables,
 )
-from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.indices import variables_for
 from tilewright.dsl.expr.operators import (
     Intrinsic,
@@ -41,8 +42,8 @@ from tilewright.dsl.expr.operators import (
     tanh,
     where,
 )
-from tilewright.dsl.expr.reductions import extents_of
-from tilewright.dsl.patterns.matching import require
+from tilewright.dsl.expr.reductions import along, extents_of
+from tilewright.dsl.patterns.matching import around_sum, require
 
 __all__ = [
     "Declaration",
@@ -52,9 +53,12 @@ __all__ = [
     "Var",
     "absolute",
     "all_of",
+    "along",
+    "around_sum",
     "as_read",
     "broadcast",
     "cast",
+    "clamp",
     "compute",
     "constant",
     "element",
@@ -70,6 +74,7 @@ __all__ = [
     "map_reads",
     "maximum",
     "minimum",
+    "placeholders",
     "real",
     "reduce",
     "require",

@@ -1,9 +1,9 @@
 """Reading a declaration as attention: the pieces that an online softmax puts in another order.
 
-    score = sum over d of query * key           logit = f(score), or -inf where it is masked
-    peak  = max over j of logit                 power = exp(logit - max(lowest, peak))
-    total = sum over j of power                 sum   = sum over j of power * value
-    dst   = result(sum, total)
+    score   = sum over d of query * key     logit       = f(score), or -inf where it is masked
+    row max = max over j of logit           probability = exp(logit - max(lowest, row max))
+    total   = sum over j of probability     sum         = sum over j of probability * value
+    dst     = result(sum, total)
 
 The operands, f and the result are free. Any other difference is refused.
 """
@@ -21,6 +21,8 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
+    all_of,
+    as_read,
     guarded,
     index,
     inline,
@@ -33,17 +35,18 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.contraction import Axes, factor_of
-from tilewright.dsl.patterns.matching import require, same, term_of
+from tilewright.dsl.patterns.contraction import Axes, Factor, factor_of
+from tilewright.dsl.patterns.matching import require, same, term_of, unguarded
 from tilewright.problems.problem import Problem
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Expressions in `at` (sample, head, query, channel), `d` and `j`, which read arguments only.
+    """Attention, as the pieces that an online softmax puts in another order.
 
-    `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of neighbouring
-    heads reads the same keys and values.
+    They are expressions in `at` (sample, head, query, channel), `d` and `j`, which read arguments
+    only. `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of
+    neighbouring heads reads the same keys and values.
     """
 
     problem: Problem
@@ -60,23 +63,26 @@ class Attention:
     sum: Var
     total: Var
     result: Expr
+    maximum = tirx.Max
+    """The greater of two logits, which also serves as the reducer of a row's."""
 
     @classmethod
     def of(cls, declaration: Declaration) -> "Attention":
+        """Recognise attention, or refuse the declaration with the reason."""
         problem = declaration.problem
         reductions = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
         require(len(reductions) == 4, f"attention has 4 reductions, not {len(reductions)}")
         require(list(declaration.outputs) == ["dst"], "attention's only output is dst")
-        scores, peaks, *last = reductions
+        scores, maxima, *last = reductions
         totals, sums = sorted(last, key=_reads_value)
         b, h, i, e, d, j = (tirx.Var(name, INDEX) for name in "bhiedj")
         _, sets, depth, keys = problem.inputs["key"].shape
         sizes = (*problem.outputs["dst"].shape, depth, keys)
         extents, row = dict(zip((b, h, i, e, d, j), sizes, strict=True)), [b, h, i, index(0)]
-        score, peak, total, sum = (
-            tirx.Var(n, "float32") for n in ("score", "peak", "total", "sum")
+        score, row_max, total, sum = (
+            tirx.Var(n, "float32") for n in ("score", "row_max", "total", "sum")
         )
-        places = {scores: [b, h, i, j], peaks: row, totals: row, sums: [b, h, i, e]}
+        places = {scores: [b, h, i, j], maxima: row, totals: row, sums: [b, h, i, e]}
 
         def named(value: Expr, names: Mapping[Tensor, Var]) -> Expr:
             def name(tensor: Tensor, at: list[Expr]) -> Expr | None:
@@ -88,16 +94,18 @@ class Attention:
             return map_reads(value, name)
 
         product = named(term_of(scores, places[scores], {d: depth}), {})
-        logit = named(term_of(peaks, row, {j: keys}, tirx.Max), {scores: score})
+        logit = named(term_of(maxima, row, {j: keys}, tirx.Max), {scores: score})
         power, weighted = (
-            named(term_of(t, places[t], {j: keys}), {scores: score, peaks: peak})
+            named(term_of(t, places[t], {j: keys}), {scores: score, maxima: row_max})
             for t in (totals, sums)
         )
         result = named(inline(declaration.outputs["dst"](b, h, i, e)), {sums: sum, totals: total})
         require(isinstance(product, tirx.Mul), f"{scores.name} sums query x key")
-        require(same(power, cls.power(logit, peak), extents), "a power is exp(logit - peak)")
+        require(
+            same(power, cls.power(logit, row_max), extents), "a probability is exp(logit - row max)"
+        )
         is_product = isinstance(weighted, tirx.Mul) and same(weighted.a, power, extents)
-        require(is_product, f"{sums.name} adds up power x value")
+        require(is_product, f"{sums.name} adds up probability x value")
         operands, group = (product.a, product.b, weighted.b), extents[h] // sets
         op = cls(
             problem, extents, (b, h, i, e), d, j, group, *operands, score, logit, sum, total, result
@@ -105,31 +113,31 @@ class Attention:
         require(j not in variables(op.query), "the query is the same for every key")
         for name, operand in (("key", op.key), ("value", op.value)):
             require(op._is_shared(operand), f"the {name} is the same for all queries of a group")
-        require(not {score, peak} & variables(op.value), "the value does not depend on the scores")
+        require(not {score, row_max} & variables(op.value), "no value depends on the scores")
         return op
 
     @staticmethod
-    def power(logit: Expr, peak: Expr) -> Expr:
-        """The weight of a logit. Of an earlier peak, it rescales the sums made under that."""
-        return tirx.exp(logit - tirx.Max(tirx.min_value("float32"), peak))
+    def power(logit: Expr, row_max: Expr) -> Expr:
+        """A logit's probability, not yet normalized. Of an earlier row max, the rescale factor."""
+        return tirx.exp(logit - tirx.Max(tirx.min_value("float32"), row_max))
 
     @property
     def masks(self) -> tuple[Expr, Expr | None, Expr | None]:
         """The logit without the masks that let a schedule skip keys, the `length` of the mask
-        `j < length`, and the `lag` of the causal mask `j <= query + lag`."""
+        `j < length`, and the offset of the causal mask `j <= query + offset`."""
         logit, length = self._unmasked(self.logit, tirx.LT, self.j)
         if length is not None and not sym.Analyzer().can_prove(length <= self.extents[self.j]):
             return self.logit, None, None
-        logit, lag = self._unmasked(logit, tirx.LE, self.j - self.at[2])
-        return logit, length, lag
+        logit, offset = self._unmasked(logit, tirx.LE, self.j - self.at[2])
+        return logit, length, offset
 
     def keys_seen(self) -> Expr:
         """How many keys a query can see. No earlier query sees more."""
-        _, length, lag = self.masks
+        _, length, offset = self.masks
         bounds = [
             index(self.extents[self.j]),
             length,
-            None if lag is None else self.at[2] + lag + 1,
+            None if offset is None else self.at[2] + offset + 1,
         ]
         return reduce(tirx.min, (bound for bound in bounds if bound is not None))
 
@@ -148,6 +156,16 @@ class Attention:
             operands[name] = guarded(factor.inside, factor.quantized.astype("float32"))
         logit, result = substitute(self.logit, scaled), substitute(self.result, scaled)
         return replace(self, **operands, logit=logit, result=result)
+
+    def factor(self, operand: Expr, inside: Expr | None) -> Factor:
+        """The key or the value as a factor of a product, with zeros where `inside` fails."""
+        exists, value = unguarded(operand)
+        inside = all_of([inside, exists])
+        if (found := as_read(value.value if isinstance(value, tirx.Cast) else value)) is None:
+            return Factor(value, None, inside=inside)
+        tensor, at = found
+        type = self.problem.inputs[tensor.name].type
+        return Factor(tensor(*map(simplify, at)), type, inside=inside)
 
     def normalized(self, mean: Var) -> Expr:
         """The result in terms of the weighted mean of the values, `sum / max(1, total)`."""

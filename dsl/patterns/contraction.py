@@ -14,7 +14,6 @@ from tilewright.dsl.expr import (
     Var,
     all_of,
     as_read,
-    called,
     cast,
     constant_of,
     element,
@@ -31,6 +30,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.patterns.matching import refusal, unguarded
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
@@ -89,6 +89,18 @@ class Factor:
         if self.scale is None:
             return self.unscaled()
         return cast(self.unscaled(), type_of(self.scale)) * self.scale
+
+    def source(self) -> tuple[Tensor, list[Expr]]:
+        """The tensor that it reads, and the indices. A factor that computes more is refused."""
+        if (found := as_read(self.quantized)) is None:
+            raise refusal("each factor is an element of a tensor")
+        return found
+
+    def moved(self, values: Mapping[Var, Expr]) -> "Factor":
+        """The factor with these values in place of some axes."""
+        parts = self.quantized, self.zero, self.scale, self.inside
+        quantized, *rest = substitute(list(parts), values)
+        return Factor(quantized, self.type, *rest)
 
 
 @dataclass(frozen=True)
@@ -172,6 +184,17 @@ class Contraction:
             where,
         )
 
+    @property
+    def extents(self) -> dict[Var, int]:
+        """The extent of each axis that is not summed: those of the batch, of M and of N."""
+        return {**self.batch.extents, **self.m.extents, **self.n.extents}
+
+    def moved(self, values: Mapping[Var, Expr]) -> "Contraction":
+        """With these values in place of some axes. Giving the new axes their roles is left open."""
+        epilogue, where, *at = substitute([self.epilogue, self.where, *self.at], values)
+        a, b = self.a.moved(values), self.b.moved(values)
+        return replace(self, at=at, a=a, b=b, epilogue=epilogue, where=where)
+
     def along(self, row: Var) -> "Contraction":
         """The same with this one axis for its rows, whatever its extent, and the rest as batch."""
         others = {**self.batch.extents, **self.m.extents}
@@ -240,12 +263,10 @@ def factors_of(term: Expr, depth: Axes, problem: Problem) -> tuple[Factor, Facto
 
 def factor_of(value: Expr, depth: Axes, problem: Problem, outer: Sequence[Expr] = ()) -> Factor:
     """A value as a factor of a sum over `depth`, times any `outer` scales."""
-    inside = zero = None
     value, scales = _scales(value, depth)
-    if called(value) == "if_then_else" and getattr(value.args[2], "value", None) == 0:
-        inside = value.args[0]
-        value, inner = _scales(value.args[1], depth)
-        scales += inner
+    zero, (inside, value) = None, unguarded(value)
+    value, inner = _scales(value, depth)
+    scales += inner
     if isinstance(value, tirx.Sub) and _run(value.b, depth) != 1:
         value, zero = value.a, value.b
     found = as_read(value)

@@ -10,6 +10,7 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
+    called,
     element,
     index,
     inline,
@@ -36,6 +37,12 @@ def require(holds: object, what: str) -> None:
     """Refuse a declaration unless a condition holds. `what` says in words what is needed."""
     if not holds:
         raise refusal(what)
+
+
+def unguarded(value: Expr) -> tuple[Expr, Expr]:
+    """The condition without which a value is zero, or else None, and the value where that holds."""
+    guards = called(value) == "if_then_else" and getattr(value.args[2], "value", None) == 0
+    return (value.args[0], value.args[1]) if guards else (None, value)
 
 
 def axes(name: str, shape: Sequence[int]) -> dict[Var, int]:

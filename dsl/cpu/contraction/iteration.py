@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.intrinsics.words import code_type
 from tilewright.dsl.expr import Expr, Var, substitute, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.problems.errors import UnsupportedError
@@ -31,6 +32,7 @@ class IterationSpace:
     ) -> None:
         self.loops, self.memory, self.pattern = loops, loops.memory, pattern
         self.mma = mma.on(loops.target)
+        self.sum_type = code_type(mma.accumulator)
         loops.instructions.append(mma.name)
         summed = list(pattern.k.extents.items())
         tap_axes, k_axes = Axes(dict(summed[:taps])), Axes(dict(summed[taps:]))

@@ -1,101 +1,31 @@
 """Grouped matmul: for each group, a matmul whose number of rows is set in the call."""
 
-from collections.abc import Sequence
-
-from tvm import tirx
-
 from tilewright import kernels
-from tilewright.dsl.compose.composite import Call, CompositeKernel, least, most
-from tilewright.dsl.expr import (
-    Expr,
-    Tensor,
-    as_read,
-    cast,
-    compute,
-    constant_of,
-    inline,
-    is_reduction,
-    map_reads,
-    read,
-    simplify,
-    substitute,
-    variables,
-)
-from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
-from tilewright.dsl.patterns.matching import axes, require, same, term_of
-from tilewright.problems.drivers.grouped import Grouped
+from tilewright.dsl import lang
 from tilewright.problems.places import At, Count
-from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config
 from tilewright.runtime.portable.kernel import ROWS
-from tilewright.schedules.composite.parts import part
-from tilewright.targets.machine import Machine
-
-_BY_GROUP = ("wei", "bia")
+from tilewright.schedules.composite.composer import Composer
+from tilewright.schedules.space import Space
 
 
-def schedule(problem: Grouped, model: Problem, machine: Machine, c: Config) -> CompositeKernel:
-    matmul = part(model, machine, c, _one_group(kernels.declare(problem), model))
-    chain, rows, groups = (
-        CompositeKernel(problem, machine),
-        problem.src.shape[0],
-        len(problem.sizes),
-    )
-    inner = [most(0, least(chain.word("offsets", g), rows)) for g in range(groups - 1)]
-    ends: list[Count] = [0, *inner, rows]
+def plan(space: Space, kernel: Composer, c: lang.Config) -> None:
+    """The space is that of one group's matmul."""
+    declared = lang.one_group(kernels.declare(kernel.problem), space.problem)
+    matmul = kernel.build(space.problem, c, declared)
+    rows, groups = kernel.arguments["src"].shape[0], kernel.arguments["wei"].shape[0]
+    offsets = (kernel.element("offsets", group) for group in range(groups - 1))
+    ends: list[Count] = [0, *(lang.most(0, lang.least(end, rows)) for end in offsets), rows]
     for group in range(groups):
-        where: dict[str, At | Count] = {ROWS: most(0, ends[group + 1] - ends[group])}
-        for name, spec in {**problem.inputs, **problem.outputs}.items():
-            first = group if name.startswith(_BY_GROUP) else ends[group]
-            where[name] = At(name).element(spec, first if spec.shape[0] > 1 else 0)
-        chain.append(Call(matmul, where))
-    return chain
+        where: dict[str, At | Count] = {ROWS: lang.most(0, ends[group + 1] - ends[group])}
+        for name, view in kernel.arguments.items():
+            first = group if name.startswith(("wei", "bia")) else ends[group]
+            where[name] = view.at.element(view.spec, first if view.shape[0] > 1 else 0)
+        kernel.append(lang.Call(matmul, where))
 
 
-def _one_group(whole: Declaration, model: Problem) -> Declaration:
-    """The declaration for the rows of one group, over that group's part of each argument."""
-    specs, inputs, shape = whole.problem.inputs, placeholders(model), model.outputs["dst"].shape
-    (i, j), (row, _) = axes("i", shape), axes("row", shape)
-    depth, ended = axes("k", specs["src"].shape[1:]), axes("g", [specs["wei"].shape[0] - 1])
-    has_ended = tirx.Select(
-        placeholders(whole.problem)["offsets"](*ended) <= cast(i, "int32"), 1, 0
-    )
+def schedule(problem, model, machine, c):  # type: ignore[no-untyped-def]
+    from tilewright.schedules import compiler, registry
 
-    def is_own_group(at: Expr) -> bool:
-        found = as_read(at.value if isinstance(at, tirx.Cast) else at)
-        if found is None or not is_reduction(found[0]):
-            return False
-        return same(term_of(*found, ended), has_ended, {})
-
-    def argument(tensor: Tensor, at: list[Expr]) -> Expr | None:
-        if is_reduction(tensor):
-            return None
-        name, (first, *rest), by_group = tensor.name, at, tensor.name.startswith(_BY_GROUP)
-        broadcasts = specs[name].shape[0] == 1 and constant_of(simplify(first)) == 0
-        own = broadcasts or (is_own_group(first) if by_group else first.same_as(i))
-        require(own and name in inputs, f"a row reads only its own part of {name}")
-        lead = [] if name.startswith("wei") else [0 if by_group or broadcasts else row]
-        return read(inputs[name], *lead, *rest)
-
-    def own_sum(tensor: Tensor, at: list[Expr]) -> Expr | None:
-        if not is_reduction(tensor):
-            return None
-        term = local(term_of(tensor, at, depth))
-
-        def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-            return substitute(term, dict(zip((row, j, *depth), (*at, *k), strict=True)))
-
-        if tensor not in sums:
-            sums[tensor] = summed(shape, list(depth.values()), product), at
-        require(same(tensor(*at), tensor(*sums[tensor][1]), {}), "a result reads only its own sum")
-        return sums[tensor][0](row, j)
-
-    def local(value: Expr) -> Expr:
-        value = map_reads(map_reads(value, argument), own_sum)
-        require(i not in variables(value), "the rows of a group are computed alike")
-        return value
-
-    sums: dict[Tensor, tuple[Tensor, list[Expr]]] = {}
-    value = local(inline(whole.outputs["dst"](i, j)))
-    result = compute(shape, lambda *at: substitute(value, {row: at[0], j: at[1]}), "result")
-    return Declaration(model, {"dst": result})
+    kernel = Composer(problem, machine, compiler.schedule)
+    plan(registry.space_of(problem, machine, c), kernel, c)
+    return kernel

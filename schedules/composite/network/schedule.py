@@ -2,20 +2,22 @@
 
 from tqdm import tqdm
 
-from tilewright.dsl.compose.composite import Call, CompositeKernel
-from tilewright.problems.places import PACKED
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
+from tilewright.schedules.composite.composer import Composer
 from tilewright.schedules.composite.network.space import NetworkSpace
-from tilewright.schedules.composite.parts import part
 
 
-def schedule(space: NetworkSpace, c: Config) -> CompositeKernel:
-    network, machine = space.network, space.machine
+def plan(space: NetworkSpace, kernel: Composer, c: lang.Config) -> None:
     configs = tqdm(space.parted(c).items(), "compiling", leave=False, disable=None, delay=2)
-    images = {problem: part(problem, machine, config) for problem, config in configs}
-    chain = CompositeKernel(network, machine)
-    chain.reserve(network.shared_bytes)
-    chain.reserve(network.kept_bytes, PACKED)
-    for step in network.steps:
-        chain.append(Call(images[step.problem], dict(step.places)), step.constant)
-    return chain
+    modules = {problem: kernel.build(problem, config) for problem, config in configs}
+    kernel.reserve(space.network.shared_bytes)
+    kernel.reserve(space.network.kept_bytes, lang.PACKED)
+    for step in space.network.steps:
+        kernel.append(lang.Call(modules[step.problem], dict(step.places)), step.constant)
+
+
+def schedule(space, c):  # type: ignore[no-untyped-def]
+    from tilewright.schedules import compiler
+
+    plan(space, kernel := Composer(space.problem, space.machine, compiler.schedule), c)
+    return kernel

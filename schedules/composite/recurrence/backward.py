@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from operator import mul
 
-from tilewright.dsl.compose.views import View
-from tilewright.dsl.expr import Tensor, compute, shape_of
-from tilewright.dsl.expr.reductions import along
+from tilewright.dsl.lang import Tensor, View, along, compute, shape
 from tilewright.kernels import rnn_cells
 from tilewright.kernels.rnn_cells import GateProduct
 from tilewright.problems.drivers.rnn import Recurrent
@@ -26,10 +24,10 @@ class Backward:
     linear-before-reset cell, and only that one is kept."""
 
     def __init__(self, p: Recurrent, steps: Steps) -> None:
-        self.p, self.steps, self.chain, self.given = p, steps, steps.chain, steps.chain.given
-        room, (count, batch, channels), data = self.chain.room, p.src.shape, p.src.type
-        self.dz = room((count, batch, p.gates, p.hidden), data)
-        self.dp = room((count, batch, 1, p.output * p.projection), data)
+        self.p, self.steps, self.kernel, self.given = p, steps, steps.kernel, steps.kernel.arguments
+        allocate, (count, batch, channels), data = self.kernel.allocate, p.src.shape, p.src.type
+        self.dz = allocate((count, batch, p.gates, p.hidden), data)
+        self.dp = allocate((count, batch, 1, p.output * p.projection), data)
         wanted = {
             "h_prev": (True, p.state, data),
             "c_prev": (p.is_lstm, p.hidden, DType.F32),
@@ -39,16 +37,16 @@ class Backward:
             "dattention": (p.has_attention, p.hidden, DType.F32),
         }
         self.sequences = {
-            name: room((count, batch, width), type)
+            name: allocate((count, batch, width), type)
             for name, (needed, width, type) in wanted.items()
             if needed
         }
-        self.input = room((count, batch, channels), data)
-        self.below = room((p.ways, count, batch, channels), DType.F32)
-        self.carried = room((2, 2, batch, max(p.state, p.hidden, p.output)), DType.F32)
-        self.de = room((batch, p.hidden), DType.F32)
-        self.results = {"w": room((1, batch, p.state), DType.F32)}
-        self.results["q"] = room((1, batch, p.hidden), DType.F32)
+        self.input = allocate((count, batch, channels), data)
+        self.below = allocate((p.ways, count, batch, channels), DType.F32)
+        self.carried = allocate((2, 2, batch, max(p.state, p.hidden, p.output)), DType.F32)
+        self.de = allocate((batch, p.hidden), DType.F32)
+        self.results = {"w": allocate((1, batch, p.state), DType.F32)}
+        self.results["q"] = allocate((1, batch, p.hidden), DType.F32)
 
     def run(self) -> None:
         p, top = self.p, self.given["diff_dst_layer"]
@@ -77,7 +75,7 @@ class Backward:
             own[name] = self.carried[i, 1, :, :width]
             convert(own[name], given[f"diff_dst_{argument}"][at])
         for count, t in enumerate(reversed(p.times(at[1]))):
-            views = own | numbered("dz", self.dz[t].turned(1, 0, 2)) | {"dy": dy[t]}
+            views = own | numbered("dz", self.dz[t].transposed(1, 0, 2)) | {"dy": dy[t]}
             views |= {name: sequence[t] for name, sequence in self.sequences.items()}
             views |= {name: kept[t, k] for k, name in enumerate(p.kept)}
             views |= {"dp0": self.dp[t, :, 0]} if p.projection else {}
@@ -99,51 +97,55 @@ class Backward:
     def _operands(self, at: Layer, t: int, op: GateProduct) -> tuple[View, View, View]:
         weights, gates = self.given[op.weights][at], slice(op.gates.start, op.gates.stop)
         flat = weights[:, gates].merged(1) if len(weights.shape) == 3 else weights
-        left = (self.dz if op.left == "dz" else self.dp)[t, :, gates].merged(1)
-        return self.results[op.result], left, flat.turned(None, 1, 0)
+        a = (self.dz if op.left == "dz" else self.dp)[t, :, gates].merged(1)
+        return self.results[op.result], a, flat.transposed(None, 1, 0)
 
     def _weights(self, at: Layer) -> None:
-        p, given, chain = self.p, self.given, self.chain
+        p, given, kernel = self.p, self.given, self.kernel
         rows = {name: sequence.merged(0) for name, sequence in self.sequences.items()}
         dz = self.dz.merged(0)
 
-        def outer(name: str, gates: slice, left: View, right: View) -> None:
+        def outer(name: str, gates: slice, a: View, b: View) -> None:
             diff = given[f"diff_weights_{name}"][at]
             diff = diff[:, gates].merged(1) if len(diff.shape) == 3 else diff
-            right = right[:, gates].merged(1)
-            chain.append(chain.product(diff, left.turned(), right, add=not p.overwrites))
+            b = b[:, gates].merged(1)
+            kernel.append(kernel.product(diff, a.transposed(), b, add=not p.overwrites))
 
         outer("iter", slice(2 if "reset" in rows else None), rows["h_prev"], dz)
         if "reset" in rows:
             outer("iter", slice(2, 3), rows["reset"], dz)
         if p.projection:
             outer("projection", slice(None), rows["m"], self.dp.merged(0))
-        bias = given["diff_bias"][at].turned(None, 0, 1)
+        bias = given["diff_bias"][at].transposed(None, 0, 1)
         if "dx2" in rows:
             self._total(bias[:, 3:], [0], dz[:, 2:])
             self.steps.convert(dz[:, 2], rows["dx2"])
         self._total(bias[:, : p.gates], [0], dz)
         for k, gate in enumerate((0, 1, 3) if p.peephole else ()):
             cells = self.sequences["c_prev"] if k < 2 else given["workspace"][at][:, 4]
-            diff = given["diff_weights_peephole"][at][k].turned(None, None, 0)
+            diff = given["diff_weights_peephole"][at][k].transposed(None, None, 0)
             self._total(diff, [0, 1], self.dz[:, :, gate], cells)
         if p.has_attention:
             self._total(given["diff_attention"], [2], self.sequences["dattention"])
         x = given["states"][at[0] - 1, at[1]] if at[0] else self.input
         outer("layer", slice(None), x.merged(0), dz)
-        weights = given["weights_layer"][at].merged(1).turned()
-        chain.append(chain.product(self.below[at[1]].merged(0), dz.merged(1), weights, packed=True))
+        weights = given["weights_layer"][at].merged(1).transposed()
+        kernel.append(
+            kernel.product(self.below[at[1]].merged(0), dz.merged(1), weights, packed=True)
+        )
 
     def _total(self, diff: View, dims: Sequence[int], *factors: View) -> None:
         """The product of the factors, summed along `dims`, and added to `diff` if that is read."""
         views = {f"factor{i}": factor for i, factor in enumerate(factors)}
 
         def define(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            shape, terms = shape_of(inputs["factor0"]), [inputs[name] for name in views]
-            total = along(shape, dims, lambda *i: reduce(mul, (t(*i) for t in terms)), "total")
+            sizes, terms = shape(inputs["factor0"]), [inputs[name] for name in views]
+            total = along(sizes, dims, lambda *i: reduce(mul, (t(*i) for t in terms)), "total")
             old = inputs.get("old")
             value = total if old is None else lambda *i: total(*i) + old(*i)
             return {"diff": compute(diff.shape, value, "result")}
 
         old = {"old": diff} if diff.at.base in self.p.inputs else {}
-        self.chain.append(self.chain.fragment(f"sum {dims}", {"diff": diff}, views | old, define))
+        self.kernel.append(
+            self.kernel.elementwise(f"sum {dims}", {"diff": diff}, views | old, define)
+        )

@@ -1,4 +1,4 @@
-"""One step of a recurrent cell as calls: a phase for each product, with its equations behind it.
+"""One step of a recurrent cell as calls: a parallel region for each product and its equations.
 
 for each block of columns, shared among threads:
     z[gate] = state @ weights[gate][:, block]
@@ -11,17 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.dsl.compose.composite import Call, Each
-from tilewright.dsl.compose.views import Slice, View
-from tilewright.dsl.expr import Expr, Tensor, broadcast, compute
-from tilewright.dsl.expr.quantization import real
+from tilewright.dsl.lang import Call, Each, Expr, Slice, Tensor, View, broadcast, compute, real
 from tilewright.kernels.rnn_cells import Cell, Equations, GateProduct
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import PACKED, Count, Formula
 from tilewright.schedules.composite.composer import Composer, Views
 
 Operands = Callable[[GateProduct], tuple[View, View, View]]
-"""A product's result [n, batch, width], left side [batch, depth] and weights [n, depth, width]."""
+"""A product's result [n, batch, width], its A [batch, K] and its weights [n, K, width]."""
 
 
 @dataclass(frozen=True)
@@ -46,36 +43,38 @@ class _Values:
 
 
 class Steps:
-    def __init__(self, chain: Composer, blocks: int) -> None:
-        self.chain, self.blocks = chain, blocks
+    def __init__(self, kernel: Composer, blocks: int) -> None:
+        self.kernel, self.blocks = kernel, blocks
         self._block: Count = Formula("block") if blocks > 1 else 0
         self._packed: dict[tuple[View, int], Call] = {}
         names = ("src_scales", "src_zero_points", "projection_scales", "alpha")
-        self._scales = {name: chain.given[name] for name in names if name in chain.given}
+        self._scales = {name: kernel.arguments[name] for name in names if name in kernel.arguments}
 
     def run(self, cell: Cell, views: Views, operands: Operands) -> None:
         known: dict[str, Callable[[_Values], Expr]] = {}
-        phase: list[Call] = []
+        region: list[Call] = []
         for entry in cell:
             if isinstance(entry, GateProduct):
-                self._share(self.chain.run, phase)
-                phase = [self._product(*operands(entry))]
+                self._share(self.kernel.run, region)
+                region = [self._product(*operands(entry))]
                 continue
             known |= entry
             if stored := [name for name in entry if name in views]:
                 cut = {
                     name: self._columns(view) for name, view in {**self._scales, **views}.items()
                 }
-                phase.append(self._equations(known, stored, cut, alone=self.blocks > 1))
-        self._share(self.chain.run, phase)
+                region.append(self._equations(known, stored, cut, alone=self.blocks > 1))
+        self._share(self.kernel.run, region)
 
     def convert(self, dst: View, *terms: View) -> None:
         """`dst` = the sum of the terms, any of which may be quantized."""
         views = {f"term{i}": term for i, term in enumerate(terms)}
         total = {"dst": lambda v: sum((getattr(v, name) for name in list(views)[1:]), v.term0)}
         lead = [None] * (len(dst.shape) - 2)
-        scales = {n: v.turned(*lead, 0, 1) for n, v in self._scales.items() if n.startswith("src")}
-        self.chain.run.append(self._equations(total, ["dst"], {**views, **scales, "dst": dst}))
+        scales = {
+            n: v.transposed(*lead, 0, 1) for n, v in self._scales.items() if n.startswith("src")
+        }
+        self.kernel.run.append(self._equations(total, ["dst"], {**views, **scales, "dst": dst}))
 
     def _equations(
         self, known: Equations, names: Sequence[str], views: Views, alone: bool = False
@@ -94,23 +93,23 @@ class Steps:
             }
 
         inputs = {name: view for name, view in views.items() if name not in outputs}
-        return self.chain.fragment(", ".join(names), outputs, inputs, define, alone)
+        return self.kernel.elementwise(", ".join(names), outputs, inputs, define, alone)
 
-    def _product(self, result: View, left: View, weights: View) -> Call:
+    def _product(self, result: View, a: View, weights: View) -> Call:
         """Weights are packed for the first step that reads them."""
-        call = self.chain.product(
+        call = self.kernel.product(
             self._columns(result),
-            left.turned(None, 0, 1),
+            a.transposed(None, 0, 1),
             self._columns(weights),
             zero_point=self._scales.get("src_zero_points"),
             packed=True,
             alone=self.blocks > 1,
         )
-        if call.image.pack is None:
+        if call.module.pack is None:
             return call
-        if (key := (weights, id(call.image))) not in self._packed:
-            packing, self._packed[key] = self.chain.packed(call, PACKED, self._block, self.blocks)
-            self._share(self.chain.pack, packing)
+        if (key := (weights, id(call.module))) not in self._packed:
+            packing, self._packed[key] = self.kernel.packed(call, PACKED, self._block, self.blocks)
+            self._share(self.kernel.pack, packing)
         return replace(call, where={**call.where, PACKED: self._packed[key].where[PACKED]})
 
     def _columns(self, view: View) -> View:
@@ -122,7 +121,7 @@ class Steps:
 
     def _share(self, steps: list[Call | Each], calls: Sequence[Call]) -> None:
         if isinstance(self._block, Formula) and calls:
-            threads = min(self.blocks, self.chain.machine.threads)
+            threads = min(self.blocks, self.kernel.machine.threads)
             steps.append(Each(self._block, self.blocks, calls, threads))
         else:
             steps += calls
@@ -130,7 +129,7 @@ class Steps:
 
 def numbered(name: str, matrices: View) -> dict[str, View]:
     """The matrices of a stack, as `name0`, `name1` and so on. A row becomes a matrix."""
-    stack = matrices.turned(0, None, 1) if len(matrices.shape) == 2 else matrices
+    stack = matrices.transposed(0, None, 1) if len(matrices.shape) == 2 else matrices
     return {f"{name}{k}": stack[k] for k in range(stack.shape[0])}
 
 

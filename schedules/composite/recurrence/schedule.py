@@ -7,42 +7,44 @@ for each direction and layer:
 
 from functools import partial
 
-from tilewright.dsl.compose.views import View
+from tilewright.dsl.lang import Config, View
 from tilewright.kernels import rnn_cells
 from tilewright.kernels.rnn_cells import GateProduct
 from tilewright.problems.dtypes import DType
-from tilewright.runtime.config import Config
 from tilewright.schedules.composite.composer import Composer, Views
 from tilewright.schedules.composite.recurrence import backward
 from tilewright.schedules.composite.recurrence.cells import Steps, numbered, sums_of
 from tilewright.schedules.composite.recurrence.space import RecurrenceSpace
 
 
-def schedule(space: RecurrenceSpace, c: Config) -> Composer:
-    p, chain = space.rnn, Composer(space.rnn, space.machine)
-    steps, given = Steps(chain, c.blocks), chain.given
+def plan(space: RecurrenceSpace, kernel: Composer, c: Config) -> None:
+    p, steps, given = space.rnn, Steps(kernel, c.blocks), kernel.arguments
     if p.prop == "bwd_dw":
         backward.Backward(p, steps).run()
-        return chain
+        return
     batch, data, sums = p.src.shape[1], p.src.type, sums_of(p.src.type)
     # Inference keeps the states of two layers, and the cells of two steps.
-    states = given.get("states") or chain.room(
+    states = given.get("states") or kernel.allocate(
         (min(2, p.layers), p.ways, p.steps, batch, p.output), data
     )
-    cells = chain.room((2, batch, p.hidden), DType.F32)
-    x = chain.room((p.steps, batch, p.gates, p.hidden), sums)
-    results = {"z": chain.room((p.gates, batch, p.hidden), sums)}
-    results["p"] = chain.room((1, batch, p.output), sums)
-    first = chain.room((batch, p.state), data)
+    cells = kernel.allocate((2, batch, p.hidden), DType.F32)
+    x = kernel.allocate((p.steps, batch, p.gates, p.hidden), sums)
+    results = {"z": kernel.allocate((p.gates, batch, p.hidden), sums)}
+    results["p"] = kernel.allocate((1, batch, p.output), sums)
+    first = kernel.allocate((batch, p.state), data)
     fixed = numbered("z", results["z"]) | numbered("p", results["p"])
-    fixed |= dict.fromkeys(("reset", "m"), chain.room((batch, p.hidden), data))
+    fixed |= dict.fromkeys(("reset", "m"), kernel.allocate((batch, p.hidden), data))
     if scales := given.get("wei_scales"):
         rows = numbered("scales", scales)
         fixed |= {f"scales{k}": rows.get(f"scales{k}", scales) for k in range(p.gates)}
 
     def operands(at: tuple[int, int], views: Views, op: GateProduct) -> tuple[View, View, View]:
         weights, gates = given[op.weights][at], slice(op.gates.start, op.gates.stop)
-        stack = weights.turned(1, 0, 2) if len(weights.shape) == 3 else weights.turned(None, 0, 1)
+        stack = (
+            weights.transposed(1, 0, 2)
+            if len(weights.shape) == 3
+            else weights.transposed(None, 0, 1)
+        )
         return results[op.result][gates], views[op.left], stack[gates]
 
     cell, zero = rnn_cells.forward(p), given.get("src_zero_points")
@@ -50,9 +52,9 @@ def schedule(space: RecurrenceSpace, c: Config) -> Composer:
         sequence = given["src_layer"]
         for layer in range(p.layers):
             at = layer, way
-            weights = given["weights_layer"][at].merged(1).turned(None, 0, 1)
-            chain.append(
-                chain.product(x.merged(2), sequence, weights, zero_point=zero, packed=True)
+            weights = given["weights_layer"][at].merged(1).transposed(None, 0, 1)
+            kernel.append(
+                kernel.product(x.merged(2), sequence, weights, zero_point=zero, packed=True)
             )
             sequence = states[layer % states.shape[0], way]
             steps.convert(first, given["src_iter"][at])
@@ -63,7 +65,7 @@ def schedule(space: RecurrenceSpace, c: Config) -> Composer:
             if p.peephole:
                 own |= numbered("peephole", given["weights_peephole"][at])
             for count, t in enumerate(p.times(way)):
-                views = own | numbered("x", x[t].turned(1, 0, 2)) | {"h": sequence[t]}
+                views = own | numbered("x", x[t].transposed(1, 0, 2)) | {"h": sequence[t]}
                 views |= {"c": cells[count % 2]} if p.is_lstm else {}
                 views |= {"attention": given["attention"][t]} if p.has_attention else {}
                 if workspace := given.get("workspace"):
@@ -79,4 +81,10 @@ def schedule(space: RecurrenceSpace, c: Config) -> Composer:
             steps.convert(dst[:, :, way * p.output : (way + 1) * p.output], top[way])
     else:
         steps.convert(dst, *(top[way] for way in range(p.ways)))
-    return chain
+
+
+def schedule(space, c):  # type: ignore[no-untyped-def]
+    from tilewright.schedules import compiler
+
+    plan(space, kernel := Composer(space.problem, space.machine, compiler.schedule), c)
+    return kernel

@@ -5,35 +5,74 @@ for each block of rows, shared among threads:
         pack the keys and values                       (unless a single strip reads them)
         for each strip of rows:
             logits = queries x keys
-            powers = exp(logits - peaks)
-            sums   = sums * losses + powers x values
-    result = sums / totals
+            raise row_max;  rescale = exp(the old row_max - row_max)
+            probabilities = exp(logits - row_max)
+            row_sum = row_sum * rescale + the probabilities, added up
+            sums    = sums * rescale + probabilities x values
+    result = sums / row_sum
 """
 
+from math import inf
+
 from tilewright.dsl import lang
-from tilewright.schedules.cpu.attention.online import Blocks, Online
+from tilewright.dsl.lang import Axes
+from tilewright.schedules.cpu.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cpu.attention.space import AttentionSpace
-from tilewright.targets.instructions import MMAS
+from tilewright.schedules.cpu.attention.tasks import Tasks
+from tilewright.targets.instructions import BF16, MMAS
 from tilewright.targets.sizes import round_up
 
 
 def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
-    a = Online(loops, MMAS[c.dot], Blocks(c.rows, c.m_block, c.k_block, c.splits))
-    scores, weighted = a.scores(), a.weighted()
-    with loops.repeat(a.task, a.tasks, threads=c.threads):
-        loops.add(a.start())
-        with loops.repeat(a.block, a.blocks(), a.span_of(c.m_block - 1)):
+    op, mma = lang.Attention.of(loops.declaration), MMAS[c.dot]
+    op = op.unscaled() if mma.a == BF16 else op
+    t = Tasks(loops, op, space, c)
+    softmax = OnlineSoftmax(loops, op, t, c)
+    scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
+    weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))
+    scores.n.limit(t.span, t.grain)
+    weighted.k.limit(t.span, t.grain)
+
+    with loops.repeat(t.task, t.count, threads=c.threads):
+        softmax.start()
+        with loops.repeat(t.block, t.blocks(), t.span_of(c.m_block - 1)):
             keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
-            span = a.span_of((a.strip + 1) * c.rows - 1)
-            with loops.repeat(a.strip, a.strips(), span, where=a.span > 0):
+            span = t.span_of((t.strip + 1) * c.rows - 1)
+            with loops.repeat(t.strip, t.strips(), span, where=t.span > 0):
                 _multiply(scores, keys, c, c.key_vectors)
-                loops.add(a.softmax())
+                softmax.update()
                 _multiply(weighted, values, c, c.value_vectors)
         if c.splits == 1:
-            loops.add(a.finish(a.task))
+            softmax.finish(t.task)
     if c.splits > 1:
-        with loops.repeat(a.task, a.tasks // c.splits):
-            loops.add(a.finish(a.task))
+        with loops.repeat(t.task, t.count // c.splits):
+            softmax.finish(t.task)
+
+
+def _queries_by_keys(
+    op: lang.Attention, t: Tasks, s: OnlineSoftmax, c: lang.Config
+) -> lang.Contraction:
+    """logits = the strip's queries x the block's keys, masked."""
+    m, n = lang.variable("m"), lang.variable("n")
+    a = lang.Factor(s.queries(t.row(m), op.d), s.type)
+    b = op.factor(lang.substitute(op.key, t.key_at(n)), t.has_key(n))
+    logit = lang.substitute(op.logit, t.key_at(n) | t.query_at(t.row(m)))
+    logit = lang.guarded(t.has_key(n), logit, lang.constant(-inf, "float32"))
+    axes = Axes({m: c.rows}), Axes({n: c.k_block}), Axes({op.d: op.extents[op.d]})
+    return lang.Contraction(op.problem, "logits", [m, n], Axes({}), *axes, a, b, op.score, logit)
+
+
+def _probabilities_by_values(
+    op: lang.Attention, t: Tasks, s: OnlineSoftmax, c: lang.Config
+) -> lang.Contraction:
+    """sums = sums * rescale + the strip's probabilities x the block's values."""
+    m, n, k = lang.variable("m"), op.at[3], lang.variable("k")
+    a = lang.Factor(s.probabilities(m, k), s.type)
+    b = op.factor(lang.substitute(op.value, t.key_at(k)), t.has_key(k))
+    at = [s.slot, t.row(m), n]
+    updated = s.sums(*at) * s.rescale(m) + op.sum
+    axes = Axes({m: c.rows}), Axes({n: op.extents[n]}), Axes({k: c.k_block})
+    return lang.Contraction(op.problem, "sums", at, Axes({}), *axes, a, b, op.sum, updated)
 
 
 def _b(op: lang.TiledContraction, c: lang.Config, vectors: int) -> lang.Source:

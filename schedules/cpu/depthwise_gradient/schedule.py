@@ -3,45 +3,68 @@
 copy the images that are not channels last
 for each run of lines and block of channels, shared among threads:
     for each band of lines, tile of channels and row of the window:
-        for each pixel of the band, and each tap:  part[tap] += diff_dst * src
-        total += part
+        for each pixel of the band, and each tap:  acc[tap] += diff_dst * src
+        total += acc
 add up the runs in order;  add up the bias
+
+Channels lie in the lanes, and share nothing.
 """
 
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.stream.passes import Passes
-from tilewright.dsl.cpu.stream.sweep import VectorConfig
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.runtime.config import Config
+from dataclasses import replace
+
+from tilewright.dsl import lang
 from tilewright.schedules.cpu.depthwise_gradient.space import DepthwiseGradientSpace
-from tilewright.schedules.cpu.depthwise_gradient.tap_sums import TapSums
-from tilewright.schedules.cpu.gradient_passes.schedule import apart
+from tilewright.schedules.cpu.weight_gradient import copies
 
 
-def schedule(declaration: Declaration, space: DepthwiseGradientSpace, c: Config) -> CpuProgram:
-    memory, (weights, bias) = Memory(declaration.problem), apart(declaration)
-    sums = TapSums(weights, memory, space, c)
-    phases = [*sums.before, plan(sums, c), *sums.added_up()]
-    if bias.outputs:
-        phases += Passes(memory, VectorConfig(c.threads, space.lanes, 4)).run(bias)
-    return CpuProgram(space.machine.target, memory, "vector", phases)
+def plan(space: DepthwiseGradientSpace, loops: lang.Loops, c: lang.Config) -> None:
+    weights, *bias = loops.declaration.outputs
+    op = copies.windows_as_b(lang.Contraction.of(loops.declaration.only(weights)), space.windows)
+    loops.vectors = c.vectors
+    a, b = copies.channels_last(loops, op.a), copies.channels_last(loops, op.b)
 
+    # The sum runs over lines of pixels. The weights have channels, and rows of taps.
+    summed, kept = list(op.k.extents.items()), [(var, op.extents[var]) for var in op.at]
+    parts = summed[:-1], summed[-1:], kept[:3], kept[3:-1], kept[-1:]
+    roles = [lang.Axes(dict(part)) for part in parts]
+    dims = [lang.Dim(name, role.size) for name, role in zip("lxcrk", roles, strict=True)]
+    at = {v: i for role, d in zip(roles, dims, strict=True) for v, i in role.at(d.index).items()}
+    (lines, pixels, channels, rows, taps), lanes = dims, space.lanes
+    run, band, line = lines.split(run=space.run(c), band=c.band, line=1)
+    co, ct, v = channels.split("ct", co=space.block(c), ct=c.vectors * lanes, v=lanes)
+    kt, tap = taps.split("kt", kt=space.taps, tap=1)
+    row, x, lane = rows.whole(), pixels.whole(), v.lanes()
+    outer = [run, co, band, ct, row, kt, line, x]
 
-def plan(t: TapSums, c: Config) -> Plan:
-    p = Plan(t.nest)
-    p.compute_at(t.total, t.result, t.co)
-    p.compute_at(t.part, t.total, t.kt)
-    p.compute_at(t.pixel, t.part, t.x)
-    p.parallelize(t.result, [t.run, t.co], c.threads)
-    p.keep_in_registers(t.pixel, t.part)
-    for axis, exists in ((t.line, t.line_exists), (t.tap, t.tap_exists)):
-        if exists is not None:
-            p.skip_unless(t.part, axis, exists)
-    p.unroll(t.part, t.tap)
-    p.unroll(t.total, t.tap)
-    for stage in t.nest.stages:
-        p.unroll(stage, t.v)
-        p.vectorize(stage, t.lane, t.lane.extent)
-    return p
+    def load(factor: lang.Factor) -> lang.Expr:
+        """Padding is skipped below, so only the last channels need a guard."""
+        return lang.guarded(lane.inside(), replace(factor, inside=None).moved(at).value())
+
+    pixel = loops.stage("pixel", [*outer, v, lane], load(a))
+    acc = loops.reduction("acc", [*outer, tap, v, lane], [line, x], pixel() * load(b))
+    total = loops.reduction("total", acc.held, [band], acc())
+    layout = rows, taps, channels
+    partial = lang.PartialSums(loops, run.extent, [d.bound for d in layout], lang.type_of(total()))
+    store = partial.store(run.var, [d.index for d in layout], total())
+    result = loops.output("result", total.held, store, lane.inside())
+
+    p = loops.plan()
+    p.compute_at(total, result, co)
+    p.compute_at(acc, total, kt)
+    p.compute_at(pixel, acc, x)
+    p.parallelize(result, [run, co], c.threads)
+    p.keep_in_registers(pixel, acc)
+    inside, sideways = lang.conjuncts(b.moved(at).inside), {pixels.index, taps.index}
+    for axis in (line, tap):
+        if tests := [t for t in inside if bool(lang.variables(t) & sideways) == (axis is tap)]:
+            p.skip_unless(acc, axis, lang.all_of(tests))
+    p.unroll(acc, tap)
+    p.unroll(total, tap)
+    for stage in (pixel, acc, total, result):
+        p.unroll(stage, v)
+        p.vectorize(stage, lane, lanes)
+
+    added = partial.total(*(roles[dims.index(d)].flat() for d in layout))
+    loops.assign(lang.Assignment(op.output, op.at, op.finish(added), dict(kept)))
+    loops.vectors = 4
+    loops.passes(bias)

@@ -1,87 +1,65 @@
-"""Dot products with the lanes along the sum, for results too narrow to fill a vector.
+"""Dot products with the lanes along K, for results too narrow to fill a vector.
 
 for each tile of rows x columns, shared among threads:
-    for each vector of the depth:  part[row, column] += src[row, :] * wei[column, :]
-    result = epilogue(the lanes of each part, added up)
+    for each vector of K:  acc[row, column] += a[row, :] * b[column, :]
+    result = epilogue(the lanes of each acc, added up)
 """
 
 from collections.abc import Mapping
 
-from tvm import tirx
-
-from tilewright.dsl.cpu.contraction.iteration import IterationSpace
-from tilewright.dsl.cpu.dims import Dim
-from tilewright.dsl.cpu.intrinsics.words import code_type
-from tilewright.dsl.cpu.loops import Loops
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.expr import Expr, Var, cast, guarded, substitute, type_of
-from tilewright.problems.places import PACKED
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Expr, cast, substitute, type_of
 from tilewright.schedules.cpu.lengthwise.space import LengthwiseSpace
 from tilewright.targets.sizes import ceil_div, round_up
 
 
-def plan(space: LengthwiseSpace, loops: Loops, c: Config) -> None:
-    declaration, frame = loops.declaration, loops.contraction(space.dot)
-    op = frame.pattern
-    left, right = (_value(frame, f.unscaled(), frame.at) for f in (op.a, op.b))
-    pack: list[Plan] = []
-    if declaration.problem.constants:
-        right, pack = _packed(frame)
-    loops.add(*pack, packing=True)
-    loops.add(_plan(frame, left * right, c))
+def plan(space: LengthwiseSpace, loops: lang.Loops, c: lang.Config) -> None:
+    op = loops.contraction(space.dot)
+    pattern, lanes = op.pattern, op.mma.n
+    a = _values(op, pattern.a, op.at)
+    b = _packed_b(op) if pattern.problem.constants else _values(op, pattern.b, op.at)
 
+    by_rows = op.m.bound >= op.n.bound  # Threads share the longer side.
+    tall = round_up(ceil_div(op.m.bound, c.threads if by_rows else 1), c.rows)
+    wide = round_up(ceil_div(op.n.bound, 1 if by_rows else c.threads), c.columns)
+    mo, mt, mi = op.m.split("mt", mo=tall, mt=c.rows, mi=1)
+    no, nt, ni = op.n.split("nt", no=wide, nt=c.columns, ni=1)
+    (kt,), lane = op.k.split("kt", kt=lanes), lang.Dim("lane", lanes).whole()
+    tile = [op.batch, mo, no, mt, nt]
 
-def _value(frame: IterationSpace, value: Expr, at: Mapping[Var, Expr]) -> Expr:
-    return cast(substitute(value, at), code_type(frame.mma.accumulator))
-
-
-def _packed(frame: IterationSpace) -> tuple[Expr, list[Plan]]:
-    """Constant weights as [set][column][depth] values, and the phase that writes them."""
-    sets, columns, depth = frame.weight_sets, frame.n.whole(), frame.k.whole()
-    value = _value(frame, frame.pattern.b.unscaled(), frame.weights_by_set().at)
-    shape = [sets.extent, columns.extent, round_up(depth.extent, frame.mma.n)]
-    held, at = (
-        frame.memory.reserve("columns", shape, type_of(value), PACKED),
-        [frame.n.index, frame.k.index],
-    )
-    nest = Stages(frame.memory)
-    store = nest.output(
-        "pack", [sets, columns, depth], tirx.BufferStore(held, value, [sets.var, *at])
-    )
-    plan = Plan(nest)
-    plan.vectorize(store, depth)
-    return tirx.BufferLoad(held, [frame.weight_set(), *at]), [plan]
-
-
-def _plan(frame: IterationSpace, product: Expr, c: Config) -> Plan:
-    op, nest, lane = frame.pattern, Stages(frame.memory), Dim("lane", frame.mma.n).whole()
-    by_rows = frame.m.bound >= frame.n.bound
-    tall = round_up(ceil_div(frame.m.bound, c.threads if by_rows else 1), c.rows)
-    wide = round_up(ceil_div(frame.n.bound, 1 if by_rows else c.threads), c.columns)
-    mo, mt, r = frame.m.split("mt", mo=tall, mt=c.rows, r=1)
-    no, nt, n = frame.n.split("nt", no=wide, nt=c.columns, c=1)
-    (s,) = frame.k.split("s", s=frame.mma.n)
-    tile, term = (
-        [frame.batch, mo, no, mt, nt],
-        guarded(s.inside(lane.var), frame.further(product, lane.var)),
-    )
-    part = nest.reduction("part", [*tile, s, r, n, lane], [s], term)
-    total = nest.reduction("total", [*tile, r, n, lane], [lane], part())
-    value = cast(total(), type_of(op.total))
-    for scale in (f.scale for f in (frame.a, frame.b) if f.scale is not None):
+    term = lang.guarded(kt.inside(lane.var), op.further(a * b, lane.var))
+    acc = loops.reduction("acc", [*tile, kt, mi, ni, lane], [kt], term)
+    total = loops.reduction("total", [*tile, mi, ni, lane], [lane], acc())
+    value = cast(total(), type_of(pattern.total))
+    for scale in (factor.scale for factor in (op.a, op.b) if factor.scale is not None):
         value *= cast(scale, type_of(value))
-    store = substitute(frame.memory.store(op.output, op.at, op.finish(value)), frame.at)
-    result = nest.output("result", [*tile, *((n, r) if by_rows else (r, n))], store)
+    store = substitute(loops.memory.store(pattern.output, pattern.at, pattern.finish(value)), op.at)
+    result = loops.output("result", [*tile, *((ni, mi) if by_rows else (mi, ni))], store)
 
-    p = Plan(nest)
+    p = loops.plan()
     p.compute_at(total, result, nt)
-    p.compute_at(part, result, nt)
-    p.keep_in_registers(part)
-    p.parallelize(result, [frame.batch, mo, no], c.threads)
-    for stage in (part, total):
-        p.unroll(stage, r, n)
-        p.vectorize(stage, lane, frame.mma.n)
+    p.compute_at(acc, result, nt)
+    p.keep_in_registers(acc)
+    p.parallelize(result, [op.batch, mo, no], c.threads)
+    for stage in (acc, total):
+        p.unroll(stage, mi, ni)
+        p.vectorize(stage, lane, lanes)
     p.vectorize(result, result.axes[-1])
-    return p
+
+
+def _values(op: lang.TiledContraction, factor: lang.Factor, at: Mapping[lang.Var, Expr]) -> Expr:
+    """A factor less its zero point, in the type of the sums."""
+    return cast(substitute(factor.unscaled(), at), op.sum_type)
+
+
+def _packed_b(op: lang.TiledContraction) -> Expr:
+    """A constant B is decoded when it is bound, and laid out along K in whole vectors."""
+    loops, sets, n, k = op.loops, op.weight_sets, op.n.whole(), op.k.whole()
+    shape, at = [sets.extent, n.extent, round_up(k.extent, op.mma.n)], [op.n.index, op.k.index]
+    packed = loops.memory.allocate("packed_b", shape, op.sum_type, lang.PACKED)
+    value = _values(op, op.pattern.b, op.weights_by_set().at)
+    pack = loops.output(
+        "pack", [sets, n, k], loops.memory.store("packed_b", [sets.var, *at], value)
+    )
+    loops.plan(packing=True).vectorize(pack, k)
+    return packed(op.weight_set(), *at)

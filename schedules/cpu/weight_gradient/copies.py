@@ -4,76 +4,54 @@ import operator
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tvm import te, tirx
-
-from tilewright.dsl.cpu.memory import Memory
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.sweep import Job, VectorConfig, sweeps
-from tilewright.dsl.cpu.stream.walk import variables_for
-from tilewright.dsl.expr import Expr, Tensor, Var, as_read, index, simplify, stride_of, substitute
-from tilewright.dsl.expr.declaration import value_type
-from tilewright.dsl.patterns.contraction import Contraction, Factor
-from tilewright.dsl.patterns.matching import refusal, require
-from tilewright.problems.dtypes import DType
-from tilewright.problems.places import SHARED
-from tilewright.problems.tensor import Layout, Shape, TensorSpec
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Assignment, Contraction, Factor, Loops
+from tilewright.problems.tensor import Layout, Shape
+from tilewright.schedules.cpu.weight_gradient.space import Windows
 
 
-class ImageCopies:
-    """Each method gives a factor that reads a copy; `plans` are the phases that make them."""
-
-    def __init__(self, memory: Memory, pace: VectorConfig) -> None:
-        self.memory, self.pace = memory, pace
-        self.plans: list[Plan] = []
-
-    def channels_last(self, factor: Factor) -> Factor:
-        """An image that lies so already is read in place."""
-        image, at = source_of(factor)
-        spec = self.memory.specs[image.name]
-        if spec.shape[1] == 1 or (spec.layout.strides[1], spec.layout.blocks) == (1, ()):
-            return factor
-        copy = self._keep(f"{image.name}_copy", spec.shape, spec.type)
-        own = variables_for(spec.shape)
-        self.plans += sweeps(self.memory, [Job(copy.name, list(own), image(*own), own)], self.pace)
-        return replace(factor, quantized=copy(*at))
-
-    def padded(self, factor: Factor, extents: Mapping[Var, int]) -> Factor:
-        """The copy has the padding in it, so that no tap needs a test."""
-        image, at = source_of(factor)
-        spec = self.memory.specs[image.name]
-
-        def corner(i: Expr, values: Mapping[Var, int]) -> int:
-            return int(simplify(substitute(i, {v: index(n) for v, n in values.items()})))
-
-        steps = (stride_of(i, var) for i in at for var in extents)
-        require(all(step is not None and step >= 0 for step in steps), "windows slide forwards")
-        margins = [-corner(i, dict.fromkeys(extents, 0)) for i in at]
-        ends = [corner(i, {v: n - 1 for v, n in extents.items()}) + 1 for i in at]
-        shape = tuple(map(operator.add, margins, map(max, ends, spec.shape)))
-        copy = self._keep(f"{image.name}_padded", shape, spec.type, self.pace.lanes)
-        whole, own = variables_for(shape), variables_for(spec.shape)
-        zero = tirx.const(0, value_type(spec.type))
-        inner = list(map(operator.add, own, margins))
-        jobs = [Job(copy.name, list(whole), zero, whole), Job(copy.name, inner, image(*own), own)]
-        for job in jobs[shape == spec.shape :]:
-            self.plans += sweeps(self.memory, [job], self.pace)
-        moved = (simplify(i + m) for i, m in zip(at, margins, strict=True))
-        return replace(factor, quantized=copy(*moved), inside=None)
-
-    def _keep(self, name: str, shape: Shape, type: DType, room: int = 0) -> Tensor:
-        """A channels-last tensor in scratch memory, with `room` for reading past its end."""
-        layout = Layout.dense(shape, [0, *range(2, len(shape)), 1])
-        self.memory.keep(name, TensorSpec(shape, type, layout), SHARED)
-        self.memory.reserve(f"{name}_room", [room], "float64")
-        return te.placeholder([index(size) for size in shape], value_type(type), name)
+def windows_as_b(op: Contraction, windows: Windows) -> Contraction:
+    """The same sum, with the factor that reads the windows second."""
+    return replace(op, a=op.b, b=op.a) if op.a.source()[0].name == windows.name else op
 
 
-def windows_last(op: Contraction, image: str) -> tuple[Factor, Factor]:
-    """The factors, the second being the one that reads windows of this image."""
-    return (op.b, op.a) if source_of(op.a)[0].name == image else (op.a, op.b)
+def channels_last(loops: Loops, factor: Factor) -> Factor:
+    """The factor over a channels-last copy. An image that lies so already is read in place."""
+    image, at = factor.source()
+    spec = loops.memory.specs[image.name]
+    if spec.shape[1] == 1 or (spec.layout.strides[1], spec.layout.blocks) == (1, ()):
+        return factor
+    copy, own = _allocate(loops, image, spec.shape), lang.variables_for(spec.shape)
+    loops.assign(Assignment(copy.name, list(own), image(*own), own))
+    return replace(factor, quantized=copy(*at))
 
 
-def source_of(factor: Factor) -> tuple[Tensor, list[Expr]]:
-    if (found := as_read(factor.quantized)) is None:
-        raise refusal("each factor is an element of an image")
-    return found
+def padded(loops: Loops, op: Contraction) -> Factor:
+    """B over a copy that has the padding in it, so that no tap needs a test."""
+    (image, at), extents = op.b.source(), {**op.extents, **op.k.extents}
+
+    def value_at(i: lang.Expr, values: Mapping[lang.Var, int]) -> int:
+        return int(lang.simplify(lang.substitute(i, {v: lang.index(n) for v, n in values.items()})))
+
+    steps = (lang.stride_of(i, var) for i in at for var in extents)
+    lang.require(all(step is not None and step >= 0 for step in steps), "windows slide forwards")
+    margins = [-value_at(i, dict.fromkeys(extents, 0)) for i in at]
+    ends = [value_at(i, {v: n - 1 for v, n in extents.items()}) + 1 for i in at]
+    shape = tuple(map(operator.add, margins, map(max, ends, lang.shape(image))))
+    copy = _allocate(loops, image, shape)
+    # The last vector of a line of taps may reach past the end of the copy.
+    loops.memory.allocate("overrun", [loops.target.lanes], "float64")
+    whole, own = lang.variables_for(shape), lang.variables_for(lang.shape(image))
+    if shape != lang.shape(image):
+        loops.assign(Assignment(copy.name, list(whole), lang.constant(0, copy.dtype), whole))
+    loops.assign(Assignment(copy.name, list(map(operator.add, own, margins)), image(*own), own))
+    moved = (lang.simplify(i + margin) for i, margin in zip(at, margins, strict=True))
+    return replace(op.b, quantized=copy(*moved), inside=None)
+
+
+def _allocate(loops: Loops, image: lang.Tensor, shape: Shape) -> lang.Tensor:
+    layout, type = (
+        Layout.dense(shape, [0, *range(2, len(shape)), 1]),
+        loops.memory.specs[image.name].type,
+    )
+    return loops.memory.allocate(f"{image.name}_copy", shape, type, layout=layout)

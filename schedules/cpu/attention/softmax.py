@@ -1,0 +1,96 @@
+"""The online softmax: what a task carries from one block of keys to the next, and its updates."""
+
+from functools import partial
+from math import inf
+
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Dim, Expr, substitute
+from tilewright.problems.dtypes import DType
+from tilewright.schedules.cpu.attention.tasks import Tasks
+from tilewright.targets.instructions import BF16, MMAS
+from tilewright.targets.sizes import round_up
+
+
+class OnlineSoftmax:
+    """Each row has a `row_max` of its logits so far. Its `row_sum` of probabilities, and its `sums`
+    of probabilities x values, are relative to that, and take the factor `rescale` when it rises.
+
+    A strip's `logits` and `probabilities` stay in L1. `slot` is the task's own part of the state.
+    """
+
+    def __init__(self, loops: lang.Loops, op: lang.Attention, t: Tasks, c: lang.Config) -> None:
+        self._loops, self._op, self._t, self._c = loops, op, t, c
+        self._depth, self._width = op.extents[op.d], op.extents[op.at[3]]
+        self.type = DType.BF16 if MMAS[c.dot].a == BF16 else DType.F32
+        own = partial(loops.memory.allocate, scope=lang.PER_THREAD)
+        strip = c.rows, c.k_block + 2 * loops.target.lanes
+        self.queries = own("queries", (c.m_block, self._depth), self.type)
+        self.logits, rounded = own("logits", strip), own("probabilities", strip, self.type)
+        self.probabilities = self.logits if self.type is DType.F32 else rounded
+        self.rescale = own("rescale", (c.rows,))
+        # Tasks that share a row's keys leave their state for a second parallel region to merge.
+        state = loops.memory.allocate if c.splits > 1 else own
+        self.slot, slots = (t.task, t.count) if c.splits > 1 else (lang.index(0), 1)
+        rows = slots, round_up(c.m_block, loops.target.lanes)
+        self.row_max, self.row_sum = state("row_max", rows), state("row_sum", rows)
+        self.sums = state("sums", (*rows, self._width))
+
+    def start(self) -> None:
+        """Gather the task's queries as operands, and clear its state."""
+        m, d = Dim("m", self._c.m_block).whole(), Dim("d", self._depth).whole()
+        e, row, zero = (
+            Dim("e", self._width).whole(),
+            [self.slot, m.var],
+            lang.constant(0, "float32"),
+        )
+        query = substitute(self._op.query, self._t.query_at(m.var) | {self._op.d: d.var})
+        self._store(self.queries, [m, d], [m.var, d.var], query)
+        self._store(self.row_max, [m], row, lang.constant(-inf, "float32"))
+        self._store(self.row_sum, [m], row, zero)
+        self._store(self.sums, [m, e], [*row, e.var], zero)
+        self._vectorize()
+
+    def update(self) -> None:
+        """Raise the strip's row maxima, and turn its logits into probabilities under them."""
+        loops, op, t = self._loops, self._op, self._t
+        m, j = Dim("m", self._c.rows).whole(), Dim("j", self._c.k_block).whole()
+        j.dim.limit(t.span, t.grain)
+        row, at = [self.slot, t.row(m.var)], [m.var, j.var]
+        block_max = loops.reduction("block_max", [m, j], [j], self.logits(*at), op.maximum)
+        new_max = loops.stage("new_max", [m], op.maximum(block_max(), self.row_max(*row)))
+        # Probabilities replace the logits, and are added up before they are rounded.
+        self._store(self.logits, [m, j], at, op.power(self.logits(*at), new_max()))
+        block_sum = loops.reduction("block_sum", [m, j], [j], self.logits(*at))
+        if self.probabilities is not self.logits:
+            self._store(self.probabilities, [m, j], at, self.logits(*at))
+        self._store(self.rescale, [m], [m.var], op.power(self.row_max(*row), new_max()))
+        self._store(self.row_sum, [m], row, self.row_sum(*row) * self.rescale(m.var) + block_sum())
+        self._store(self.row_max, [m], row, new_max())
+        self._vectorize(wide=j)
+
+    def finish(self, row_block: Expr) -> None:
+        """Store the results of a block of rows, merging the states that its tasks have left."""
+        loops, op, s = self._loops, self._op, Dim("s", self._c.splits).whole()
+        m, e = Dim("m", self._c.m_block).whole(), Dim("e", self._width).whole()
+        row = [self.slot if s.extent == 1 else row_block * s.extent + s.var, m.var]
+        sum, total = self.sums(*row, e.var), self.row_sum(*row)
+        if s.extent > 1:
+            greatest = loops.reduction("greatest", [s, m], [s], self.row_max(*row), op.maximum)
+            factor = loops.stage("factor", [s, m], op.power(self.row_max(*row), greatest()))
+            total = loops.reduction("total", [s, m], [s], total * factor())()
+            sum = loops.reduction("sum", [s, m, e], [s], sum * factor())()
+        at = self._t.query_at(m.var, row_block) | {op.at[3]: e.var}
+        value = substitute(substitute(op.result, at), {op.sum: sum, op.total: total})
+        store = loops.memory.store("dst", [at[var] for var in op.at], value)
+        loops.output("result", [m, e], store, self._t.has_row(m.var, row_block))
+        self._vectorize()
+
+    def _store(self, to: lang.Tensor, axes: list[lang.Axis], at: list[Expr], value: Expr) -> None:
+        self._loops.output(f"store_{to.name}", axes, self._loops.memory.store(to.name, at, value))
+
+    def _vectorize(self, wide: lang.Axis | None = None) -> None:
+        """Run the stages in turn, each along its last axis: two vectors at a time along `wide`."""
+        stages, p = self._loops.stages, self._loops.plan()
+        for stage in stages:
+            last = stage.axes[-1]
+            p.vectorize(stage, last, 2 * self._loops.target.lanes if last is wide else None)
