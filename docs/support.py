@@ -7,6 +7,8 @@ from tilewright.targets import host
 
 CHECKED = {
     "avx2": "Natively",
+    "avx2_vnni": "With `vpdpbusd` defined in portable code, or natively on a host that has it. "
+    "Its speed has not been measured",
     "avx512": "Natively; on an AVX2 host, with its instructions defined in portable code",
     "avx512_vnni": "The same",
     "avx512_bf16": "The same",

@@ -99,7 +99,7 @@ MMAS = {
         Mma("tdpbuud", U8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbsud", S8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbf16ps", BF16, BF16, ("amx-bf16",), 16, 16),
-        Mma("vpdpbusd", U8, S8, ("avx512vnni",)),
+        Mma("vpdpbusd", U8, S8, ("avx512vnni", "avxvnni")),
         # Cores that have AMX run it at half the rate of two fma.
         Mma("vdpbf16ps", BF16, BF16, ("avx512bf16",), latency=6, slow_with="amx-bf16"),
         Mma("vpmaddwd", S16, S16, ("avx2",), temporaries=1, x86_64="vpmaddwd" + _THEN_ADD),

@@ -28,6 +28,7 @@ FEATURES = {
     "f16c": Feature("f16c", (1, 0, 2), 29, YMM_STATE),
     "avx2": Feature("avx2", (7, 0, 1), 5, YMM_STATE),
     "bmi2": Feature("bmi2", (7, 0, 1), 8),
+    "avxvnni": Feature("avx_vnni", (7, 1, 0), 4, YMM_STATE),
     "avx512f": Feature("avx512f", (7, 0, 1), 16, ZMM_STATE),
     "avx512dq": Feature("avx512dq", (7, 0, 1), 17, ZMM_STATE),
     "avx512bw": Feature("avx512bw", (7, 0, 1), 30, ZMM_STATE),
@@ -79,6 +80,7 @@ CPU_TARGETS = {
     target.name: target
     for target in (
         Target("avx2", "x86_64", _AVX2, 256, 16),
+        Target("avx2_vnni", "x86_64", _AVX2 | {"avxvnni"}, 256, 16),
         Target("avx512", "x86_64", _AVX512, 512, 32),
         Target("avx512_vnni", "x86_64", _VNNI, 512, 32),
         Target("avx512_bf16", "x86_64", _BF16, 512, 32),

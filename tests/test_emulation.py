@@ -32,6 +32,7 @@ def test_every_finite_half_is_widened_exactly():
     "target, text",
     [
         ("avx512", "matmul --dt=u8:s8:s8 8x64:64x32"),
+        ("avx2_vnni", "matmul --dt=u8:s8:s8 8x64:64x32"),
         ("avx512_vnni", "matmul --dt=u8:s8:s8 8x64:64x32"),
         ("avx512_bf16", "matmul --dt=bf16 8x64:64x32"),
         ("avx512_bf16", "matmul --dt=bf16:s4:bf16 --attr-fpmath=bf16:true 8x64:64x32"),

@@ -9,7 +9,7 @@ import tilewright as tw
 from support import assert_right
 from tilewright.problems.post_ops import BINARY, ELTWISE
 
-X86 = ("avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
+X86 = ("avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512_bf16", "amx", "neon"])

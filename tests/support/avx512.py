@@ -20,15 +20,15 @@ def _shuffle(type, first, second, lanes):
     )
 
 
-def _dot(codes, bits, extend_left, start):
-    wide, depth = f"<{codes} x i32>", codes // 16
+def _dot(codes, bits, extend_left, start, lanes=16):
+    wide, depth, sums = f"<{codes} x i32>", codes // lanes, f"<{lanes} x i32>"
     yield f"%a = {extend_left} <{codes} x i{bits}> %left to {wide}"
     yield f"%b = sext <{codes} x i{bits}> %right to {wide}"
     yield f"%products = mul {wide} %a, %b"
     for i in range(depth):
         yield f"%part{i} = {_shuffle(wide, '%products', 'poison', range(i, codes, depth))}"
-        yield f"%sum{i} = add {I} {f'%sum{i - 1}' if i else start}, %part{i}"
-    yield f"ret {I} %sum{depth - 1}"
+        yield f"%sum{i} = add {sums} {f'%sum{i - 1}' if i else start}, %part{i}"
+    yield f"ret {sums} %sum{depth - 1}"
 
 
 def _flushed(name, bits):
@@ -125,6 +125,11 @@ def _permute(lanes, element, index):
 
 
 _DEFINITIONS = {
+    "avx512.vpdpbusd.256": (
+        "<8 x i32>",
+        "<8 x i32> %total, <32 x i8> %left, <32 x i8> %right",
+        [*_dot(32, 8, "zext", "%total", lanes=8)],
+    ),
     "avx512.vpdpbusd.512": (
         I,
         f"{I} %total, <64 x i8> %left, <64 x i8> %right",
@@ -168,8 +173,8 @@ _DEFINITIONS = {
 
 
 def for_avx2(module):
-    """The same LLVM module, needing no AVX-512. Tile instructions stay."""
-    text = re.sub(r"\+avx512\w+", "+avx2", str(module.inspect_source("ll")))
+    """The same LLVM module, needing no AVX-512 or AVX-VNNI. Tile instructions stay."""
+    text = re.sub(r"\+avx(512\w+|vnni)", "+avx2", str(module.inspect_source("ll")))
     text = re.sub(r"bfloat 0xR(\w+)", r"i16 u0x\1", text).replace("bfloat", "i16")
     text = re.sub(r"^declare .*@llvm\.x86\.avx512.*$", "", text, flags=re.MULTILINE)
     processor = re.search(r'"target-cpu"="[^"]*" "target-features"="[^"]*"', text)[0]

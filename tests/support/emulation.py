@@ -25,7 +25,7 @@ def is_native(target):
 def emulated(target):
     """Within it, this process builds and runs kernels of the target, if both are for x86."""
     with ExitStack() as patches:
-        if target.startswith(("avx512", "amx")) and is_native("avx2") and not is_native(target):
+        if target.startswith(("avx", "amx")) and is_native("avx2") and not is_native(target):
             patches.enter_context(
                 mock.patch.object(
                     host, "refusal", lambda t: None if t.name == target else _refusal(t)

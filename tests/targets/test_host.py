@@ -22,7 +22,14 @@ def cpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "target"), [(HASWELL, "avx2"), (ICE_LAKE, "avx512_vnni"), (SAPPHIRE_RAPIDS, "amx")]
+    ("flags", "target"),
+    [
+        (HASWELL, "avx2"),
+        (f"{HASWELL} avx_vnni", "avx2_vnni"),
+        (ICE_LAKE, "avx512_vnni"),
+        (f"{ICE_LAKE} avx_vnni", "avx512_vnni"),
+        (SAPPHIRE_RAPIDS, "amx"),
+    ],
 )
 def test_host_is_the_highest_target(cpu, flags, target):
     cpu(flags)

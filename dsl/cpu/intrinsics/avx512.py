@@ -8,14 +8,16 @@ from tilewright.dsl.cpu.intrinsics.nibbles import NIBBLES_TO_BF16
 from tilewright.dsl.cpu.intrinsics.operation import join, llvm, llvm_helper
 from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
 from tilewright.dsl.cpu.math import times_power_of_two
-from tilewright.dsl.expr import Expr, let
+from tilewright.dsl.expr import Expr, lanes_of, let
 from tilewright.problems.dtypes import DType
 
 
 @dot_instruction("vpdpbusd")
 def _vpdpbusd(totals: Expr, left: Expr, right: Expr) -> Expr:
-    codes = (tirx.reinterpret("int8x64", words) for words in (left, right))
-    return llvm("x86.avx512.vpdpbusd.512", "int32x16", totals, *codes)
+    """LLVM has one name for both encodings, and takes VEX where the target has only that."""
+    lanes = lanes_of(totals)
+    codes = (tirx.reinterpret(f"int8x{4 * lanes}", words) for words in (left, right))
+    return llvm(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", totals, *codes)
 
 
 # TVM has no bfloat vectors to give LLVM, so the pairs travel as integers.
