@@ -2,8 +2,6 @@
 
 from importlib import import_module
 
-from tilewright import kernels
-from tilewright.dsl.cpu.loops import Loops
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.program import Program
 from tilewright.problems.problem import Problem
@@ -12,7 +10,7 @@ from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.composite.models import model_of
 from tilewright.schedules.mirrored import Mirrored, as_forward
 from tilewright.schedules.registry import mirror_of, space_of
-from tilewright.schedules.written import Schedule
+from tilewright.schedules.written import Schedule, declaration_for
 from tilewright.targets.machine import Machine
 
 
@@ -33,17 +31,17 @@ def schedule(
             space, config
         )
     elif isinstance(space, Schedule):
-        program = space.program(declared or kernels.declare(problem), config)
+        program = space.program(declared or declaration_for(problem, machine), config)
     else:
-        family = "cuda" if machine.target.is_gpu else "cpu"
-        module = import_module(f"{__package__}.{family}.{space.name}.schedule")
-        declared = declared or kernels.declare(problem)
+        backend = machine.target.backend
+        module = import_module(f"{__package__}.{backend.name}.{space.name}.schedule")
+        declared = declared or declaration_for(problem, machine)
         mirror = mirror_of(problem, machine)
         declared = as_forward(declared, mirror.problem) if mirror else declared
         if hasattr(module, "schedule"):
             program = module.schedule(declared, space, config)
         else:
-            module.plan(space, loops := Loops(declared, machine, config), config)
+            module.plan(space, loops := backend.builder(declared, machine, config), config)
             program = loops.program()
         program = Mirrored(program, problem, mirror.names) if mirror else program
     return program

@@ -50,17 +50,18 @@ class StockGeneralSpace(GeneralSpace, _Stock):
 
 
 def space_for(problem: Custom, machine: Machine) -> Space:
-    kind: type[Space] = StockElementwiseSpace
-    if machine.target.is_gpu:
-        kind = StockGeneralSpace
-        if written := problem.operator.written:
-            warnings.warn(
-                f"{written.__name__} is a schedule for CPUs, so {problem.operator.name} takes the "
-                f"general schedule on {machine.target}",
-                stacklevel=1,
-            )
-    elif problem.operator.written:
-        kind = problem.operator.written
-    elif problem.like:
+    backend, written = machine.target.backend, problem.operator.written
+    kind: type[Space] = StockGeneralSpace if backend.on_device else StockElementwiseSpace
+    if backend.name in written:
+        kind = written[backend.name]
+    elif problem.like and not backend.on_device:
         kind = StockContractionSpace if isinstance(problem.like, Matmul) else StockRowsSpace
+    if backend.name not in written and (other := next(iter(written.values()), None)):
+        made_for = "CPUs" if other.backend == "cpu" else other.backend
+        taken = "general" if backend.on_device else kind.name
+        warnings.warn(
+            f"{other.__name__} is a schedule for {made_for}, so {problem.operator.name} takes the "
+            f"{taken} schedule on {machine.target}",
+            stacklevel=1,
+        )
     return kind(problem, machine)

@@ -26,6 +26,8 @@ class Backend:
     """From a machine to the `Device` on which the tuner checks and times."""
     case: Lazy
     """From a problem to the `Case` that the tuner checks against."""
+    builder: Lazy
+    """From a declaration, a machine and a config to the `loops` that a schedule is given."""
     adapt: Lazy | None = None
     """From a user's problem to the one that kernels and records are for, if they differ."""
     selector: str = ""
@@ -39,6 +41,7 @@ CPU = Backend(
     load=Lazy("runtime.executable:load"),
     device=Lazy("tuner.measure.cpu_device:CpuDevice"),
     case=Lazy("tuner.check.case:Case"),
+    builder=Lazy("dsl.cpu.loops:Loops"),
 )
 CUDA = Backend(
     "cuda",
@@ -47,6 +50,7 @@ CUDA = Backend(
     load=Lazy("deploy.loader_gpu:load_cuda"),
     device=Lazy("tuner.measure.cuda_device:CudaDevice"),
     case=Lazy("tuner.check.cuda_case:case_for"),
+    builder=Lazy("dsl.cuda.loops:Loops"),
     adapt=Lazy("schedules.cuda.problems:on_gpu"),
     selector="CUDA_VISIBLE_DEVICES",
 )

@@ -5,65 +5,65 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tilewright.dsl.cuda import ptx, storage, wgmma
-from tilewright.dsl.cuda.evaluate import Evaluator, offset_of
 from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.ir import Registers, all_of, cast, let, when
 from tilewright.dsl.cuda.operands import matrix_at
-from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.tiles import TileOrigin
 from tilewright.dsl.cuda.tma import Matrix
 from tilewright.dsl.cuda.wgmma import WARP_ROWS
-from tilewright.dsl.expr import Expr, Var
-from tilewright.dsl.patterns.contraction import Axes, Contraction
+from tilewright.dsl.expr import Expr, Var, all_of, cast
+from tilewright.dsl.gpu.evaluate import offset_of
+from tilewright.dsl.gpu.statements import Registers, bind, when
+from tilewright.dsl.gpu.tiles import TileOrigin
+from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.problems.errors import InputError
 from tilewright.targets.cuda.hardware import BOX_BYTES, LINE
 
 _VECTOR_BYTES = 16
 
 
 class Fragments:
-    """Evaluates expressions of the output's axes at the elements whose sums a thread holds.
+    """Evaluates expressions of a contraction's output axes at the sums that a thread holds.
 
-    The roles are the batch, row and column axes. If `transposed`, wgmma's rows are the columns.
+    If `transposed`, the rows of wgmma are the columns of the output.
     """
 
-    def __init__(
-        self, evaluate: Evaluator, roles: Sequence[Axes], transposed: bool = False
-    ) -> None:
-        self.evaluate, self._roles, self._transposed = evaluate, roles, transposed
-        self._origin = wgmma.origin(evaluate.grid)
+    def __init__(self, grid: Grid, op: Contraction, transposed: bool = False) -> None:
+        self.evaluate, self._roles = grid.evaluate, (op.batch, op.m, op.n)
+        self._origin, self._transposed = wgmma.fragment_origin(grid), transposed
 
-    def index(self, corner: TileOrigin, i: int) -> tuple[Expr, Expr]:
-        """The row and column of sum `i`."""
-        down, across = (a + b for a, b in zip(self._origin, wgmma.position(i), strict=True))
-        moved = corner.moved(across, down) if self._transposed else corner.moved(down, across)
+    def index(self, origin: TileOrigin, i: int) -> tuple[Expr, Expr]:
+        """The output's row and column for sum `i` of the tile at an origin."""
+        down, across = (
+            a + b for a, b in zip(self._origin, wgmma.fragment_position(i), strict=True)
+        )
+        moved = origin.moved(across, down) if self._transposed else origin.moved(down, across)
         return moved.row, moved.column
 
-    def values(self, node: Expr, total: Var, sums: Registers, corner: TileOrigin) -> list[Expr]:
-        """The expression for each sum. Past the output's edges, the last element stands in."""
+    def values(self, node: Expr, total: Var, acc: Registers, origin: TileOrigin) -> list[Expr]:
+        """An expression at each sum, which `total` stands for. Past an edge, the edge repeats."""
         columns = self._roles[2]
         paired = not self._transposed and columns.size % 2 == 0 and len(columns.extents) == 1
         values = []
-        for i in range(0, len(sums), 2):
+        for i in range(0, len(acc), 2):
             if paired:
-                known = self.known(corner, i, 2)
+                known = self._known(origin, i, 2)
                 pair = self.evaluate.lanes(node, known, next(iter(columns.extents)), 2)
             else:
-                pair = [self.known(corner, i), self.known(corner, i + 1)]
-            values += [let(self.evaluate(node, pair[j] | {total: sums[i + j]})) for j in range(2)]
+                pair = [self._known(origin, i), self._known(origin, i + 1)]
+            values += [bind(self.evaluate(node, pair[j] | {total: acc[i + j]})) for j in range(2)]
         return values
 
-    def known(self, corner: TileOrigin, i: int, lanes: int = 1) -> dict[Expr, Expr]:
+    def _known(self, origin: TileOrigin, i: int, lanes: int = 1) -> dict[Expr, Expr]:
         batch, rows, columns = self._roles
-        row, column = self.index(corner, i)
+        row, column = self.index(origin, i)
         return (
-            batch.at(cast("int32", corner.batch))
+            batch.at(cast(origin.batch, "int32"))
             | rows.at(tirx.min(row, rows.size - 1))
             | columns.at(tirx.min(column, columns.size - lanes))
         )
 
-    def inside(self, corner: TileOrigin, i: int) -> Expr:
-        row, column = self.index(corner, i)
-        return all_of(row < self._roles[1].size, column < self._roles[2].size)
+    def _inside(self, origin: TileOrigin, i: int) -> Expr:
+        row, column = self.index(origin, i)
+        return all_of([row < self._roles[1].size, column < self._roles[2].size])
 
 
 class BoxWriter:
@@ -71,7 +71,7 @@ class BoxWriter:
 
     def __init__(self, grid: Grid, matrix: Matrix, warps: int, buffers: int) -> None:
         self._grid, self._matrix, self._buffers = grid, matrix, buffers
-        self._room = (
+        self._staging = (
             grid.shared(warps * buffers * BOX_BYTES, 1024) + grid.warp * buffers * BOX_BYTES
         )
         self._boxes = 0
@@ -82,15 +82,15 @@ class BoxWriter:
         sizes = (matrix.width * matrix.itemsize, columns * matrix.itemsize) if matrix else (1,)
         return all(size % _VECTOR_BYTES == 0 for size in sizes)
 
-    def write(self, values: Sequence[Expr], corner: TileOrigin) -> None:
-        """Store the 64 rows at a corner, given as wgmma lays out its sums."""
+    def write(self, values: Sequence[Expr], origin: TileOrigin) -> None:
+        """Store the 64 rows at a origin, given as wgmma lays out its sums."""
         grid, matrix = self._grid, self._matrix
         type, per_box = matrix.place.spec.type, LINE // matrix.itemsize // 2
         pairs = [storage.pack(type, values[i : i + 2]) for i in range(0, len(values), 2)]
         for first in range(0, len(values), per_box):
             box = pairs[first // 2 : (first + per_box) // 2]
             width = 4 * len(box) * matrix.itemsize
-            buffer = let(self._room + self._boxes % self._buffers * BOX_BYTES)
+            buffer = bind(self._staging + self._boxes % self._buffers * BOX_BYTES)
             if self._boxes == 0 or self._boxes >= self._buffers:
                 self._await_reads(self._buffers - 1 if self._boxes else 0)
             self._boxes += 1
@@ -98,7 +98,7 @@ class BoxWriter:
             ptx.run("fence.proxy.async.shared::cta")
             ptx.sync_warp()
             with when(ptx.elected()):
-                at = corner.moved(grid.warp % 4 * WARP_ROWS, 2 * first)
+                at = origin.moved(grid.warp % 4 * WARP_ROWS, 2 * first)
                 matrix.store(grid, buffer, WARP_ROWS, width, (at.batch, at.row, at.column))
 
     def drain(self) -> None:
@@ -123,52 +123,61 @@ class BoxWriter:
                 ptx.run(f"{text} [%0], {ptx.group(1, len(some))}", at, *some)
             return
         for i, words in enumerate(pairs):
-            row, column = wgmma.position(2 * i)
+            row, column = wgmma.fragment_position(2 * i)
             at = address(lane // 4 + row, (lane % 4 * 2 + column) * itemsize)
             if itemsize == 1:
-                ptx.run("st.shared.b16 [%0], %1", at, cast("uint16", words[0]))
+                ptx.run("st.shared.b16 [%0], %1", at, cast(words[0], "uint16"))
             else:
-                ptx.store("shared", at, words)
+                self._grid.store("shared", at, words)
 
 
 class Epilogue:
-    """Finishes a contraction: `result` is its output in terms of the axes and of `total`.
+    """Takes accumulators of that many `columns` through the declared epilogue to the output.
 
-    With `buffers`, for each of `warps`, stores go through TMA wherever the output allows.
+        for each sum that the thread holds:  dst[row, column] = round(op.epilogue(sum))
+
+    With `buffers`, each of the first `warps` has that many 2 KiB buffers of shared memory, from
+    which TMA stores while the warp goes on. Without, or if the output's rows do not end on 16
+    bytes, each thread stores its own elements. `transposed` is as for `Fragments`.
     """
 
     def __init__(
         self,
-        program: CudaProgram,
         grid: Grid,
         op: Contraction,
-        result: Expr,
-        total: Var,
         columns: int,
         warps: int = 0,
         buffers: int = 0,
         transposed: bool = False,
     ) -> None:
-        self._result, self._total, self._place = result, total, program.places[op.output]
-        self._offset, roles = offset_of(self._place.spec, op.at), (op.batch, op.m, op.n)
-        self.fragments = Fragments(program.evaluator(grid), roles, transposed)
-        matrix = matrix_at(self._place, op.at, *roles)
-        self._where, self._writer = op.where, None
+        for f in (op.a, op.b):
+            if f.zero is not None or (f.scale is not None and not op.run_of(f.scale)):
+                raise InputError("an operand has a scale or zero point; use loops.hoist_scales(op)")
+        self._grid, self._op, self._place = grid, op, grid.evaluate.place(op.output)
+        self._offset, self._columns = offset_of(self._place.spec, op.at), columns
+        self.fragments, self._writer = Fragments(grid, op, transposed), None
+        matrix = matrix_at(self._place, op.at, op.batch, op.m, op.n)
         if buffers and op.where is None and matrix and BoxWriter.takes(matrix, columns):
-            self._writer = BoxWriter(grid, matrix, warps, buffers)
+            self._writer = BoxWriter(grid, matrix, warps or grid.threads // 32, buffers)
+            grid.missing[self] = "drain() of an epilogue that has buffers"
 
-    def store(self, sums: Registers, corner: TileOrigin) -> None:
-        fragments, evaluate = self.fragments, self.fragments.evaluate
-        values = fragments.values(self._result, self._total, sums, corner)
+    def store(self, acc: Registers, origin: TileOrigin) -> None:
+        """Finish and store the 64 rows at an origin. What lies past the output is left out."""
+        op, fragments, evaluate = self._op, self.fragments, self._grid.evaluate
+        if self._writer and 2 * len(acc) != self._columns:
+            raise InputError(f"this epilogue stores {self._columns} columns, not {2 * len(acc)}")
+        values = fragments.values(op.epilogue, op.total, acc, origin)
         if self._writer:
-            self._writer.write(values, corner)
+            self._writer.write(values, origin)
             return
         for i, value in enumerate(values):
-            known = fragments.known(corner, i)
-            exists = True if self._where is None else evaluate(self._where, known)
-            with when(all_of(fragments.inside(corner, i), exists)):
+            known = fragments._known(origin, i)
+            exists = None if op.where is None else evaluate(op.where, known)
+            with when(all_of([fragments._inside(origin, i), exists])):
                 evaluate.store(self._place, evaluate(self._offset, known), [value])
 
     def drain(self) -> None:
+        """Wait for the stores that still read shared memory. The consumers must end with this."""
         if self._writer:
+            self._grid.missing.pop(self, None)
             self._writer.drain()

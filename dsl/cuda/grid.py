@@ -1,30 +1,22 @@
-"""One launch: a TIRx function under construction, with the memory and tensor maps that it takes."""
+"""A launch on an NVIDIA GPU: its instructions, its clusters, and the tensor maps that it takes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.ir import WARP, let
-from tilewright.dsl.expr import Expr
-from tilewright.problems.tensor import TensorSpec
+from tilewright.dsl.cuda import ptx, storage
+from tilewright.dsl.expr import Expr, cast, type_of
+from tilewright.dsl.gpu import grid
+from tilewright.dsl.gpu.grid import GlobalTensor
+from tilewright.dsl.gpu.statements import Registers, bind
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError
 
-SCRATCH = "scratch"
-_KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
-
-
-@dataclass(frozen=True)
-class GlobalTensor:
-    """A tensor in device memory, `offset` bytes into an argument, the packed weights or scratch."""
-
-    base: str
-    spec: TensorSpec
-    offset: int = 0
+WARP = 32
+WARPGROUP = 128
+"""The threads of the four warps that issue a wgmma together."""
 
 
 @dataclass(frozen=True)
@@ -46,87 +38,111 @@ class TensorMap:
 
 
 @dataclass(eq=False)
-class Grid:
-    """`blocks` of `threads`, of which `resident` must fit on a multiprocessor.
+class Grid(grid.Grid):
+    """The `blocks` of `threads` of one launch, while the code of a thread is being written.
 
-    A `persistent` grid is cut down to the clusters that fit at once. One that `overlaps` may start
-    while the grid before it still runs, and must not touch its results before `await_inputs`.
+    `block`, `thread`, `warp` and `lane` are the thread's indices, and `evaluate` computes declared
+    expressions in it. An address in shared memory is an integer that counts bytes. The blocks
+    of a `cluster` can reach each other's shared memory.
     """
 
-    name: str
-    blocks: int
-    threads: int
-    cluster: int = 1
-    resident: int = 1
-    persistent: bool = False
-    overlaps: bool = False
-    shared_bytes: int = 0
-    pointers: dict[GlobalTensor, Expr] = field(default_factory=dict)
+    warp_size = WARP
+
     maps: dict[TensorMap, Expr] = field(default_factory=dict)
-    aligned: set[str] = field(default_factory=set)
-    function: Any = None
 
-    @contextmanager
-    def trace(self) -> Iterator["Grid"]:
-        """Make the statements written within the body of `function`."""
-        self._views: dict[tuple[GlobalTensor, str], Any] = {}
-        with (
-            IRBuilder() as module,
-            builder.prim_func(),
-            builder.launch_thread("blockIdx.x", self.blocks) as self.block,
-            builder.launch_thread("threadIdx.x", self.threads) as self.thread,
-        ):
-            memory = builder.alloc_buffer(0, "uint8", scope="shared.dyn", align=1024, layout=None)
-            to_shared = "{.reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a;}"
-            self._shared = let(ptx.value("int32", to_shared, tirx.address_of(memory[0])))
-            self.lane = let(self.thread % WARP)
-            # Through a shuffle, the compiler knows that a warp agrees on it.
-            self.warp = let(ptx.shuffle(self.thread // WARP, 0, "idx"))
-            yield self
-        views = [tirx.DeclBuffer(v, data=self.pointers[p]) for (p, _), v in self._views.items()]
-        with IRBuilder() as prologue, builder.prim_func():
-            for map in self.maps:
-                ptx.run("prefetch.tensormap [%0]", self.descriptor(map))
-        attributes = {
-            "global_symbol": self.name,
-            "calling_conv": _KERNEL_LAUNCH,
-            "tirx.launch_bounds_min_blocks_per_sm": self.resident,
-        }
-        body = tirx.SeqStmt([*views, prologue.get().body, module.get().body])
-        parameters = [*self.pointers.values(), *self.maps.values()]
-        self.function = tirx.PrimFunc(parameters, body).with_attr(attributes)
+    def load(self, space: str, address: Expr, count: int = 1, type: str = "uint32") -> Registers:
+        words, vector = Registers(count, type), _vector(space, count)
+        ptx.run(f"ld.{vector} {ptx.group(0, count)}, [%{count}]", address, writes=list(words))
+        return words
 
-    def view(self, place: GlobalTensor, type: str) -> Any:
-        """A flat buffer over a tensor's memory."""
-        if place not in self.pointers:
-            self.pointers[place] = tirx.Var(place.base, builder.handle("uint8").ty)
-        if (place, type) not in self._views:
-            size = tirx.const(place.spec.nbytes, "int64")
-            self._views[place, type] = tirx.decl_buffer(size, type, place.base, layout=None)
-        return self._views[place, type]
+    def store(self, space: str, address: Expr, words: Sequence[Expr]) -> None:
+        count = len(words)
+        ptx.run(f"st.{_vector(space, count)} [%0], {ptx.group(1, count)}", address, *words)
 
-    def address(self, place: GlobalTensor, offset: Expr, type: str = "uint8") -> Expr:
-        """The address of element `offset`, of that type, for an access of several elements."""
-        self.aligned.add(place.base)
-        return tirx.address_of(self.view(place, type)[offset])
+    def write_shared(self, address: Expr, source: Registers) -> None:
+        ptx.run(f"st.shared.b{source.type[-2:]} [%0], %1", address, source[0])
+
+    def read_shared(self, address: Expr, target: Registers) -> None:
+        ptx.run(f"ld.shared.b{target.type[-2:]} %0, [%1]", address, writes=[target[0]])
+
+    def sync(self) -> None:
+        ptx.run("bar.sync 0")
+
+    def sync_cluster(self, relaxed: bool = False) -> None:
+        """Wait for all the threads of the cluster and, unless `relaxed`, see what they wrote."""
+        ptx.run("barrier.cluster.arrive" + ".relaxed" * relaxed)
+        ptx.run("barrier.cluster.wait")
+
+    def in_block(self, address: Expr, rank: Expr) -> Expr:
+        """The same address in another block of the cluster, for the space `shared::cluster`."""
+        text = "mapa.shared::cluster.u32 %0, %1, %2"
+        return ptx.value("int32", text, address, cast(rank, "int32"))
+
+    def launched(self) -> Expr:
+        return bind(ptx.value("int32", "mov.u32 %0, %%nctaid.x"))
+
+    def shuffle(self, x: Expr, lane: Expr, xor: bool = True) -> Expr:
+        result, where = Registers(1, type_of(x)), f"%2, {WARP - 1}, -1"
+        name = f"shfl.sync.{'bfly' if xor else 'idx'}.b32"
+        text = f"{name} %0, %1, {where}"
+        if type_of(x).endswith("64"):
+            halves = "".join(f"{name} {h}, {h}, {where}; " for h in "ab")
+            text = f"{{.reg .b32 a, b; mov.b64 {{a, b}}, %1; {halves}mov.b64 %0, {{a, b}};}}"
+        ptx.run(text, x, lane, writes=[result[0]])
+        return result[0]
+
+    def exp2(self, x: Expr) -> Expr:
+        return ptx.value("float32", "ex2.approx.ftz.f32 %0, %1", x)
+
+    def reciprocal(self, x: Expr) -> Expr:
+        return ptx.value("float32", "rcp.approx.ftz.f32 %0, %1", x)
+
+    def extreme(self, greatest: bool, a: Expr, b: Expr, keeps_nan: bool) -> Expr:
+        type, (name, test) = type_of(a), ("max", "gt") if greatest else ("min", "lt")
+        if type == "float32" and (keeps_nan or isinstance(a, tirx.FloatImm)):
+            return ptx.value(type, f"{name}.NaN.f32 %0, %1, %2", a, b)
+        size = type[-2:]
+        text = f"setp.{test}.f{size} p, %1, %2; selp.f{size} %0, %1, %2, p;"
+        if keeps_nan:
+            either = "setp.nan.f64 p, %1, %2; selp.f64 %0, 0d7FF8000000000000, r, p;"
+            text = f".reg .f64 r; {name}.f64 r, %1, %2; {either}"
+        return ptx.value(type, f"{{.reg .pred p; {text}}}", a, b)
+
+    def pack(self, type: DType, values: Sequence[Expr]) -> list[Expr]:
+        return storage.pack(type, values)
+
+    def decode(self, type: DType, bits: Expr, position: Expr = 0) -> Expr:
+        return storage.decode(type, bits, position)
+
+    def admit_next(self) -> None:
+        if self.overlaps:
+            ptx.run("griddepcontrol.launch_dependents")
+
+    def await_inputs(self) -> None:
+        super().await_inputs()
+        if self.overlaps:
+            ptx.run("griddepcontrol.wait")
 
     def descriptor(self, map: TensorMap) -> Expr:
+        """The address of a tensor map, which becomes a parameter of the launch."""
         if map not in self.maps:
             self.maps[map] = tirx.Var(f"{map.place.base}_map", builder.TensorMap().ty)
             self.aligned.add(map.place.base)
         return tirx.address_of(self.maps[map])
 
-    def shared(self, size: int, alignment: int = 16) -> Expr:
-        """The address of new shared memory."""
-        start = -(-self.shared_bytes // alignment) * alignment
-        self.shared_bytes = start + size
-        return self._shared + start
+    def _shared_address(self, pointer: Expr) -> Expr:
+        text = "{.reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a;}"
+        return ptx.value("int32", text, pointer)
 
-    def admit_next(self) -> None:
-        """Let the next grid of the stream set itself up, as far as there is room."""
-        if self.overlaps:
-            ptx.run("griddepcontrol.launch_dependents")
+    def _prologue(self) -> list[Expr]:
+        for map in self.maps:
+            ptx.run("prefetch.tensormap [%0]", self.descriptor(map))
+        return list(self.maps.values())
 
-    def await_inputs(self) -> None:
-        if self.overlaps:
-            ptx.run("griddepcontrol.wait")
+
+def _vector(space: str, count: int) -> str:
+    if count not in (1, 2, 4) or space not in ("global", "shared", "shared::cluster"):
+        raise InputError(
+            f"an access is 1, 2 or 4 words of global or shared, not {count} of {space}"
+        )
+    return f"{space}.v{count}.b32" if count > 1 else f"{space}.b32"

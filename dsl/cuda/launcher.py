@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.dsl.cuda.grid import SCRATCH, GlobalTensor, Grid, TensorMap
+from tilewright.dsl.cuda.grid import Grid, TensorMap
+from tilewright.dsl.gpu.grid import SCRATCH, GlobalTensor
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem

@@ -1,60 +1,71 @@
-"""The factors of a contraction as matrices that TMA can load, and what is left for the epilogue."""
+"""The operands of a contraction as matrices that TMA can load."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tilewright.dsl.cuda import wgmma
-from tilewright.dsl.cuda.evaluate import offset_of
-from tilewright.dsl.cuda.grid import GlobalTensor, Grid
-from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.stages import store_elements, store_reduction
-from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, Share, Tile
+from tilewright.dsl.cuda.grid import Grid
+from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, SharedTile
 from tilewright.dsl.expr import (
     Expr,
     as_read,
     compute,
     constant_of,
-    find,
+    guarded,
     index,
-    read,
+    reads_in,
     simplify,
     stride_of,
     substitute,
     variables,
 )
-from tilewright.dsl.expr.declaration import summed
-from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
+from tilewright.dsl.gpu.evaluate import offset_of
+from tilewright.dsl.gpu.grid import GlobalTensor
+from tilewright.dsl.gpu.loops import Loops
+from tilewright.dsl.gpu.tiles import Multicast
+from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import TensorSpec
 from tilewright.targets.cuda.hardware import LINE, ceil_div
 
 
-class Source:
-    """A factor, `depth` elements of the sum at a time. If `transposed`, lines run across it."""
+class Operand:
+    """A or B in device memory, which TMA loads in `k_tiles` steps of `k_tile` elements along K.
 
-    def __init__(self, matrix: Matrix, depth: int, transposed: bool = False) -> None:
-        self.matrix, self.depth, self.transposed = matrix, depth, transposed
+    `Loops.operand` gives it. If it is `transposed`, its contiguous lines run along M or N. What
+    lies past the end of K arrives as zeros.
+    """
+
+    def __init__(self, matrix: Matrix, k_tile: int, transposed: bool = False) -> None:
+        self.matrix, self.k_tile, self.transposed = matrix, k_tile, transposed
         self.trimmed = not transposed  # Only lines of the sum need zeros past the end.
-        self.steps = ceil_div(matrix.lines[0] if transposed else matrix.width, depth)
+        self.k_tiles = ceil_div(matrix.lines[0] if transposed else matrix.width, k_tile)
 
     @property
     def type(self) -> DType:
+        """The type of its elements."""
         return self.matrix.place.spec.type
 
-    def tile(self, address: Expr, size: int) -> Tile:
-        """Room for `size` rows of a left factor, or columns of a right one."""
-        lines, width = (self.depth, size) if self.transposed else (size, self.depth)
-        return Tile(address, lines, width * self.matrix.itemsize)
+    def tile(self, address: Expr, size: int) -> SharedTile:
+        """A tile in shared memory, at an address, for `size` rows of A or columns of B."""
+        lines, width = (self.k_tile, size) if self.transposed else (size, self.k_tile)
+        return SharedTile(address, lines, width * self.matrix.itemsize)
 
     def load(
-        self, grid: Grid, tile: Tile, at: Sequence[Expr], barrier: Expr, share: Share = ALONE
+        self,
+        grid: Grid,
+        tile: SharedTile,
+        at: Sequence[Expr],
+        barrier: Expr,
+        multicast: Multicast = ALONE,
     ) -> None:
-        """`at` is a batch index, a row or column, and a position along the sum."""
+        """Start loading a tile from `at`: a batch index, a row or column, and a position along
+        K."""
         batch, outer, k = at
         where = (k, outer) if self.transposed else (outer, k)
-        self.matrix.load(grid, tile, (batch, *where), barrier, share, self.trimmed)
+        self.matrix.load(grid, tile, (batch, *where), barrier, multicast, self.trimmed)
 
     def arriving(self, size: int, outer: Expr) -> Expr:
         """The bytes that `load` brings of `size` rows or columns, from `outer` on."""
@@ -63,7 +74,8 @@ class Source:
             return tile.nbytes
         return tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0) * (tile.panels * LINE)
 
-    def operand(self, tile: Tile, first: Expr = 0) -> wgmma.Descriptor:
+    def descriptor(self, tile: SharedTile, first: Expr = 0) -> wgmma.Descriptor:
+        """A loaded tile as wgmma reads it, from its `first` row or column on."""
         return wgmma.Descriptor(tile, self.type, self.transposed, first)
 
 
@@ -81,73 +93,59 @@ def matrix_at(place: GlobalTensor, at: Sequence[Expr], *roles: Axes) -> Matrix |
 
 
 def is_constant(op: Contraction, value: Expr) -> bool:
-    reads = (found for call in find(value, ir.Call) if (found := as_read(call)))
-    return all(tensor.name in op.problem.constants for tensor, _ in reads)
+    """Whether an expression reads only arguments that are bound once, as weights are."""
+    return all(tensor.name in op.problem.constants for tensor, _ in reads_in(value))
 
 
-def source(
-    program: CudaProgram, op: Contraction, factor: Factor, outer: Axes, type: DType, depth: int
-) -> Source:
-    """A factor's codes as they lie, if TMA and wgmma can take that; otherwise a copy of them,
-    which is made once if they are constant. `outer` is the rows or the columns."""
-    found, constant = as_read(factor.quantized), is_constant(op, factor.quantized)
-    if found and factor.type is type and factor.inside is None and not constant:
-        place = program.places[found[0].name]
-        if matrix := matrix_at(place, found[1], op.batch, outer, op.k):
-            return Source(matrix, depth)
-        if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.k, outer)):
-            return Source(matrix, depth, transposed=True)
-    return copied(program, op, padded_codes(factor), outer, op.k, type, depth)
+def operand(
+    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool
+) -> Operand:
+    if which not in ("a", "b") or k_tile < 1 or k_tile * type.bits % (8 * wgmma.K_BYTES):
+        raise InputError(
+            f'an operand is "a" or "b", in tiles of a multiple of {wgmma.K_BYTES} bytes along K, '
+            f"not {which!r} in tiles of {k_tile} {type}"
+        )
+    factor, outer = (op.a, op.m) if which == "a" else (op.b, op.n)
+    why = f"it is not simply an argument of type {type}"
+    if (found := as_read(factor.quantized)) and factor.type is type and factor.inside is None:
+        place = loops.place(found[0])
+        why = (
+            f"{found[0].name} must be a whole matrix, contiguous along K (or, with 16 bits, M or N)"
+            f", whose other strides are multiples of 16 bytes; it has {place.spec.layout.strides} "
+            f"elements of {type}"
+        )
+        if not (copy and is_constant(op, factor.quantized)):
+            if matrix := matrix_at(place, found[1], op.batch, outer, op.k):
+                return Operand(matrix, k_tile)
+            if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.k, outer)):
+                return Operand(matrix, k_tile, transposed=True)
+    if not copy:
+        raise UnsupportedError(f"TMA cannot load {which.upper()}: {why}; give copy=True to copy it")
+    return copied(loops, op, guarded(factor.inside, factor.quantized), outer, op.k, type, k_tile)
 
 
 def copied(
-    program: CudaProgram,
+    loops: Loops[Grid],
     op: Contraction,
-    codes: Expr,
+    element: Expr,
     outer: Axes,
     inner: Axes,
     type: DType,
-    depth: int,
-) -> Source:
-    """A source that a grid of its own fills with `codes`, in lines along the `inner` axes."""
-    batches = op.batch.size if variables(codes) & op.batch.extents.keys() else 1
+    k_tile: int,
+) -> Operand:
+    """An operand that a launch fills with each `element`, in lines along the `inner` axes."""
+    batches = op.batch.size if variables(element) & op.batch.extents.keys() else 1
     width = ceil_div(inner.size * type.bits, 8 * LINE) * 8 * LINE // type.bits
 
     def value(batch: Expr, line: Expr, k: Expr) -> Expr:
-        code = substitute(codes, op.batch.at(batch) | outer.at(line) | inner.at(k))
-        return code if width == inner.size else tirx.if_then_else(k < inner.size, code, 0)
+        each = substitute(element, op.batch.at(batch) | outer.at(line) | inner.at(k))
+        return each if width == inner.size else tirx.if_then_else(k < inner.size, each, 0)
 
-    shape, constant = (batches, outer.size, width), is_constant(op, codes)
-    place = program.allocate(TensorSpec.plain(shape, type), constant)
-    store_elements(program, compute(shape, value, "copy"), place, packs=constant)
+    shape, constant = (batches, outer.size, width), is_constant(op, element)
+    place = loops.allocate(TensorSpec.plain(shape, type), constant)
+    loops.store_elements(compute(shape, value, "copy"), place, packing=constant)
     matrix = Matrix.find(
         place, [(batches, outer.size * width)], [(outer.size, width)], [(width, 1)]
     )
     assert matrix is not None
-    return Source(matrix, depth)
-
-
-def padded_codes(factor: Factor) -> Expr:
-    return replace(factor, zero=None).unscaled()
-
-
-def without_zero_points(program: CudaProgram, op: Contraction, total: Expr) -> Expr:
-    """Turn a sum of products of codes into that of (a - x)(b - y), as ab - ya - xb + xy."""
-    x, y = op.a.zero, op.b.zero
-    if y is not None:
-        total = total - y * _code_sum(program, op, op.a, op.m)
-    if x is not None:
-        total = total - x * _code_sum(program, op, op.b, op.n)
-    return total if x is None or y is None else total + x * y * op.k.size
-
-
-def _code_sum(program: CudaProgram, op: Contraction, factor: Factor, outer: Axes) -> Expr:
-    axes = {**op.batch.extents, **outer.extents}
-
-    def term(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-        values = zip([*axes, *op.k.extents], [*at[1:], *k], strict=True)
-        return substitute(padded_codes(factor), dict(values))
-
-    sums = summed((1, *axes.values()), list(op.k.extents.values()), term, "code_sums")
-    store_reduction(program, sums)
-    return read(sums, 0, *axes)
+    return Operand(matrix, k_tile)

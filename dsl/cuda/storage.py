@@ -6,8 +6,9 @@ from functools import reduce
 from tvm import tirx
 
 from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.ir import cast, let, type_of, word
-from tilewright.dsl.expr import Expr
+from tilewright.dsl.expr import Expr, cast, type_of
+from tilewright.dsl.gpu.grid import carrier
+from tilewright.dsl.gpu.statements import bind, word
 from tilewright.problems.dtypes import DType
 
 _PAIRS = {
@@ -19,21 +20,16 @@ _PAIRS = {
 _E5M2_OVERFLOW = 61440.0  # halfway from the greatest finite value to the next power of two
 
 
-def carrier(type: DType) -> str:
-    """The type through which one element is loaded."""
-    return {DType.F64: "float64", DType.S64: "int64"}.get(type, f"uint{max(8, type.bits)}")
-
-
 def decode(type: DType, bits: Expr, position: Expr = 0) -> Expr:
     """The value of the element at a position in a word."""
     if type.bits == 64:
-        return cast("uint64", bits) if type.is_integer else bits
-    bits, width = cast("uint32", bits), type.bits
+        return cast(bits, "uint64") if type.is_integer else bits
+    bits, width = cast(bits, "uint32"), type.bits
     if type is DType.BF16:
         return _float(bits & word(0xFFFF0000) if position else bits << word(16))
-    shift = cast("uint32", position * width)
+    shift = cast(position * width, "uint32")
     if type.is_integer and type.limits[0]:
-        return cast("int32", bits << word(32 - width) - shift) >> 32 - width
+        return cast(bits << word(32 - width) - shift, "int32") >> 32 - width
     code = bits if width == 32 else bits >> shift & word((1 << width) - 1)
     match type:
         case DType.F32:
@@ -48,37 +44,32 @@ def decode(type: DType, bits: Expr, position: Expr = 0) -> Expr:
         case DType.F4_E2M1:
             return _half((code & word(8)) << word(12) | (code & word(7)) << word(9)) * 16384.0
         case DType.E8M0:  # Codes 0 and 255 take a mantissa bit, to be 2^-127 and NaN.
-            special = cast("uint32", (code + word(1)) & word(0xFF) < word(2)) << word(22)
+            special = cast((code + word(1)) & word(0xFF) < word(2), "uint32") << word(22)
             return _float(code << word(23) | special)
-    return cast("int32", code)
-
-
-def unpack(type: DType, words: Sequence[Expr], count: int) -> list[Expr]:
-    per_word = 32 // type.bits
-    return [decode(type, words[i // per_word], i % per_word) for i in range(count)]
+    return cast(code, "int32")
 
 
 def pack(type: DType, values: Sequence[Expr]) -> list[Expr]:
     """Values rounded to nearest, integers saturated, as words; the first lies lowest."""
     if type.bits == 64:
-        return [cast(carrier(type), value) for value in values]
+        return [cast(value, carrier(type)) for value in values]
     if type in _PAIRS:
-        reals = [let(cast("float32", value)) for value in values]
-        pairs = zip(reals[::2], [*reals[1::2], cast("float32", 0)], strict=False)
+        reals = [bind(cast(value, "float32")) for value in values]
+        pairs = zip(reals[::2], [*reals[1::2], cast(0, "float32")], strict=False)
         codes, width = [_pair(type, *pair) for pair in pairs], 2 * type.bits
     else:
         codes, width = [_code(type, value) for value in values], type.bits
     per_word = 32 // width
     shifted = [code << word(i % per_word * width) for i, code in enumerate(codes)]
     groups = (shifted[i : i + per_word] for i in range(0, len(codes), per_word))
-    return [let(reduce(lambda a, b: a | b, group)) for group in groups]
+    return [bind(reduce(lambda a, b: a | b, group)) for group in groups]
 
 
 def _pair(type: DType, low: Expr, high: Expr) -> Expr:
     if type.bits == 16:
         return ptx.value("uint32", f"cvt.rn.{_PAIRS[type]}.f32 %0, %1, %2", high, low)
     text = f"cvt.rn.satfinite.{_PAIRS[type]}.f32 %0, %1, %2"
-    codes = cast("uint32", ptx.value("uint16", text, high, low))
+    codes = cast(ptx.value("uint16", text, high, low), "uint32")
     if type is DType.F8_E5M2:  # Infinity is the code after the one that it saturates at.
         for step, value in ((1, low), (256, high)):
             codes += tirx.Select(tirx.abs(value) >= _E5M2_OVERFLOW, word(step), word(0))
@@ -87,13 +78,13 @@ def _pair(type: DType, low: Expr, high: Expr) -> Expr:
 
 def _code(type: DType, value: Expr) -> Expr:
     if type is DType.F32:
-        return ptx.value("uint32", "mov.b32 %0, %1", cast("float32", value))
+        return ptx.value("uint32", "mov.b32 %0, %1", cast(value, "float32"))
     if type_of(value).startswith("float"):
         value = ptx.value("int32", f"cvt.rni.s32.f{type_of(value)[-2:]} %0, %1", value)
     if type is DType.S32:
-        return cast("uint32", value)
+        return cast(value, "uint32")
     least, greatest = type.limits
-    return cast("uint32", tirx.max(tirx.min(value, greatest), least)) & word((1 << type.bits) - 1)
+    return cast(tirx.max(tirx.min(value, greatest), least), "uint32") & word((1 << type.bits) - 1)
 
 
 def _float(bits: Expr) -> Expr:
@@ -101,4 +92,4 @@ def _float(bits: Expr) -> Expr:
 
 
 def _half(bits: Expr) -> Expr:
-    return ptx.value("float32", "cvt.f32.f16 %0, %1", cast("uint16", bits))
+    return ptx.value("float32", "cvt.f32.f16 %0, %1", cast(bits, "uint16"))

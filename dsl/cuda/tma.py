@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.grid import GlobalTensor, Grid, TensorMap
-from tilewright.dsl.cuda.ir import cast, when
-from tilewright.dsl.expr import Expr
+from tilewright.dsl.cuda.grid import Grid, TensorMap
+from tilewright.dsl.expr import Expr, cast
+from tilewright.dsl.gpu.grid import GlobalTensor
+from tilewright.dsl.gpu.statements import when
+from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
 from tilewright.targets.cuda.hardware import LINE, ceil_div
 
 Dimension = tuple[int, int]
@@ -15,11 +18,11 @@ Dimension = tuple[int, int]
 
 _STRIDE_BYTES = 16
 _BATCH_DIMENSIONS = 3
-_MAX_SIZE = 1 << 31
+_MAX_SIZE, _MAX_BOX = 1 << 31, 256
 
 
 @dataclass(frozen=True)
-class Tile:
+class SharedTile:
     """`lines` of `width` bytes, kept as swizzled panels that are each 128 bytes wide."""
 
     address: Expr
@@ -39,16 +42,7 @@ class Tile:
         return (byte // LINE * self.lines + line) * LINE + byte % LINE
 
 
-@dataclass(frozen=True)
-class Share:
-    """This block is number `rank` of the `count` in `mask` that want the same tile."""
-
-    count: int = 1
-    rank: Expr = 0
-    mask: Expr = 1
-
-
-ALONE = Share()
+ALONE = Multicast()
 
 
 @dataclass(frozen=True)
@@ -108,18 +102,24 @@ class Matrix:
     def load(
         self,
         grid: Grid,
-        tile: Tile,
+        tile: SharedTile,
         at: Sequence[Expr],
         barrier: Expr,
-        share: Share = ALONE,
+        multicast: Multicast = ALONE,
         trimmed: bool = False,
     ) -> None:
         """Start filling a tile from `at`, a batch index, line and element. Blocks that share the
         tile each fetch some of its lines for all. If `trimmed`, lines past the matrix are left as
         they were, as TMA is slower to fill one with zeros than to fetch one."""
         batch, line, element = at
-        lines, total = tile.lines // share.count, self.lines[0]
-        line, boxes = line + share.rank * lines, {lines: True}
+        lines, total = tile.lines // multicast.count, self.lines[0]
+        line = line + multicast.rank * lines
+        boxes: dict[int, Expr | None] = {lines: None}
+        if lines > _MAX_BOX or tile.lines % (8 * multicast.count):
+            raise UnsupportedError(
+                f"TMA loads a multiple of 8 lines of a tile, and at most {_MAX_BOX}, for each "
+                f"block that shares it; this tile has {tile.lines} for {multicast.count}"
+            )
         if trimmed:
             boxes = {lines: line + lines <= total} if total >= lines else {}
             boxes |= {total % lines: line == total // lines * lines} if total % lines else {}
@@ -127,8 +127,10 @@ class Matrix:
             with when(condition):
                 for panel in range(tile.panels):
                     start = batch, line, element + panel * LINE // self.itemsize
-                    target = tile.address + tile.offset(share.rank * lines, panel * LINE)
-                    fetch(grid, self.map(height), target, self._coordinates(start), barrier, share)
+                    target = tile.address + tile.offset(multicast.rank * lines, panel * LINE)
+                    fetch(
+                        grid, self.map(height), target, self._coordinates(start), barrier, multicast
+                    )
 
     def store(self, grid: Grid, address: Expr, lines: int, width: int, at: Sequence[Expr]) -> None:
         """Start writing one box."""
@@ -152,7 +154,7 @@ def fetch(
     target: Expr,
     coordinates: Sequence[Expr],
     barrier: Expr,
-    share: Share,
+    multicast: Multicast,
     taps: Sequence[Expr] = (),
 ) -> None:
     """Start loading one box. `taps` are the offsets within the window of an im2col map."""
@@ -163,15 +165,16 @@ def fetch(
     values = [target, grid.descriptor(map), barrier, *coordinates]
     if taps:
         operands += f", {ptx.group(len(values), len(taps))}"
-        values += [cast("uint16", tap) for tap in taps]
-    if share.count > 1:
+        values += [cast(tap, "uint16") for tap in taps]
+    if multicast.count > 1:
         text, operands = f"{text}.multicast::cluster", f"{operands}, %{len(values)}"
-        values.append(cast("uint16", share.mask))
+        values.append(cast(multicast.mask, "uint16"))
     ptx.run(f"{text} {operands}", *values)
 
 
-def copy(target: Expr, source: Expr, size: int, barrier: Expr) -> None:
-    """Start copying contiguous bytes from global to shared memory."""
+def bulk_copy(target: Expr, source: Expr, size: int, barrier: Expr) -> None:
+    """Start copying `size` contiguous bytes from global to shared memory. They count towards the
+    `barrier`, such as `pipeline.full[stage]`. Both addresses and the size are multiples of 16."""
     text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     ptx.run(f"{text} [%0], [%1], {size}, [%2]", target, source, barrier)
 

@@ -1,3 +1,66 @@
 """The steps of a schedule for an NVIDIA GPU."""
 
-__all__: list[str] = []
+from tilewright.dsl.cuda.cluster import cluster_reduce
+from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
+from tilewright.dsl.cuda.grid import WARPGROUP, Grid
+from tilewright.dsl.cuda.loops import Loops
+from tilewright.dsl.cuda.operands import Operand, is_constant
+from tilewright.dsl.cuda.pipeline import (
+    OrderedBarrier,
+    Pipeline,
+    PipelineState,
+    TmaPipeline,
+    WarpSpecialization,
+    init_pipelines,
+)
+from tilewright.dsl.cuda.ptx import run as asm
+from tilewright.dsl.cuda.ptx import value as asm_value
+from tilewright.dsl.cuda.tma import bulk_copy
+from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
+from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
+from tilewright.dsl.gpu.heads import Heads
+from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
+from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
+from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
+from tilewright.targets.cuda.hardware import ceil_div
+
+__all__ = [
+    "WARPGROUP",
+    "Descriptor",
+    "Epilogue",
+    "Evaluator",
+    "Fragments",
+    "Grid",
+    "Heads",
+    "Loops",
+    "Operand",
+    "OrderedBarrier",
+    "Pipeline",
+    "PipelineState",
+    "Registers",
+    "ThreadReduction",
+    "TileOrigin",
+    "TileScheduler",
+    "TmaPipeline",
+    "WarpSpecialization",
+    "Wgmma",
+    "asm",
+    "asm_value",
+    "bind",
+    "bulk_copy",
+    "ceil_div",
+    "cluster_reduce",
+    "first_step",
+    "fragment_origin",
+    "fragment_position",
+    "greatest",
+    "init_pipelines",
+    "is_constant",
+    "is_contiguous",
+    "least",
+    "loop",
+    "scaled",
+    "select",
+    "when",
+    "word",
+]

@@ -19,6 +19,7 @@ from tilewright.dsl.expr import (
     stride_of,
     substitute,
     type_of,
+    unflatten,
     variable,
     variables,
 )
@@ -85,6 +86,7 @@ __all__ = [
     "substitute",
     "tanh",
     "type_of",
+    "unflatten",
     "variable",
     "variables",
     "variables_for",

@@ -35,7 +35,7 @@ _RESERVED = ("packed", "rows", "stream", "status", "self", "partials")
 
 
 def operator(
-    schedule: str | type[Schedule] | None = None,
+    schedule: str | type[Schedule] | Sequence[str | type[Schedule]] | None = None,
     *,
     constants: Sequence[str] = (),
     reference: Callable[..., Any] | None = None,
@@ -44,18 +44,28 @@ def operator(
     """Declares an operator. Its positional parameters are tensors, and its keywords are options.
 
     `schedule` is `contraction`, `rows`, `elementwise`, or a class of your own; by default, the
-    first of those three that applies. `constants` may be packed once. `reference` takes the same
-    arguments as float64 arrays. `inputs` takes them as random arrays, and returns by name those
-    that the check is to use instead.
+    first of those three that applies. It may also be a list, with one for each back end.
+    `constants` may be packed once. `reference` takes the same arguments as float64 arrays.
+    `inputs` takes them as random arrays, and returns by name those that the check is to use.
     """
-    written = isinstance(schedule, type) and issubclass(schedule, Schedule)
-    if not written and schedule not in (None, *FORMS):
-        raise InputError(f"write @operator() or give it {', '.join(FORMS)} or a Schedule class")
-    if isinstance(schedule, type) and inspect.isabstract(schedule):
-        raise InputError(f"{schedule.__name__} needs a method plan(self, loops, c)")
+    schedules: dict[str, str | type[Schedule]] = {}
+    given: Sequence[Any] = (
+        [] if schedule is None else schedule if isinstance(schedule, list | tuple) else [schedule]
+    )
+    for each in given:
+        written = isinstance(each, type) and issubclass(each, Schedule)
+        if not written and each not in (*FORMS,):
+            raise InputError(f"write @operator() or give it {', '.join(FORMS)} or a Schedule class")
+        if written and inspect.isabstract(each):
+            raise InputError(f"{each.__name__} needs a method plan(self, loops, c)")
+        if (backend := getattr(each, "backend", "cpu")) in schedules:
+            raise InputError(
+                f"an operator has one schedule for each back end, not two for {backend}"
+            )
+        schedules[backend] = each
     if not all(each is None or callable(each) for each in (reference, inputs)):
         raise InputError("reference and inputs are functions of the operator's own arguments")
-    return lambda function: Operator(function, schedule, constants, reference, inputs)
+    return lambda function: Operator(function, schedules, constants, reference, inputs)
 
 
 class Operator:
@@ -64,18 +74,18 @@ class Operator:
     def __init__(
         self,
         function: Callable[..., Any],
-        schedule: str | type[Schedule] | None,
+        schedules: Mapping[str, str | type[Schedule]],
         constants: Sequence[str],
         reference: Callable[..., Any] | None,
         inputs: Callable[..., Mapping[str, Any]] | None,
     ) -> None:
         self.function, self.reference, self.name = function, reference, function.__name__
         self.inputs = inputs
-        self.written = schedule if isinstance(schedule, type) else None
-        self._form = schedule if isinstance(schedule, str) else None
+        self.written = {name: each for name, each in schedules.items() if isinstance(each, type)}
+        self._form = next((each for each in schedules.values() if isinstance(each, str)), None)
         self._constants = (constants,) if isinstance(constants, str) else tuple(constants)
         self._source = inspect.getfile(function)
-        parts = function, reference, inputs, self.written and self.written.plan
+        parts = function, reference, inputs, *(each.plan for each in self.written.values())
         self._source_hash = zlib.crc32(repr([self._form, *map(_fingerprint, parts)]).encode())
         parameters = inspect.signature(function).parameters.values()
         if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):

@@ -22,8 +22,8 @@ _MAX_STRIDE = 8
 class MmaShape:
     """The sum runs over `taps` of `depth` each. If `windowed`, TMA gathers them from an image."""
 
-    left: DType
-    right: DType
+    a: DType
+    b: DType
     batch: int
     rows: int
     columns: int

@@ -8,7 +8,8 @@ from support import assert_right, machine_or_skip, training_cases
 from support.cuda_cases import CASES
 from support.graphs import gated_mlp
 from tilewright.dsl.cuda import launcher
-from tilewright.dsl.cuda.grid import GlobalTensor, Grid
+from tilewright.dsl.cuda.grid import Grid
+from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
 from tilewright.schedules.registry import SPACES, for_target, spaces_for

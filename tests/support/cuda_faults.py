@@ -4,21 +4,19 @@ import os
 from pathlib import Path
 
 from tilewright import kernels
-from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.ir import cast, loop, word
-from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.lang import cast, cuda
 from tilewright.schedules.registry import default_config
 from tilewright.tuner.measure import jobs
 from tilewright.tuner.measure.device import device_for
 
 
-def _fault():
-    ptx.store("global", cast("uint64", 16), [word(0)])
+def _fault(grid):
+    grid.store("global", cast(16, "uint64"), [cuda.word(0)])
 
 
-def _stall():
-    with loop(0, 30_000):
-        ptx.run("nanosleep.u32 1000000")
+def _stall(_):
+    with cuda.loop(0, 30_000):
+        cuda.asm("nanosleep.u32 1000000")
 
 
 def build(problem, machine, config):
@@ -28,8 +26,8 @@ def build(problem, machine, config):
             Path(os.environ["FAULTS"], fault.__name__).mkdir()
         except FileExistsError:
             continue
-        program = CudaProgram(kernels.declare(problem), machine, "cuda cores")
-        with program.grid(1, 32):
-            fault()
-        return device_for(machine).link(program.compile(config, "kernel"))
+        loops = cuda.Loops(kernels.declare(problem), machine, config)
+        with loops.launch(1, 32) as grid:
+            fault(grid)
+        return device_for(machine).link(loops.program().compile(config, "kernel"))
     return jobs.build(problem, machine, config)

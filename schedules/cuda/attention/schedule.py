@@ -1,259 +1,252 @@
 """Attention in one pass over the keys, with the scores never leaving registers.
 
-While a warpgroup takes the softmax of one block of scores, the tensor cores multiply its previous
-block by the values. Keys are walked from the last to the first, so that the few blocks at an edge,
-which need masking, come before the loop over the rest. For decoding, a cluster can split the keys.
+producer, for each tile of queries:  TMA loads it, and then each block of keys and of values
+consumers, for 64 queries each, and each block n of keys from the last to the first:
+    scores = q x keys[n]             and, behind it,  acc += probabilities x values[n + 1]
+    probabilities = online softmax(scores), while that second product runs;  rescale acc
+dst = epilogue(acc / row sum)
+
+The few blocks at an edge, which need masking, thus come before the loop over the rest. For
+decoding, a cluster can split the keys.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from math import inf
 
-from tvm import tirx
-
-from tilewright.dsl.cuda import operands, ptx, wgmma
-from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
-from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.heads import Heads
-from tilewright.dsl.cuda.ir import WARPGROUP, Registers, all_of, cast, let, loop, when
-from tilewright.dsl.cuda.operands import Source
-from tilewright.dsl.cuda.pipeline import OrderedBarrier, Pipeline, WarpSpecialization, start
-from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.softmax import OnlineSoftmax, round_to
-from tilewright.dsl.cuda.tiles import TileOrigin, add_across_cluster
-from tilewright.dsl.expr import Expr, map_reads, variables
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns import attention
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Expr, cuda
+from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.targets.cuda.hardware import SLAB, ceil_div, owners
 
 
-def schedule(declaration: Declaration, space: CudaAttentionSpace, config: Config) -> CudaProgram:
-    atom = wgmma.Atom(space.type, space.type, config.columns)
-    program = CudaProgram(declaration, space.machine, f"wgmma.{atom.name}")
-    plan = _Plan(
-        program, Heads.of(attention.Attention.of(declaration), space.packed), space, config
-    )
-    threads = WarpSpecialization.threads(config.warpgroups, trades=config.warpgroups > 1)
-    blocks, split = plan.items * config.split, config.split
-    with program.grid(blocks, threads, cluster=split, persistent=split == 1) as grid:
-        plan.allocate(grid)
-        roles = WarpSpecialization(grid, config.warpgroups)
-        with roles.split():
-            with roles.producer(cluster_syncs=3 * (split > 1)):
-                plan.produce()
-            with roles.consumers():
-                plan.consume(roles.group)
-    return program
+def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:
+    heads, type, groups = loops.attention(space.packed), space.type, c.warpgroups
+    qk, pv = loops.wgmma(type, type, c.columns), loops.wgmma(type, type, space.width)
+    q = loops.operand(heads.scores, "a", type, space.depth, copy=True)
+    k = loops.operand(heads.scores, "b", type, space.depth, copy=True)
+    v = loops.operand(heads.output, "b", type, c.columns, copy=True)
+    k.trimmed &= heads.length is None
+    block = _Block(heads, space, c)
+
+    threads = cuda.WarpSpecialization.threads(groups, trades=groups > 1)
+    with loops.launch(
+        block.items * c.split, threads, cluster=c.split, persistent=c.split == 1, early=True
+    ) as grid:
+        keys = _Tiles(grid, {k: c.columns}, c.stages, groups)
+        values = _Tiles(grid, {v: space.width}, c.stages, groups)
+        queries = _Tiles(grid, {q: block.rows}, space.query_stages(c), groups)
+        columns = space.width // owners(space.width, c.split)
+        epilogue = cuda.Epilogue(grid, heads.output, columns, 4 * groups, space.buffers(c))
+        order = cuda.OrderedBarrier(grid, groups) if c.team == "pingpong" else None
+        cuda.init_pipelines(grid, keys, values, queries)
+        roles = cuda.WarpSpecialization(grid, groups)
+        turn = partial(order.turn, roles.group) if order else nullcontext
+
+        with roles.producer(cluster_syncs=3 * (c.split > 1)):
+            block.read_scalars(grid)
+            with block.each_tile() as at:
+                first, _, end = block.key_blocks(at)
+                keys.load(keys.position, (at.batch, block.first_key(end - 1), 0))
+                queries.load(queries.position, (at.batch, at.row, 0))
+                with cuda.loop(0, end - first) as count:
+                    n = end - 1 - count
+                    with cuda.when(n > first):
+                        keys.load(keys.position, (at.batch, block.first_key(n - 1), 0))
+                    values.load(values.position, (at.batch, 0, block.first_key(n)))
+
+        with roles.consumers():
+            block.read_scalars(grid)
+            with block.each_tile() as at:
+                first, edge, end = block.key_blocks(at)
+                at, stores = at.moved(rows=roles.group * SLAB), None
+                mainloop = _Mainloop(block, qk, pv, keys, values, at)
+                stage, (query,) = queries.take(queries.position, roles.group * SLAB)
+                mainloop.begin(query, end - 1)
+                if block.is_ragged:
+                    with cuda.loop(0, end - 1 - edge) as count:
+                        mainloop.step(query, end - 2 - count, turn(), masked=True)
+                with cuda.loop(0, edge - first) as count:
+                    mainloop.step(query, edge - 1 - count, turn(), masked=False)
+                queries.release(stage)
+                acc = mainloop.end()
+                if c.split > 1:
+                    (acc,), column, stores = cuda.cluster_reduce(
+                        grid, [acc], cuda.WARPGROUP, keys[0]
+                    )
+                    at = at.moved(columns=column)
+                with cuda.when(stores):
+                    epilogue.store(acc, at)
+            epilogue.drain()
 
 
-class _Stream:
-    """Tiles of one operand, through a ring of their own."""
+class _Tiles(cuda.TmaPipeline):
+    """The pipeline of one operand, with each thread's `position` in it."""
 
-    def __init__(self, grid: Grid, source: Source, size: int, stages: int, readers: int) -> None:
-        self._grid, self._source, self._size = grid, source, size
-        self.ring = Pipeline(grid, stages, source.tile(0, size).nbytes, readers)
-        self._cursor = self.ring.cursor()
-
-    def load(self, *at: Expr) -> None:
-        stage = self.ring.acquire(self._cursor, self._source.arriving(self._size, at[1]))
-        tile = self._source.tile(self.ring[stage], self._size)
-        self._source.load(self._grid, tile, at, self.ring.full[stage])
-
-    def take(self, first: Expr = 0) -> tuple[Expr, wgmma.Descriptor]:
-        stage = self.ring.take(self._cursor)
-        return stage, self._source.operand(self._source.tile(self.ring[stage], self._size), first)
-
-
-class _Plan:
     def __init__(
-        self, program: CudaProgram, heads: Heads, space: CudaAttentionSpace, config: Config
+        self, grid: cuda.Grid, tiles: dict[cuda.Operand, int], stages: int, consumers: int
     ) -> None:
-        self.program, self.heads, self.space, self.config = program, heads, space, config
-        qk, pv, type = heads.scores, heads.output, space.type
-        self.sources = (
-            operands.source(program, qk, qk.a, qk.m, type, space.depth),
-            operands.source(program, qk, qk.b, qk.n, type, space.depth),
-            operands.source(program, pv, pv.b, pv.n, type, config.columns),
-        )
-        self.sources[1].trimmed &= heads.length is None
-        self.rows = config.warpgroups * SLAB
-        self.height = ceil_div(qk.m.size, self.rows)
-        # Under a causal mask, a long tile and a short one make an item, so that all take as long.
-        self.pairs = heads.lag is not None and space.tiles(config) > 2 * space.machine.threads
-        self.items = qk.batch.size * ceil_div(self.height, 1 + self.pairs)
+        super().__init__(grid, tiles, stages, consumers)
+        self.position = self.state()
 
-    def allocate(self, grid: Grid) -> None:
-        config, space, pv = self.config, self.space, self.heads.output
-        self.grid, groups, (query, key, value) = grid, config.warpgroups, self.sources
-        self.keys = _Stream(grid, key, config.columns, config.stages, groups)
-        self.values = _Stream(grid, value, space.width, config.stages, groups)
-        self.queries = _Stream(grid, query, self.rows, space.query_stages(config), groups)
-        columns = space.width // owners(space.width, config.split)
-        self.epilogue = Epilogue(
-            self.program,
-            grid,
-            pv,
-            pv.epilogue,
-            pv.total,
-            columns,
-            4 * groups,
-            space.buffers(config),
+
+class _Block:
+    """Which tiles of queries a block takes, and which keys they see."""
+
+    def __init__(self, heads: cuda.Heads, space: CudaAttentionSpace, c: lang.Config) -> None:
+        self.heads, self.c, self.rows = heads, c, c.warpgroups * SLAB
+        self.height, causal = (
+            ceil_div(heads.scores.m.size, self.rows),
+            heads.causal_offset is not None,
         )
-        self.turns = OrderedBarrier(grid, groups) if config.team == "pingpong" else None
-        start(grid, self.keys.ring, self.values.ring, self.queries.ring)
+        self.is_ragged = causal or heads.length is not None
+        # Under a causal mask, a long tile and a short one make an item, so that all take as long.
+        self.pairs = causal and space.tiles(c) > 2 * space.machine.threads
+        self.items = heads.scores.batch.size * ceil_div(self.height, 1 + self.pairs)
 
     @contextmanager
-    def each_tile(self) -> Iterator[TileOrigin]:
+    def each_tile(self) -> Iterator[cuda.TileOrigin]:
         """This block's tiles; of each head's, the last and so the longest comes first."""
-        split, per_head = self.config.split, ceil_div(self.height, 1 + self.pairs)
-        clusters = ptx.special("nctaid.x") // split
-        with loop(self.grid.block // split, self.items, clusters) as item:
-            head, nth = let(item // per_head), let(item % per_head)
+        split, per_head = self.c.split, ceil_div(self.height, 1 + self.pairs)
+        clusters = self.grid.launched() // split
+        with cuda.loop(self.grid.block // split, self.items, clusters) as item:
+            head, nth = cuda.bind(item // per_head), cuda.bind(item % per_head)
             last = self.height - 1 - nth
-            with loop(0, 1 + cast("int32", nth < last)) if self.pairs else nullcontext(0) as second:
-                tile = tirx.Select(second > 0, nth, last) if self.pairs else last
-                yield TileOrigin(head, let(tile * self.rows), 0)
+            with (
+                cuda.loop(0, 1 + lang.cast(nth < last, "int32"))
+                if self.pairs
+                else nullcontext(0) as second
+            ):
+                tile = cuda.select(second > 0, nth, last) if self.pairs else last
+                yield cuda.TileOrigin(head, cuda.bind(tile * self.rows), 0)
 
-    def read_scalars(self) -> None:
-        """How many keys there are and the causal lag, and the scalars that logits read."""
-        heads, evaluate = self.heads, self.program.evaluator(self.grid)
-        self.grid.await_inputs()
-        self.lag = None if heads.lag is None else let(cast("int32", evaluate(heads.lag, {})))
-        self.length = cast("int32", heads.scores.n.size)
+    def read_scalars(self, grid: cuda.Grid) -> None:
+        """How many keys there are and the causal offset, and the scalars that logits read."""
+        self.grid, heads, evaluate = grid, self.heads, grid.evaluate
+        grid.await_inputs()
+        self.causal_offset = (
+            None
+            if heads.causal_offset is None
+            else cuda.bind(lang.cast(evaluate(heads.causal_offset, {}), "int32"))
+        )
+        self.length = lang.cast(heads.scores.n.size, "int32")
         if heads.length is not None:
-            self.length = let(tirx.max(cast("int32", evaluate(heads.length, {})), 0))
-        self.logit = map_reads(
+            self.length = cuda.bind(
+                cuda.greatest(lang.cast(evaluate(heads.length, {}), "int32"), 0)
+            )
+        self.logit = lang.map_reads(
             heads.scores.epilogue,
-            lambda tensor, at: None if variables(at) else let(evaluate(tensor(*at), {})),
+            lambda tensor, at: None if lang.variables(at) else cuda.bind(evaluate(tensor(*at), {})),
         )
 
-    def blocks(self, at: TileOrigin) -> tuple[Expr, Expr, Expr]:
+    def key_blocks(self, at: cuda.TileOrigin) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
-        keys, split = self.config.columns, self.config.split
+        keys, split = self.c.columns, self.c.split
         whole, end = self.length // keys, ceil_div(self.length, keys)
-        if self.lag is not None:
+        if self.causal_offset is not None:
             least, most = self.heads.positions(at.row, self.rows)
-            whole = tirx.min(whole, (least + self.lag + 1) // keys)
-            end = tirx.min((most + self.lag) // keys + 1, end)
-        part, end = self.grid.block % split, tirx.max(end, split)
-        first, end = let(part * end // split), let((part + 1) * end // split)
-        return first, let(tirx.min(tirx.max(whole, first), end - 1)), end
+            whole = cuda.least(whole, (least + self.causal_offset + 1) // keys)
+            end = cuda.least((most + self.causal_offset) // keys + 1, end)
+        part, end = self.grid.block % split, cuda.greatest(end, split)
+        first, end = cuda.bind(part * end // split), cuda.bind((part + 1) * end // split)
+        return first, cuda.bind(cuda.least(cuda.greatest(whole, first), end - 1)), end
 
-    def first_key(self, block: Expr) -> Expr:
+    def first_key(self, n: Expr) -> Expr:
         """What lies past a given length may be NaN, so the last block moves back to end there."""
-        first = block * self.config.columns
+        first = n * self.c.columns
         if self.heads.length is None:
             return first
-        return let(tirx.min(first, self.length - self.config.columns))
+        return cuda.bind(cuda.least(first, self.length - self.c.columns))
 
-    def produce(self) -> None:
-        self.read_scalars()
-        with self.each_tile() as at:
-            first, _, end = self.blocks(at)
-            self.keys.load(at.batch, self.first_key(end - 1), 0)
-            self.queries.load(at.batch, at.row, 0)
-            with loop(0, end - first) as count:
-                block = end - 1 - count
-                with when(block > first):
-                    self.keys.load(at.batch, self.first_key(block - 1), 0)
-                self.values.load(at.batch, 0, self.first_key(block))
-
-    def consume(self, group: Expr) -> None:
-        grid, heads = self.grid, self.heads
-        self.read_scalars()
-        with self.each_tile() as at:
-            first, edge, end = self.blocks(at)
-            at, mine = at.moved(rows=group * SLAB), True
-            walk = _Walk(self, group, at)
-            walk.begin(end - 1)
-            if heads.lag is not None or heads.length is not None:
-                with loop(0, end - 1 - edge) as count:
-                    walk.step(end - 2 - count, masked=True)
-            with loop(0, edge - first) as count:
-                walk.step(edge - 1 - count, masked=False)
-            sums = walk.end()
-            if grid.cluster > 1:
-                room = self.keys.ring.address
-                (sums,), column, mine = add_across_cluster(grid, [sums], WARPGROUP, room)
-                at = at.moved(columns=column)
-            with when(mine):
-                self.epilogue.store(sums, at)
-        self.epilogue.drain()
+    def sees(self, n: Expr, row: Expr, key: Expr) -> Expr | None:
+        """Whether a row attends to a key of block `n`. None says that it always does."""
+        heads, keys, offset = self.heads, self.c.columns, self.causal_offset
+        exists = key < self.length if heads.scores.n.size % keys else None
+        earlier = None if offset is None else key <= heads.position(row) + offset
+        return lang.all_of([exists if heads.length is None else key >= n * keys, earlier])
 
 
-class _Walk:
-    """One warpgroup's way through the keys for its 64 rows."""
+class _Mainloop:
+    """One warpgroup's way through the keys, for the 64 queries `at` an origin."""
 
-    def __init__(self, plan: _Plan, group: Expr, at: TileOrigin) -> None:
-        self.plan, self.group, self.at = plan, group, at
-        type, qk, gain = plan.space.type, plan.heads.scores, plan.heads.gain
-        self.qk = wgmma.Atom(type, type, plan.config.columns)
-        self.pv = wgmma.Atom(type, type, plan.space.width)
-        self.scores, self.sums = self.qk.sums(), self.pv.sums(fill=0)
-        self.powers = Registers(len(self.scores) // 2, "uint32")
-        self.softmax = OnlineSoftmax(gain or 1.0, wide=gain is None)
-        self.fragments = Fragments(plan.program.evaluator(plan.grid), (qk.batch, qk.m, qk.n))
-        self.query_stage, self.query = plan.queries.take(group * SLAB)
+    def __init__(
+        self,
+        block: _Block,
+        qk: cuda.Wgmma,
+        pv: cuda.Wgmma,
+        keys: _Tiles,
+        values: _Tiles,
+        at: cuda.TileOrigin,
+    ) -> None:
+        self.block, self.qk, self.pv, self.keys, self.values, self.at = (
+            block,
+            qk,
+            pv,
+            keys,
+            values,
+            at,
+        )
+        self.scores, self.acc = qk.accumulator(), pv.accumulator(fill=0)
+        self.probabilities = cuda.Registers(len(self.scores) // 2, "uint32")
+        self.softmax = OnlineSoftmax(block.grid, block.heads.scale)
+        self.fragments = cuda.Fragments(block.grid, block.heads.scores)
 
-    def begin(self, block: Expr) -> None:
-        stage = self.multiply_keys()
-        wgmma.wait(0, self.scores)
-        self.plan.keys.ring.release(stage)
-        self.absorb(block, masked=True)
-        round_to(self.qk.left, self.scores, self.powers)
+    def begin(self, query: cuda.Descriptor, n: Expr) -> None:
+        stage = self.multiply_keys(query)
+        self.qk.wait(0, self.scores)
+        self.keys.release(stage)
+        self.absorb(n, masked=True)
+        self.round_probabilities()
 
-    def step(self, block: Expr, masked: bool) -> None:
-        plan = self.plan
-        with plan.turns.turn(self.group) if plan.turns else nullcontext():
-            key_stage = self.multiply_keys()
+    def step(
+        self, query: cuda.Descriptor, n: Expr, turn: AbstractContextManager[None], masked: bool
+    ) -> None:
+        with turn:
+            key_stage = self.multiply_keys(query)
             value_stage = self.multiply_values()
-        wgmma.wait(1, self.scores)
-        plan.keys.ring.release(key_stage)
-        self.absorb(block, masked)
-        wgmma.wait(0, self.sums, self.scores, self.powers)
-        plan.values.ring.release(value_stage)
-        round_to(self.qk.left, self.scores, self.powers)
-        self.softmax.rescale(self.sums)
+        self.qk.wait(1, self.scores)
+        self.keys.release(key_stage)
+        self.absorb(n, masked)
+        self.pv.wait(0, self.acc, self.scores, self.probabilities)
+        self.values.release(value_stage)
+        self.round_probabilities()
+        self.softmax.rescale(self.acc)
 
-    def end(self) -> Registers:
-        self.plan.queries.ring.release(self.query_stage)
+    def end(self) -> cuda.Registers:
         stage = self.multiply_values()
-        wgmma.wait(0, self.sums, self.powers)
-        self.plan.values.ring.release(stage)
-        self.softmax.normalize(self.plan.grid, self.sums)
-        return self.sums
+        self.pv.wait(0, self.acc, self.probabilities)
+        self.values.release(stage)
+        self.softmax.normalize(self.acc)
+        return self.acc
 
-    def multiply_keys(self) -> Expr:
-        stage, keys = self.plan.keys.take()
-        with wgmma.batch():
-            for k in range(self.plan.space.depth // 16):
-                self.qk.multiply(self.scores, self.query, keys, k, fresh=k == 0)
+    def multiply_keys(self, query: cuda.Descriptor) -> Expr:
+        stage, (keys,) = self.keys.take(self.keys.position)
+        with self.qk.group():
+            for k in range(query.k // self.qk.k):
+                self.qk.multiply(self.scores, query, keys, k, fresh=k == 0)
         return stage
 
     def multiply_values(self) -> Expr:
-        stage, values = self.plan.values.take()
-        with wgmma.batch(self.sums, self.powers):
-            for k in range(len(self.powers) // 4):
-                self.pv.multiply(self.sums, list(self.powers)[4 * k : 4 * k + 4], values, k)
+        stage, (values,) = self.values.take(self.values.position)
+        with self.pv.group(self.acc, self.probabilities):
+            for k in range(len(self.probabilities) // 4):
+                self.pv.multiply(self.acc, list(self.probabilities)[4 * k : 4 * k + 4], values, k)
         return stage
 
-    def absorb(self, block: Expr, masked: bool) -> None:
-        plan, scores, qk = self.plan, self.scores, self.plan.heads.scores
-        at = self.at.moved(columns=plan.first_key(block))
-        if plan.heads.gain is None:
-            for i, logit in enumerate(self.fragments.values(plan.logit, qk.total, scores, at)):
+    def absorb(self, n: Expr, masked: bool) -> None:
+        block, scores, qk = self.block, self.scores, self.block.heads.scores
+        at = self.at.moved(columns=block.first_key(n))
+        if block.heads.scale is None:
+            for i, logit in enumerate(self.fragments.values(block.logit, qk.total, scores, at)):
                 scores[i] = logit
         for i in range(len(scores) if masked else 0):
-            if (seen := self.sees(block, *self.fragments.index(at, i))) is not True:
-                scores[i] = tirx.Select(seen, scores[i], cast("float32", -inf))
+            if (seen := block.sees(n, *self.fragments.index(at, i))) is not None:
+                scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
         self.softmax.absorb(scores)
 
-    def sees(self, block: Expr, row: Expr, key: Expr) -> Expr:
-        plan, heads, keys = self.plan, self.plan.heads, self.plan.config.columns
-        exists = key < plan.length if heads.scores.n.size % keys else True
-        return all_of(
-            exists if heads.length is None else key >= block * keys,
-            True if plan.lag is None else key <= heads.position(row) + plan.lag,
-        )
+    def round_probabilities(self) -> None:
+        """They become the A of the next product: four words for each 16 keys."""
+        for i, word in enumerate(self.block.grid.pack(self.pv.a, list(self.scores))):
+            self.probabilities[i] = word

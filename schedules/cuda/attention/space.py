@@ -56,11 +56,15 @@ class CudaAttentionSpace(Space):
 
     @knob
     def warpgroups(self, config: Config) -> Iterable[Value]:
+        """The consumer warpgroups of a block. Each takes 64 queries, and all share the loads of
+        keys and values."""
         most = ceil_div(self.rows, SLAB)
         return [n for n in _REGISTERS if n <= most and self._registers(64) <= _REGISTERS[n]]
 
     @knob
     def columns(self, config: Config) -> Iterable[Value]:
+        """The keys in one step of the online softmax. More of them spread the cost of a step,
+        and take more registers and shared memory."""
         return [
             n
             for n in (64, 80, 96, 128, 160, 176, 192)
@@ -70,7 +74,8 @@ class CudaAttentionSpace(Space):
 
     @knob
     def split(self, config: Config) -> Iterable[Value]:
-        """Blocks that share one tile's keys. Only worth it while tiles leave processors idle."""
+        """The blocks of a cluster that each take a part of one tile's keys, as in flash
+        decoding. It pays only while there are too few tiles for the multiprocessors."""
         most = min(
             ceil_div(self.length, config.columns), 2 * self.machine.threads // self.tiles(config)
         )
@@ -83,12 +88,13 @@ class CudaAttentionSpace(Space):
 
     @knob
     def stages(self, config: Config) -> Iterable[Value]:
-        """Of the ring of keys, and of that of values."""
+        """The depth of the pipeline of keys in shared memory, and of that of values."""
         return range(2, max(2, min(4, self._most_stages(config, config.columns))) + 1)
 
     @knob
     def team(self, config: Config) -> Iterable[Value]:
-        """In ping-pong, warpgroups take turns at the tensor cores."""
+        """With `pingpong`, warpgroups take turns at the tensor cores, so that one's softmax runs
+        during another's products. With `free`, they run in any order."""
         return ["pingpong", "free"] if config.warpgroups > 1 else ["free"]
 
     def tiles(self, config: Config) -> int:

@@ -44,26 +44,26 @@ class CudaGemmSpace(Space):
         super().__init__(problem, machine)
         require_hopper(problem, machine)
         self.product = p = MmaShape.of(problem)
-        types, mode = {p.left, p.right}, problem.attributes.fpmath
+        types, mode = {p.a, p.b}, problem.attributes.fpmath
         tf32 = types == {DType.F32} and mode in ("tf32", "bf16", "any")
         narrow = types <= {*FP8} or types <= {*BYTES}
-        if not (tf32 or narrow or (p.left is p.right and p.left in HALVES)):
-            raise UnsupportedError(f"wgmma does not multiply {p.left} by {p.right} ({mode})")
-        depth, run = LINE * 8 // p.left.bits, run_of(problem, "src_scales", "wei_scales")
+        if not (tf32 or narrow or (p.a is p.b and p.a in HALVES)):
+            raise UnsupportedError(f"wgmma does not multiply {p.a} by {p.b} ({mode})")
+        depth, run = LINE * 8 // p.a.bits, run_of(problem, "src_scales", "wei_scales")
         zeros = [name for name in ("src_zero_points", "wei_zero_points") if name in problem.inputs]
-        if run % depth or (zeros and (run or run_of(problem, *zeros) or not p.left.is_integer)):
+        if run % depth or (zeros and (run or run_of(problem, *zeros) or not p.a.is_integer)):
             raise UnsupportedError(f"wgmma takes scales in groups of {depth}, without zero points")
         padded = any(width > 0 for widths in getattr(problem, "padding", ()) for width in widths)
         if (zeros and problem.driver == "deconv") or ("src_zero_points" in zeros and padded):
             raise UnsupportedError("wgmma cannot leave padding out of a zero point's sum")
         self.steps = p.taps * ceil_div(p.depth, depth)
         # The tensor cores add fp8 products with about 14 bits, which long sums cannot afford.
-        self.promotes = bool(run) or p.left in FP8
-        if p.left in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
+        self.promotes = bool(run) or p.a in FP8
+        if p.a in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
             raise UnsupportedError("wgmma does not add fp8 products in full float32")
         wei = problem.inputs["wei"]
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
-        self._panelled = p.right in HALVES and along_columns and not problem.constants
+        self._panelled = p.b in HALVES and along_columns and not problem.constants
         self._footprint = sum(
             s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
         )
@@ -71,22 +71,29 @@ class CudaGemmSpace(Space):
 
     @knob
     def team(self, config: Config) -> Iterable[Value]:
+        """How a block's consumer warpgroups divide the work. With `cooperative` they share the
+        rows of one tile. With `pingpong` two have a tile each and take turns at the tensor
+        cores, which hides the epilogue and suits a short K."""
         return ["cooperative"] if self.promotes else ["cooperative", "pingpong"]
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
+        """The height (M) of a block's tile, in multiples of the 64 rows of one wgmma."""
         return range(SLAB, min(256, ceil_div(self.product.rows, SLAB) * SLAB) + 1, SLAB)
 
     @knob
     def columns(self, config: Config) -> Iterable[Value]:
-        step = 16 if self.product.left.is_integer or self._itemsize == 1 else 8
+        """The width (N) of a block's tile, and of its wgmma. A larger tile loads fewer bytes for
+        each product, and a smaller one leaves fewer multiprocessors idle in the last wave."""
+        step = 16 if self.product.a.is_integer or self._itemsize == 1 else 8
         most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
         most = min(256, most, ceil_div(self.product.columns, step) * step)
         return [n for n in range(step, most + 1, step) if n >= 128 or n % 32 == 0 or n == most]
 
     @knob
     def split(self, config: Config) -> Iterable[Value]:
-        """Blocks that share one tile's sum. Only worth it while tiles leave processors idle."""
+        """Split-K: the blocks of a cluster that each sum a part of K for one tile. It pays only
+        while there are too few tiles for the multiprocessors."""
         most = min(8, self.steps, 2 * self.machine.threads // self._tiles(config))
         if config.team == "pingpong":
             return [1]
@@ -95,24 +102,28 @@ class CudaGemmSpace(Space):
 
     @knob
     def down(self, config: Config) -> Iterable[Value]:
-        """Blocks, one below the other, that share each load of the right factor."""
+        """The cluster's height: blocks, one below the other, that share each tile of B by
+        multicast."""
         several = config.split == 1 and self.product.rows > config.rows
         return [1, 2] if several and config.columns % 16 == 0 else [1]
 
     @knob
     def across(self, config: Config) -> Iterable[Value]:
-        """Blocks, side by side, that share each load of the left factor."""
+        """The cluster's width: blocks, side by side, that share each tile of A by multicast."""
         return [1, 2] if config.split == 1 and self.product.columns > config.columns else [1]
 
     @knob
     def stages(self, config: Config) -> Iterable[Value]:
+        """The depth of the pipeline in shared memory. A stage holds 128 bytes of K for A and B.
+        More stages hide more latency, and leave less room to stage the output."""
         exchange = self._exchange_bytes(config, config.split) if config.split > 1 else 0
         most = self._most_stages(config)
         return range(max(2, most // 2, ceil_div(exchange, self._stage_bytes(config))), most + 1)
 
     @knob
     def band(self, config: Config) -> Iterable[Value]:
-        """How many clusters' tiles are visited down a column before moving to the next."""
+        """The order of the tiles: so many clusters' tiles are visited down a column before the
+        next column is, so that the blocks under way share their operands in L2."""
         height = ceil_div(self.product.rows, config.rows * config.down)
         if self._tiles(config) <= self.machine.threads or self.product.columns <= config.columns:
             return [1]
@@ -135,7 +146,7 @@ class CudaGemmSpace(Space):
         return int(config.columns // owners(config.columns, config.split))
 
     def buffers(self, config: Config) -> int:
-        """Staging buffers for each warp's output: what the ring leaves room for."""
+        """Staging buffers for each warp's output: what the pipeline leaves room for."""
         spare = self.machine.l1 - BARRIER_BYTES - config.stages * self._stage_bytes(config)
         boxes = self.slabs(config) * ceil_div(self.stored_columns(config) * self._itemsize, LINE)
         return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))

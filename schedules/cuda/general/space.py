@@ -36,12 +36,13 @@ class GeneralSpace(Space):
 
     @knob
     def threads(self, config: Config) -> Iterable[Value]:
-        """Threads in a block."""
+        """The threads in a block, which is also the most that share one element of a reduction."""
         return 128, 256, 512
 
     @knob
     def vectors(self, config: Config) -> Iterable[Value]:
-        """Vectors of the output that each thread computes."""
+        """The vectors of up to 16 bytes of the output that each thread computes. All their loads
+        are issued first, so more of them hide more latency."""
         return 1, 2, 4
 
     def default(self) -> Config:

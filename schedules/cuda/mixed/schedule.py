@@ -1,24 +1,14 @@
 """16-bit activations times 4- or 8-bit weights, at the speed that memory delivers the weights.
 
-wgmma takes only its left operand from registers, so the product is computed transposed: each
+wgmma takes only its A from registers, so the product is computed transposed: each
 warpgroup decodes 64 columns of weights as wgmma's rows, and the activations are its columns.
 Scales that change along the sum apply to each group's float32 products, so nothing is rounded.
 """
 
-from tvm import tirx
+from dataclasses import replace
 
-from tilewright.dsl.cuda import operands, tma, wgmma
-from tilewright.dsl.cuda.epilogue import Epilogue
-from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.ir import WARPGROUP, Registers, let, loop, when
-from tilewright.dsl.cuda.pipeline import Pipeline, WarpSpecialization, start
-from tilewright.dsl.cuda.program import CudaProgram
-from tilewright.dsl.cuda.reductions import scaled
-from tilewright.dsl.cuda.tiles import TileOrigin, Tiling, add_across_cluster
-from tilewright.dsl.expr import Expr
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.contraction import Contraction
-from tilewright.runtime.config import Config
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Expr, cuda
 from tilewright.schedules.cuda.mixed.space import DEPTH, MixedSpace
 from tilewright.schedules.cuda.mixed.weights import Weights
 from tilewright.targets.cuda.hardware import SLAB
@@ -26,107 +16,117 @@ from tilewright.targets.cuda.hardware import SLAB
 _STEPS_PER_BATCH = 4  # The next ones are decoded while these multiply.
 
 
-def schedule(declaration: Declaration, space: MixedSpace, config: Config) -> CudaProgram:
-    op, type, groups = Contraction.of(declaration), space.product.left, config.warpgroups
-    atom = wgmma.Atom(type, type, config.rows)
-    program = CudaProgram(declaration, space.machine, f"wgmma.{atom.name}")
-    weights = Weights(program, op, type, space.group)
-    src = operands.source(program, op, op.a, op.m, type, DEPTH)
-    total = tirx.Var("total", "float32")
-    last_scale = op.b.scale if weights.scale is None else None
-    result = op.finish(scaled(total, op.a.scale, last_scale))
-    sizes = op.batch.size, op.m.size, op.n.size
-    tiling = Tiling(sizes, config.rows, groups * SLAB, space.steps, split=config.split, band=8)
+def plan(space: MixedSpace, loops: cuda.Loops, c: lang.Config) -> None:
+    op, type, groups = loops.contraction(), space.product.a, c.warpgroups
+    mma = loops.wgmma(type, type, c.rows)
+    weights = Weights(loops, op, type, space.group)
+    src = loops.operand(op, "a", type, DEPTH, copy=True)
+    op = loops.hoist_scales(replace(op, b=replace(op.b, zero=None)))  # Decoding subtracts that.
+    tiles = cuda.TileScheduler(op, c.rows, groups * SLAB, space.steps, split=c.split, band=8)
 
-    threads = WarpSpecialization.threads(
-        groups, trades=groups > 1 and space.sums(config) * groups > 128
-    )
-    with program.grid(tiling.blocks, threads, cluster=config.split) as grid:
-        stream = _Stream(grid, src, weights, config)
-        epilogue = Epilogue(program, grid, op, result, total, SLAB, transposed=True)
-        start(grid, stream.ring)
-        roles = WarpSpecialization(grid, groups)
-        with tiling.each(grid) as corner, roles.split():
-            with roles.producer(cluster_syncs=2 * (config.split > 1)):
-                stream.produce(corner, *tiling.span(grid))
+    trades = groups > 1 and space.sums(c) * groups > 128
+    threads = cuda.WarpSpecialization.threads(groups, trades)
+    with loops.launch(tiles.blocks, threads, cluster=c.split, early=True) as grid:
+        stream = _Stream(grid, src, weights, c)
+        epilogue = cuda.Epilogue(grid, op, SLAB, transposed=True)
+        cuda.init_pipelines(grid, stream.pipeline)
+        roles = cuda.WarpSpecialization(grid, groups)
+        with tiles.each(grid) as at:
+            with roles.producer(cluster_syncs=2 * (c.split > 1)):
+                stream.produce(at, *tiles.k_range(grid))
             with roles.consumers():
                 grid.await_inputs()
-                sums, row, mine = stream.multiply(atom, roles.group, *tiling.span(grid)), 0, True
-                if config.split > 1:
-                    room = stream.ring.address
-                    (sums,), row, mine = add_across_cluster(grid, [sums], groups * WARPGROUP, room)
-                with when(mine):
-                    epilogue.store(sums, corner.moved(row, roles.group * SLAB))
-    return program
+                acc, row, stores = stream.multiply(mma, roles.group, *tiles.k_range(grid)), 0, None
+                if c.split > 1:
+                    threads, scratch = groups * cuda.WARPGROUP, stream.pipeline[0]
+                    (acc,), row, stores = cuda.cluster_reduce(grid, [acc], threads, scratch)
+                with cuda.when(stores):
+                    epilogue.store(acc, at.moved(row, roles.group * SLAB))
 
 
 class _Stream:
     """A stage holds a tile of activations, then a record of weights for each warpgroup."""
 
-    def __init__(self, grid: Grid, src: operands.Source, weights: Weights, config: Config) -> None:
-        self.grid, self.src, self.weights, self.config = grid, src, weights, config
-        self.tile_bytes = src.tile(0, config.rows).nbytes
-        self.weight_bytes = config.warpgroups * weights.record_bytes
-        self.ring = Pipeline(
+    def __init__(
+        self, grid: cuda.Grid, src: cuda.Operand, weights: Weights, c: lang.Config
+    ) -> None:
+        self.grid, self.src, self.weights, self.c = grid, src, weights, c
+        self.tile_bytes = src.tile(0, c.rows).nbytes
+        self.weight_bytes = c.warpgroups * weights.record_bytes
+        self.pipeline = cuda.Pipeline(
             grid,
-            config.stages,
+            c.stages,
             self.tile_bytes + self.weight_bytes,
-            config.warpgroups,
+            c.warpgroups,
             by_thread=True,
         )
 
     def record(self, stage: Expr, group: Expr) -> Expr:
-        return self.ring[stage] + self.tile_bytes + group * self.weights.record_bytes
+        return self.pipeline[stage] + self.tile_bytes + group * self.weights.record_bytes
 
-    def produce(self, at: TileOrigin, first: Expr, last: Expr) -> None:
-        """Constant weights start to fill the ring while the grid before this one still runs."""
-        grid, ring, weights, cursor = self.grid, self.ring, self.weights, self.ring.cursor()
+    def produce(self, at: cuda.TileOrigin, first: Expr, last: Expr) -> None:
+        """Constant weights start to fill the pipeline while the launch before still runs."""
+        grid, pipeline, weights, state = (
+            self.grid,
+            self.pipeline,
+            self.weights,
+            self.pipeline.state(),
+        )
 
         def load_weights(step: Expr) -> Expr:
-            stage = ring.acquire(
-                cursor, self.src.arriving(self.config.rows, at.row) + self.weight_bytes
+            stage = pipeline.acquire(
+                state, self.src.arriving(self.c.rows, at.row) + self.weight_bytes
             )
-            for group in range(self.config.warpgroups):
+            for group in range(self.c.warpgroups):
                 address = weights.address(grid, at.batch, at.column // SLAB + group, step)
-                tma.copy(self.record(stage, group), address, weights.record_bytes, ring.full[stage])
+                cuda.bulk_copy(
+                    self.record(stage, group), address, weights.record_bytes, pipeline.full[stage]
+                )
             return stage
 
         def load_src(step: Expr, stage: Expr) -> None:
-            tile = self.src.tile(ring[stage], self.config.rows)
-            self.src.load(grid, tile, (at.batch, at.row, step * DEPTH), ring.full[stage])
+            tile = self.src.tile(pipeline[stage], self.c.rows)
+            self.src.load(grid, tile, (at.batch, at.row, step * DEPTH), pipeline.full[stage])
 
-        early = let(tirx.min(last, first + (ring.stages if weights.constant else 0)))
-        with loop(first, early) as step:
+        early = cuda.bind(cuda.least(last, first + (pipeline.stages if weights.constant else 0)))
+        with cuda.loop(first, early) as step:
             load_weights(step)
         grid.await_inputs()
-        with loop(first, early) as step:
+        with cuda.loop(first, early) as step:
             load_src(step, step - first)
-        with loop(early, last) as step:
+        with cuda.loop(early, last) as step:
             load_src(step, load_weights(step))
 
-    def multiply(self, atom: wgmma.Atom, group: Expr, first: Expr, last: Expr) -> Registers:
-        grid, ring, weights, cursor = self.grid, self.ring, self.weights, self.ring.cursor()
-        sums, promotes = atom.sums(fill=0), weights.scale is not None
-        partial = atom.sums() if promotes else sums
+    def multiply(self, mma: cuda.Wgmma, group: Expr, first: Expr, last: Expr) -> cuda.Registers:
+        grid, pipeline, weights, state = (
+            self.grid,
+            self.pipeline,
+            self.weights,
+            self.pipeline.state(),
+        )
+        acc, promotes = mma.accumulator(fill=0), weights.scale is not None
+        partial = mma.accumulator() if promotes else acc
         steps = weights.group // 16
         per_batch = min(steps, _STEPS_PER_BATCH)
-        with loop(first, last):
-            stage = ring.take(cursor)
-            src = self.src.operand(self.src.tile(ring[stage], self.config.rows))
-            record = let(self.record(stage, group))
-            codes = weights.read_codes(grid, record)
+        with cuda.loop(first, last):
+            stage = pipeline.wait(state)
+            src = self.src.descriptor(self.src.tile(pipeline[stage], self.c.rows))
+            record = cuda.bind(self.record(stage, group))
+            words = weights.read_words(grid, record)
             groups = [weights.read_group(grid, record, g) for g in range(DEPTH // weights.group)]
             for g, (zeros, scales) in enumerate(groups):
                 for begin in range(g * steps, (g + 1) * steps, per_batch):
                     batch = range(begin, begin + per_batch)
-                    decoded = [Registers.of(weights.decode(codes, k, zeros)) for k in batch]
-                    with wgmma.batch(*decoded):
-                        for k, left in zip(batch, decoded, strict=True):
+                    decoded = [
+                        cuda.Registers.of(weights.decode(grid, words, k, zeros)) for k in batch
+                    ]
+                    with mma.group(*decoded):
+                        for k, a in zip(batch, decoded, strict=True):
                             fresh = promotes and k == g * steps
-                            atom.multiply(partial, list(left), src, k, fresh=fresh)
-                wgmma.wait(0, partial)
+                            mma.multiply(partial, list(a), src, k, fresh=fresh)
+                mma.wait(0, partial)
                 if g == len(groups) - 1:
-                    ring.release(stage)
-                for i in range(len(sums) if promotes else 0):
-                    sums[i] += partial[i] * scales[i // 2 % 2]
-        return sums
+                    pipeline.release(stage)
+                for i in range(len(acc) if promotes else 0):
+                    acc[i] += partial[i] * scales[i // 2 % 2]
+        return acc

@@ -30,43 +30,50 @@ class MixedSpace(Space):
         super().__init__(problem, machine)
         require_hopper(problem, machine)
         self.product = p = MmaShape.of(problem)
-        if p.left not in HALVES or p.right not in (*BYTES, *FP8, DType.S4, DType.U4):
-            raise UnsupportedError(f"{p.right} weights are not decoded for a src of {p.left}")
+        if p.a not in HALVES or p.b not in (*BYTES, *FP8, DType.S4, DType.U4):
+            raise UnsupportedError(f"{p.b} weights are not decoded for a src of {p.a}")
         self.group = math.gcd(DEPTH, run_of(problem, "wei_scales", "wei_zero_points"))
         if self.group < _LEAST_GROUP or run_of(problem, "src_scales"):
             raise UnsupportedError(f"only weights may have groups, in multiples of {_LEAST_GROUP}")
         zeros = problem.inputs.get("wei_zero_points")
         if "src_zero_points" in problem.inputs or (zeros and not self._subtracts(zeros.type)):
-            raise UnsupportedError(f"these zero points cannot be subtracted exactly in {p.left}")
+            raise UnsupportedError(f"these zero points cannot be subtracted exactly in {p.a}")
         self.promotes = bool(run_of(problem, "wei_scales"))
         self.steps = ceil_div(p.depth, DEPTH)
 
     def _subtracts(self, zeros: DType) -> bool:
         """bf16 holds the integers up to 256; f16, up to 2048."""
-        left, right = self.product.left, self.product.right
-        fitting = (zeros.bits == 4 and right.bits == 4) or zeros is right
-        return right.is_integer and (fitting or (left is DType.F16 and zeros.bits <= 8))
+        a, b = self.product.a, self.product.b
+        fitting = (zeros.bits == 4 and b.bits == 4) or zeros is b
+        return b.is_integer and (fitting or (a is DType.F16 and zeros.bits <= 8))
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
+        """The rows of activations (M) in a block's tile. The weights are decoded once for each
+        tile."""
         sizes = [n for n in (8, 16, 32, 64, 128, 256) if n * (1 + self.promotes) <= 256]
         enough = min((n for n in sizes if n >= self.product.rows), default=sizes[-1])
         return [n for n in sizes if min(enough, 64) <= n <= enough]
 
     @knob
     def warpgroups(self, config: Config) -> Iterable[Value]:
+        """The consumer warpgroups of a block. Each decodes 64 columns of weights, and all share
+        the loads of activations."""
         most = ceil_div(self.product.columns, SLAB)
         return [n for n, room in _SUM_REGISTERS.items() if self.sums(config) <= room and n <= most]
 
     @knob
     def split(self, config: Config) -> Iterable[Value]:
-        """Blocks that share one tile's sum."""
+        """Split-K: the blocks of a cluster that each sum a part of K for one tile. It keeps more
+        loads in flight when there are few tiles."""
         most = min(8, self.steps, 16 * self.machine.threads // self._slabs(config))
         room = self._most_stages(config) * self._stage_bytes(config)
         return [1, *(n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room)]
 
     @knob
     def stages(self, config: Config) -> Iterable[Value]:
+        """The depth of the pipeline in shared memory, in steps of 128 elements of K. A shallower
+        one lets more blocks share a multiprocessor."""
         least = ceil_div(self._exchange_bytes(config, config.split), self._stage_bytes(config))
         most = self._most_stages(config)
         return sorted({max(least, min(n, most)) for n in (2, 3, 4, 5, 6, 8, 10, 12, 16)})
@@ -78,7 +85,7 @@ class MixedSpace(Space):
     def default(self) -> Config:
         """As many warpgroups as hide the decoding, in blocks that all run at once."""
         config, processors = self.nearest({"rows": 256}), self.machine.threads
-        slabs, narrow = self._slabs(config), self.product.right.bits == 4 and config.rows <= 32
+        slabs, narrow = self._slabs(config), self.product.b.bits == 4 and config.rows <= 32
         split = min(4, max(1, (4 if narrow else 2) * processors // slabs))
         warpgroups = ceil_div(slabs * split, processors) if split <= 2 else 1
         if config.rows >= 128:  # Two share each load of the activations, and have registers enough.
@@ -101,7 +108,7 @@ class MixedSpace(Space):
 
     def _stage_bytes(self, config: Config) -> int:
         """At most: each group of a column has up to 8 bytes for its scale and zero point."""
-        weights = SLAB * (DEPTH * self.product.right.bits // 8 + DEPTH // self.group * 8)
+        weights = SLAB * (DEPTH * self.product.b.bits // 8 + DEPTH // self.group * 8)
         return ceil_div(2 * config.rows * DEPTH + config.warpgroups * weights, 1024) * 1024
 
     def _most_stages(self, config: Config) -> int:

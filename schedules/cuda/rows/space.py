@@ -37,12 +37,14 @@ class CudaRowsSpace(Space):
 
     @knob
     def team(self, config: Config) -> Iterable[Value]:
+        """The threads that share one row and hold it in their registers. Up to 32 reduce by
+        shuffles alone, and more go through shared memory."""
         fitting = [n for n in _TEAMS if ceil_div(self.vectors, n) * self.lanes <= _MOST_VALUES]
         return [n for n in fitting if n < 2 * self.vectors]
 
     @knob
     def threads(self, config: Config) -> Iterable[Value]:
-        """Threads in a block."""
+        """The threads in a block, which takes `threads / team` rows."""
         return sorted({max(config.team, n) for n in (128, 256, 512)})
 
     def default(self) -> Config:

@@ -29,19 +29,22 @@ class TiledSpace(Space):
         require_storable(problem, machine)
         yield_to(problem, machine, CudaGemmSpace, MixedSpace)
         self.product = p = MmaShape.of(problem)
-        if DType.F64 in (p.left, p.right) or min(p.rows, p.columns) < _LEAST_SIDE:
+        if DType.F64 in (p.a, p.b) or min(p.rows, p.columns) < _LEAST_SIDE:
             raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
+        """The height (M) of a block's tile. Each thread sums a sixteenth of these rows."""
         return (64, 128) if self.product.rows > 64 else (64,)
 
     @knob
     def columns(self, config: Config) -> Iterable[Value]:
+        """The width (N) of a block's tile. Each thread sums a sixteenth of these columns."""
         return (64, 128) if self.product.columns > 64 else (64,)
 
     @knob
     def depth(self, config: Config) -> Iterable[Value]:
+        """The elements of K that are staged in shared memory between two barriers."""
         return 8, 16
 
     def default(self) -> Config:

@@ -2,28 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from tvm import ir, sym, tirx
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.cuda import ptx, storage
-from tilewright.dsl.cuda.grid import GlobalTensor, Grid
-from tilewright.dsl.cuda.ir import cast, let, type_of
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
     Tensor,
     Var,
+    all_of,
     as_read,
     called,
+    cast,
     constant_of,
     find,
     index,
     substitute,
+    type_of,
     variables,
 )
 from tilewright.dsl.expr.extremes import extreme_of, maximum
+from tilewright.dsl.gpu.grid import GlobalTensor, Grid, carrier
+from tilewright.dsl.gpu.statements import bind, when
+from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.tensor import TensorSpec
 
 Known = Mapping[Expr, Expr]
@@ -51,26 +53,27 @@ def is_contiguous(spec: TensorSpec, at: Sequence[Expr], var: Var, lanes: int) ->
 
 
 class Evaluator:
-    """Reads arguments by name, and computed tensors from where they were stored.
+    """`grid.evaluate(expression, known)` is a declared expression as one thread computes it.
 
-    Indices are narrowed to `index_type`, as 64-bit arithmetic takes several instructions.
+    `known` maps each of its variables to a value. Reads of tensors become loads, with their layout
+    and stored type. Indices have the `index_type`, which is 32 bits wide where all fit.
     """
 
     def __init__(
-        self, grid: Grid, place: Callable[[Tensor], GlobalTensor], index_type: str
+        self, grid: Grid, place: Callable[[Tensor | str], GlobalTensor], index_type: str
     ) -> None:
         self.grid, self.index_type, self.place = grid, index_type, place
-        self._vector_reads: dict[tuple[Expr, Var, int], list[Expr]] = {}
+        self._vectors: dict[tuple[Expr, Var, int], list[Expr]] = {}
 
     def __call__(self, node: Expr, known: Known) -> Expr:
         if node in known:
-            return cast(self._type(node), known[node])
+            return cast(known[node], self._type(node))
         if isinstance(node, tirx.IntImm):
             return tirx.const(node.value, self._type(node))
         if isinstance(node, tirx.FloatImm | tirx.Var):  # An unknown variable is the grid's own.
-            return cast(self._type(node), node)
+            return cast(node, self._type(node))
         if isinstance(node, tirx.Cast):
-            return cast(self._type(node), self(node.value, known))
+            return cast(self(node.value, known), self._type(node))
         if isinstance(node, tirx.Let):
             value, name = self(node.value, known), tirx.Var("x", self._type(node.var))
             return tirx.Let(name, value, self(node.body, {**known, node.var: name}))
@@ -84,57 +87,73 @@ class Evaluator:
         return self._binary(node, known)
 
     def lanes(self, node: Expr, known: Known, var: Var, count: int) -> list[dict[Expr, Expr]]:
-        """`known` for each of `count` steps of a variable from its value there, a multiple of
-        `count`, with those of the expression's reads that form vectors loaded as such."""
+        """Load as vectors what an expression reads at `count` steps of a variable.
+
+        The variable's value in `known` must be a multiple of `count`. Returns a `known` for each
+        step, with which to evaluate the expression.
+        """
         each = [{**known, var: known[var] + lane} for lane in range(count)]
-        for read in self.vector_reads(node, known, var, count):
+        for read in self._vector_reads(node, known, var, count):
             tensor, at = read.args[0], list(read.args[1:])
             place = self.place(tensor)
-            values = self._load(place, self(offset_of(place.spec, at), known), count)
+            values = self._load(place, self.offset(place, at, known), count)
             for lane, value in zip(each, values, strict=True):
                 lane[read] = value
         return each
 
-    def vector_reads(self, node: Expr, known: Known, var: Var, count: int) -> list[Expr]:
-        if (node, var, count) not in self._vector_reads:
+    def _vector_reads(self, node: Expr, known: Known, var: Var, count: int) -> list[Expr]:
+        if (node, var, count) not in self._vectors:
             calls = find(node, ir.Call)
             branches = (call for call in calls if called(call) == "if_then_else")
             guarded = {call for branch in branches for call in find(branch, ir.Call)}
-            self._vector_reads[node, var, count] = [
+            self._vectors[node, var, count] = [
                 call
                 for call in dict.fromkeys(calls)
                 if call not in guarded and call not in known and (read := as_read(call))
                 if var in (used := variables(call)) and used <= known.keys()
                 if is_contiguous(self.place(read[0]).spec, read[1], var, count)
             ]
-        return self._vector_reads[node, var, count]
+        return self._vectors[node, var, count]
+
+    def store_output(
+        self, op: Contraction, batch: Expr, row: Expr, column: Expr, total: Expr
+    ) -> None:
+        """Apply a contraction's epilogue to one sum and store it, if that element exists."""
+        known = op.batch.at(batch) | op.m.at(row) | op.n.at(column) | {op.total: total}
+        exists, place = None if op.where is None else self(op.where, known), self.place(op.output)
+        with when(all_of([row < op.m.size, column < op.n.size, exists])):
+            self.store(place, self.offset(place, op.at, known), [self(op.epilogue, known)])
+
+    def offset(self, place: GlobalTensor, at: Sequence[Expr], known: Known) -> Expr:
+        """How many elements into a tensor's memory the one at a logical index lies."""
+        return self(offset_of(place.spec, at), known)
 
     def store(self, place: GlobalTensor, offset: Expr, values: Sequence[Expr]) -> None:
-        """Round and write one element, or an aligned vector of them."""
+        """Round and write one element at an `offset`, or an aligned vector of them."""
         type, grid = place.spec.type, self.grid
-        words, bits = storage.pack(type, values), len(values) * type.bits
+        words, bits = grid.pack(type, values), len(values) * type.bits
         if len(values) == 1 or bits <= 32:
-            carrier = storage.carrier(type) if len(values) == 1 else f"uint{bits}"
-            view = self._view(place, carrier, len(values))
-            builder.buffer_store(view, cast(carrier, words[0]), [offset // len(values)])
+            unit = carrier(type) if len(values) == 1 else f"uint{bits}"
+            view = self._view(place, unit, len(values))
+            builder.buffer_store(view, cast(words[0], unit), [offset // len(values)])
             return
         for first in range(0, len(words), 4):
-            at = grid.address(place, offset + first * 32 // type.bits, storage.carrier(type))
-            ptx.store("global", at, words[first : first + 4])
+            at = grid.address(place, offset + first * 32 // type.bits, carrier(type))
+            grid.store("global", at, words[first : first + 4])
 
     def _load(self, place: GlobalTensor, offset: Expr, count: int) -> list[Expr]:
         type, bits = place.spec.type, count * place.spec.type.bits
         if bits <= 64:  # As plain loads, which the compiler may merge and move.
-            loaded = let(self._view(place, f"uint{bits}", count)[offset // count])
-            words = [loaded, loaded >> cast("uint64", 32)] if bits == 64 else [loaded]
+            loaded = bind(self._view(place, f"uint{bits}", count)[offset // count])
+            words = [loaded, loaded >> cast(32, "uint64")] if bits == 64 else [loaded]
         else:
-            words, offset = [], let(offset // 2 if type.bits == 4 else offset)
+            words, offset = [], bind(offset // 2 if type.bits == 4 else offset)
             for first in range(0, bits, VECTOR_BITS):
                 at = offset + first // max(8, type.bits)
-                words += ptx.load("global", self.grid.address(place, at, storage.carrier(type)), 4)
-        return storage.unpack(type, words, count)
+                words += self.grid.load("global", self.grid.address(place, at, carrier(type)), 4)
+        return self.grid.unpack(type, words, count)
 
-    def _view(self, place: GlobalTensor, type: str, count: int) -> Any:
+    def _view(self, place: GlobalTensor, type: str, count: int) -> Expr:
         if count > 1:
             self.grid.aligned.add(place.base)
         return self.grid.view(place, type)
@@ -145,7 +164,7 @@ class Evaluator:
     def _call(self, node: Expr, known: Known) -> Expr:
         if extreme := extreme_of(node):
             a, b = (self(argument, known) for argument in node.args[1:])
-            return _keeping_nan(extreme is maximum, a, b)
+            return self.grid.extreme(extreme is maximum, a, b, keeps_nan=True)
         if not (read := as_read(node)):
             arguments = [self(argument, known) for argument in node.args]
             if called(node) == "log1p":  # TVM has no CUDA rule for it
@@ -153,22 +172,22 @@ class Evaluator:
                 return tirx.call_pure_extern(type_of(node), name, *arguments)
             return tirx.call_intrin(self._type(node), node.op.name, *arguments)
         place = self.place(read[0])
-        type, offset = place.spec.type, self(offset_of(place.spec, read[1]), known)
-        view = self.grid.view(place, storage.carrier(type))
+        type, offset = place.spec.type, self.offset(place, read[1], known)
+        view = self.grid.view(place, carrier(type))
         if type.bits == 4:
-            return storage.decode(type, view[offset // 2], offset % 2)
-        return cast(self._type(node), storage.decode(type, view[offset]))
+            return self.grid.decode(type, view[offset // 2], offset % 2)
+        return cast(self.grid.decode(type, view[offset]), self._type(node))
 
     def _binary(self, node: Expr, known: Known) -> Expr:
         a, single = self(node.a, known), type_of(node) == "float32"
         if single and isinstance(node, tirx.Div) and (power := _sigmoid_power(node.b)) is not None:
             # A gate's own rounding hides that of scaling the power; a bare sigmoid's does not.
             x = self(power, known)
-            e = tirx.exp(x) if isinstance(a, tirx.FloatImm) else ptx.exp2(x * LOG2_E)
-            return a * ptx.reciprocal(e + 1.0)
+            e = tirx.exp(x) if isinstance(a, tirx.FloatImm) else self.grid.exp2(x * LOG2_E)
+            return a * self.grid.reciprocal(e + 1.0)
         b = self(node.b, known)
         if isinstance(node, tirx.Min | tirx.Max) and type_of(node).startswith("float"):
-            return _extreme(isinstance(node, tirx.Max), a, b)
+            return self.grid.extreme(isinstance(node, tirx.Max), a, b, keeps_nan=False)
         return type(node)(a, b)
 
 
@@ -179,23 +198,3 @@ def _sigmoid_power(divisor: Expr) -> Expr | None:
             if isinstance(one, tirx.FloatImm) and one.value == 1 and called(other) == "exp":
                 return other.args[0]
     return None
-
-
-def _keeping_nan(greatest: bool, a: Expr, b: Expr) -> Expr:
-    name = "max" if greatest else "min"
-    if type_of(a) == "float32":
-        return ptx.value("float32", f"{name}.NaN.f32 %0, %1, %2", a, b)
-    either = "setp.nan.f64 p, %1, %2; selp.f64 %0, 0d7FF8000000000000, r, p;"
-    return ptx.value(
-        "float64", f"{{.reg .pred p; .reg .f64 r; {name}.f64 r, %1, %2; {either}}}", a, b
-    )
-
-
-def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
-    """`Max` or `Min` as declarations mean them: the second operand where either is NaN."""
-    type = type_of(a)
-    if type == "float32" and isinstance(a, tirx.FloatImm):
-        return _keeping_nan(greatest, a, b)
-    size, test = type[-2:], "gt" if greatest else "lt"
-    text = f"{{.reg .pred p; setp.{test}.f{size} p, %1, %2; selp.f{size} %0, %1, %2, p;}}"
-    return ptx.value(type, text, a, b)

@@ -5,42 +5,35 @@ A Python `for` over a `range` is therefore unrolled; `with loop(...)` is a loop 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.expr import Expr
-
-WARP = 32
-WARPGROUP = 128
-
-
-def type_of(value: Expr) -> str:
-    return "int32" if isinstance(value, int) else str(getattr(value.ty, "dtype", "pointer"))
-
-
-def cast(type: str, value: Expr) -> Expr:
-    if isinstance(value, int | float):
-        return tirx.const(value, type)
-    return value if type_of(value) == type else value.astype(type)
+from tilewright.dsl.expr import Expr, cast, type_of
 
 
 def word(bits: int) -> Expr:
+    """A constant of 32 unsigned bits, to mask or shift the words that hold packed elements."""
     return tirx.const(bits, "uint32")
 
 
-def let(value: Expr) -> Expr:
-    """Compute a value here, once."""
+def bind(value: Expr) -> Expr:
+    """Compute a value at this point of the thread's code, once, and return its name.
+
+    An expression that is not bound is computed again wherever it is used.
+    """
     if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
         return value
     return builder.Bind(value)
 
 
 @contextmanager
-def when(condition: Expr) -> Iterator[None]:
-    """Run the body where the condition holds. `True` stands for no condition."""
-    if condition is True:
+def when(condition: Expr | None) -> Iterator[None]:
+    """Run the body of the `with` only where the condition holds. None always holds.
+
+    with when(i < n): ...        ->  if (i < n) { ... }
+    """
+    if condition is None:
         yield
     else:
         with builder.If(condition), builder.Then():
@@ -48,35 +41,36 @@ def when(condition: Expr) -> Iterator[None]:
 
 
 @contextmanager
-def either(condition: Expr) -> Iterator[tuple[Any, Any]]:
-    """The two branches of an if, each to be entered with `with`."""
-    with builder.If(condition):
-        yield builder.Then(), builder.Else()
-
-
-@contextmanager
 def loop(start: Expr, stop: Expr, step: Expr = None, unroll: int = 1) -> Iterator[Expr]:
+    """A loop on the GPU, which is unrolled `unroll` times. Python's `for` is unrolled in full.
+
+    with loop(0, n) as i: ...    ->  for (int i = 0; i < n; ++i) { ... }
+    """
     with builder.serial(start, stop, step=step, unroll=unroll > 1 and unroll) as index:
         yield index
 
 
-def all_of(*conditions: Expr) -> Expr:
-    """The conjunction, which is `True` if every condition is."""
-    real = [condition for condition in conditions if condition is not True]
-    return tirx.all(*real) if real else True
+def select(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """One of two values, without a branch: both are computed."""
+    return tirx.Select(condition, value, otherwise)
 
 
-def unravel(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
-    """The row-major index of a position. The first is not wrapped, so it shows an overrun."""
-    index = []
-    for size in reversed(sizes[1:]):
-        index.append(flat % size if size > 1 else 0)
-        flat = flat // size
-    return [flat, *reversed(index)] if sizes else []
+def least(a: Expr, b: Expr) -> Expr:
+    """The smaller of two integers or floats, in their own type, as C's `min` gives it."""
+    return tirx.min(a, b)
+
+
+def greatest(a: Expr, b: Expr) -> Expr:
+    """The larger of two integers or floats, in their own type, as C's `max` gives it."""
+    return tirx.max(a, b)
 
 
 class Registers:
-    """A thread's mutable values, indexed by constants."""
+    """An array of `count` values in each thread's registers. Index it with Python integers.
+
+    acc = Registers(4, fill=0)   ->  float acc[4] = {0, 0, 0, 0};
+    acc[1] += x                  ->  acc[1] += x;
+    """
 
     def __init__(self, count: int, type: str = "float32", fill: Expr = None) -> None:
         self.type = type
@@ -87,12 +81,14 @@ class Registers:
 
     @classmethod
     def of(cls, values: Sequence[Expr]) -> "Registers":
+        """New registers that hold these values."""
         registers = cls(len(values), type_of(values[0]))
         for i, value in enumerate(values):
             registers[i] = value
         return registers
 
     def fill(self, value: Expr) -> None:
+        """Set every register to the value."""
         for i in range(self._count):
             self[i] = value
 
@@ -106,4 +102,4 @@ class Registers:
         return self._buffer[index]
 
     def __setitem__(self, index: int, value: Expr) -> None:
-        builder.buffer_store(self._buffer, cast(self.type, value), [index])
+        builder.buffer_store(self._buffer, cast(value, self.type), [index])

@@ -3,15 +3,9 @@
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import gcd, prod
-from typing import Any
 
 from tvm import ir, te, tirx
 
-from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.evaluate import VECTOR_BITS, Evaluator, is_contiguous, offset_of
-from tilewright.dsl.cuda.grid import GlobalTensor
-from tilewright.dsl.cuda.ir import WARP, Registers, let, unravel, when
-from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -28,9 +22,14 @@ from tilewright.dsl.expr import (
     simplify,
     substitute,
     type_of,
+    unflatten,
     variables,
 )
 from tilewright.dsl.expr.reductions import extents_of
+from tilewright.dsl.gpu.builder import Builder, G
+from tilewright.dsl.gpu.evaluate import VECTOR_BITS, Evaluator, is_contiguous, offset_of
+from tilewright.dsl.gpu.grid import GlobalTensor
+from tilewright.dsl.gpu.statements import Registers, bind, when
 from tilewright.dsl.patterns.contraction import Axes, factors_of
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
@@ -52,38 +51,38 @@ def exactly(problem: Problem, node: Expr) -> tuple[Expr, list[Expr]]:
     types = [problem.inputs[name].type for name in ("src", "wei") if name in problem.inputs]
     if len(types) < 2 or not all(type.is_integer for type in types) or type_of(node) == "int32":
         return node, []
-    depth = extents_of(node)
-    left, right = factors_of(inline(node.source[0]), Axes(depth), problem)
-    scales = [scale for scale in (left.scale, right.scale) if scale is not None]
-    if not (left.is_integer and right.is_integer) or any(
-        variables(s) & depth.keys() for s in scales
-    ):
+    k = extents_of(node)
+    a, b = factors_of(inline(node.source[0]), Axes(k), problem)
+    scales = [scale for scale in (a.scale, b.scale) if scale is not None]
+    if not (a.is_integer and b.is_integer) or any(variables(s) & k.keys() for s in scales):
         return node, []
-    return te.sum(left.unscaled() * right.unscaled(), axis=list(node.axis)), scales
+    return te.sum(a.unscaled() * b.unscaled(), axis=list(node.axis)), scales
 
 
 def scaled(total: Expr, *scales: Expr | None) -> Expr:
+    """A sum as a float32, times each of the scales that is not None. With none, it stays as it
+    is."""
     for scale in scales:
         total = total if scale is None else cast(total, "float32") * scale
     return total
 
 
-def expanded(program: CudaProgram, value: Expr) -> Expr:
+def expanded(loops: Builder[G], value: Expr) -> Expr:
     """An expression over stored tensors alone. Reductions, of one value each, are unrolled."""
 
     def unrolled(tensor: Tensor, at: list[Expr]) -> Expr | None:
-        if not is_reduction(tensor) or tensor in program.places:
+        if not is_reduction(tensor) or tensor in loops.places:
             return None
-        node, scales = exactly(program.problem, element(tensor, at))
+        node, scales = exactly(loops.problem, element(tensor, at))
         combiner, extents = node.combiner, extents_of(node)
-        term, total = expanded(program, terms_of(node)[0]), combiner.identity_element[0]
+        term, total = expanded(loops, terms_of(node)[0]), combiner.identity_element[0]
         for point in product(*map(range, extents.values())):
             each = substitute(term, dict(zip(extents, map(index, point), strict=True)))
             combined = tirx.Let(combiner.rhs[0], each, combiner.result[0])
             total = tirx.Let(combiner.lhs[0], total, combined)
         return scaled(total, *scales)
 
-    return map_reads(inline(value, lambda t: is_reduction(t) or t in program.places), unrolled)
+    return map_reads(inline(value, lambda t: is_reduction(t) or t in loops.places), unrolled)
 
 
 def largest_read(
@@ -95,7 +94,8 @@ def largest_read(
 
 
 def first_step(place: Callable[[Tensor], GlobalTensor], node: Expr, var: Var) -> int:
-    """How far the first step along an axis moves in the largest tensor read; 0 if not known."""
+    """How many elements one step of a variable moves in the largest tensor that an expression
+    reads, or 0 if that is not known. `place` is `loops.place`."""
     if (main := largest_read(place, node)) is None:
         return 0
     offset = offset_of(*main)
@@ -104,9 +104,9 @@ def first_step(place: Callable[[Tensor], GlobalTensor], node: Expr, var: Var) ->
     return abs(constant_of(simplify(moved)) or 0)
 
 
-def widest(program: CudaProgram, node: Expr, *also: TensorSpec) -> int:
+def widest(loops: Builder[G], node: Expr, *also: TensorSpec) -> int:
     """How many lanes fill a vector of the largest tensor that an expression reads."""
-    specs = [*(largest_read(program.place, node) or ())[:1], *also]
+    specs = [*(largest_read(loops.place, node) or ())[:1], *also]
     largest = max(specs, key=lambda spec: spec.nbytes, default=None)
     return VECTOR_BITS // max(8, largest.type.bits) if largest else 1
 
@@ -114,15 +114,15 @@ def widest(program: CudaProgram, node: Expr, *also: TensorSpec) -> int:
 class GridReduction:
     """A `Reduce`, walked in `steps` vectors of `lanes` along whichever axis is contiguous."""
 
-    def __init__(self, program: CudaProgram, node: Expr) -> None:
-        node, self.scales = exactly(program.problem, node)
-        self._program, self.combiner = program, node.combiner
-        self.terms = [expanded(program, term) for term in terms_of(node)]
-        main, extents = largest_read(program.place, self.terms[0]), extents_of(node)
+    def __init__(self, loops: Builder[G], node: Expr) -> None:
+        node, self.scales = exactly(loops.problem, node)
+        self._loops, self.combiner = loops, node.combiner
+        self.terms = [expanded(loops, term) for term in terms_of(node)]
+        main, extents = largest_read(loops.place, self.terms[0]), extents_of(node)
         order = [list(extents)[i] for i in self.in_memory_order(list(extents))]
         self._extents = {var: extents[var] for var in sorted(order, key=lambda v: extents[v] > 1)}
         self._along = list(self._extents)[-1]
-        self.lanes = gcd(extents[self._along], widest(program, self.terms[0]))
+        self.lanes = gcd(extents[self._along], widest(loops, self.terms[0]))
         while self.lanes > 1 and not (main and is_contiguous(*main, self._along, self.lanes)):
             self.lanes //= 2
         self._extents[self._along] //= self.lanes
@@ -135,64 +135,67 @@ class GridReduction:
     def team_size(self, count: int, threads: int) -> int:
         """Enough threads for each of `count` results to fill the GPU and, where the terms lie
         side by side, to read whole cache lines."""
-        filling = self._program.machine.threads * _THREADS_PER_PROCESSOR // count
+        filling = self._loops.machine.threads * _THREADS_PER_PROCESSOR // count
         least = _THREADS_PER_LINE if self._stride(self._along) == 1 else 1
         return 1 << max(min(max(filling, least), self.steps // 2, threads), 1).bit_length() - 1
 
     def load(
         self, evaluate: Evaluator, known: dict[Expr, Expr], step: Expr
     ) -> list[dict[Expr, Expr]]:
-        *outer, inner = unravel(step, list(self._extents.values()))
+        *outer, inner = unflatten(step, list(self._extents.values()))
         values = zip(self._extents, [*outer, inner * self.lanes], strict=True)
-        known = known | {var: let(i) for var, i in values}
+        known = known | {var: bind(i) for var, i in values}
         return evaluate.lanes(self.terms[0], known, self._along, self.lanes)
 
     def _stride(self, var: Var) -> int:
-        return first_step(self._program.place, self.terms[0], var)
+        return first_step(self._loops.place, self.terms[0], var)
 
 
-class Totals:
-    """A thread's running results of a reduction."""
+class ThreadReduction:
+    """A thread's running results of a declared reduction, which start at its `identities`."""
 
-    def __init__(self, evaluate: Evaluator, combiner: Any) -> None:
+    def __init__(self, evaluate: Evaluator, combiner: Expr) -> None:
         self._evaluate, self._combiner = evaluate, combiner
         self.identities = [evaluate(identity, {}) for identity in combiner.identity_element]
         self._totals = [Registers.of([identity]) for identity in self.identities]
 
     @property
     def values(self) -> list[Expr]:
+        """The results so far."""
         return [total[0] for total in self._totals]
 
     def add(self, terms: Sequence[Expr]) -> None:
+        """Combine one more term into each result."""
         combiner = self._combiner
         operands = zip(
-            [*combiner.lhs, *combiner.rhs], [*self.values, *map(let, terms)], strict=True
+            [*combiner.lhs, *combiner.rhs], [*self.values, *map(bind, terms)], strict=True
         )
         known = dict(operands)
-        self._set([let(self._evaluate(result, known)) for result in combiner.result])
+        self._set([bind(self._evaluate(result, known)) for result in combiner.result])
 
-    def share(self, team: int) -> None:
-        """Combine the totals of a team, a power of two, leaving the same result in each thread."""
+    def all_reduce(self, team: int) -> None:
+        """Combine the results of each `team` of adjacent threads, a power of two, and leave the
+        same in all of them. Within a warp it shuffles, and beyond one it uses shared memory."""
         grid = self._evaluate.grid
-        self._butterfly(min(team, WARP))
-        if (warps := team // WARP) > 1:
-            slots = [(grid.shared(8 * grid.threads // WARP), total) for total in self._totals]
+        self._butterfly(min(team, grid.warp_size))
+        if (warps := team // grid.warp_size) > 1:
+            slots = [
+                (grid.shared(8 * grid.threads // grid.warp_size), total) for total in self._totals
+            ]
             with when(grid.lane == 0):
                 for slot, total in slots:
-                    text = f"st.shared.b{total.type[-2:]} [%0], %1"
-                    ptx.run(text, slot + 8 * grid.warp, total[0])
-            ptx.sync_block()
+                    grid.write_shared(slot + 8 * grid.warp, total)
+            grid.sync()
             other = grid.warp // warps * warps + grid.lane % warps
             for slot, total in slots:
-                text = f"ld.shared.b{total.type[-2:]} %0, [%1]"
-                ptx.run(text, slot + 8 * other, writes=[total[0]])
+                grid.read_shared(slot + 8 * other, total)
             self._butterfly(warps)
         if team > 1:  # A combiner need not round alike with its operands swapped.
-            self._set([ptx.shuffle(x, grid.lane // team * team, "idx") for x in self.values])
+            self._set([grid.shuffle(x, grid.lane // team * team, xor=False) for x in self.values])
 
     def _butterfly(self, lanes: int) -> None:
         for bit in range(lanes.bit_length() - 1):
-            self.add([ptx.shuffle(value, 1 << bit) for value in self.values])
+            self.add([self._evaluate.grid.shuffle(value, 1 << bit) for value in self.values])
 
     def _set(self, values: Sequence[Expr]) -> None:
         for total, value in zip(self._totals, values, strict=True):

@@ -1,0 +1,1 @@
+"""Schedule steps that any GPU takes: launches, thread-level code and reductions."""

@@ -1,0 +1,134 @@
+"""A GPU kernel under construction: its device memory, and one launch after another."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import ClassVar, Generic, TypeVar
+
+import tvm_ffi
+
+from tilewright.dsl.expr import Tensor, is_argument, shape_of
+from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.gpu.evaluate import Evaluator
+from tilewright.dsl.gpu.grid import SCRATCH, GlobalTensor, Grid
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.places import PACKED
+from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.config import Config
+from tilewright.targets.machine import Machine
+
+G = TypeVar("G", bound=Grid)
+
+_ALIGNMENT = 256
+# Below this, an index still fits 32 bits once it is rounded up to whole blocks or made bytes.
+_NARROW_LIMIT = 1 << 30
+
+
+class Builder(Generic[G]):
+    """`run` has the launches of each call, and `pack` those that run once, when weights are bound.
+
+    `places` has each argument by name, and each computed tensor that a launch stores.
+    """
+
+    grid_type: type[G]
+    max_threads: ClassVar[int]
+
+    def __init__(self, declaration: Declaration, machine: Machine, c: Config) -> None:
+        self.declaration, self.problem, self.machine = declaration, declaration.problem, machine
+        specs = {**self.problem.inputs, **self.problem.outputs}
+        self.places: dict[Tensor | str, GlobalTensor] = {
+            name: GlobalTensor(name, spec) for name, spec in specs.items()
+        }
+        self.pack: list[G] = []
+        self.run: list[G] = []
+        self.sizes = {PACKED: 0, SCRATCH: 0}
+        self._largest = max(
+            *(spec.span for spec in specs.values()),
+            *(prod(shape_of(tensor)) for tensor in declaration.tensors()),
+        )
+        self._is_open = False
+
+    @property
+    def max_cluster(self) -> int:
+        """The most blocks that a cluster may have on this GPU."""
+        return 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a launch on this GPU can begin before the one before it has ended."""
+        return False
+
+    def place(self, tensor: Tensor | str) -> GlobalTensor:
+        """Where an argument, which may be given by name, or a stored tensor lies."""
+        key = tensor.name if not isinstance(tensor, str) and is_argument(tensor) else tensor
+        if key not in self.places:
+            raise InputError(
+                f"{getattr(key, 'name', key)} is no argument, and no step has stored it"
+            )
+        return self.places[key]
+
+    def allocate(self, spec: TensorSpec, constant: bool = False) -> GlobalTensor:
+        """Device memory that lasts for one call or, if `constant`, among the packed weights."""
+        base = PACKED if constant else SCRATCH
+        place = GlobalTensor(base, spec, self.sizes[base])
+        self.sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._largest = max(self._largest, spec.span)
+        return place
+
+    @contextmanager
+    def launch(
+        self,
+        blocks: int,
+        threads: int,
+        *,
+        cluster: int = 1,
+        resident: int = 1,
+        persistent: bool = False,
+        early: bool = False,
+        packing: bool = False,
+    ) -> Iterator[G]:
+        """Add a launch of `blocks` of `threads`. The body of the `with` writes one thread's code.
+
+            with loops.launch(blocks, threads) as grid: ...    ->  kernel<<<blocks, threads>>>(...)
+
+        Blocks form clusters of `cluster`, and registers are limited so that `resident` blocks fit
+        a multiprocessor. A `persistent` launch is cut down to the blocks that fit at once. An
+        `early` one begins while the launch before it still runs, so each thread must call
+        `grid.await_inputs()` before it touches device memory. One that is for `packing` reads only
+        constants, and runs when they are bound.
+        """
+        if self._is_open:
+            raise InputError("this step adds a launch, so it must come before `with launch()`")
+        if not 0 < threads <= self.max_threads or threads % self.grid_type.warp_size:
+            raise UnsupportedError(
+                f"a block has whole warps of {self.grid_type.warp_size} threads, and at most "
+                f"{self.max_threads} threads, not {threads}"
+            )
+        if not 0 < cluster <= self.max_cluster or blocks % cluster or blocks < 1:
+            raise UnsupportedError(
+                f"a launch has one or more whole clusters, of at most {self.max_cluster} blocks on "
+                f"{self.machine.target}, not {blocks} blocks in clusters of {cluster}"
+            )
+        name, overlaps = f"grid{len(self.pack + self.run)}", self.overlaps and not packing
+        grid = self.grid_type(name, blocks, threads, cluster, resident, persistent, overlaps)
+        self._is_open = True
+        with grid.trace(self._evaluator):
+            grid.missing["inputs"] = "grid.await_inputs(), which an early launch needs"
+            if not early:
+                grid.admit_next()
+                grid.await_inputs()
+            yield grid
+        self._is_open = False
+        if grid.shared_bytes > self.machine.l1:
+            raise UnsupportedError(
+                f"the launch takes {grid.shared_bytes} bytes of shared memory, and a block has "
+                f"{self.machine.l1} on {self.machine.target}; use smaller tiles or fewer stages"
+            )
+        (self.pack if packing else self.run).append(grid)
+
+    def _evaluator(self, grid: Grid) -> Evaluator:
+        return Evaluator(grid, self.place, "int32" if self._largest < _NARROW_LIMIT else "int64")
+
+    def steps(self) -> list[str]:
+        """A description of all that has been asked for, which changes if the code does."""
+        return [f"{tvm_ffi.structural_hash(g.function)} {g}" for g in (*self.pack, *self.run)]

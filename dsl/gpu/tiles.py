@@ -1,0 +1,124 @@
+"""Which tiles of the output a block computes, and how a cluster shares the work on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilewright.dsl.expr import Expr
+from tilewright.dsl.gpu.grid import Grid
+from tilewright.dsl.gpu.statements import bind, loop
+from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.problems.errors import InputError
+from tilewright.targets.cuda.hardware import ceil_div
+
+
+@dataclass(frozen=True)
+class TileOrigin:
+    """Where a tile of the output starts: its flat `batch` index, its `row` and its `column`."""
+
+    batch: Expr
+    row: Expr
+    column: Expr
+
+    def moved(self, rows: Expr = 0, columns: Expr = 0) -> "TileOrigin":
+        """The origin that lies so many rows down and columns across."""
+        return TileOrigin(self.batch, self.row + rows, self.column + columns)
+
+
+@dataclass(frozen=True)
+class Multicast:
+    """This block is number `rank` of the `count` in `mask` that want the same operand tile."""
+
+    count: int = 1
+    rank: Expr = 0
+    mask: Expr = 1
+
+
+@dataclass(frozen=True)
+class TileScheduler:
+    """Deals out a contraction's output among blocks, in tiles of `rows` by `columns`.
+
+    The sum has `k_tiles` steps. A cluster takes a patch of tiles, `down` by `across`, or else one
+    tile whose steps it `split`s. Patches are visited down bands that are `band` of them high, as by
+    CUTLASS's swizzle, so that those under way share their operands in L2.
+    """
+
+    op: Contraction
+    rows: int
+    columns: int
+    k_tiles: int
+    down: int = 1
+    across: int = 1
+    split: int = 1
+    band: int = 1
+
+    @property
+    def cluster(self) -> int:
+        """The number of blocks in a cluster."""
+        return self.down * self.across * self.split
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks that it takes to do every tile at once."""
+        return self.op.batch.size * self._height * self._width * self.cluster
+
+    @property
+    def _height(self) -> int:
+        return ceil_div(self.op.m.size, self.rows * self.down)
+
+    @property
+    def _width(self) -> int:
+        return ceil_div(self.op.n.size, self.columns * self.across)
+
+    @contextmanager
+    def each(self, grid: Grid, first: Expr = 0, every: int = 1) -> Iterator[TileOrigin]:
+        """Run the body for each of this block's tiles, or for one in `every` from its `first`.
+
+            with tiles.each(grid) as at: ...    ->  for (t = block; t < tiles; t += blocks) { ... }
+
+        In a launch that is not persistent, a block has one tile and there is no loop.
+        """
+        if grid.cluster != self.cluster or (grid.blocks != self.blocks and not grid.persistent):
+            raise InputError(f"these tiles need launch({self.blocks}, ..., cluster={self.cluster})")
+        patch = grid.block // self.cluster
+        if not grid.persistent:
+            yield self._origin(grid, patch)
+            return
+        clusters = grid.launched() // self.cluster
+        with loop(patch + first * clusters, self.blocks // self.cluster, every * clusters) as patch:
+            yield self._origin(grid, patch)
+
+    def k_range(self, grid: Grid) -> tuple[Expr, Expr]:
+        """This block's first step along K, and the one after its last."""
+        if self.split == 1:
+            return 0, self.k_tiles
+        part = grid.block % self.split
+        return bind(part * self.k_tiles // self.split), bind(
+            (part + 1) * self.k_tiles // self.split
+        )
+
+    def multicasts(self, grid: Grid) -> tuple[Multicast, Multicast]:
+        """The blocks of the cluster that share this one's tile of A, and those that share its B."""
+        row, column = self._within(grid)
+        same_row = sum(1 << self.down * i for i in range(self.across))
+        same_column = (1 << self.down) - 1
+        return (
+            Multicast(self.across, column, same_row << row),
+            Multicast(self.down, row, same_column << column * self.down),
+        )
+
+    def _within(self, grid: Grid) -> tuple[Expr, Expr]:
+        row = grid.block % self.down if self.down > 1 else 0
+        return row, grid.block // self.down % self.across if self.across > 1 else 0
+
+    def _origin(self, grid: Grid, patch: Expr) -> TileOrigin:
+        count, band = self._height * self._width, min(self.band, self._height)
+        batch, patch = bind(patch // count), bind(patch % count)
+        top, rest = bind(patch // (band * self._width) * band), bind(patch % (band * self._width))
+        height = bind(tirx.min(self._height - top, band)) if self._height % band else band
+        row, column = self._within(grid)
+        row += (top + tirx.truncmod(rest, height)) * self.down
+        column += tirx.truncdiv(rest, height) * self.across
+        return TileOrigin(batch, bind(row * self.rows), bind(column * self.columns))
