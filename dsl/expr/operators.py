@@ -17,6 +17,7 @@ from tilewright.dsl.cpu.intrinsics.operation import Definition, operation
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
+    Var,
     extremes,
     find,
     lanes_of,
@@ -28,7 +29,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr.intervals import Interval, Terms
 from tilewright.dsl.expr.reads import stray_read
-from tilewright.problems.errors import InputError
+from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.typed import Sizes, shape_from
 
 REDUCERS = {"sum": tirx.Add, "prod": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
@@ -284,7 +285,23 @@ def _element(
         ).interval()
         needs_integers = _EXACT_IN_F32 < max(-low, high) * count < 2**31
         result = expr.cast(result, "int32") if needs_integers else real(result)
+    elif type_of(result) == "int32" and count > 1:
+        _refuse_overflow(name, result, {v: (0, n - 1) for v, n in extents.items()}, count)
     result = map_reads(result, lambda tensor, indices: read(tensor, *indices))
     if stray := stray_read(result, extents, trace.terms):
         raise InputError(f"{name} {stray}")
     return result
+
+
+def _refuse_overflow(name: str, term: Expr, ranges: Mapping[Var, Interval], count: int) -> None:
+    """A term whose range follows from that of s32 data is the author's to keep small."""
+    trace = _current()
+    span, narrower = (
+        terms.of(term, ranges).interval() for terms in (trace.terms, trace.magnitudes)
+    )
+    size = max(-span[0], span[1])
+    if span == narrower and size < 2**31 - 1 < size * count:
+        raise UnsupportedError(
+            f"{name}, a sum of {count} integers of up to {size:.0f}, can overflow s32; add "
+            f"lang.real() of the terms, or of sums of at most {(2**31 - 1) // size:.0f}"
+        )
