@@ -26,12 +26,14 @@ class CutAxes:
     """`letters` are by tensor, and the `others` serve for all that are not named there.
 
     Along a window, a unit is `strides[letter]` elements of src and of dst, and a result depends
-    on `halos[letter]` units to either side.
+    on `halos[letter]` units to either side. The letters of a `row` are cut only as a last resort,
+    as its totals then take passes of their own.
     """
 
     letters: Mapping[str, str] = field(default_factory=dict)
     others: str = ""
     coupled: str = ""
+    row: str = ""
     strides: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     halos: Mapping[str, int] = field(default_factory=dict)
 
@@ -53,16 +55,18 @@ def axes_of(p: Any) -> CutAxes:
     match p.driver:
         case driver if driver in _ELEMENTWISE:
             return CutAxes(others=every)
-        case "softmax" | "shuffle" | "concat":
+        case "softmax":
+            return CutAxes(others=every, row=every[p.axis])
+        case "shuffle" | "concat":
             return CutAxes(others=every, coupled=every[p.axis])
         case "lnorm":
-            return CutAxes(dict.fromkeys(("scale", "shift"), every[-1]), every, every[-1])
+            return CutAxes(dict.fromkeys(("scale", "shift"), every[-1]), every, row=every[-1])
         case "gnorm":
-            coupled = every[2 if p.groups > 1 else 1 :]
-            return CutAxes(dict.fromkeys(("scale", "shift"), "B"), every, coupled)
+            row = every[2 if p.groups > 1 else 1 :]
+            return CutAxes(dict.fromkeys(("scale", "shift"), "B"), every, row=row)
         case "bnorm":
             by_channel = dict.fromkeys(("scale", "shift", "mean", "variance"), "B")
-            return CutAxes(by_channel, every, "" if "G" in p.flags else every.replace("B", ""))
+            return CutAxes(by_channel, every, row="" if "G" in p.flags else every.replace("B", ""))
         case "lrn":
             return CutAxes(
                 others=every, halos=dict.fromkeys("B" if p.alg == "across" else every[2:], p.size)

@@ -1,6 +1,6 @@
 """Random values for the inputs that must have some structure, such as indices."""
 
-from math import sqrt
+from math import prod, sqrt
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from tilewright.problems.gradient import Gradient
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.problem import Problem
 from tilewright.problems.staged import Staged
+
+_AT_ONCE = 1 << 16
 
 
 def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
@@ -40,10 +42,18 @@ def _parameters(problem: Primitive) -> dict[str, Array]:
 
 def _sparse(problem: Sparse, rng: np.random.Generator) -> dict[str, Array]:
     rows, width = problem.matrix.shape
-    row, col = np.divmod(np.sort(rng.choice(rows * width, problem.count, replace=False)), width)
+    row, col = (np.empty(problem.count, np.int32) for _ in range(2))
+    size = rows * width
+    step = _AT_ONCE * (size // problem.count)  # So many places hold about `_AT_ONCE` entries.
+    for first in range(0, size, step):
+        end = min(size, first + step)
+        start, stop = (problem.count * each // size for each in (first, end))
+        places = first + np.sort(rng.choice(end - first, stop - start, replace=False))
+        row[start:stop], col[start:stop] = np.divmod(places, width)
     parts = {"row": row, "col": col, "indices": col, "count": np.array([problem.count])}
-    parts["indptr"] = np.searchsorted(row, np.arange(rows + 1))
-    return {f"{problem.encoding.operand}_{name}": part for name, part in parts.items()}
+    parts["indptr"] = np.searchsorted(row, np.arange(rows + 1, dtype=np.int32))
+    named = {f"{problem.encoding.operand}_{name}": part for name, part in parts.items()}
+    return {name: part for name, part in named.items() if name in problem.inputs}
 
 
 def _rnn(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
@@ -51,7 +61,9 @@ def _rnn(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
     specs, made = problem.inputs, _parameters(problem)
     for name in problem.constants:
         if not specs[name].type.is_integer:
-            made[name] = rng.standard_normal(specs[name].shape) / sqrt(2 * specs[name].shape[2])
+            made[name] = np.empty(shape := specs[name].shape, specs[name].dtype)
+            for part in np.array_split(made[name].ravel(), 1 + prod(shape) // _AT_ONCE):
+                part[:] = rng.standard_normal(part.size) / sqrt(2 * shape[2])
     for name in sorted(specs.keys() & {"attention", "workspace"}):
         made[name] = rng.uniform(-0.9 if problem.activation else 0.1, 0.9, specs[name].shape)
     for name in sorted(specs.keys() & {"wei_scales", "projection_scales"}):

@@ -10,11 +10,12 @@ from math import sqrt
 
 import numpy as np
 
-from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, wide
 from tilewright.kernels.reference.sums import FPMATH_ERROR
 from tilewright.problems.dtypes import DType
 
 _MARGIN = 4
+_WIDE_AT_ONCE = 1 << 20
 _FEW_ELEMENTS = 256  # Signs may happen to cancel in all of so few, so they get more runs.
 _ROUNDING = {DType.BF16: (2.0**-8, 0.0), DType.F16: (2.0**-11, 2.0**-25)}
 
@@ -36,9 +37,13 @@ class Noise:
         return self.add(x, relative * np.abs(x) + floor)
 
     def product(self, a: Array, b: Array) -> Array:
-        depth = a.shape[-1]
-        typical = sqrt(np.square(a).mean() * np.square(b).mean() * depth)
-        return self.add(a @ b, typical * (2 * EPSILON * sqrt(depth) + FPMATH_ERROR[self.fpmath]))
+        k, products, squares = a.shape[-1], [], 0.0
+        for part in map(wide, np.array_split(b, 1 + b.size // _WIDE_AT_ONCE, -1)):
+            products.append(a @ part)
+            squares += float(np.square(part).sum())
+        typical = sqrt(np.square(a).mean() * squares / max(1, b.size) * k)
+        error = typical * (2 * EPSILON * sqrt(k) + FPMATH_ERROR[self.fpmath])
+        return self.add(np.concatenate(products, -1), error)
 
 
 def settled(compute: Callable[[Noise], Mapping[str, Array]], fpmath: str) -> dict[str, Bounds]:

@@ -4,8 +4,9 @@ A piece overlaps its neighbours where a window needs it to. Its results there ar
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 from math import gcd, prod
 from typing import Any, cast
@@ -15,6 +16,7 @@ import numpy as np
 from tilewright.kernels.reference import expected
 from tilewright.kernels.reference.axes import axes_of, role
 from tilewright.kernels.reference.bounds import Array, Bounds
+from tilewright.kernels.reference.totals import knowing, totals_of
 from tilewright.problems.drivers.window import extent
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape, TensorSpec
@@ -39,6 +41,14 @@ def shape_of(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
 
 
+@dataclass
+class _Row:
+    """The pieces into which a row is cut, and its totals."""
+
+    pieces: list[Ranges]
+    totals: list[Array] | None = None
+
+
 @dataclass(frozen=True)
 class Piece:
     """Some `outputs`, over a range of each axis."""
@@ -46,23 +56,21 @@ class Piece:
     cutter: "_Cutter"
     outputs: tuple[str, ...]
     ranges: Ranges
+    row: _Row | None
 
     def box(self, name: str) -> Box:
         return self.cutter.box(name, self.cutter.specs[name].shape, self.ranges)
 
     def reference(self, read: Callable[[str, Box], Array]) -> Iterator[tuple[str, Bounds]]:
-        """The bounds within each output's box."""
-        cutter, whole = self.cutter, self.cutter.problem
-        wider = cutter.with_halos(self.ranges)
-        boxes = {name: cutter.box(name, spec.shape, wider) for name, spec in cutter.specs.items()}
-        inputs = {name: read(name, boxes[name]) for name in whole.inputs}
-        if wider and whole.driver == "grouped":
-            inputs["offsets"] = inputs["offsets"] - boxes["dst"][0].start
-        if wider and whole.driver == "staged":
-            inputs["positions"] = np.ravel_multi_index(
-                tuple(np.ogrid[boxes["dst"]]), whole.outputs["dst"].shape
+        """The bounds within each output's box. A row's first piece finds its totals for all."""
+        cutter, wider = self.cutter, self.cutter.with_halos(self.ranges)
+        if self.row and (self.row.totals is None or self.row.pieces[0] == self.ranges):
+            self.row.totals = totals_of(
+                [partial(cutter.expected, r, read) for r in self.row.pieces]
             )
-        found = expected(cutter.smaller(whole, wider) if wider else whole, inputs)
+        with knowing(self.row.totals if self.row else None):
+            found = cutter.expected(wider, read)
+        boxes = {name: cutter.box(name, cutter.specs[name].shape, wider) for name in self.outputs}
         for name in self.outputs:
             sides = zip(self.box(name), boxes[name], strict=True)
             kept = tuple(slice(own.start - out.start, own.stop - out.start) for own, out in sides)
@@ -75,12 +83,17 @@ def pieces(problem: Problem, limit: int) -> list[Piece]:
     cutter = _Cutter(problem)
     by_cuts = defaultdict(list)
     for name in problem.outputs:
-        by_cuts[tuple(cutter.counts(name, limit).items())].append(name)
-    found = []
-    for counts, names in by_cuts.items():
+        by_cuts[tuple(tuple(each.items()) for each in cutter.counts(name, limit))].append(name)
+
+    def cut(counts: Iterable[tuple[str, int]]) -> list[dict[str, tuple[int, int]]]:
         ends = {a: [cutter.units[a] * i // count for i in range(count + 1)] for a, count in counts}
-        for ranges in product(*map(pairwise, ends.values())):
-            found.append(Piece(cutter, tuple(names), dict(zip(ends, ranges, strict=True))))
+        return [dict(zip(ends, r, strict=True)) for r in product(*map(pairwise, ends.values()))]
+
+    found = []
+    for (across, along), names in by_cuts.items():
+        for rows in cut(across):
+            row = _Row([rows | part for part in cut(along)])
+            found += [Piece(cutter, tuple(names), r, row if along else None) for r in row.pieces]
     return found
 
 
@@ -107,10 +120,27 @@ class _Cutter:
         for axis, each in sizes.items():
             self.units[axis] = min(each) if axis in self._axes.strides else gcd(*each)
 
-    def counts(self, output: str, limit: int) -> dict[str, int]:
-        """Into how many ranges to cut each axis. Of those that help alike, the outermost."""
-        counts = dict[str, int]()
-        free = self._free(output)
+    def counts(self, output: str, limit: int) -> tuple[dict[str, int], dict[str, int]]:
+        """Into how many ranges to cut each independent axis, and then each axis of a row."""
+        free, row = self._free(output), self._axes.row * (role(output) not in ("scale", "shift"))
+        across = self._doubled({}, [axis for axis in free if axis not in row], limit)
+        both = self._doubled(across, [axis for axis in free if axis in row], limit)
+        return across, {axis: count for axis, count in both.items() if axis not in across}
+
+    def expected(self, ranges: Ranges, read: Callable[[str, Box], Array]) -> Mapping[str, Bounds]:
+        whole = self.problem
+        boxes = {name: self.box(name, spec.shape, ranges) for name, spec in self.specs.items()}
+        inputs = {name: read(name, boxes[name]) for name in whole.inputs}
+        if ranges and whole.driver == "grouped":
+            inputs["offsets"] = inputs["offsets"] - boxes["dst"][0].start
+        if ranges and whole.driver == "staged":
+            inputs["positions"] = np.ravel_multi_index(
+                tuple(np.ogrid[boxes["dst"]]), whole.outputs["dst"].shape
+            )
+        return expected(self.smaller(whole, ranges) if ranges else whole, inputs)
+
+    def _doubled(self, counts: dict[str, int], free: list[str], limit: int) -> dict[str, int]:
+        """With more cuts along the `free` axes. Of those that help alike, the outermost."""
         while (cost := self._cost(counts)) > limit:
             doubled = [counts | {a: min(2 * counts.get(a, 1), self.units[a])} for a in free]
             gains = [cost - self._cost(each) for each in doubled]
@@ -159,10 +189,11 @@ class _Cutter:
         problem: Any = self.problem
         # These come from the same pieces as another output, or depend on it.
         leaders = {"diff_bia": "diff_wei", "diff_query": "diff_key"}
+        leaders |= {"mean": "dst", "variance": "dst"}
         if "dst_scales" in problem.outputs:
             output = "dst_scales"
         output = leaders.get(output, output)
-        coupled = "_" + self._axes.coupled * (role(output) not in ("scale", "shift"))
+        coupled = "_" + self._axes.coupled
         if problem.driver == "sparse":
             coupled += self._axes.of(problem.encoding.operand)
         spec = self.specs[output]

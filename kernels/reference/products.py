@@ -12,6 +12,8 @@ from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.problem import Problem
 
+_DENSE_AT_ONCE = 1 << 21
+
 
 def matmul(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     k = inputs["src"].shape[-1]
@@ -54,19 +56,33 @@ def grouped(problem: Grouped, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
 
 
 def sparse(problem: Sparse, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    """Only the k at which there is an entry count towards the error of a sum."""
-    name, rows = problem.encoding.operand, problem.matrix.shape[0]
+    """The operand is made dense a few rows at a time. Only the k that have entries count."""
+    name, (height, width) = problem.encoding.operand, problem.matrix.shape
     count = inputs[f"{name}_count"].item()
-    if problem.encoding.form == "csr":
-        row = np.repeat(np.arange(rows), np.diff(inputs[f"{name}_indptr"]))
-        col = inputs[f"{name}_indices"][:count]
-    else:
-        row, col = (inputs[f"{name}_{part}"][:count] for part in ("row", "col"))
-    used, among = np.unique(col if name == "src" else row, return_inverse=True)
+    columns = inputs[f"{name}_indices" if problem.encoding.form == "csr" else f"{name}_col"][:count]
+    if (starts := inputs.get(f"{name}_indptr")) is None:
+        starts = inputs[f"{name}_row"][:count].searchsorted(np.arange(height + 1, dtype=np.int32))
+    used = np.diff(starts) > 0
     if name == "src":
-        src, wei = np.zeros((rows, len(used))), inputs["wei"][used]
-        np.add.at(src, (row, among), inputs["src_data"][:count].astype(np.float64))
-    else:
-        src, wei = inputs["src"][:, used], np.zeros((len(used), problem.matrix.shape[1]))
-        np.add.at(wei, (among, col), inputs["wei_data"][:count].astype(np.float64))
-    return matmul(problem.dense, {**inputs, "src": src, "wei": wei})
+        used = np.zeros(width, bool)
+        used[columns] = True
+
+    def multiply(src: Array, wei: Array) -> Array:
+        result = np.zeros(problem.dense.dst.shape)
+        step = max(1, _DENSE_AT_ONCE // max(1, min(width, count)))
+        for first in range(0, height, step):
+            ends = starts[first : first + step + 1]
+            entries, (rows,) = slice(ends[0], ends[-1]), np.nonzero(lengths := np.diff(ends))
+            kept, among = np.unique(columns[entries], return_inverse=True)
+            block = np.zeros((len(rows), len(kept)))
+            at = np.repeat(np.arange(len(rows)), lengths[rows]), among
+            np.add.at(block, at, (src if name == "src" else wei)[entries])
+            if name == "src":
+                result[first + rows] = block @ wei[kept]
+            else:
+                result[:, kept] += src[:, first + rows] @ block
+        return result
+
+    operands = {**inputs, name: inputs[f"{name}_data"]}
+    total = contracted(problem.dense, operands, multiply, int(used.sum()), ((), ()))
+    return {"dst": finished(problem.dense, inputs, plus(total, inputs.get("bia")))}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,9 @@ from tilewright.problems.drivers.rnn import Recurrent
 
 
 def reference(problem: Recurrent, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    given = {name: wide(array) for name, array in inputs.items()}
+    # Float weights are widened a part at a time, in each product.
+    stored = () if "src_scales" in inputs else ("weights_layer", "weights_iter")
+    given = {name: x if name in stored else wide(x) for name, x in inputs.items()}
     if "src_scales" in given:
         for name in ("src_layer", "src_iter"):
             if problem.inputs[name].type.is_integer:
@@ -37,7 +38,7 @@ def _forward(p: Recurrent, given: Mapping[str, Array], noise: Noise) -> dict[str
         own = {n: given[n][at] for n in given if n.startswith(("weights", "bias", "src_iter"))}
         sequence = states[layer - 1, way] if layer else given["src_layer"]
         ahead = _by_gate(noise, sequence, own["weights_layer"]) + own["bias"][: p.gates]
-        h, c = _state(p, given, noise, own["src_iter"]), own.get("src_iter_c")
+        h, c = _state(p, given, noise, own["src_iter"]), own.get("src_iter_c", np.zeros(()))
         for t in p.times(way):
             step = own | {"h": h, "c": c, "open": 1 - given.get("attention", np.zeros(p.steps))[t]}
             h, kept = _cell(p, ahead[t], step, noise, partial(_state, p, given, noise))
@@ -69,7 +70,7 @@ def _by_gate(noise: Noise, rows: Array, weights: Array) -> Array:
 
 
 def _cell(
-    p: Recurrent, x: Array, s: Mapping[str, Any], noise: Noise, state: Callable[[Array], Array]
+    p: Recurrent, x: Array, s: Mapping[str, Array], noise: Noise, state: Callable[[Array], Array]
 ) -> tuple[Array, list[Array]]:
     """The new state, and what the workspace keeps."""
 

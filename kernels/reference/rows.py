@@ -17,6 +17,7 @@ from tilewright.kernels.reference.bounds import (
     sum_error,
     wide,
 )
+from tilewright.kernels.reference.totals import over_row, row_length
 from tilewright.problems.drivers.normalization import (
     GroupNormalization,
     LayerNormalization,
@@ -31,11 +32,11 @@ from tilewright.problems.tensor import Shape
 def softmax(problem: Softmax, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     src, axis = inputs["src"], problem.axis
     src = wide(src.astype(np.float32) if problem.src.type.is_integer else src)
-    peak = src.max(axis, keepdims=True, initial=-np.inf)
-    x = src - peak
-    total = np.exp(x).sum(axis, keepdims=True)
+    row_max = over_row(src.max(axis, keepdims=True, initial=-np.inf), np.maximum)
+    x = src - row_max
+    total = over_row(np.exp(x).sum(axis, keepdims=True))
     # Rounding x is an error of |x| epsilons in e^x; weighted by e^x, that averages below log(n).
-    terms = max(1, src.shape[axis])
+    terms = row_length(src.shape[axis])
     relative = sum_error(terms) + (6 + np.log(terms) + np.minimum(-x, 200)) * EPSILON
     if problem.src.type is DType.F64:
         relative *= 2.0**-27
@@ -47,7 +48,7 @@ def softmax(problem: Softmax, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
         result = Bounds.around(y, np.where(np.isneginf(x), 0, relative * y + TINY))
     if problem.alg == "softmax_inf_as_zero":
         parts = (result.value, result.low, result.high)
-        result = Bounds(*(np.where(np.isneginf(peak), 0, part) for part in parts))
+        result = Bounds(*(np.where(np.isneginf(row_max), 0, part) for part in parts))
     if "src_scales" in inputs:
         result = apply_binary("mul", result, spread(inputs["src_scales"], src.shape))
     return {"dst": finished(problem, inputs, result)}
@@ -67,10 +68,10 @@ def normalization(problem: Normalization, inputs: Mapping[str, Array]) -> dict[s
     view, axes, channel = statistics_view(problem)
     x, flags, shape = wide(inputs["src"]).reshape(view), problem.flags, problem.src.shape
     kept = [1 if d in axes else size for d, size in enumerate(view)]
-    count = max(1, prod(view[d] for d in axes))
+    count = row_length(prod(view[d] for d in axes))
 
     def average(values: Array) -> Array:
-        return np.asarray(values.sum(axes, keepdims=True) / count)
+        return over_row(values.sum(axes, keepdims=True)) / count
 
     mean = mean_error = variance_error = np.zeros(kept)
     if "G" in flags:

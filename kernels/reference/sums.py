@@ -19,7 +19,8 @@ _FP8_SUM_ERROR = 2.0**-8
 
 def _magnitudes(inputs: Mapping[str, Array], name: str) -> Array:
     """The size of what a kernel adds up, as it may subtract zero points after summing."""
-    sizes = np.abs(wide(inputs[name]))
+    sizes = wide(inputs[name])
+    np.abs(sizes, out=sizes)
     if (zeros := inputs.get(f"{name}_zero_points")) is not None:
         sizes += np.abs(spread(zeros, sizes.shape))
     if (scales := inputs.get(f"{name}_scales")) is not None:
@@ -39,8 +40,11 @@ def contracted(
     Integers add up exactly unless a scale changes along the sum. Floats may be added in any
     order, with an error that grows as the square root of their number.
     """
-    src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
-    value = multiply(src, wei)
+
+    def norm() -> Array:
+        return np.sqrt(multiply(dequantized(inputs, "src") ** 2, dequantized(inputs, "wei") ** 2))
+
+    value = multiply(dequantized(inputs, "src"), dequantized(inputs, "wei"))
     types = [problem.inputs[name].type for name in ("src", "wei")]
     scales = [inputs.get(f"{name}_scales") for name in ("src", "wei")]
     grouped = any(
@@ -56,18 +60,26 @@ def contracted(
     epsilon = 2.0**-52 if DType.F64 in types else EPSILON
     error = (4 + sqrt(terms)) * epsilon * size + terms * TINY
     if DType.F32 in types and (rounding := FPMATH_ERROR[problem.attributes.fpmath]):
-        error += 2 * rounding * np.minimum(size, 4 * np.sqrt(multiply(src * src, wei * wei)))
+        error += 2 * rounding * np.minimum(size, 4 * norm())
     if problem.attributes.acc_mode in ("relaxed", "any") and all(t[:2] == "f8" for t in types):
-        error += _FP8_SUM_ERROR * (np.sqrt(multiply(src * src, wei * wei)) + np.abs(value) / 2)
+        error += _FP8_SUM_ERROR * (norm() + np.abs(value) / 2)
     return Bounds.around(value, error)
 
 
-def bounded_sum(terms: Array, axes: Sequence[int], roundings: int = 0) -> Bounds:
-    """A sum, which keeps its rank, of terms that may each be off by so many roundings."""
-    count, along = prod(terms.shape[axis] for axis in axes), tuple(axes)
-    size = np.abs(terms).sum(along, keepdims=True)
+def bounded_sum(
+    terms: Array,
+    axes: Sequence[int],
+    roundings: int = 0,
+    whole: Callable[[Array], Array] = np.asarray,
+) -> Bounds:
+    """A sum, which keeps its rank, of terms that may each be off by so many roundings.
+
+    If these are only some of the terms, `whole` gives each total from their part of it.
+    """
+    count = int(whole(np.array(prod(terms.shape[axis] for axis in axes))))
+    value, size = whole(np.stack([x.sum(tuple(axes), keepdims=True) for x in (terms, abs(terms))]))
     error = (sum_error(count) + roundings * EPSILON) * size + count * TINY
-    return Bounds.around(terms.sum(along, keepdims=True), error)
+    return Bounds.around(value, error)
 
 
 def by_channel(terms: Array, channel: int, roundings: int = 0) -> Bounds:

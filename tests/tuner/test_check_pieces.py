@@ -48,6 +48,19 @@ TEXTS = [
     "reorder --sdt=f32 --ddt=s8 --oflag=s8s8_comp:1 12x20",
     "sum --sdt=f32:bf16 --scales=2:3 9x11",
     "brgemm --bs=3 --bia-dt=f32 20x8:8x24",
+    *(
+        text.replace(" ", f" --dir={direction} ", 1)
+        for direction in ("FWD_D", "BWD_D")
+        for text in (
+            "softmax 1x900",
+            "softmax --alg=logsoftmax --axis=0 900x2",
+            "lnorm --flags=C 2x900",
+            "gnorm --flags=C g1mb1ic6ih12",
+            "gnorm --flags=C g2mb1ic4ih20",
+            "bnorm --flags=C mb5ic1ih12",
+        )
+    ),
+    "softmax --attr-dropout=0.5:1 1x900",
     "matmul --encoding=csr+0.9:: 20x30:30x40",
     "matmul --encoding=:coo+0.9: 20x30:30x40",
 ]
@@ -118,6 +131,10 @@ def test_a_wrong_element_is_found_in_any_piece(text, small_limits):
         "reorder --sdt=s8 --ddt=s8 --dtag=aBx16b 4x30x100x100",
         "lnorm --dir=BWD_DW --flags=CH 500x400",
         "pool --dir=FWD_I mb1ic1ih600kh2sh2",
+        "softmax 1x250000",
+        "softmax --dir=BWD_D 1x250000",
+        "bnorm --dir=FWD_D --flags=CH mb4ic1ih250",
+        "lnorm --dir=BWD_DW --flags=CH 1x200000",
         "sdpa 8x8x1x32:8x8x32x128:8x8x128x32",
     ],
 )
