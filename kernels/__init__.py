@@ -4,14 +4,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tilewright.kernels.reference import examples as examples
-from tilewright.kernels.reference import expected
 from tilewright.problems.problem import Problem
 
 if TYPE_CHECKING:  # so that importing a reference loads no TVM
     from tilewright.dsl.expr.declaration import Declaration
 
-reference = expected
 _SHARED_MODULES = {
     **dict.fromkeys(("bnorm", "gnorm", "lnorm"), "normalization"),
     **{f"backward.{name}": "backward.normalization" for name in ("bnorm", "gnorm", "lnorm")},
