@@ -14,10 +14,10 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.regions import plans_in
 from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
 from tilewright.dsl.cpu.stream.nest import LoopNest
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.passes import Passes, main_offset, memory_order
-from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
 from tilewright.dsl.expr import Expr, Stmt, Tensor, reads_in, shape_of, type_of, variables
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import Extents
@@ -120,7 +120,7 @@ class Loops(DeclaredStages):
         and `vectors` stand in for the attributes of those names.
         """
         shape = VectorConfig(threads or self.threads, self.target.lanes, vectors or self.vectors)
-        self._add_regions(sweeps(self.memory, assignments, shape), last, packing)
+        self._add_regions(regions_for(self.memory, assignments, shape), last, packing)
 
     def loop_nest(
         self, follow: Expr | Stmt, nodes: Sequence[Any], kept: Extents, reduced: Extents

@@ -1,7 +1,7 @@
 """Rows, windows and elementwise work: their patterns, and steps that stream through memory."""
 
+from tilewright.dsl.cpu.stream.assignment import Assignment
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling
-from tilewright.dsl.cpu.stream.sweep import Assignment
 from tilewright.dsl.cpu.stream.tiles import peel_borders, prefetch_next_tile
 from tilewright.dsl.expr import operations_in
 from tilewright.dsl.expr.indices import step_of

@@ -4,7 +4,7 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
+from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
 from tilewright.dsl.expr import cast, guarded, index
 from tilewright.dsl.expr.declaration import value_type
 from tilewright.dsl.expr.indices import variables_for
@@ -16,9 +16,9 @@ def finishing(memory: Memory, config: VectorConfig) -> list[Plan]:
     """The parallel regions to run once every element has been stored. Most problems need none."""
     outputs = {name: spec for name, spec in memory.problem.outputs.items() if spec.span}
     padding = [assignment for name, spec in outputs.items() for assignment in _padding(name, spec)]
-    plans = sweeps(memory, padding, config)
+    plans = regions_for(memory, padding, config)
     pairs = [_pairs(memory, name, spec) for name, spec in outputs.items() if spec.type.bits == 4]
-    return [*plans, *sweeps(memory, pairs, config)]
+    return [*plans, *regions_for(memory, pairs, config)]
 
 
 def _padding(name: str, spec: TensorSpec) -> list[Assignment]:

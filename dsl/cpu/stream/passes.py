@@ -14,9 +14,8 @@ from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
-from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.sweep import Assignment, VectorConfig, sweeps
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -32,10 +31,8 @@ from tilewright.dsl.expr import (
     shape_of,
     variables,
 )
-from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
-from tilewright.problems.dtypes import DType
 from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, TensorSpec
 
@@ -43,9 +40,6 @@ TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
 LEAST_TERMS = 32
 """A thread's share of a sum, below which partial results cost more than they save."""
-
-STORED_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
-"""For the type of an expression, the element type that stores it without rounding."""
 
 
 def memory_order(spec: TensorSpec) -> list[int]:
@@ -76,9 +70,6 @@ class Passes:
         self.plans: list[Plan] = []
         self._order = memory_order(max(memory.specs.values(), key=lambda spec: prod(spec.shape)))
 
-    def run(self, declaration: Declaration) -> list[Plan]:
-        return [*self.stores(declaration.outputs), *finishing(self.memory, self.config)]
-
     def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan]:
         assignments = []
         for name, tensor in outputs.items():
@@ -86,7 +77,7 @@ class Passes:
             if size := prod(extents.values()):
                 value = self.prepared(element(tensor, list(extents)), size)
                 assignments.append(Assignment(name, list(extents), value, extents))
-        self.plans += sweeps(self.memory, assignments, self.config)
+        self.plans += regions_for(self.memory, assignments, self.config)
         return self.plans
 
     def prepared(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
@@ -111,7 +102,9 @@ class Passes:
         tables = {t: table for t, table in tables.items() if t.name not in self.memory.specs}
         for tensor in tables:
             self._allocate(tensor)
-        self.plans += sweeps(self.memory, list(tables.values()), replace(self.config, vectors=1))
+        self.plans += regions_for(
+            self.memory, list(tables.values()), replace(self.config, vectors=1)
+        )
         return value
 
     def _allocate(self, tensor: Tensor) -> None:

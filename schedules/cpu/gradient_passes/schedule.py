@@ -9,8 +9,3 @@ def plan(space: Space, loops: lang.Loops, c: lang.Config) -> None:
     loops.vectors = c.vectors
     loops.passes(parameters)
     loops.passes([data])
-
-
-def apart(declaration: lang.Declaration) -> tuple[lang.Declaration, lang.Declaration]:
-    first, *others = declaration.outputs
-    return declaration.only(first), declaration.only(*others)

@@ -1,4 +1,4 @@
-"""Sweeps: loop nests that store every element of a tensor once."""
+"""Assignments: loop nests that store every element of a tensor once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -83,9 +83,6 @@ class Assignment:
             yield from Assignment(self.name, at, value, extents).pieces(memory)
 
 
-Job = Assignment
-
-
 def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
     for call in find(store, ir.Call):
         if called(call) == "if_then_else" and isinstance(test := call.args[0], tirx.LT):
@@ -98,11 +95,13 @@ def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
             yield var, extents[var] // by * by
 
 
-def sweeps(memory: Memory, assignments: Sequence[Assignment], config: VectorConfig) -> list[Plan]:
+def regions_for(
+    memory: Memory, assignments: Sequence[Assignment], config: VectorConfig
+) -> list[Plan]:
     """One parallel region for independent assignments, or none if they are all empty."""
     stages = Stages(memory)
     pieces = [piece for assignment in assignments for piece in assignment.pieces(memory)]
-    nests = [_sweep(stages, f"result{i}", *piece, config) for i, piece in enumerate(pieces)]
+    nests = [_nest_for(stages, f"result{i}", *piece, config) for i, piece in enumerate(pieces)]
     if not nests:
         return []
     plan = Plan(stages)
@@ -111,7 +110,7 @@ def sweeps(memory: Memory, assignments: Sequence[Assignment], config: VectorConf
     return [plan]
 
 
-def _sweep(
+def _nest_for(
     stages: Stages, name: str, store: Stmt, extents: Extents, config: VectorConfig
 ) -> "_Run | _Squares":
     nest = LoopNest.of(store.indices[0], [store], extents)
