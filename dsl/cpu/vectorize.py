@@ -11,9 +11,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.cpu.edges import LANES, NOTHING
-from tilewright.dsl.cpu.intrinsics.operation import part
-from tilewright.dsl.cpu.memory import LINE, buffer
+from tilewright.dsl.cpu.intrinsics.operation import llvm, part
+from tilewright.dsl.cpu.memory import LINE, Buffer, buffer
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -71,7 +72,7 @@ def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
             for hint in hints
             for at in range(0, width, LINE * 8 // find(hint, ir.TensorLoad)[0].ty.dtype.bits)
         ]
-        mask = None if mask is None else widener.visit(mask, None)
+        mask = widener.tail = None if mask is None else widener.visit(mask, None)
         return sequence(*lines, widener.statement(moved, mask))
 
     whole, rest = extent // lanes, extent % lanes
@@ -122,6 +123,8 @@ class _Widener:
     def __init__(self, lane: Var, lanes: int, analyzer: Any) -> None:
         self.lane, self.lanes, self.analyzer = lane, lanes, analyzer
         self.names: dict[Var, Expr] = {lane: _ramp(index(0), 1, lanes)}
+        self.tail: Expr | None = None
+        """The mask of the loop's last vector, which unlike any other has a lane that is on."""
 
     def wide(self, value: Expr) -> Expr:
         return tirx.Broadcast(value, self.lanes) if lanes_of(value) == 1 else value
@@ -173,7 +176,7 @@ class _Widener:
         base, offsets = self.pattern(at)
         if offsets != list(range(self.lanes)):
             return self.scatter(node, value, mask)
-        at = _ramp(base, 1, self.lanes)
+        at = _ramp(self.start(base, mask), 1, self.lanes)
         if mask is not None and node.buffer.scope() == "local":  # a masked store is not a register
             value, mask = tirx.Select(mask, value, tirx.BufferLoad(node.buffer, [at])), None
         if mask is None:
@@ -210,14 +213,27 @@ class _Widener:
             offsets.append(offset)
         return base, offsets
 
+    def start(self, base: Expr, mask: Expr | None) -> Expr:
+        """Lane 0's index, which may itself be looked up under the mask."""
+        return self.visit(base, mask) if find(base, ir.TensorLoad) else base
+
+    def uniform(self, source: Buffer, at: Expr, mask: Expr | None) -> Expr:
+        """One element for all lanes. If no lane is on, it may not exist; element 0 always does."""
+        if mask is not None and mask is not self.tail and source.scope() != "local":
+            bound, size = self.analyzer.const_int_bound(at), int(source.shape[0])
+            if bound.min_value < 0 or bound.max_value >= (1 if size == UNBOUNDED else size):
+                at = tirx.Select(llvm("vector.reduce.or", "bool", mask), at, index(0))
+        return tirx.BufferLoad(source, [at])
+
     def load(self, node: Expr, mask: Expr | None) -> Expr:
         source, (at,) = node.source, node.indices
         if not variables(at) & self.names.keys():
-            return tirx.BufferLoad(source, [self.visit(at, mask)])
+            return self.uniform(source, self.visit(at, mask), mask)
         base, offsets = self.pattern(at)
+        base = self.start(base, mask) if offsets else base
         repeats = offsets.count(0) if offsets else 0
         if repeats == self.lanes:
-            return tirx.BufferLoad(source, [base])
+            return self.uniform(source, base, mask)
         if offsets and offsets == [lane // repeats for lane in range(self.lanes)]:
             return self.contiguous(node, base, offsets, mask)
         stride = offsets[1] if offsets and source.scope() != "local" else 0
