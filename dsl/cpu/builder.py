@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 
-from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.memory import Memory, Place, size_of
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.regions import Loop
-from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.expr import Expr, Var
+from tilewright.dsl.cpu.stages import Stages, Window
+from tilewright.dsl.expr import Expr, Var, index
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.places import PER_THREAD, SHARED
 from tilewright.targets.machine import Machine
 
 
@@ -25,6 +26,7 @@ class Builder(Stages):
         self.run: list[Plan | Loop] = []
         self.pack: list[Plan] = []
         self.instructions: list[str] = []
+        self.stored: set[str] = set()
         self._kind, self._bodies = kind, [self.run]
         self._placements: list[Callable[[Plan], None]] = []
 
@@ -35,7 +37,13 @@ class Builder(Stages):
         the order of their making, with a barrier between. One that is for `packing` reads only
         constants, and runs when they are bound.
         """
-        if all(stage.buffer is not None for stage in self.stages):
+        memory, read = self.memory, {window for _, window, _ in self.reads}
+        for stage in self.stages:
+            if isinstance(stage, Window) and stage not in read:  # It is for later regions.
+                scope = PER_THREAD if self.in_task else SHARED
+                memory.places[stage.buffer] = Place(scope, memory.used[scope])
+                memory.used[scope] += size_of(stage.buffer)
+        if all(map(self.is_private, self.stages)):
             raise UnsupportedError("call result() before plan(), or another step that stores")
         plan, placements = self._kind(copy(self)), self._placements
         Stages.__init__(self, self.memory)
@@ -74,7 +82,11 @@ class Builder(Stages):
         They carry state from one step to the next in memory that is reserved for each thread.
         """
         body: list[Plan | Loop] = []
-        self._bodies[-1].append(Loop(var, extent, body, values or {}, where, threads))
+        resolve = self.memory.resolve
+        named = {name: resolve(value) for name, value in (values or {}).items()}
+        extent = extent if isinstance(extent, int) else resolve(index(extent))
+        where = None if where is None else resolve(where)
+        self._bodies[-1].append(Loop(var, extent, body, named, where, threads))
         self._bodies.append(body)
         yield
         self._bodies.pop()

@@ -1,34 +1,47 @@
 """Tile space: each dimension of a problem, cut into nested axes.
 
     rows = Dim("m", 197)
-    block, tile, row = rows.split(mo=96, mt=6, r=1, edge="mt")
+    block, tile, row = rows.split(mo=96, mt=6, r=1, specialize="mt")
 
 Stages are declared and scheduled over whole tiles, as if 197 were 288, so every loop is
 rectangular and every access between stages is affine. Lowering then takes the excess away again
-(`edges.py`): loops stop where the dimension does, and the last, partial step of the `edge` axis
-gets its own copy of the code, in which the remainder is a constant.
+(`edges.py`): loops stop where the dimension does, and the last, partial step of an axis that is
+specialized gets its own copy of the code, in which the remainder is a constant.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import gcd
+from numbers import Integral
 
 from tvm import tirx
 
 from tilewright.dsl.expr import INDEX, Expr, Var, index
+from tilewright.problems.errors import UnsupportedError
 
 UNBOUNDED = 1 << 40
 """What scheduling takes for the size of a dimension that is known only at run time."""
 
 
+def check(condition: object, reason: str) -> None:
+    """Refuse a step of a schedule, with a reason in its author's terms."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
 class Dim:
-    """`index` stands for the position along it, in whichever of its axes a stage has."""
+    """A dimension of `size` elements, which `whole` or `split` makes into loops.
+
+    In an expression, `index` stands for the position along it, in whichever axes a stage has.
+    """
 
     def __init__(self, name: str, size: int | Var) -> None:
         self.size, self.multiple = size, 1
         self.bound: int = size if isinstance(size, int) else UNBOUNDED
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
+        self.origin: Expr = index(0)
 
     def limit(self, size: Expr, multiple: int) -> None:
         """Use only its first `size` elements: some multiple of `multiple`, known at run time."""
@@ -42,20 +55,37 @@ class Dim:
         return range(step, unit, step)
 
     def whole(self, grain: int = 1) -> "Axis":
-        """One axis over all of it."""
+        """One loop over all of the dimension, an element at a time."""
         return Axis(self.index.name, self, None, 1, -(-self.bound // grain) * grain, grain=grain)
 
-    def split(self, edge: str | None = None, **units: int) -> tuple["Axis", ...]:
-        """Axes, outermost first, that each step by a number of elements dividing the one before."""
+    def split(self, specialize: str | None = None, **units: int) -> tuple["Axis", ...]:
+        """Nested loops, outermost first. Each keyword names one, and gives its step in elements.
+
+        for i in range(197):     split(mt=6, r=1)     for mt in range(0, 197, 6):
+                                       ->                 for r in range(min(6, 197 - mt)):
+
+        Each step must divide the one before, but need not divide the dimension. By default the
+        tail is clamped, as above: loops stop where the dimension does. The axis named by
+        `specialize` instead has its last, partial step peeled into a copy of the body. The loops
+        inside it then have constant extents in both copies, so they can be unrolled.
+        """
+        check(
+            units and all(isinstance(unit, Integral) and unit > 0 for unit in units.values()),
+            "split takes a positive integer for each axis, as in split(mo=48, mt=6, r=1)",
+        )
+        names = ", ".join(units)
+        check(specialize in (None, *units), f"split has no axis {specialize!r}; use {names}")
+        for (outer, large), (inner, small) in pairwise(units.items()):
+            check(large % small == 0, f"{inner}={small} must divide {outer}={large}")
         axes: list[Axis] = []
-        for name, unit in units.items():
+        for name, unit in zip(units, map(int, units.values()), strict=True):
             parent = axes[-1] if axes else None
             extent = parent.unit // unit if parent else -(-self.bound // unit)
-            axes.append(Axis(name, self, parent, unit, extent, is_edge=name == edge))
+            axes.append(Axis(name, self, parent, unit, extent, is_edge=name == specialize))
         return tuple(axes)
 
     def position(self, axes: Iterable["Axis"]) -> Expr:
-        return sum((axis.var * axis.unit for axis in axes if axis.dim is self), index(0))
+        return sum((axis.var * axis.unit for axis in axes if axis.dim is self), self.origin)
 
 
 @dataclass(eq=False)
@@ -76,6 +106,12 @@ class Axis:
 
     def __post_init__(self) -> None:
         self.var = tirx.Var(self.name, INDEX)
+
+    @property
+    def steps(self) -> int:
+        """The most steps that it takes, which is below `extent` if the dimension was narrowed."""
+        size = self.dim.size
+        return min(self.extent, -(-size // self.unit)) if isinstance(size, int) else self.extent
 
     def within(self, name: str, unit: int = 1, grain: int = 1) -> "Axis":
         """Another way to walk through one step of this axis."""

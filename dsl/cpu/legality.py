@@ -1,6 +1,8 @@
 """Plans that refuse an illegal step by the names of its stages and axes. It holds for any plan."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, wraps
 from inspect import signature
 from itertools import pairwise
@@ -8,11 +10,16 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
-from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.bounds import Path
+from tilewright.dsl.cpu.dims import Axis, check
+from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
+from tilewright.dsl.cpu.memory import buffer
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stages import Stage, Stages
+from tilewright.dsl.cpu.stages import Stage, Stages, Window
+from tilewright.dsl.expr import variable
+from tilewright.dsl.expr.operators import floats_in
 from tilewright.problems.errors import UnsupportedError
 
 MOST_UNROLLED = 1024
@@ -21,26 +28,8 @@ MOST_IN_REGISTERS = 16384
 """Elements. What does not fit the registers lies on a thread's stack."""
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise UnsupportedError(reason)
-
-
 def _names(axes: Iterable[Axis]) -> str:
     return ", ".join(axis.name for axis in axes)
-
-
-class CheckedDim(Dim):
-    def split(self, edge: str | None = None, **units: int) -> tuple[Axis, ...]:
-        sizes = list(units.values())
-        _require(
-            sizes and all(isinstance(size, Integral) and size > 0 for size in sizes),
-            "split takes a positive integer for each axis, as in split(mo=48, mt=6, r=1)",
-        )
-        _require(edge in (None, *units), f"split has no axis {edge!r}; use {', '.join(units)}")
-        for (outer, large), (inner, small) in pairwise(units.items()):
-            _require(large % small == 0, f"{inner}={small} must divide {outer}={large}")
-        return super().split(edge, **{name: int(size) for name, size in units.items()})
 
 
 def _step(method: Callable[..., None]) -> Callable[..., None]:
@@ -52,18 +41,22 @@ def _step(method: Callable[..., None]) -> Callable[..., None]:
         bound, words, stage = parameters.bind(plan, *arguments, **keywords), [], None
         for name, given in list(bound.arguments.items())[1:]:
             if name == "axes":
-                _require(isinstance(given, Iterable), f"{method.__name__} takes a list of axes")
+                check(isinstance(given, Iterable), f"{method.__name__} takes a list of axes")
                 given = bound.arguments[name] = tuple(given)
             for value in given if name in ("axes", "stages") else [given]:
                 if name in ("stage", "stages", "producer", "consumer"):
-                    _require(
+                    check(
                         value in plan.nest.stages,
                         f"{method.__name__} takes a stage of this plan as its {name}",
                     )
                     stage = value
-                elif name in ("axis", "axes") and stage:
+                elif (
+                    name in ("axis", "axes")
+                    and stage
+                    and value is not parameters.parameters[name].default
+                ):
                     loops = plan._order(stage)
-                    _require(
+                    check(
                         isinstance(value, Axis) and value in loops,
                         f"{stage.name} has no loop {getattr(value, 'name', 'like that')}; "
                         f"{method.__name__} takes its axes {_names(loops)}",
@@ -87,6 +80,19 @@ def _described(value: object) -> str:
     return str(getattr(value, "name", value))
 
 
+def _revised(intrinsic: TensorIntrinsic) -> TensorIntrinsic:
+    """Under a name that follows its forms, since TVM and the caches know it by its name."""
+    at = [variable(name) for name in intrinsic.loops]
+    buffers = [buffer(o.shape, o.type, f"x{i}", o.scope) for i, o in enumerate(intrinsic.operands)]
+    forms = intrinsic.meaning(*buffers, *at), intrinsic.lowering(*buffers)
+    check(
+        isinstance(forms[0], tirx.BufferStore) and isinstance(forms[1], tirx.Stmt),
+        f"the meaning and the lowering of {intrinsic.name} must each return a lang.store(...)",
+    )
+    parts = [(str(form), floats_in(form)) for form in forms], intrinsic.operands, intrinsic.loops
+    return replace(intrinsic, name=f"{intrinsic.name}#{zlib.crc32(repr(parts).encode()):08x}")
+
+
 class CheckedPlan(Plan):
     """`steps` describes all that was asked of it."""
 
@@ -97,16 +103,12 @@ class CheckedPlan(Plan):
         self._arranged: set[Stage] = set()
         self._in_registers: set[Stage] = set()
 
-    storage_align, peel, tensorize = (
-        _step(Plan.storage_align),
-        _step(Plan.peel),
-        _step(Plan.tensorize),
-    )
+    storage_align, peel = _step(Plan.storage_align), _step(Plan.peel)
     prefetch, skip_unless = _step(Plan.prefetch), _step(Plan.skip_unless)
 
     @_step
     def reorder(self, stage: Stage, *axes: Axis) -> None:
-        _require(len(set(axes)) == len(axes), f"reorder names an axis twice: {_names(axes)}")
+        check(len(set(axes)) == len(axes), f"reorder names an axis twice: {_names(axes)}")
         moved = iter(axes)
         order = [next(moved) if axis in axes else axis for axis in self._order(stage)]
         for position, axis in enumerate(order):
@@ -120,42 +122,72 @@ class CheckedPlan(Plan):
     @_step
     def compute_at(self, producer: Stage, consumer: Stage, axis: Axis) -> None:
         stages = self.nest.stages
-        _require(
+        check(
             producer.buffer is not None and stages.index(producer) < stages.index(consumer),
             f"{consumer.name} does not read {producer.name}; compute_at takes the producer first",
         )
-        _require(
-            producer not in self._arranged,
+        check(
+            self.nest.is_private(producer),
+            f"nothing before this plan() reads {producer.name}; make it before its readers",
+        )
+        check(
+            isinstance(producer, Window) or producer not in self._arranged,
             f"compute_at makes the loops of {producer.name} anew; take it before the steps on them",
         )
         super().compute_at(producer, consumer, axis)
 
     @_step
+    def store_at(self, producer: Stage, consumer: Stage, axis: Axis | None = None) -> None:
+        check(
+            isinstance(producer, Window),
+            f"{producer.name} does not slide, since no two steps read the same element of it; "
+            "store_at takes a stage with axes of its own dims_of(name)",
+        )
+        super().store_at(producer, consumer, axis)
+
+    @_step
+    def tensorize(self, stage: Stage, intrinsic: TensorIntrinsic) -> None:
+        check(isinstance(intrinsic, TensorIntrinsic), "tensorize takes a TensorIntrinsic")
+        axes = stage.axes[-len(intrinsic.loops) :]
+        check(
+            [axis.extent for axis in axes] == list(intrinsic.loops.values()),
+            f"{intrinsic.name} has loops of {list(intrinsic.loops.values())} steps, "
+            f"but {stage.name} ends in {_names(axes)}, of {[axis.extent for axis in axes]}",
+        )
+        intrinsic = _revised(intrinsic)
+        self.steps.append(intrinsic.name)
+        super().tensorize(stage, intrinsic)
+        self._arranged.add(stage)
+
+    @_step
     def keep_in_registers(self, *stages: Stage) -> None:
         for stage in stages:
-            _require(
-                stage.buffer is not None, f"{stage.name} is stored in memory, not in registers"
+            check(stage.buffer is not None, f"{stage.name} is stored in memory, not in registers")
+            check(
+                not isinstance(stage, Window),
+                f"{stage.name} has inferred bounds, so cannot stay in registers; "
+                "give it the axes of the stage that reads it",
             )
         super().keep_in_registers(*stages)
         self._in_registers.update(stages)
 
     @_step
     def parallelize(self, stage: Stage, axes: Iterable[Axis], threads: int) -> None:
-        _require(
+        check(
             isinstance(threads, Integral) and threads > 0,
             f"threads must be 1 or more, not {threads!r}",
         )
         for axis in axes:
             name = axis.name
-            _require(
+            check(
                 not stage.held or axis in stage.held,
                 f"{name} is reduced, so threads would race for {stage.name}; share a kept axis",
             )
-            _require(
+            check(
                 axis.parent is None,
                 f"{name} is not the first axis of its split, so cannot be shared",
             )
-            _require(
+            check(
                 not axis.is_edge,
                 f"{name} has code of its own for its last step, so cannot be shared; "
                 f'name a second axis for that, as in split("tile", {name}={axis.unit}, '
@@ -172,7 +204,7 @@ class CheckedPlan(Plan):
 
     @_step
     def vectorize(self, stage: Stage, axis: Axis, lanes: int | None = None) -> None:
-        _require(
+        check(
             lanes in (None, *(2**n for n in range(1, 11))),
             f"lanes must be a power of 2, not {lanes!r}",
         )
@@ -181,16 +213,25 @@ class CheckedPlan(Plan):
 
     @cached_property
     def module(self) -> Any:
+        for reason in self._misplaced():
+            raise UnsupportedError(reason)
+        self.placements  # noqa: B018 - it narrows the loops that are counted next
         for stage in self.nest.stages:
             for reason in self._faults(stage):
                 raise UnsupportedError(reason)
-        return super().module
+        try:
+            return super().module
+        except s_tir.ScheduleError:
+            pairs = ", ".join(f"{i.name} for {stage.name}" for stage, i in self.tensorized.items())
+            raise UnsupportedError(
+                f"tensorize cannot use {pairs}: its meaning must be the stage's own statement, "
+                "and its operands stages of the same types, in order, which are in the scope "
+                '"local" if they are kept in registers and otherwise "global"'
+            ) from None
 
     def _mark(self, stage: Stage, axis: Axis, kind: str) -> None:
         before = self._kind(stage, axis) or kind
-        _require(
-            before == kind, f"{axis.name} of {stage.name} is {before}, so cannot also be {kind}"
-        )
+        check(before == kind, f"{axis.name} of {stage.name} is {before}, so cannot also be {kind}")
         self._marks[stage, axis] = kind
         self._arranged.add(stage)
 
@@ -203,6 +244,57 @@ class CheckedPlan(Plan):
     def _kind(self, stage: Stage, axis: Axis) -> str | None:
         marks = (self._marks.get((other, axis)) for other in self._sharing(stage, axis))
         return next(filter(None, marks), None)
+
+    def _is_parallel(self, loops: Path) -> bool:
+        """Whether the last of these loops is shared among threads."""
+        marked = (pair for pair, kind in self._marks.items() if kind == "parallel")
+        return any(self._path(*pair) == loops for pair in marked)
+
+    def _misplaced(self) -> Iterator[str]:
+        """What is wrong with where the stages are."""
+        nest, memory = self.nest, self.nest.memory
+        if getattr(nest, "stored", None):
+            for name in memory.problem.outputs.keys() - {at.base for at in memory.places.values()}:
+                yield f'nothing stores {name}; give it a stage by compute("{name}")'
+        storing = [stage for stage in nest.stages if not nest.is_private(stage)]
+        alone = [stage.name for stage in storing if not self._is_parallel(self._path(stage)[:1])]
+        if alone and len(alone) < len(storing):
+            yield f"every thread would store {alone[0]}; parallelize it, or give it its own plan()"
+        for window in self._stores.keys() - self._sites.keys():
+            yield f"store_at needs a compute_at for {window.name}, at a loop further in"
+        for window, (consumer, axis) in self._sites.items():
+            site, name = self._path(consumer, axis), window.name
+            readers = [reader for reader, read, _ in nest.reads if read is window]
+            for stage in nest.stages:
+                shares = any(each.dim in window.dims for each in stage.axes)
+                if (
+                    shares
+                    and self._path(stage)[: len(site) + 1] != self._path(window)[: len(site) + 1]
+                ):
+                    yield f"{stage.name} has the axes of {name}, so compute_at it in a loop of that"
+                if stage in readers and self._path(stage)[: len(site)] != site:
+                    yield (
+                        f"{stage.name} reads {name} outside the loop {axis.name} of "
+                        f"{consumer.name}; compute {name} further out, or {stage.name} further in"
+                    )
+            order = self._order(consumer)
+            for inner in order[order.index(axis) + 1 :]:
+                if self._kind(consumer, inner) == "parallel":
+                    yield f"{name} is outside the shared loop {inner.name}; compute it at that"
+            taken = self.tensorized.get(consumer)
+            if self._kind(consumer, axis) == "vectorized" or (
+                taken and axis in consumer.axes[-len(taken.loops) :]
+            ):
+                yield f"{axis.name} is vectorized or tensorized; compute {name} further out"
+            if window in self._stores:
+                owner, outer = self._stores[window]
+                kept = self._path(owner, outer) if outer else ()
+                if site[: len(kept)] != kept:
+                    yield f"store_at takes a loop around {axis.name}, at which {name} is computed"
+                for depth in range(len(kept), len(site)):
+                    if self._is_parallel(site[: depth + 1]):
+                        shared = site[depth][1].name
+                        yield f"threads cannot share {name}; store it at {shared} or further in"
 
     def _faults(self, stage: Stage) -> Iterator[str]:
         """What is wrong with the loops around a stage, now that they are all in place."""
@@ -228,7 +320,7 @@ class CheckedPlan(Plan):
                 )
         for axis in order:
             stages = self._sharing(stage, axis)
-            if kinds[axis] == "parallel" and all(other.buffer is not None for other in stages):
+            if kinds[axis] == "parallel" and all(map(self.nest.is_private, stages)):
                 yield (
                     f"each thread has a {name} of its own, so {axis.name} cannot be shared there; "
                     f"compute_at the stage that reads {name}, and parallelize that one"
@@ -238,8 +330,20 @@ class CheckedPlan(Plan):
                     f"{axis.name} is vectorized, so {stages[0].name} cannot be computed at it; "
                     "use a loop further out"
                 )
-        unrolled = [axis for axis in order if kinds[axis] == "unrolled"]
-        if (copies := prod(axis.extent for axis in unrolled)) > MOST_UNROLLED:
+        if intrinsic := self.tensorized.get(stage):
+            axes = stage.axes[-len(intrinsic.loops) :]
+            if tuple(order[-len(axes) :]) != axes or any(kinds[axis] for axis in axes):
+                yield f"tensorize replaces {_names(axes)} of {name}; leave them plain and innermost"
+            for axis in axes if type(stage) in (Stage, Window) else ():
+                if axis.dim.remainders(axis.extent * axis.unit):
+                    yield (
+                        f"{intrinsic.name} has no form for a partial tile: {axis.dim.index.name} "
+                        f"has {axis.dim.size} elements, and {axis.name} takes {axis.extent}"
+                    )
+        marked = [self._path(*pair) for pair, kind in self._marks.items() if kind == "unrolled"]
+        path = self._path(stage)
+        unrolled = [axis for depth, (_, axis) in enumerate(path) if path[: depth + 1] in marked]
+        if (copies := prod(axis.steps for axis in unrolled)) > MOST_UNROLLED:
             yield (
                 f"unrolling {_names(unrolled)} makes {copies} copies of {name}, "
                 f"and {MOST_UNROLLED} is the most; split them"

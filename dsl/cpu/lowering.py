@@ -1,4 +1,4 @@
-"""From a scheduled phase to a function that LLVM can take, with the signature of `image.Phase`."""
+"""From a scheduled region to a function for LLVM, with the signature of a `ParallelRegion`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.regions import Loop, plans_in
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
+from tilewright.dsl.cpu.windows import attach
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -31,17 +32,17 @@ from tilewright.targets.target import Target
 
 
 class LoweredRegion:
-    """Without a plan, the phase does nothing."""
+    """Without a plan, the region does nothing."""
 
-    def __init__(self, phase: Plan | Loop | None, memory: Memory, target: Target) -> None:
+    def __init__(self, region: Plan | Loop | None, memory: Memory, target: Target) -> None:
         self._part, self._parts = tirx.Var("part", INDEX), tirx.Var("parts", INDEX)
         self.storage = Storage(memory)
         self.threads = 1
         self._body = tirx.Evaluate(0)
-        if phase is not None:
-            body, tasks = self._loops(phase, self._part, self._parts)
-            self.threads = min(phase.threads, tasks or phase.threads)
-            intrinsics = [i for plan in plans_in(phase) for i in plan.intrinsics]
+        if region is not None:
+            body, tasks = self._loops(region, self._part, self._parts)
+            self.threads = min(region.threads, tasks or region.threads)
+            intrinsics = [i for plan in plans_in(region) for i in plan.intrinsics]
             enter = [enter() for enter in dict.fromkeys(i.enter for i in intrinsics) if enter]
             leave = [leave() for leave in dict.fromkeys(i.leave for i in intrinsics) if leave]
             body = sequence(*enter, vectorize(body, target.lanes), *leave)
@@ -106,6 +107,7 @@ def _plain_loops(plan: Plan) -> Stmt:
     function = module["main"]
     marked = function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, keep)))
     body = s_tir.transform.LowerOpaqueBlock()(tvm.IRModule({"main": marked}))["main"].body
+    body = attach(body, plan.nest, plan.placements)
     single = {loop.loop_var for loop in find(body, tirx.For) if constant_of(loop.extent) == 1}
 
     def zero(var: Var, _: Any) -> Expr:

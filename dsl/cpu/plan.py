@@ -6,16 +6,18 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
+from tilewright.dsl.cpu.bounds import Path
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
-from tilewright.dsl.cpu.stages import Stage, Stages
+from tilewright.dsl.cpu.stages import Stage, Stages, Window
+from tilewright.dsl.cpu.windows import Placement, infer
 from tilewright.dsl.expr import Expr, Stmt, Var, find, substitute, variables
 
 _PREFETCH_LOCALITY = {1: 3, 2: 2}
 
 
 class Plan:
-    """The schedule of one phase. Place a stage before marking its loops."""
+    """The schedule of one parallel region. Place a stage before marking its loops."""
 
     def __init__(self, nest: Stages) -> None:
         self.nest = nest
@@ -30,7 +32,9 @@ class Plan:
         self._schedule = s_tir.Schedule(nest.function(), enable_check=False)
         self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in nest.stages}
         self._loops = {stage: self._find_loops(block) for stage, block in self._blocks.items()}
-        self._tensorized: dict[Stage, TensorIntrinsic] = {}
+        self.tensorized: dict[Stage, TensorIntrinsic] = {}
+        self._sites: dict[Window, tuple[Stage, Axis]] = {}
+        self._stores: dict[Window, tuple[Stage, Axis | None]] = {}
 
     def reorder(self, stage: Stage, *axes: Axis) -> None:
         """Nest these of a stage's loops in this order, outermost first."""
@@ -43,13 +47,40 @@ class Plan:
 
         for i: p[i] = ...              for i:
         for i: c[i] = f(p[i])    ->        p = ...;  c[i] = f(p)
+
+        For a stage with dimensions of its own, the bounds are inferred from every read of it, all
+        of which must lie inside that loop. The box has one size at every step: where it would
+        cross an end of the tensor it is shifted inwards, and some elements are computed twice.
+        An index that is data needs the whole of its dimension.
+
+        for y: p[y] = ...                         for y:
+        for y: c[y] = p[y] + p[y + 2]    ->           for i in range(3): p[i] = ...
+                                                      c[y] = p[0] + p[2]
         """
+        if isinstance(producer, Window):
+            self._sites[producer] = consumer, axis
+            return
         block = self._blocks[producer]
         self._schedule.compute_at(block, self._loops[consumer][axis], preserve_unit_loops=True)
         self._loops[producer] = self._find_loops(block)
 
+    def store_at(self, producer: Stage, consumer: Stage, axis: Axis | None = None) -> None:
+        """Keep a stage's values for a whole step of this loop, or with no axis for all the loops.
+
+        The stage then slides along the loop that it is computed at, further in: each step computes
+        only what the one before did not, in storage that is folded to a power of two. It carries on
+        across the loops just outside that one which come from the same split.
+
+        for yo:                                   for yo:
+            for yi:                                   for yi:
+                p[0:3] = ...             ->               p[(y + 2) % 4] = ...   # all 3 if yi == 0
+                c[y] = p[0] + p[2]                        c[y] = p[y % 4] + p[(y + 2) % 4]
+        """
+        assert isinstance(producer, Window)
+        self._stores[producer] = consumer, axis
+
     def keep_in_registers(self, *stages: Stage) -> None:
-        """Every loop over the axes that they still hold must be unrolled or vectorized."""
+        """Hold these stages' values in registers. Unroll or vectorize every loop over them."""
         for stage in stages:
             self._schedule.set_scope(self._blocks[stage], 0, "local")
 
@@ -65,6 +96,7 @@ class Plan:
             self._schedule.parallel(self._loops[stage][axis])
 
     def unroll(self, stage: Stage, *axes: Axis) -> None:
+        """Replace each loop by a copy of its body for every step, if its extent is constant."""
         for axis in axes:
             self._schedule.unroll(self._loops[stage][axis])
 
@@ -86,12 +118,18 @@ class Plan:
             self._schedule.vectorize(loop)
 
     def tensorize(self, stage: Stage, intrinsic: TensorIntrinsic) -> None:
-        """Replace a stage's innermost loops by an intrinsic. TVM checks that they mean it."""
-        self._tensorized[stage] = intrinsic
+        """Replace a stage's innermost loops by an intrinsic. They must compute what it means.
+
+        for k, lane: c[lane] += a[k] * b[k, lane]    ->    for k: intrinsic(c, a[k], b[k])
+
+        Its operands are stages, so an input goes through `cache_read` first. Those that are kept
+        in registers have the scope "local", and the others "global".
+        """
+        self.tensorized[stage] = intrinsic
         self.intrinsics.append(intrinsic)
         if intrinsic.store:
             following = self.nest.stages[self.nest.stages.index(stage) + 1]
-            self._tensorized[following] = intrinsic.store
+            self.tensorized[following] = intrinsic.store
 
     def prefetch(self, stage: Stage, axis: Axis, elements: Sequence[Expr], level: int = 1) -> None:
         """At each step of a loop, ask for the cache lines of some elements. They may not exist."""
@@ -106,12 +144,22 @@ class Plan:
         loop, [self.conditions[loop]] = self._inside(stage, axis, [condition])
 
     @cached_property
+    def placements(self) -> list[Placement]:
+        """Where the stages with inferred bounds go, once every step has been taken."""
+        sites = {window: self._path(*site) for window, site in self._sites.items()}
+        stored = {
+            w: len(self._path(s, axis)) if axis else 0 for w, (s, axis) in self._stores.items()
+        }
+        return infer(self.nest, sites, stored) if sites else []
+
+    @cached_property
     def module(self) -> Any:
         """The scheduled IR. These last rewrites hide loops from every other step."""
+        self.placements  # noqa: B018 - it looks at those loops
         for stage in self.nest.stages:
             if stage.held and len(stage.held) < len(stage.axes):
                 self._split_off_start(stage)
-        for stage, intrinsic in self._tensorized.items():
+        for stage, intrinsic in self.tensorized.items():
             axis = stage.axes[-len(intrinsic.loops)]
             self._schedule.tensorize(self._loops[stage][axis], intrinsic.register())
         return self._schedule.mod
@@ -122,8 +170,8 @@ class Plan:
             self._blocks[stage], self._loops[stage][outermost]
         )
         loops = self._find_loops(block, stage.held)
-        if stage in self._tensorized:
-            if start := self._tensorized[stage].start:
+        if stage in self.tensorized:
+            if start := self.tensorized[stage].start:
                 self._schedule.tensorize(loops[stage.held[-len(start.loops)]], start.register())
             else:
                 self.vector_loops.add(self._schedule.get(loops[stage.held[-1]]).loop_var)
@@ -134,6 +182,16 @@ class Plan:
         outer = outer[: outer.index(axis) + 1]
         loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
         return loops[axis.var], [substitute(self.nest.located(v, outer), loops) for v in values]
+
+    def _path(self, stage: Stage, axis: Axis | None = None) -> Path:
+        """The loops around a stage, down to an axis, with those that a window is to be moved to."""
+        order = self._order(stage)
+        order = order[: order.index(axis) + 1] if axis else order
+        own = tuple((self._schedule.get(self._loops[stage][a]).loop_var, a) for a in order)
+        for window, site in self._sites.items():
+            if order[0] in window.axes:
+                return self._path(*site) + own
+        return own
 
     def _order(self, stage: Stage) -> list[Axis]:
         """The axes of all the loops around a stage, outermost first."""

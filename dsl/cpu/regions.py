@@ -1,4 +1,4 @@
-"""Phases made of several plans, for algorithms that carry state from one block to the next."""
+"""Parallel regions of several plans, for algorithms that carry state from block to block."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -7,7 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.expr import (
     INDEX,
@@ -39,8 +39,21 @@ class Stage:
         return tirx.BufferLoad(self.buffer, [(moved or {}).get(a, a.var) for a in self.held])
 
 
+@dataclass(frozen=True, eq=False)
+class Window(Stage):
+    """A stage over `dims` of its own, whose buffer has a tensor's shape and may be read anywhere.
+
+    Lowering narrows both to the box that is read (`bounds.py`, `windows.py`).
+    """
+
+    dims: tuple[Dim, ...] = ()
+
+    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Expr:
+        return tirx.BufferLoad(self.buffer, [dim.position(self.held) for dim in self.dims])
+
+
 class Stages:
-    """The stages of one phase, in order. Each starts out in a loop nest of its own.
+    """The stages of one parallel region, in order. Each starts out in a loop nest of its own.
 
     A stage's expression may use its axes' variables, the `index` of their dimensions, earlier
     stages, buffers reserved in `memory`, and the declaration's arguments.
@@ -50,6 +63,7 @@ class Stages:
         self.memory = memory
         self.stages: list[Stage] = []
         self.axis_of: dict[Var, Axis] = {}
+        self.reads: list[tuple[Stage, Window, Sequence[Expr]]] = []
         self._loops: list[Stmt] = []
 
     def stage(
@@ -75,6 +89,22 @@ class Stages:
         stage = Stage(name, tuple(axes), held, self.buffer_for(name, held, term))
         return self.reduce_into(stage, term, reducer)
 
+    def window(
+        self,
+        name: str,
+        axes: Sequence[Axis],
+        dims: Sequence[Dim],
+        value: Expr,
+        reducer: Reducer | None,
+    ) -> Stage:
+        """`name[dims] = value`, combined by the `reducer` along the axes of other dimensions."""
+        held = tuple(axis for axis in axes if axis.dim in dims)
+        whole = buffer([dim.bound for dim in dims], type_of(value), name)
+        stage = Window(name, tuple(axes), held, whole, tuple(dims))
+        if reducer:
+            return self.reduce_into(stage, value, reducer)
+        return self._add(stage, tirx.BufferStore(whole, value, list(stage().indices)))
+
     def reduce_into(self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add) -> Stage:
         """Define a stage as the terms, combined along those of its axes that it does not hold."""
         at = list(stage().indices)
@@ -82,11 +112,21 @@ class Stages:
         return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)
 
     def output(
-        self, name: str, axes: Sequence[Axis], store: Stmt, where: Expr | None = None
+        self,
+        name: str,
+        axes: Sequence[Axis],
+        store: Stmt,
+        where: Expr | None = None,
+        also: Sequence[Stmt] = (),
     ) -> Stage:
-        """A store to an argument or to reserved memory."""
-        statement = store if where is None else tirx.IfThenElse(where, store, None)
+        """A stage that stores to an argument or to reserved memory, `where` a condition holds."""
+        statement = tirx.stmt_seq(store, *also)
+        statement = statement if where is None else tirx.IfThenElse(where, statement, None)
         return self._add(Stage(name, tuple(axes)), statement, target=store.buffer)
+
+    def is_private(self, stage: Stage) -> bool:
+        """Whether each thread has its own copy of the stage's values, for this region only."""
+        return stage.buffer is not None and stage.buffer not in self.memory.places
 
     def buffer_for(self, name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
         return buffer([axis.extent for axis in axes], type_of(value), name)
@@ -104,7 +144,7 @@ class Stages:
 
     def function(self) -> Any:
         """All the stages as one schedulable function."""
-        held = [stage.buffer for stage in self.stages if stage.buffer is not None]
+        held = [s.buffer for s in self.stages if s.buffer is not None and not isinstance(s, Window)]
         body = tirx.stmt_seq(*self._loops)
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)
         defined = {*self.axis_of, *held, *(loop.loop_var for loop in find(body, tirx.For))}
@@ -119,6 +159,9 @@ class Stages:
     ) -> Stage:
         own = {axis.var: tirx.Var(f"v{axis.name}", INDEX) for axis in stage.axes}
         self.axis_of |= {own[axis.var]: axis for axis in stage.axes}
+        if windows := {s.buffer: s for s in self.stages if isinstance(s, Window)}:
+            loads = (load for load in find(statement, ir.TensorLoad) if load.source in windows)
+            self.reads += [(stage, windows[load.source], list(load.indices)) for load in loads]
         statement = substitute(self.located(statement, stage.axes), own)
         earlier = {other.buffer for other in self.stages}
         reads = regions(
@@ -128,7 +171,7 @@ class Stages:
             or (load.source in self.memory.places and load.source.shape[1:])
         )
         if target is None:
-            writes = region(stage.buffer, [own[axis.var] for axis in stage.held])
+            writes = region(stage.buffer, list(substitute(stage(), own).indices))
         else:
             writes = tirx.BufferRegion(target, [ir.Range(index(0), size) for size in target.shape])
         reduced = set(stage.axes) - set(stage.held) if start is not None else set()

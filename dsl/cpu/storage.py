@@ -13,7 +13,7 @@ from tilewright.problems.places import PER_THREAD
 
 
 class Storage:
-    """The flat buffers of one phase. Those with no place are on the stack, or in registers."""
+    """The flat buffers of one region. Those with no place are on the stack, or in registers."""
 
     def __init__(self, memory: Memory) -> None:
         self.places: dict[Buffer, Place | None] = {}
