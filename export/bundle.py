@@ -77,7 +77,7 @@ def export(
             "package": files.write_packages(folder, name),
         }
         checksum = identity(manifest)
-        objects = list(dict.fromkeys(part.image.code for part in parts))
+        objects = list(dict.fromkeys(part.module.code for part in parts))
         source = tables(plans, spellings, name, checksum, architecture)
         files.write_libraries(folder, name, architecture, source, objects, on_device)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
@@ -121,9 +121,9 @@ def _entry(kernel: ExportedKernel) -> dict[str, Any]:
                 "match": part.choice.match,
                 "seconds": part.choice.seconds,
                 "objective": part.choice.objective and str(part.choice.objective),
-                "instructions": part.image.instructions,
+                "instructions": part.module.instructions,
                 "config": dict(part.choice.config),
-                **({"outline": part.image.outline()} if kernel.on_device else {}),
+                **({"outline": part.module.outline()} if kernel.on_device else {}),
             }
             for part in variant
         ]

@@ -63,7 +63,7 @@ class Source:
 @dataclass(frozen=True)
 class KernelPart:
     choice: Exported
-    image: CompiledModule
+    module: CompiledModule
 
 
 Variant = list[KernelPart]
@@ -87,7 +87,7 @@ class ExportedKernel:
 
     @property
     def has_rows(self) -> bool:
-        return ROWS in self.variants[0][0].image.run.arguments
+        return ROWS in self.variants[0][0].module.run.arguments
 
     @property
     def arguments(self) -> list[dict[str, Any]]:
@@ -96,7 +96,7 @@ class ExportedKernel:
     @property
     def packed(self) -> list[str]:
         """The arguments that packing takes, the same for a caller whichever variant runs."""
-        packs = [part.image.pack for variant in self.variants for part in variant]
+        packs = [part.module.pack for variant in self.variants for part in variant]
         read = {name for pack in packs if pack for name in pack.arguments}
         if not self.on_device:
             read.update(self.problem.constants[:1])
@@ -137,17 +137,17 @@ def plan(
         _build_key(choice): choice for kernel in choices for variant in kernel for choice in variant
     }
     progress = tqdm(distinct.items(), "compiling", unit="kernel", leave=False, disable=None)
-    images = {
+    modules = {
         key: first_build.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
         for i, (key, choice) in enumerate(progress)
     }
     for choice in distinct.values():
-        image = images[_build_key(choice)]
-        if ranges.has_runtime_rows(choice.problem) and ROWS not in image.run.arguments:
+        module = modules[_build_key(choice)]
+        if ranges.has_runtime_rows(choice.problem) and ROWS not in module.run.arguments:
             raise UnsupportedError(f"{choice.problem} has no kernel with run-time rows")
     return [
         ExportedKernel(
-            group, [[KernelPart(c, images[_build_key(c)]) for c in variant] for variant in kernel]
+            group, [[KernelPart(c, modules[_build_key(c)]) for c in variant] for variant in kernel]
         )
         for group, kernel in zip(groups, choices, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""A bundle's kernels as the C tables that runtime/tables.h describes."""
+"""A bundle's kernels as the C tables that runtime/c/tables.h describes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_lowercase
@@ -31,14 +31,14 @@ def tables(
     architecture: str,
 ) -> str:
     """`spellings` has the user's own texts for each problem's."""
-    images = [part.image for plan in plans for variant in plan.variants for part in variant]
-    routines = [routine for image in images for routine in (image.run, image.pack) if routine]
-    symbols = dict.fromkeys(phase.symbol for routine in routines for phase in routine.phases)
+    modules = [part.module for plan in plans for variant in plan.variants for part in variant]
+    routines = [routine for module in modules for routine in (module.run, module.pack) if routine]
+    symbols = dict.fromkeys(region.symbol for routine in routines for region in routine.phases)
     most = max(len(plan.arguments) for plan in plans) + len(_SLOTS) + 1
     return "\n".join(
         (
             f"#define IDENTITY {identity}u",
-            f"#define USED_FEATURES {_mask(*(image.target for image in images))}",
+            f"#define USED_FEATURES {_mask(*(module.target for module in modules))}",
             f"#define ON_DEVICE {int(plans[0].on_device)}",
             f"#define MOST_ARGUMENTS {most}",
             f"typedef {name}_kernel tw_exported;",
@@ -160,13 +160,15 @@ def _argument(plan: ExportedKernel, fields: dict[str, Any]) -> str:
 
 def _variant(plan: ExportedKernel, variant: Variant) -> str:
     packed, names = packing(plan, variant), _names(plan)
-    packs = [_step(image.pack, names, offset) for image, offset in packed.sections if image.pack]
+    packs = [_step(module.pack, names, offset) for module, offset in packed.sections if module.pack]
     nominal = [ranges.nominal_rows(problem) if plan.has_rows else 0 for problem in plan.problems]
     parts = [
         _struct(
             rows=rows,
             last_row=last,
-            run=_step(part.image.run, names, 0 if section is None else packed.sections[section][1]),
+            run=_step(
+                part.module.run, names, 0 if section is None else packed.sections[section][1]
+            ),
             pack=_array("tw_step", [] if section is None else [packs[section]]),
             info=_braces(_info(plan, part, packed, here) for here in (False, True)),
         )
@@ -175,7 +177,7 @@ def _variant(plan: ExportedKernel, variant: Variant) -> str:
         )
     ]
     return _struct(
-        features=_mask(variant[0].image.target),
+        features=_mask(variant[0].module.target),
         parts=_array("tw_part", parts),
         part_count=len(parts),
         packs=_array("tw_step", packs),
@@ -190,7 +192,7 @@ def _info(plan: ExportedKernel, part: KernelPart, packed: Packing, measured_here
     return _struct(
         problem=_text(plan.problem.text),
         target=_text(choice.target.name),
-        instructions=_text(part.image.instructions),
+        instructions=_text(part.module.instructions),
         config=_text(repr(choice.config)),
         match=_text("nearest" if tuned and not measured_here else choice.match),
         machine=_text(choice.machine.model if tuned else ""),
@@ -203,12 +205,12 @@ def _info(plan: ExportedKernel, part: KernelPart, packed: Packing, measured_here
 
 
 def _step(routine: Routine, names: list[str], offset: int) -> str:
-    phases = [_braces((phase.symbol, phase.threads)) for phase in routine.phases]
+    regions = [_braces((region.symbol, region.threads)) for region in routine.phases]
     slots = [_SLOTS.get(name) or names.index(name) for name in routine.arguments]
     native = _struct(
-        phases=_array("tw_phase", phases),
-        phase_count=len(phases),
-        threads=max((phase.threads for phase in routine.phases), default=1),
+        phases=_array("tw_phase", regions),
+        phase_count=len(regions),
+        threads=max((region.threads for region in routine.phases), default=1),
         shared_bytes=routine.shared_bytes,
         own_bytes=routine.own_bytes,
     )

@@ -57,10 +57,6 @@ class Target:
         return backend_of(self.name)
 
     @property
-    def is_gpu(self) -> bool:
-        return self.backend.on_device
-
-    @property
     def lanes(self) -> int:
         """32-bit values in one vector."""
         return self.vector_bits // 32

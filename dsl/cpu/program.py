@@ -1,4 +1,4 @@
-"""From scheduled phases to object code that needs nothing of TVM at run time."""
+"""From scheduled parallel regions to object code that needs nothing of TVM at run time."""
 
 import tempfile
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _LLVM = {
 
 @dataclass(frozen=True)
 class CpuProgram:
-    """The phases that run on each call, and those that pack constants beforehand."""
+    """The parallel regions that run on each call, and those that pack constants beforehand."""
 
     target: Target
     memory: Memory
@@ -73,13 +73,13 @@ class CpuProgram:
     ) -> Routine:
         steps: Sequence[Plan | Loop | None] = plans or (None,)
         lowered = [LoweredRegion(step, self.memory, self.target) for step in steps]
-        bases = dict.fromkeys(base for phase in lowered for base in phase.bases)
+        bases = dict.fromkeys(base for region in lowered for base in region.bases)
         arguments = tuple(base for base in bases if base not in (SHARED, PER_THREAD))
-        phases = []
-        for position, phase in enumerate(lowered):
+        regions = []
+        for position, region in enumerate(lowered):
             symbol = f"{prefix}{position}"
-            functions[symbol] = phase.function(symbol, arguments)
-            phases.append(ParallelRegion(symbol, phase.threads))
+            functions[symbol] = region.function(symbol, arguments)
+            regions.append(ParallelRegion(symbol, region.threads))
         shared = self.memory.used[SHARED] if SHARED in bases else 0
-        own = max(phase.storage.own_bytes for phase in lowered)
-        return Routine(arguments, tuple(phases), shared, own)
+        own = max(region.storage.own_bytes for region in lowered)
+        return Routine(arguments, tuple(regions), shared, own)

@@ -1,4 +1,4 @@
-"""Problems that are chains around one kernel, their model, and so have that kernel's knobs."""
+"""Composite kernels around one main kernel, their model, whose knobs they take."""
 
 from dataclasses import replace
 

@@ -77,18 +77,18 @@ class TileGrid:
     The operand that is `streaming`, if one is named, is loaded so that it leaves L1 first.
     """
 
-    dot: Mma
+    mma: Mma
     height: int
     width: int
     streaming: str = "none"
 
     @property
     def _name(self) -> str:
-        return f"{self.dot.name}_{self.height}x{self.width}_{self.streaming}"
+        return f"{self.mma.name}_{self.height}x{self.width}_{self.streaming}"
 
     @property
     def _sums(self) -> BufferSpec:
-        return BufferSpec((SIDE, SIDE), code_type(self.dot.accumulator))
+        return BufferSpec((SIDE, SIDE), code_type(self.mma.accumulator))
 
     def _load(self, operand: str) -> str:
         return "tileloaddt164" if operand == self.streaming else "tileloadd64"
@@ -107,7 +107,7 @@ class TileGrid:
     @cached_property
     def multiply(self) -> TensorIntrinsic:
         """Each operand tile is loaded just before the first product that needs it, and once."""
-        dot = self.dot
+        mma = self.mma
         for_rows = self.height * self.width
         # Weights stay for the next row of the grid; with a single row they too can take turns.
         for_weights = self.width if self.height > 1 else 1
@@ -115,23 +115,23 @@ class TileGrid:
         def meaning(
             sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
         ) -> Stmt:
-            codes = [left[row, word * dot.k_pack + d] for d in range(dot.k_pack)]
-            term = product(dot, word_of(codes, dot.a.bits), right[word, lane])
+            values = [left[row, word * mma.k_pack + d] for d in range(mma.k_pack)]
+            term = product(mma, word_of(values, mma.a.bits), right[word, lane])
             return tirx.BufferStore(sums, sums[row, lane] + term, [row, lane])
 
         def lowering(sums: Buffer, left: Buffer, right: Buffer) -> Stmt:
             number = sums.elem_offset // SIDE**2
             i, j = number // self.width, number % self.width
             a, b = _register(index(for_rows)), _register(for_rows + 1 + j % for_weights)
-            load_left = _run(self._load("a"), a, *_place(left, dot.a.bits // 8))
+            load_left = _run(self._load("a"), a, *_place(left, mma.a.bits // 8))
             load_right = _run(self._load("b"), b, *_place(right, 4))
             return sequence(
                 tirx.IfThenElse(tirx.EQ(j, index(0)), load_left, None),
                 tirx.IfThenElse(tirx.EQ(i, index(0)), load_right, None),
-                _run(dot.name, _register(number), a, b),
+                _run(mma.name, _register(number), a, b),
             )
 
-        left = BufferSpec((SIDE, SIDE * dot.k_pack), code_type(dot.a), "global")
+        left = BufferSpec((SIDE, SIDE * mma.k_pack), code_type(mma.a), "global")
         return TensorIntrinsic(
             self._name,
             [self._sums, left, BufferSpec((SIDE, SIDE), "int32", "global")],

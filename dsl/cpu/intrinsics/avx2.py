@@ -4,7 +4,7 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.codecs import round_to_int32
 from tilewright.dsl.cpu.intrinsics.operation import llvm
-from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
+from tilewright.dsl.cpu.intrinsics.vector import mma_lowering
 from tilewright.dsl.expr import Expr, lanes_of, type_of
 
 
@@ -13,10 +13,10 @@ def _vcvtps2dq(x: Expr) -> Expr:
     return llvm("x86.avx.cvt.ps2dq.256", "int32x8", x)
 
 
-@dot_instruction("vpmaddwd")
-def _vpmaddwd(totals: Expr, left: Expr, right: Expr) -> Expr:
-    """Exact for 8-bit codes, where the byte form (vpmaddubsw) would saturate at 16 bits."""
-    lanes = lanes_of(totals)
+@mma_lowering("vpmaddwd")
+def _vpmaddwd(acc: Expr, a: Expr, b: Expr) -> Expr:
+    """Exact for 8-bit values, where the byte form (vpmaddubsw) would saturate at 16 bits."""
+    lanes = lanes_of(acc)
     name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[lanes]
-    pairs = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (left, right))
-    return totals + llvm(name, type_of(totals), *pairs)
+    pairs = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (a, b))
+    return acc + llvm(name, type_of(acc), *pairs)

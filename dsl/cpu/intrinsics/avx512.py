@@ -6,22 +6,22 @@ from tvm import tirx
 from tilewright.dsl.cpu.codecs import round_to_bf16, round_to_int32, widen_bf16
 from tilewright.dsl.cpu.intrinsics.nibbles import NIBBLES_TO_BF16
 from tilewright.dsl.cpu.intrinsics.operation import join, llvm, llvm_helper
-from tilewright.dsl.cpu.intrinsics.vector import dot_instruction
+from tilewright.dsl.cpu.intrinsics.vector import mma_lowering
 from tilewright.dsl.cpu.math import times_power_of_two
 from tilewright.dsl.expr import Expr, lanes_of, let
 from tilewright.problems.dtypes import DType
 
 
-@dot_instruction("vpdpbusd")
-def _vpdpbusd(totals: Expr, left: Expr, right: Expr) -> Expr:
+@mma_lowering("vpdpbusd")
+def _vpdpbusd(acc: Expr, a: Expr, b: Expr) -> Expr:
     """LLVM has one name for both encodings, and takes VEX where the target has only that."""
-    lanes = lanes_of(totals)
-    codes = (tirx.reinterpret(f"int8x{4 * lanes}", words) for words in (left, right))
-    return llvm(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", totals, *codes)
+    lanes = lanes_of(acc)
+    values = (tirx.reinterpret(f"int8x{4 * lanes}", words) for words in (a, b))
+    return llvm(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", acc, *values)
 
 
 # TVM has no bfloat vectors to give LLVM, so the pairs travel as integers.
-dot_instruction("vdpbf16ps")(
+mma_lowering("vdpbf16ps")(
     llvm_helper(
         "vdpbf16ps",
         "float32x16",

@@ -8,7 +8,7 @@ from tilewright.problems.dtypes import DType
 
 
 def to_bf16_pair(type: DType, word: Expr) -> Expr:
-    """The lowest code of each half of a word, as bf16. Exact for types of 8 bits or fewer."""
+    """The lowest value of each half of a word, as bf16. Exact for types of 8 bits or fewer."""
     values = (decode(type, field_of(word, shift, type.bits)) for shift in (0, 16))
     low, high = (bits_as("uint32", cast(value, "float32")) for value in values)
     if not type.is_integer:  # a NaN may have low bits set

@@ -17,8 +17,8 @@ MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 _INSTRUCTIONS: dict[str, MultiplyAdd] = {}
 
 
-def dot_instruction(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
-    """Register `lowering(totals, left, right)`, over whole registers, for one of DOTS."""
+def mma_lowering(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
+    """Register `lowering(acc, a, b)`, over whole registers, for one of `MMAS`."""
 
     def register(lowering: MultiplyAdd) -> MultiplyAdd:
         _INSTRUCTIONS[name] = lowering
@@ -27,15 +27,15 @@ def dot_instruction(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
     return register
 
 
-@dot_instruction("fma")
-@dot_instruction("fma64")
-def _fma(totals: Expr, left: Expr, right: Expr) -> Expr:
-    return fma(left, right, totals)
+@mma_lowering("fma")
+@mma_lowering("fma64")
+def _fma(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return fma(a, b, acc)
 
 
-@dot_instruction("mla")
-def _mla(totals: Expr, left: Expr, right: Expr) -> Expr:
-    return totals + left * right
+@mma_lowering("mla")
+def _mla(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return acc + a * b
 
 
 def _all(lanes: int) -> Expr:
@@ -43,54 +43,54 @@ def _all(lanes: int) -> Expr:
 
 
 @cache
-def vector_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
-    """totals[lane] += left . right[lane], with one word broadcast to every lane."""
+def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
+    """acc[lane] += a . b[lane], with one packed K group of A broadcast to every lane."""
 
-    def meaning(totals: Buffer, left: Buffer, right: Buffer, lane: Expr) -> Stmt:
-        term = product(dot, left[index(0)], right[lane])
-        return tirx.BufferStore(totals, totals[lane] + term, [lane])
+    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Stmt:
+        term = product(mma, a[index(0)], b[lane])
+        return tirx.BufferStore(acc, acc[lane] + term, [lane])
 
-    def lowering(totals: Buffer, left: Buffer, right: Buffer) -> Stmt:
-        sums, words = (tirx.BufferLoad(held, [_all(lanes)]) for held in (totals, right))
-        added = _INSTRUCTIONS[dot.name](sums, tirx.Broadcast(left[index(0)], lanes), words)
-        return tirx.BufferStore(totals, added, [_all(lanes)])
+    def lowering(acc: Buffer, a: Buffer, b: Buffer) -> Stmt:
+        sums, words = (tirx.BufferLoad(held, [_all(lanes)]) for held in (acc, b))
+        added = _INSTRUCTIONS[mma.name](sums, tirx.Broadcast(a[index(0)], lanes), words)
+        return tirx.BufferStore(acc, added, [_all(lanes)])
 
-    word = word_type(dot)
+    word = word_type(mma)
     operands = (
-        BufferSpec((lanes,), code_type(dot.accumulator)),
+        BufferSpec((lanes,), code_type(mma.accumulator)),
         BufferSpec((1,), word),
         BufferSpec((lanes,), word),
     )
-    return TensorIntrinsic(f"{dot.name}_x{lanes}", operands, {"lane": lanes}, meaning, lowering)
+    return TensorIntrinsic(f"{mma.name}_x{lanes}", operands, {"lane": lanes}, meaning, lowering)
 
 
 @cache
-def lanewise_dot(dot: Mma, lanes: int) -> TensorIntrinsic:
-    """totals[lane] += left[lane] . right[lane]."""
+def lanewise_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
+    """acc[lane] += a[lane] . b[lane]."""
 
-    def meaning(totals: Buffer, left: Buffer, right: Buffer, lane: Expr) -> Stmt:
-        term = product(dot, left[lane], right[lane])
-        return tirx.BufferStore(totals, totals[lane] + term, [lane])
+    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Stmt:
+        term = product(mma, a[lane], b[lane])
+        return tirx.BufferStore(acc, acc[lane] + term, [lane])
 
     def lowering(*registers: Buffer) -> Stmt:
         every = [_all(lanes)]
-        added = _INSTRUCTIONS[dot.name](*(tirx.BufferLoad(held, every) for held in registers))
+        added = _INSTRUCTIONS[mma.name](*(tirx.BufferLoad(held, every) for held in registers))
         return tirx.BufferStore(registers[0], added, every)
 
-    types = code_type(dot.accumulator), word_type(dot), word_type(dot)
+    types = code_type(mma.accumulator), word_type(mma), word_type(mma)
     operands = [BufferSpec((lanes,), type) for type in types]
-    name = f"lanewise_{dot.name}_x{lanes}"
+    name = f"lanewise_{mma.name}_x{lanes}"
     return TensorIntrinsic(name, operands, {"lane": lanes}, meaning, lowering)
 
 
 @cache
-def word_transpose(dot: Mma, lanes: int) -> TensorIntrinsic:
+def word_transpose(mma: Mma, lanes: int) -> TensorIntrinsic:
     """columns[word, lane] = that word of rows[lane]: a square, in log2(lanes) shuffle rounds."""
-    word = word_type(dot)
+    word = word_type(mma)
 
     def meaning(columns: Buffer, rows: Buffer, at: Expr, lane: Expr) -> Stmt:
-        codes = [rows[lane, at * dot.k_pack + d] for d in range(dot.k_pack)]
-        return tirx.BufferStore(columns, word_of(codes, dot.b.bits), [at, lane])
+        values = [rows[lane, at * mma.k_pack + d] for d in range(mma.k_pack)]
+        return tirx.BufferStore(columns, word_of(values, mma.b.bits), [at, lane])
 
     def lowering(columns: Buffer, rows: Buffer) -> Stmt:
         statements: list[Stmt] = []
@@ -99,7 +99,7 @@ def word_transpose(dot: Mma, lanes: int) -> TensorIntrinsic:
             statements.append(tirx.Bind(name := tirx.Var("row", value.ty), value))
             return name
 
-        loads = (tirx.BufferLoad(rows, [index(i), _all(lanes * dot.k_pack)]) for i in range(lanes))
+        loads = (tirx.BufferLoad(rows, [index(i), _all(lanes * mma.k_pack)]) for i in range(lanes))
         vectors = [named(tirx.reinterpret(vector_type(word, lanes), load)) for load in loads]
         for bit in (1 << power for power in range(lanes.bit_length() - 1)):
             # Each round swaps one bit of the row's number with the same bit of the lane's.
@@ -114,9 +114,9 @@ def word_transpose(dot: Mma, lanes: int) -> TensorIntrinsic:
         )
         return tirx.SeqStmt([*statements, *stores])
 
-    rows = BufferSpec((lanes, lanes * dot.k_pack), code_type(dot.b))
+    rows = BufferSpec((lanes, lanes * mma.k_pack), code_type(mma.b))
     return TensorIntrinsic(
-        f"transpose_{code_type(dot.b)}_x{lanes}",
+        f"transpose_{code_type(mma.b)}_x{lanes}",
         (BufferSpec((lanes, lanes), word), rows),
         {"word": lanes, "lane": lanes},
         meaning,

@@ -1,4 +1,4 @@
-"""Words: the codes that one lane of a dot instruction takes, side by side."""
+"""Packed K groups: the values that one lane of an MMA instruction takes, in one 32-bit word."""
 
 import operator
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ def code_type(code: OperandType) -> str:
     return "uint16" if code == BF16 else f"{code.kind}{code.bits}"
 
 
-def word_type(dot: Mma) -> str:
-    return "int32" if dot.k_pack > 1 else code_type(dot.a)
+def word_type(mma: Mma) -> str:
+    return "int32" if mma.k_pack > 1 else code_type(mma.a)
 
 
 def word_of(fields: Sequence[Expr], bits: int) -> Expr:
@@ -42,19 +42,19 @@ def word_at(source: Buffer, at: Sequence[Expr], depth: int) -> Expr:
 
 
 def value_of(code: OperandType, bits: Expr) -> Expr:
-    """A code as a number of the total's type."""
+    """An operand's bits as a number of the accumulator's type."""
     if code == BF16:
         return bits_as("float32", cast(bits, "int32") << 16)
     return bits if type_of(bits).startswith("float") else cast(bits, "int32")
 
 
-def product(dot: Mma, left: Expr, right: Expr) -> Expr:
-    """What an instruction adds to a total for one word of each operand."""
-    if dot.k_pack == 1:
-        return left * right
+def product(mma: Mma, a: Expr, b: Expr) -> Expr:
+    """What an instruction adds to its accumulator for one packed K group of each operand."""
+    if mma.k_pack == 1:
+        return a * b
 
     def value(code: OperandType, word: Expr, at: int) -> Expr:
         return value_of(code, field_of(word, at * code.bits, code.bits, code.kind == "int"))
 
-    terms = (value(dot.a, left, at) * value(dot.b, right, at) for at in range(dot.k_pack))
+    terms = (value(mma.a, a, at) * value(mma.b, b, at) for at in range(mma.k_pack))
     return reduce(operator.add, terms)

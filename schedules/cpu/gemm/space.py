@@ -26,7 +26,7 @@ class GemmSpace(Space):
     drivers: ClassVar[tuple[str, ...]] = ("matmul", "ip", "brgemm", "conv", "deconv")
     version = 1
     least_fill = 0.4
-    """The share of a tile's depth that integers must fill for it to beat vectors."""
+    """The share of a tile's K that integers must fill for it to beat vectors."""
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -51,7 +51,7 @@ class GemmSpace(Space):
         best, *others = self.shape.dots(self.machine.target)
         few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
         rivals = [d for d in others if few and not d.temporaries]
-        return [dot.name for dot in (best, *rivals)]
+        return [mma.name for mma in (best, *rivals)]
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[Value]:
@@ -65,14 +65,14 @@ class GemmSpace(Space):
     def rows(self, c: Config) -> Iterable[Value]:
         """The height of the register tile along M. Its `rows` x `vectors` accumulators must leave
         registers for the operands. On AMX it is a multiple of 16."""
-        dot = MMAS[c.dot]
-        if dot.uses_tiles:  # a register for each sum, each vector of weights, and the rows
+        mma = MMAS[c.dot]
+        if mma.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
             if self.shape.runtime_rows:  # each remainder has code of its own
-                return [dot.m]
-            most = min(most, ceil_div(self.shape.rows, dot.m))
-            return [dot.m * tiles for tiles in range(1, most + 1)]
-        spare = c.vectors + 1 + dot.temporaries
+                return [mma.m]
+            most = min(most, ceil_div(self.shape.rows, mma.m))
+            return [mma.m * tiles for tiles in range(1, most + 1)]
+        spare = c.vectors + 1 + mma.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
         if self.shape.runtime_rows:  # each remainder has code of its own
             return range(1, min(most, 8) + 1)
@@ -97,9 +97,9 @@ class GemmSpace(Space):
     def src(self, c: Config) -> Iterable[Value]:
         """Whether A is read in `place`, or each block of it is first put in the instruction's form
         in a contiguous `copy`, which pays when many columns reuse it."""
-        dot = MMAS[c.dot]
-        whole_words = self.shape.src_along_depth and self.shape.depth % dot.k_pack == 0
-        if dot.uses_tiles or (dot.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
+        mma = MMAS[c.dot]
+        whole_words = self.shape.src_along_depth and self.shape.depth % mma.k_pack == 0
+        if mma.uses_tiles or (mma.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
             return ["copy"]
         return ["place", "copy"]
 
@@ -107,12 +107,12 @@ class GemmSpace(Space):
     def unroll(self, c: Config) -> Iterable[Value]:
         """The steps along K in one pass of the inner loop. A step is one packed K group, such as
         one f32 value, two of bf16 or four of int8."""
-        dot = MMAS[c.dot]
-        least = lcm(dot.k_groups, self.compression(c))
+        mma = MMAS[c.dot]
+        least = lcm(mma.k_groups, self.compression(c))
         if self.transposes(c):
             return [self.lanes(c)]
         counts = [least * times for times in (1, 2, 4) if least * times <= max(4, 2 * least)]
-        return [n for n in counts if self.shape.group % (n * dot.k_pack) == 0]
+        return [n for n in counts if self.shape.group % (n * mma.k_pack) == 0]
 
     @knob
     def k_block(self, c: Config) -> Iterable[Value]:
@@ -192,13 +192,13 @@ class GemmSpace(Space):
         return self.problem.inputs["wei"].nbytes
 
     def compression(self, c: Config) -> int:
-        """How many operand words one packed word of weights holds."""
+        """How many packed K groups of B one word of the packed weights holds."""
         if self.variable_weights or 1 in (self.shape.scale_group, self.shape.zero_group):
             return 1
         return MMAS[c.dot].compression(self.types[1], self.shape.group)
 
     def transposes(self, c: Config) -> bool:
-        """Whether the call itself turns weights that lie along the sum into panels."""
+        """Whether the call itself transposes weights that lie along K into panels."""
         square = self.shape.group % (self.lanes(c) * MMAS[c.dot].k_pack) == 0
         return self.variable_weights and c.wei != "packed" and self.shape.wei_along_depth and square
 
@@ -219,9 +219,9 @@ class GemmSpace(Space):
 
     def instructions(self, c: Config) -> float:
         """Vector multiply-adds, with a store counted as a few of them."""
-        s, dot = self.shape, MMAS[c.dot]
+        s, mma = self.shape, MMAS[c.dot]
         vectors = s.batch * s.rows * ceil_div(s.columns, self.lanes(c))
-        return vectors * (s.taps * s.depth / dot.k_pack / (8 if dot.uses_tiles else 1) + 4)
+        return vectors * (s.taps * s.depth / mma.k_pack / (8 if mma.uses_tiles else 1) + 4)
 
     def balance(self, c: Config) -> float:
         """The mean work of a thread over the greatest."""
@@ -241,17 +241,17 @@ class GemmSpace(Space):
         One that is slow on this target pays only by saving the decoding of 4-bit weights, or where
         a single row waits for memory anyway.
         """
-        dots = [MMAS[str(name)] for name in self.dot.values(self, Config({}))]
+        mmas = [MMAS[str(name)] for name in self.dot.values(self, Config({}))]
         pays = self.types[1].bits == 4 or (self.types[1].bits == 16 and self.rows_per_weight == 1)
         if not pays:
-            dots.sort(key=lambda dot: dot.slow_with in self.machine.target.features)
-        best, integers = dots[0], dots[0].accumulator.kind == "int"
+            mmas.sort(key=lambda mma: mma.slow_with in self.machine.target.features)
+        best, integers = mmas[0], mmas[0].accumulator.kind == "int"
         padded = self.rows_per_weight < (8 if integers else 3)
         padded |= integers and self._fill(best) < self.least_fill
-        return next((dot for dot in dots if not (dot.uses_tiles and padded)), best).name
+        return next((mma for mma in mmas if not (mma.uses_tiles and padded)), best).name
 
-    def _fill(self, dot: Mma) -> float:
-        return self.shape.depth / round_up(self.shape.depth, dot.k_pack * dot.k_groups)
+    def _fill(self, mma: Mma) -> float:
+        return self.shape.depth / round_up(self.shape.depth, mma.k_pack * mma.k_groups)
 
     def default(self) -> Config:
         wanted: dict[str, Value] = {"dot": self.usual_dot(), "unroll": 2, "lookahead": 1}
@@ -314,28 +314,28 @@ class GemmSpace(Space):
         return self.weight_bytes <= 0.6 * self.machine.l2
 
     def _tile_cost(self, c: Config) -> float:
-        """Cycles for one word of the sum over all tiles, on a core with two multiply-add units."""
-        dot = MMAS[c.dot]
-        tall, short = divmod(ceil_div(self.shape.rows, dot.m), c.rows // dot.m)
+        """Cycles for one step along K over all tiles, on a core with two multiply-add units."""
+        mma = MMAS[c.dot]
+        tall, short = divmod(ceil_div(self.shape.rows, mma.m), c.rows // mma.m)
         wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
-        heights, widths = ((c.rows // dot.m, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
+        heights, widths = ((c.rows // mma.m, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
         tiles = ((m * n, rows, vectors) for rows, m in heights for vectors, n in widths)
-        cost = sum(count * self._cycles(dot, *tile) for count, *tile in tiles if all(tile))
+        cost = sum(count * self._cycles(mma, *tile) for count, *tile in tiles if all(tile))
         # Decoding in the loop keeps the packed words in registers too, and its constants.
-        decodes = self.compression(c) > 1 and not dot.uses_tiles and self.shape.rows <= 3 * c.rows
+        decodes = self.compression(c) > 1 and not mma.uses_tiles and self.shape.rows <= 3 * c.rows
         spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
         # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
-        crowds = self._rows_alias() and not dot.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
+        crowds = self._rows_alias() and not mma.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
         return cost * (1.25 if spills or crowds else 1)
 
     def _rows_alias(self) -> bool:
         return self.shape.depth * self.types[0].bits // 8 % 4096 == 0
 
-    def _cycles(self, dot: Mma, rows: int, vectors: int) -> float:
+    def _cycles(self, mma: Mma, rows: int, vectors: int) -> float:
         sums, loads = rows * vectors, rows + vectors
-        if dot.uses_tiles:  # a tile takes about as long to come from L2 as to be multiplied
+        if mma.uses_tiles:  # a tile takes about as long to come from L2 as to be multiplied
             return (sums + loads) / 2
-        return max(sums / 2, dot.latency) + loads / 8 + vectors / 8
+        return max(sums / 2, mma.latency) + loads / 8 + vectors / 8
 
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
@@ -353,13 +353,13 @@ class GemmSpace(Space):
         return float(1 + traffic + copies) / self.balance(c)
 
     def features(self, c: Config) -> dict[str, float]:
-        s, m, dot = self.shape, self.machine, MMAS[c.dot]
+        s, m, mma = self.shape, self.machine, MMAS[c.dot]
         width, depth = c.vectors * self.lanes(c), self.depth_bytes(c)
-        sums = c.rows // dot.m * c.vectors
-        ideal = s.rows / dot.m * s.columns / self.lanes(c) / 2
+        sums = c.rows // mma.m * c.vectors
+        ideal = s.rows / mma.m * s.columns / self.lanes(c) / 2
         return {
-            "register_use": sums / (TILE_REGISTERS if dot.uses_tiles else m.target.registers),
-            "loads_per_multiply": (c.rows // dot.m + c.vectors) / sums,
+            "register_use": sums / (TILE_REGISTERS if mma.uses_tiles else m.target.registers),
+            "loads_per_multiply": (c.rows // mma.m + c.vectors) / sums,
             "tile_efficiency": ideal / self._tile_cost(c),
             "block_cost": self._block_cost(c),
             "thread_balance": self.balance(c),
@@ -380,6 +380,6 @@ class GemmSpace(Space):
         }
 
 
-def _is(dot: Mma, type: str) -> bool:
-    names = {"float": "bf" if dot.a.bits == 16 else "f", "int": "s", "uint": "u"}
-    return type == f"{names[dot.a.kind]}{dot.a.bits}"
+def _is(mma: Mma, type: str) -> bool:
+    names = {"float": "bf" if mma.a.bits == 16 else "f", "int": "s", "uint": "u"}
+    return type == f"{names[mma.a.kind]}{mma.a.bits}"
