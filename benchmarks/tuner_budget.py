@@ -2,7 +2,7 @@
 
     python benchmarks/tuner_budget.py [--long 1800] [benchmarks/workloads/resnet50-f32.log]
 
-The log's shapes are left out of the shipped knowledge. Memory is the peak of the proportional set
+The log's shapes are left out of the shipped records. Memory is the peak of the proportional set
 sizes of the tuner and its workers, added up.
 """
 
@@ -66,9 +66,9 @@ def main() -> None:
             print(f"{budget.spent:.0f} s, {trials} trials, {units.size(max(memory))}")
             runs.append(results)
     totals = [0.0, 0.0, 0.0]
-    with Measurer(setup) as lab:
+    with Measurer(setup) as measurer:
         for short, long in zip(*runs, strict=True):
-            speedups = retime(lab, parse(short.problem), [short.config, long.config])
+            speedups = retime(measurer, parse(short.problem), [short.config, long.config])
             default = long.weight * long.seconds * long.speedup
             for i, speedup in enumerate((1, speedups[short.config], speedups[long.config])):
                 totals[i] += default / speedup

@@ -22,13 +22,13 @@ def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path
 
 
 def retime(
-    lab: Measurer, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
+    measurer: Measurer, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
 ) -> dict[Config, float]:
     """Speedups over a yardstick, by default the default config, timed afresh so that no config
     keeps the luck that picked it."""
-    first = yardstick or default_config(problem, lab.machine)
+    first = yardstick or default_config(problem, measurer.machine)
     others, speedups = [c for c in dict.fromkeys(configs) if c != first], {first: 1.0}
     for start in range(0, len(others), _AT_ONCE):
         batch = Batch(problem, (first, *others[start : start + _AT_ONCE]), final=True)
-        speedups |= {trial.config: trial.speedup or 0.0 for trial, _ in lab.run(batch)}
+        speedups |= {trial.config: trial.speedup or 0.0 for trial, _ in measurer.run(batch)}
     return speedups

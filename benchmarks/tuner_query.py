@@ -59,11 +59,11 @@ def nearest(options: argparse.Namespace) -> None:
     with Records(options.unseen) as records:
         keys = dict.fromkeys(task.problem for task in records.tasks().values())
     shares, defaults = [], []
-    with Measurer(Setup()) as lab:
+    with Measurer(Setup()) as measurer:
         for key in keys:
             tuned, near = deploy.query(options.unseen, key), deploy.query(options.known, key)
             if (tuned.kind, near.kind) == ("exact", "nearest"):
-                speedups = retime(lab, parse(key), [tuned.config, near.config])
+                speedups = retime(measurer, parse(key), [tuned.config, near.config])
                 shares.append(speedups[near.config] / speedups[tuned.config])
                 defaults.append(1 / speedups[tuned.config])
                 print(f"nearest {shares[-1]:.2f}, default {defaults[-1]:.2f} of tuned speed: {key}")

@@ -58,9 +58,12 @@ NEAR = 1.03
 class Oracle:
     """The quick timings of one problem's configs."""
 
-    def __init__(self, lab: Measurer, database: Database, problem: Problem) -> None:
-        self.lab, self.database, self.problem = lab, database, problem
-        self.task, self.spaces = Task(problem.key, lab.machine), spaces_for(problem, lab.machine)
+    def __init__(self, measurer: Measurer, database: Database, problem: Problem) -> None:
+        self.measurer, self.database, self.problem = measurer, database, problem
+        self.task, self.spaces = (
+            Task(problem.key, measurer.machine),
+            spaces_for(problem, measurer.machine),
+        )
         self.default = self.spaces[0].default()
         self.known = {
             trial.config: trial
@@ -76,7 +79,7 @@ class Oracle:
             yardstick = self.default if self.default in self.known else None
             to_beat = max(merits(self.known.values()).values(), default=1)
             batch = Batch(self.problem, tuple(missing[start : start + BATCH]), yardstick, to_beat)
-            for trial, roof in self.lab.run(batch):
+            for trial, roof in self.measurer.run(batch):
                 self.database.add(self.task, [trial], roof)
                 self.known[trial.config] = trial
         return [self.known[config] for config in configs]
@@ -127,10 +130,10 @@ def leaders(run: list[Trial]) -> list[Config]:
     return [max(merit, key=merit.get) for merit in standings]
 
 
-def race(oracle: Oracle, knowledge: PriorRecords, options: argparse.Namespace) -> dict:
-    machine, seeds = oracle.lab.machine, range(options.seeds)
-    model = knowledge.model(machine, {space.name for space in oracle.spaces})
-    hints = knowledge.hints(oracle.problem, machine)
+def race(oracle: Oracle, priors: PriorRecords, options: argparse.Namespace) -> dict:
+    machine, seeds = oracle.measurer.machine, range(options.seeds)
+    model = priors.model(machine, {space.name for space in oracle.spaces})
+    hints = priors.hints(oracle.problem, machine)
     runs = {
         "search": [oracle.search(options.trials, seed, model, hints) for seed in seeds],
         "model off": [oracle.search(options.trials, seed, None, []) for seed in seeds],
@@ -141,18 +144,18 @@ def race(oracle: Oracle, knowledge: PriorRecords, options: argparse.Namespace) -
     top = sorted(merit, key=merit.get, reverse=True)[:16]
     led = {method: [leaders(run) for run in found] for method, found in runs.items()}
     contenders = [config for found in led.values() for run in found for config in run]
-    finals = retime(oracle.lab, oracle.problem, [*top, *contenders], top[0])
+    finals = retime(oracle.measurer, oracle.problem, [*top, *contenders], top[0])
     better = partial(max, key=finals.get)
     best = better(finals)
     won = {m: [list(accumulate(run, better)) for run in found] for m, found in led.items()}
     winners = [config for found in won.values() for run in found for config in run]
-    shares = retime(oracle.lab, oracle.problem, winners, best)
+    shares = retime(oracle.measurer, oracle.problem, winners, best)
     result = {m: [[shares[c] for c in run] for run in found] for m, found in won.items()}
     correlation = None
     if score := model.scorer(oracle.task):
         sampled = list({trial for run in runs["random"] for trial in run})
-        describe = Featurizer(oracle.spaces, oracle.task.objective, oracle.default)
-        scores = score([describe(trial.config) for trial in sampled]).tolist()
+        featurize = Featurizer(oracle.spaces, oracle.task.objective, oracle.default)
+        scores = score([featurize(trial.config) for trial in sampled]).tolist()
         correlation = rank_correlation(scores, [trial.speedup or 0 for trial in sampled])
     return result | {"best": 1 / shares[oracle.default], "correlation": correlation}
 
@@ -196,14 +199,12 @@ def main() -> None:
     given = read_workload(options.workload).problems if options.workload else map(parse, PROBLEMS)
     problems, results = [parse(problem.key) for problem in given][: options.first], []
     with tempfile.TemporaryDirectory() as folder:
-        knowledge = PriorRecords(
-            MemoryDatabase(), logs_without(problems, options.logs, Path(folder))
-        )
-    with Database(options.db) as database, Measurer(Setup()) as lab:
-        print(units.machine_name(lab.machine))
+        priors = PriorRecords(MemoryDatabase(), logs_without(problems, options.logs, Path(folder)))
+    with Database(options.db) as database, Measurer(Setup()) as measurer:
+        print(units.machine_name(measurer.machine))
         for problem in problems:
-            oracle = Oracle(lab, database, problem)
-            results.append(result := race(oracle, knowledge, options))
+            oracle = Oracle(measurer, database, problem)
+            results.append(result := race(oracle, priors, options))
             needed = (f"{m} {median(map(trials_to_near, result[m])):g}" for m in METHODS)
             print(f"{problem.key}\n  best of {len(oracle.known)}: {result['best']:.2f}x", end="; ")
             print(f"trials to 3%: {', '.join(needed)}", flush=True)

@@ -12,13 +12,13 @@ from tilewright.problems.problem import Problem
 def declare(problem: Problem) -> Declaration:
     inputs = placeholders(problem)
     src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
-    blocks, _, depth = problem.inputs["src"].shape
+    blocks, _, terms = problem.inputs["src"].shape
 
     def product(at: Sequence[Expr], over: Sequence[Expr]) -> Expr:
         (m, n), (block, k) = at, over
         return read(src, block, m, k) * read(wei, block, k, n)
 
-    total = summed(problem.outputs["dst"].shape, [blocks, depth], product)
+    total = summed(problem.outputs["dst"].shape, [blocks, terms], product)
 
     def value(m: Expr, n: Expr) -> Expr:
         return biased(inputs, read(total, m, n), lambda bias: read(bias, 0, n))

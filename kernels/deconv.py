@@ -7,7 +7,6 @@ inputs around `q`. So no zeros are inserted between the inputs, and none are mul
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import Any
 
 from tilewright.dsl.expr import Expr, all_of, guarded, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
@@ -17,7 +16,7 @@ from tilewright.problems.drivers.conv import Deconvolution
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Residues:
     """A residue's taps lie `step` apart in the kernel, and are walked backwards."""
 
     inputs: int
@@ -46,7 +45,7 @@ class _Axis:
         last = max(starts) + self.quotients - 1 + self.reach(self.taps - 1)
         return -min(starts), last + 1 - self.inputs
 
-    def tap(self, residue: Any, j: Any) -> Any:
+    def tap(self, residue: Expr, j: Expr) -> Expr:
         """The kernel's index: one for which `residue + left - tap * dilation` is whole strides."""
         common = self.stride // self.step
         first = (residue + self.left) // common * pow(self.dilation // common, -1, self.step)
@@ -57,11 +56,11 @@ class _Axis:
         reached = [((residue + self.left) % common).equal(0)] if common > 1 else []
         return reached + ([self.tap(residue, j) < self.kernel] if self.kernel % self.step else [])
 
-    def start(self, residue: Any) -> Any:
+    def start(self, residue: Expr) -> Expr:
         """The input that a residue's tap 0 reads, relative to the quotient."""
         return (residue + self.left - self.tap(residue, 0) * self.dilation) // self.stride
 
-    def reach(self, j: Any) -> Any:
+    def reach(self, j: Expr) -> Expr:
         """How much further its tap j reads."""
         return j * (self.step * self.dilation // self.stride)
 
@@ -69,7 +68,7 @@ class _Axis:
 def declare(problem: Deconvolution) -> Declaration:
     sizes = problem.src.shape[2:], problem.dst.shape[2:], problem.kernel
     lefts = [left for left, _ in problem.padding]
-    axes = list(map(_Axis, *sizes, problem.strides, problem.dilations, lefts))
+    axes = list(map(_Residues, *sizes, problem.strides, problem.dilations, lefts))
     inputs = placeholders(problem)
     src = padded(dequantized(inputs, "src"), tuple(axis.padding for axis in axes))
     wei = filters(problem, inputs)

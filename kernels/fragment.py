@@ -1,4 +1,4 @@
-"""A piece of a larger kernel, declared on the spot. It is checked as part of the whole."""
+"""An elementwise step of a composite kernel, declared on the spot and checked with the whole."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

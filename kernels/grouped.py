@@ -12,7 +12,7 @@ from tilewright.problems.drivers.grouped import Grouped
 
 
 def declare(problem: Grouped) -> Declaration:
-    inputs, (rows, depth) = placeholders(problem), problem.src.shape
+    inputs, (rows, terms) = placeholders(problem), problem.src.shape
     src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
 
     def has_ended(at: Sequence[Expr], g: Sequence[Expr]) -> Expr:
@@ -23,7 +23,7 @@ def declare(problem: Grouped) -> Declaration:
     def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
         return read(src, at[0], *k) * read(wei, group(at[0]), *k, at[1])
 
-    total = summed(problem.dst.shape, [depth], product)
+    total = summed(problem.dst.shape, [terms], product)
 
     def value(i: Expr, j: Expr) -> Expr:
         return biased(inputs, total(i, j), lambda bias: read(bias, group(i), j))

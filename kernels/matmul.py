@@ -12,7 +12,7 @@ from tilewright.problems.problem import Problem
 def declare(problem: Problem) -> Declaration:
     inputs = placeholders(problem)
     src, wei = dequantized(inputs, "src"), dequantized(inputs, "wei")
-    shape, depth = problem.outputs["dst"].shape, problem.inputs["src"].shape[-1]
+    shape, terms = problem.outputs["dst"].shape, problem.inputs["src"].shape[-1]
 
     def element(matrices: Tensor, batch: Sequence[Expr], i: Expr, j: Expr) -> Expr:
         own = (b if size > 1 else 0 for b, size in zip(batch, shape_of(matrices), strict=False))
@@ -22,7 +22,7 @@ def declare(problem: Problem) -> Declaration:
         (*batch, m, n), (k,) = at, over
         return element(src, batch, m, k) * element(wei, batch, k, n)
 
-    total = summed(shape, [depth], product)
+    total = summed(shape, [terms], product)
 
     def value(*at: Expr) -> Expr:
         return biased(inputs, read(total, *at), lambda bias: broadcast(bias, shape, at))

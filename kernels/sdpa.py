@@ -38,7 +38,7 @@ def scaled(problem: Attention, inputs: Mapping[str, Tensor], score: Expr) -> Exp
 def declare(problem: Attention) -> Declaration:
     inputs = placeholders(problem)
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
-    (*rows, depth), keys = problem.src.shape, problem.keys.shape[3]
+    (*rows, head_size), keys = problem.src.shape, problem.keys.shape[3]
     shape, group = (*rows, keys), rows[1] // problem.keys.shape[1]
     length = keys
     if problem.variable_keys:
@@ -49,7 +49,7 @@ def declare(problem: Attention) -> Declaration:
         b, h, i, j = at
         return real(read(query, b, h, i, *d)) * real(read(key, b, h // group, *d, j))
 
-    scores = summed(shape, [depth], product, "scores")
+    scores = summed(shape, [head_size], product, "scores")
 
     def logit(*at: Expr) -> Expr:
         x = scaled(problem, inputs, read(scores, *at))
@@ -59,25 +59,27 @@ def declare(problem: Attention) -> Declaration:
             x = tirx.Select(at[3] <= at[2] + lag, x, hidden)
         return tirx.Select(at[3] < length, x, hidden) if problem.variable_keys else x
 
-    peak = along(shape, [3], logit, "peak", tirx.Max)
+    row_max = along(shape, [3], logit, "peak", tirx.Max)
 
     def power(*at: Expr) -> Expr:
         return tirx.exp(
-            logit(*at) - tirx.Max(tirx.min_value("float32"), broadcast(peak, shape, at))
+            logit(*at) - tirx.Max(tirx.min_value("float32"), broadcast(row_max, shape, at))
         )
 
-    powers = compute(shape, power, "powers")
-    total = along(shape, [3], powers, "total")
+    exponentials = compute(shape, power, "powers")
+    total = along(shape, [3], exponentials, "total")
 
     def weighted(at: Sequence[Expr], j: Sequence[Expr]) -> Expr:
         b, h, i, e = at
         in_use = j[0] < length if problem.variable_keys else None
-        return read(powers, b, h, i, *j) * guarded(in_use, real(read(value, b, h // group, *j, e)))
+        return read(exponentials, b, h, i, *j) * guarded(
+            in_use, real(read(value, b, h // group, *j, e))
+        )
 
     sums = summed(problem.dst.shape, [keys], weighted, "sums")
 
     def result(*at: Expr) -> Expr:
-        # The peak adds 1 to the total, unless the whole row is masked.
+        # The row's maximum adds 1 to the total, unless the whole row is masked.
         return read(sums, *at) / tirx.Max(tirx.const(1, "float32"), read(total, *at[:3], 0))
 
     return Declaration(problem, {"dst": compute(problem.dst.shape, result, "result")})

@@ -17,26 +17,26 @@ def declare(problem: Softmax) -> Declaration:
     def src(*at: Expr) -> Expr:
         return real(read(inputs["src"], *at))
 
-    peak = along(shape, axis, src, "peak", tirx.Max)
+    row_max = along(shape, axis, src, "peak", tirx.Max)
 
     def shifted(*at: Expr) -> Expr:
-        top = broadcast(peak, shape, at)
+        top = broadcast(row_max, shape, at)
         return src(*at) - (tirx.Max(tirx.min_value(type_of(top)), top) if masks else top)
 
-    powers = compute(shape, lambda *at: tirx.exp(shifted(*at)), "powers")
-    total = along(shape, axis, powers, "total")
+    exponentials = compute(shape, lambda *at: tirx.exp(shifted(*at)), "powers")
+    total = along(shape, axis, exponentials, "total")
 
     def normalize(*at: Expr) -> Expr:
         if problem.alg == "logsoftmax":
             return tirx.log(total(*at))
-        # The peak adds 1 to the total, unless the whole row is masked.
+        # The row's maximum adds 1 to the total, unless the whole row is masked.
         return 1.0 / (tirx.Max(tirx.const(1, total.dtype), total(*at)) if masks else total(*at))
 
     norm = compute(shape_of(total), normalize, "norm")
 
     def value(*at: Expr) -> Expr:
         by = broadcast(norm, shape, at)
-        y = shifted(*at) - by if problem.alg == "logsoftmax" else powers(*at) * by
+        y = shifted(*at) - by if problem.alg == "logsoftmax" else exponentials(*at) * by
         if "src_scales" in inputs:
             y *= cast(broadcast(inputs["src_scales"], shape, at), type_of(y))
         return y

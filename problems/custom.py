@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,7 @@ class Custom(Listed):
 
     driver = "custom"
 
-    parameters: tuple[tuple[str, Any], ...]
+    parameters: tuple[tuple[str, float], ...]
     source: str = field(compare=False)
     source_hash: int = 0
     like: Problem | None = None
@@ -37,7 +37,7 @@ class Custom(Listed):
     has_extremes: bool = False
     definition: Any = field(default=None, compare=False, repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"definition": None}
 
     @property
@@ -83,7 +83,9 @@ def load(file: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def blaming(function: Any, kind: type[TilewrightError] = InputError) -> Iterator[None]:
+def blaming(
+    function: Callable[..., object], kind: type[TilewrightError] = InputError
+) -> Iterator[None]:
     """Makes any failure an error at the line of the user's function that led to it."""
     try:
         yield

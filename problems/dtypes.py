@@ -1,7 +1,6 @@
 """Element types, under oneDNN's names."""
 
 from enum import StrEnum
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +23,7 @@ class DType(StrEnum):
     U4 = "u4"
 
     @property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> np.dtype[np.generic]:
         return np.dtype(_NUMPY[self])
 
     @property

@@ -60,8 +60,8 @@ def _terms(problem: ContractionProblem) -> int:
             for taps, stride, dilation in axes:
                 terms = terms // taps * -(-taps * gcd(stride, dilation) // stride)
         return terms
-    depth = problem.src.shape[-1]
+    k = problem.src.shape[-1]
     for name, axis in (("src_scales", -1), ("wei_scales", -2)):
         if name in problem.inputs and (groups := problem.inputs[name].shape[axis]) > 1:
-            return depth // groups
-    return depth * (problem.src.shape[0] if isinstance(problem, BatchReduceGemm) else 1)
+            return k // groups
+    return k * (problem.src.shape[0] if isinstance(problem, BatchReduceGemm) else 1)

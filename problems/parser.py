@@ -59,7 +59,7 @@ def tokens(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 @dataclass(frozen=True)
-class Case:
+class WrittenProblem:
     """One problem as it was written, with one value for each option."""
 
     driver: str
@@ -100,13 +100,13 @@ class Expansion:
     def count(self) -> int:
         return prod(map(len, self.lists.values())) if self.matches else 0
 
-    def __iter__(self) -> Iterator[Case]:
+    def __iter__(self) -> Iterator[WrittenProblem]:
         first_mask = self.lists.get("bia_mask", [None])[0]
         for choice in itertools.product(*self.lists.values()) if self.matches else ():
             settings = dict(zip(self.lists, choice, strict=True))
             has_bias = settings.get("bia-dt", "") not in ("", "undef")
             if has_bias or settings.get("bia_mask") == first_mask:
-                yield Case(self.driver, settings, self.token)
+                yield WrittenProblem(self.driver, settings, self.token)
 
 
 class State:
@@ -165,7 +165,7 @@ def parse(text: str | Problem) -> Problem:
         return case.build()
 
 
-def single_case(text: str) -> Case:
+def single_case(text: str) -> WrittenProblem:
     words = [token for _, token in tokens(text.splitlines())]
     if len(words) < 2:
         raise InputError(f"{values.quote(text)} is not a problem such as 'matmul 2x3:3x4'")

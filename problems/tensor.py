@@ -64,7 +64,7 @@ class TensorSpec:
         return cls(shape, type, Layout.dense(shape), default)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[np.generic]:
         return self.type.numpy
 
     @property

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,10 @@ Sizes = int | Sequence[int]
 _TYPES = {name: type for type in DType for name in (type.value, type.numpy.name)}
 
 
-def type_from(dtype: Any) -> DType:
-    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.generic)
-    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")
+def type_from(dtype: object) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        name = np.dtype(dtype).name
     if name not in _TYPES:
         raise InputError(f"dtype {values.quote(name)} is not one of {', '.join(DType)}")
     return _TYPES[name]
@@ -34,7 +34,7 @@ def shape_from(name: str, sizes: Sequence[int], rank: int | None = None) -> Shap
     return shape
 
 
-def per_axis(name: str, given: Any, count: int, least: int) -> Shape:
+def per_axis(name: str, given: object, count: int, least: int) -> Shape:
     numbers = list(given) if isinstance(given, tuple | list) else [given] * count
     if len(numbers) != count:
         raise InputError(f"{name} must be one number or {count}, not {len(numbers)}")

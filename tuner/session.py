@@ -28,22 +28,22 @@ class Session:
     logs: Sequence[Path] = field(default_factory=shipped_logs)
 
     def run_here(self) -> list[Result]:
-        with Database(self.db) as database, Measurer(self.setup) as lab:
-            plan = self.plan(database, lab.machine, self.setup.workers())
+        with Database(self.db) as database, Measurer(self.setup) as measurer:
+            plan = self.plan(database, measurer.machine, self.setup.workers())
             with Progress(self, plan.planned_trials) as progress:
                 while batch := plan.next_batch():
                     start = time.monotonic()
-                    for trial, roof in lab.run(batch):
+                    for trial, roof in measurer.run(batch):
                         plan.record(batch, trial, roof)
                         progress.advance(batch, trial)
                     plan.finish(batch, time.monotonic() - start)
             return plan.results()
 
     def plan(self, database: Database, machine: Machine, width: int) -> TaskScheduler:
-        knowledge = PriorRecords(database, self.logs)
+        priors = PriorRecords(database, self.logs)
         objective = self.setup.objective
         return TaskScheduler(
-            self.weights, machine, objective, database, knowledge, self.budget, width, self.seed
+            self.weights, machine, objective, database, priors, self.budget, width, self.seed
         )
 
 

@@ -26,7 +26,7 @@ def tune(
     cold_cache: bool = False,
     instances: int = 1,
     cores: Iterable[int] = (),
-    cluster: Any = None,
+    cluster: object = None,
     seed: int = 0,
     progress: bool = True,
 ) -> list[Result]:
@@ -55,7 +55,7 @@ def tune(
     return session.run_here()
 
 
-def _weights(problems: Any, target: str) -> dict[Problem, float]:
+def _weights(problems: object, target: str) -> dict[Problem, float]:
     """The weight of each key, as the problem that the key parses to. A graph counts by kernel."""
     if isinstance(problems, Problem | str):
         problems = [problems]
@@ -72,7 +72,7 @@ def _weights(problems: Any, target: str) -> dict[Problem, float]:
     return weights
 
 
-def _require(name: str, value: Any, kind: Any, least: int) -> None:
+def _require(name: str, value: float | None, kind: type, least: int) -> None:
     if value is not None and not (isinstance(value, kind) and least <= value < math.inf):
         what = "a whole number" if kind is Integral else "a number"
         raise InputError(f"{name} is {value!r}; use {what} from {least} up")

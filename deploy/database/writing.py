@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
 
 from tilewright.deploy.database.records import (
     APPLICATION_ID,
@@ -105,7 +104,7 @@ class Database(Records):
         identity = {"problem": task.problem, "machine": machine_number, "compiler": task.compiler}
         return self._row_of("tasks", identity | asdict(objective), {})
 
-    def _row_of(self, table: str, identity: dict[str, Any], details: dict[str, Any]) -> int:
+    def _row_of(self, table: str, identity: dict[str, object], details: dict[str, object]) -> int:
         """The number of the row with that identity, which is added if it is new."""
         values = identity | details
         marks = ", ".join("?" * len(values))

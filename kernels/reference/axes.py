@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
+from tilewright.problems.drivers.conv import Convolution
+from tilewright.problems.drivers.pool import Pooling
 from tilewright.problems.drivers.window import extent
 
 _ELEMENTWISE = ("eltwise", "binary", "sum", "prelu", "reorder", "reduction")
@@ -95,7 +97,7 @@ def axes_of(p: Any) -> CutAxes:
     return CutAxes()
 
 
-def _convolution(p: Any, pixels: str) -> CutAxes:
+def _convolution(p: Convolution, pixels: str) -> CutAxes:
     if p.depthwise:
         weights = f"post_op{p.depthwise[0]}"
         own = dict.fromkeys((weights, f"{weights}_bias", f"{weights}_scales"), "")
@@ -106,7 +108,7 @@ def _convolution(p: Any, pixels: str) -> CutAxes:
     return _windowed(p, {"src": f"ni{pixels}", "dst": f"no{pixels}", "wei": wei, "bia": "o"})
 
 
-def _windowed(p: Any, letters: Mapping[str, str]) -> CutAxes:
+def _windowed(p: Convolution | Pooling, letters: Mapping[str, str]) -> CutAxes:
     strides, halos = {}, {}
     windows = zip(letters["dst"][2:], p.kernel, p.dilations, p.strides, p.padding, strict=True)
     for letter, kernel, dilation, stride, (left, _) in windows:

@@ -36,7 +36,9 @@ class Bounds:
         error = np.where(np.isfinite(value), error, 0.0)
         return cls(value, value - error, value + error)
 
-    def map(self, f: Callable[[Array], Array], ulps: float = 1.0, floor: Any = 0.0) -> "Bounds":
+    def map(
+        self, f: Callable[[Array], Array], ulps: float = 1.0, floor: Array | float = 0.0
+    ) -> "Bounds":
         """Pass through `f`, which a kernel computes to within `ulps` roundings plus `floor`."""
         value = f(self.value)
         low = high = value
@@ -48,7 +50,7 @@ class Bounds:
             high = np.where(undecided, np.inf, np.maximum(np.maximum(*ends), value))
         return Bounds(value, low, high).widened(ulps, floor)
 
-    def widened(self, ulps: float, floor: Any = 0.0) -> "Bounds":
+    def widened(self, ulps: float, floor: Array | float = 0.0) -> "Bounds":
         """Allow `ulps` more roundings, and `floor` more absolute error."""
         if not ulps:
             return self

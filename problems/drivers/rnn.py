@@ -210,8 +210,8 @@ class Recurrent(Primitive):
         types, stack, hidden = _types(self.cfg), (self.layers, self.ways), self.hidden
         steps, batch, channels = self.src.shape
 
-        def weights(depth: int) -> TensorSpec:
-            shape = (*stack, depth, self.gates, hidden)
+        def weights(k: int) -> TensorSpec:
+            shape = (*stack, k, self.gates, hidden)
             layout = Layout.dense(shape, _WEIGHT_ORDERS[self.weight_tag])
             return TensorSpec(shape, types["weights"], layout)
 

@@ -127,8 +127,8 @@ class Attention(Primitive):
     @property
     def backward_operations(self) -> int:
         """Three products over the head size of the keys, and two over that of the values."""
-        depth, width = self.src.shape[3], self.dst.shape[3]
-        return self.operations // max(1, depth + width) * (3 * depth + 2 * width)
+        head_size, width = self.src.shape[3], self.dst.shape[3]
+        return self.operations // max(1, head_size + width) * (3 * head_size + 2 * width)
 
 
 def _usual_scale(query: Shape) -> float:

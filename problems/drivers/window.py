@@ -13,7 +13,7 @@ KEYS = tuple(key + axis for axis in "dhw" for key in "iokspd")
 Padding = tuple[tuple[int, int], ...]
 
 
-class _Axis(NamedTuple):
+class _WrittenAxis(NamedTuple):
     input: int
     output: int
     kernel: int
@@ -63,7 +63,7 @@ def _is_present(found: Mapping[str, str], axis: str, driver: str) -> bool:
     )
 
 
-def _axis(found: Mapping[str, str], axis: str, driver: str) -> _Axis:
+def _axis(found: Mapping[str, str], axis: str, driver: str) -> _WrittenAxis:
     size, kernel = (descriptors.size(found, key + axis) for key in "ik")
     stride = descriptors.size(found, "s" + axis, 1)
     output, left, gaps = (descriptors.size(found, key + axis, 0, least=0) for key in "opd")
@@ -93,7 +93,7 @@ def _axis(found: Mapping[str, str], axis: str, driver: str) -> _Axis:
             f"stride {stride}: padding would be {left} and {total - left}, "
             f"but must be at least 0 and {least}"
         )
-    return _Axis(size, output, kernel, stride, gaps + 1, (left, total - left))
+    return _WrittenAxis(size, output, kernel, stride, gaps + 1, (left, total - left))
 
 
 def _truncated(numerator: int, denominator: int) -> int:

@@ -111,8 +111,8 @@ def run_plan(monkeypatch, weights, trials=None, seconds=None, database=None, roo
     monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: clock.now))
     database = database or MemoryDatabase()
     weights = {parse(text): weight for text, weight in weights.items()}
-    knowledge, budget = PriorRecords(database, logs), Budget.of(trials, seconds)
-    plan = TaskScheduler(weights, MACHINE, Objective(), database, knowledge, budget, 2, 0)
+    priors, budget = PriorRecords(database, logs), Budget.of(trials, seconds)
+    plan = TaskScheduler(weights, MACHINE, Objective(), database, priors, budget, 2, 0)
     while batch := plan.next_batch():
         batches.append(batch)
         space = Toy(batch.problem, MACHINE)

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tilewright.kernels.reference.bounds import Array
 from tilewright.kernels.reference.pieces import Box, Piece, pieces, shape_of
@@ -41,7 +41,7 @@ class Case:
         problem: Problem,
         seed: int = 0,
         guarded: bool = False,
-        inputs: Mapping[str, Any] | None = None,
+        inputs: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         given = inputs or {}
         if unknown := given.keys() - problem.inputs.keys():
@@ -58,12 +58,12 @@ class Case:
             self.buffers[source], self._written[source] = self.buffers[result], result
         size = sum(buffer.spec.nbytes for buffer in set(self.buffers.values()))
         self._pieces = pieces(problem, _PIECE_ELEMENTS + min(size // 128, _PIECE_ELEMENTS))
-        room = size - sum(spec.nbytes for spec in problem.outputs.values())
-        room += _KEPT_BYTES // 8 if guarded else _KEPT_BYTES  # The tuner checks at every trial.
+        budget = size - sum(spec.nbytes for spec in problem.outputs.values())
+        budget += _KEPT_BYTES // 8 if guarded else _KEPT_BYTES  # The tuner checks at every trial.
         self._blank: dict[str, Array] = {}
         for attempt in range(1 if given else _DRAWS):
             self._draw(seed + attempt, 1 if attempt < _DRAWS // 2 else _LOUDER, given)
-            if not (vacuous := self._expect(room)):
+            if not (vacuous := self._expect(budget)):
                 break
             if isinstance(problem, Custom) and not given:
                 raise VacuousCheckError(
@@ -74,7 +74,7 @@ class Case:
             self.buffers[name].freeze()
         self._blank = {name: self.buffers[name].memory.copy() for name in problem.outputs}
 
-    def _draw(self, seed: int, factor: int, given: Mapping[str, Any]) -> None:
+    def _draw(self, seed: int, factor: int, given: Mapping[str, ArrayLike]) -> None:
         for name, spec in self.problem.inputs.items():
             buffer = self.buffers[name]
             if name in given:
@@ -86,7 +86,7 @@ class Case:
             for box, values in random_blocks(self.problem, name, seed):
                 buffer.write(np.asarray(values * factor, spec.dtype) if louder else values, box)
 
-    def _expect(self, room: int) -> set[str]:
+    def _expect(self, budget: int) -> set[str]:
         """Write the sentinels, and keep the expectations that fit. Returns the vacuous outputs."""
         self._kept: dict[int, list[Expectation]] = {}
         self._largest = dict.fromkeys(self.problem.outputs, 0.0)
@@ -99,8 +99,8 @@ class Case:
                     vacuous.discard(each.name)
                 if each.name not in self._written.values():
                     self.buffers[each.name].write(each.sentinel(), piece.box(each.name))
-                room -= each.shrink() if piece.ranges else 0
-            if room >= 0 or not piece.ranges:
+                budget -= each.shrink() if piece.ranges else 0
+            if budget >= 0 or not piece.ranges:
                 self._kept[number] = expectations
         return vacuous
 

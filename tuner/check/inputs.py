@@ -39,8 +39,8 @@ def random_blocks(problem: Problem, name: str, seed: int = 0) -> Iterator[tuple[
     spec, whole = problem.inputs[name], examples(problem, seed).get(name)
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if whole is None and name.endswith("_precomputed_reductions"):
-        codes = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)
-        sums = codes.reshape(*codes.shape[:-1], spec.shape[-1], -1).sum(-1, dtype=np.int64)
+        quantized = random_input(problem, name.removesuffix("_precomputed_reductions"), seed)
+        sums = quantized.reshape(*quantized.shape[:-1], spec.shape[-1], -1).sum(-1, dtype=np.int64)
         whole = sums[tuple(slice(size) for size in spec.shape)]
     for box in blocks(spec.shape, spec.order):
         if whole is None:
@@ -80,7 +80,7 @@ def _nan_count(problem: Problem, size: int) -> int:
     return min(results, size // prod(getattr(forward, "kernel", ()))) // 16
 
 
-def _depth(problem: Problem) -> float:
+def _terms(problem: Problem) -> float:
     """How many products make one result."""
     results = sum(prod(spec.shape) for spec in problem.outputs.values())
     return max(1, problem.operations / 2 / max(1, results))
@@ -98,7 +98,7 @@ def _is_narrow(type: DType | None) -> bool:
 def _deviation(problem: Problem, name: str) -> float:
     """The standard deviation of a real input."""
     if name == "wei":
-        return 1 / sqrt(_depth(problem)) if problem.inputs[name].type.bits > 8 else 1
+        return 1 / sqrt(_terms(problem)) if problem.inputs[name].type.bits > 8 else 1
     if not name.startswith("src"):
         return 1
     if _is_narrow(_type_of(problem, "dst")) and "dst_scales" not in problem.inputs:
@@ -115,7 +115,7 @@ def _integer_range(problem: Problem, name: str) -> tuple[int, int]:
         middle, reach = min((start + end) // 2, greatest), (end - start) // 8 + 1
         low, high = middle - reach, middle + reach
     elif name in ("src", "wei") and _saturates(problem):
-        high = max(1, round(sqrt(3 * _QUANTIZED_RESULT / sqrt(_depth(problem)))))
+        high = max(1, round(sqrt(3 * _QUANTIZED_RESULT / sqrt(_terms(problem)))))
         low = -high
     elif greatest > 255 and not name.startswith("src"):
         low, high = -100, 100
@@ -141,7 +141,7 @@ def _scale(problem: Problem, name: str) -> float:
     """The scales share the work of bringing a result near 1, and `dst`'s spreads it out again."""
     argument = name.removesuffix("_scales")
     factors = ["src", "wei"] if problem.operations else ["src" if argument == "dst" else argument]
-    result = sqrt(_depth(problem)) * prod(_magnitude(problem, factor) for factor in factors)
+    result = sqrt(_terms(problem)) * prod(_magnitude(problem, factor) for factor in factors)
     scaled = sum(f"{factor}_scales" in problem.inputs for factor in factors)
     narrow = _is_narrow(_type_of(problem, "dst"))
     if argument == "dst":

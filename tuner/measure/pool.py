@@ -24,7 +24,7 @@ class RemoteCall:
     """A function that a worker can import, as `module:name`."""
 
     function: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     timeout: float
 
 

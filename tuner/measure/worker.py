@@ -7,7 +7,6 @@ import resource
 import signal
 import sys
 from multiprocessing.connection import Connection
-from typing import Any
 
 from tilewright.problems.errors import TilewrightError, UnsupportedError
 from tilewright.targets.cuda.driver import CudaError
@@ -29,13 +28,13 @@ def main(descriptor: int, parent: int, *cores: int) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     pkgutil.resolve_name(f"{__package__}.jobs")
     del sys.modules["torch"]
-    connection: Connection[Any, Any] = Connection(descriptor)
+    connection: Connection[object, tuple[str, tuple[object, ...]]] = Connection(descriptor)
     connection.send(None)
     while True:
         connection.send(_answer(*connection.recv()))
 
 
-def _answer(function: str, arguments: tuple[Any, ...]) -> Any:
+def _answer(function: str, arguments: tuple[object, ...]) -> object:
     try:
         return pkgutil.resolve_name(function)(*arguments)
     except OSError as error:  # Such as a full disk, which is not the candidate's fault.

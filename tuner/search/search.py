@@ -55,7 +55,7 @@ class Search:
         """Configs that are being tried, each with the model's score against the default's."""
         self.hints: list[Config] = []
         """What won for like problems, the most alike first."""
-        self._model, self._describe = model, Featurizer(self.spaces, task.objective, self.default)
+        self._model, self._featurize = model, Featurizer(self.spaces, task.objective, self.default)
         self._rng = random.Random(f"{seed} {task.problem}")
         self._sources = itertools.cycle(_MIX)
 
@@ -113,13 +113,13 @@ class Search:
                 self.pending |= {
                     c: round(s - usual, 3) for c, s in zip(chosen, scores, strict=True)
                 }
-            self._describe.forget()
+            self._featurize.forget()
         return chosen
 
     def teach(self) -> None:
         """Give the model this problem's trials."""
         if self._model:
-            examples = [(self._describe(c), t.speedup or 0) for c, t in self.trials.items()]
+            examples = [(self._featurize(c), t.speedup or 0) for c, t in self.trials.items()]
             self._model.learn(self.task, examples)
 
     def _is_new(self, config: Config) -> bool:
@@ -129,7 +129,7 @@ class Search:
         scorer = self._model.scorer(self.task) if self._model else None
         if scorer is None:
             return None
-        return lambda configs: scorer([self._describe(c) for c in configs]).tolist()
+        return lambda configs: scorer([self._featurize(c) for c in configs]).tolist()
 
     def _queues(self, score: Scorer | None) -> dict[str, Queue]:
         parents = [trial.config for trial in self.working[:_PARENTS]] or [self.default]

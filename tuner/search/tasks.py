@@ -81,13 +81,13 @@ class TaskScheduler:
         machine: Machine,
         objective: Objective,
         database: Database,
-        knowledge: PriorRecords,
+        priors: PriorRecords,
         budget: Budget,
         width: int,
         seed: int,
     ) -> None:
         self.machine, self.refused = machine, dict[Problem, str]()
-        self._weights, self._database, self._knowledge = weights, database, knowledge
+        self._weights, self._database, self._priors = weights, database, priors
         self._budget, self._width = budget, width
         spaces = {}
         for problem in weights:
@@ -95,7 +95,7 @@ class TaskScheduler:
                 spaces[problem] = spaces_for(problem, machine)
             except UnsupportedError as reason:
                 self.refused[problem] = str(reason)
-        model = knowledge.model(machine, {each.name for found in spaces.values() for each in found})
+        model = priors.model(machine, {each.name for found in spaces.values() for each in found})
         self._searches = {
             problem: Search(problem, Task(problem.key, machine, objective), model, seed, found)
             for problem, found in spaces.items()
@@ -193,7 +193,7 @@ class TaskScheduler:
         if self._budget.trials is not None:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
         if size > 1 and not search.hints:
-            search.hints = self._knowledge.hints(search.problem, self.machine)
+            search.hints = self._priors.hints(search.problem, self.machine)
         yardstick = search.yardstick
         return Batch(
             search.problem,
@@ -242,9 +242,9 @@ class TaskScheduler:
     def _promise(self, search: Search) -> float:
         """What a second of search may take off the workload's total, up to a common factor."""
         seconds = (search.working[0].seconds or 0) if search.working else 1
-        room = min(max(1 - self._share(search), 0.02), 0.5)
+        headroom = min(max(1 - self._share(search), 0.02), 0.5)
         effort = BATCH + len(search.trials) + len(search.pending) + 2 * search.trials_since_gain
-        gain = self._weights[search.problem] * seconds * room / effort**2
+        gain = self._weights[search.problem] * seconds * headroom / effort**2
         return gain / self._cost[search.problem]
 
     def _seconds_left(self) -> float:
