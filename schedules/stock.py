@@ -56,7 +56,9 @@ def space_for(problem: Custom, machine: Machine) -> Space:
         kind = written[backend.name]
     elif problem.like and not backend.on_device:
         kind = StockContractionSpace if isinstance(problem.like, Matmul) else StockRowsSpace
-    if backend.name not in written and (other := next(iter(written.values()), None)):
+    if backend.name not in problem.operator.schedules and (
+        other := next(iter(written.values()), None)
+    ):
         made_for = "CPUs" if other.backend == "cpu" else other.backend
         taken = "general" if backend.on_device else kind.name
         warnings.warn(

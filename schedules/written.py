@@ -75,11 +75,12 @@ class Schedule(Space):
         backend = self.machine.target.backend
         loops = backend.builder(declaration, self.machine, c, *[CheckedPlan] * (backend is CPU))
         with blaming(self.plan, TilewrightError):
-            plan = self.plan(loops, c)
-            if backend is CPU and not isinstance(plan, Plan):
-                raise InputError("plan() must return what loops.plan() gave it")
-            if backend is not CPU and not loops.run:
-                raise InputError("plan() must make a launch, as with loops.launch()")
+            if not isinstance(self.plan(loops, c), Plan) and not loops.run:
+                raise InputError(
+                    "plan() must make a launch, as by loops.launch()"
+                    if backend.on_device
+                    else "plan() must return what loops.plan() gave it"
+                )
         return loops
 
 

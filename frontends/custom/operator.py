@@ -80,7 +80,7 @@ class Operator:
         inputs: Callable[..., Mapping[str, Any]] | None,
     ) -> None:
         self.function, self.reference, self.name = function, reference, function.__name__
-        self.inputs = inputs
+        self.inputs, self.schedules = inputs, schedules
         self.written = {name: each for name, each in schedules.items() if isinstance(each, type)}
         self._form = next((each for each in schedules.values() if isinstance(each, str)), None)
         self._constants = (constants,) if isinstance(constants, str) else tuple(constants)

@@ -12,7 +12,23 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
-from tilewright.dsl.expr import Expr, let, shape_of, type_of
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    compute,
+    element,
+    index,
+    inline,
+    is_reduction,
+    let,
+    map_reads,
+    shape_of,
+    substitute,
+    type_of,
+    unflatten,
+)
+from tilewright.dsl.expr.reductions import extents_of
 from tilewright.kernels.custom import traced
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds
 from tilewright.problems.custom import Custom, blaming
@@ -23,6 +39,9 @@ _MARGIN = 8
 """How many times the worst error of plain float32 loops a kernel may have."""
 _LEAST_ERRORS, _MOST_DRAWS = 64, 16
 """The worst of a few errors may be small by luck, so a small output is computed several times."""
+_MOST_TERMS, _SAMPLES = 1 << 30, 1 << 13
+"""Beside an author's reference, loops over more terms compute only a sample of each output."""
+_SCATTER = 2654435761  # a prime
 _DOMAINS: tuple[Callable[[Array], Array], ...] = (
     lambda x: x,
     lambda x: np.abs(x) + 0.125,
@@ -87,7 +106,8 @@ def reference(problem: Custom, inputs: Mapping[str, Array]) -> dict[str, Bounds]
         gaps = np.abs([single[name].astype(np.float64) - double[name] for single, double in pairs])
         error = _MARGIN * gaps.max(initial=0, where=np.isfinite(gaps))
         if exact[name].dtype.kind == "f":
-            error += 2 * _MARGIN * EPSILON * np.abs(exact[name]) + TINY
+            size = exact[name] if exact[name].shape == spec.shape else value
+            error += 2 * _MARGIN * EPSILON * np.abs(size) + TINY
         bounds[name] = Bounds.around(np.asarray(value, np.float64), error)
     return bounds
 
@@ -103,6 +123,10 @@ def _unscheduled(problem: Custom, real: str) -> Callable[[Mapping[str, Array]], 
     """TVM's own scalar loops for the expression, which share none of our lowering."""
     _, declaration, trace = traced(problem, real, plain=True, keeps_nan=False)
     given, outputs = trace.inputs, declaration.outputs
+    sums = filter(is_reduction, declaration.tensors())
+    terms = sum(prod([*shape_of(t), *extents_of(t.op.body[0]).values()]) for t in sums)
+    if problem.operator.reference and terms > _MOST_TERMS:
+        outputs = {name: _sample(tensor) for name, tensor in outputs.items()}
     function = te.create_prim_func([*given.values(), *outputs.values()])
     body = tvm_ffi.structural_map(function.body, ((tirx.Min, tirx.Max), _keeping_nan))
     with blaming(problem.operator.function):
@@ -117,6 +141,26 @@ def _unscheduled(problem: Custom, real: str) -> Callable[[Mapping[str, Array]], 
         return {name: result.numpy() for name, result in results.items()}
 
     return run
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Elements from all over a tensor, with only those of its last reductions that they read."""
+    if prod(shape := shape_of(tensor)) <= _SAMPLES:
+        return tensor
+    number = tirx.Var("number", INDEX)
+
+    def along(value: Expr, name: str) -> Tensor:
+        return compute([_SAMPLES], lambda i: substitute(value, {number: i}), name)
+
+    def narrowed(source: Tensor, at: list[Expr]) -> Expr | None:
+        if not is_reduction(source):
+            return None
+        # A read under a condition may lie outside.
+        at = [tirx.max(tirx.min(i, n - 1), 0) for i, n in zip(at, shape_of(source), strict=True)]
+        return along(element(source, at), f"{source.name}_sample")(number)
+
+    at = unflatten(number * index(_SCATTER) % prod(shape), shape)
+    return along(map_reads(inline(tensor(*at)), narrowed), tensor.name)
 
 
 def _keeping_nan(extreme: Expr) -> Expr:
