@@ -105,7 +105,8 @@ class Memory:
         if scope not in self.used:
             raise UnsupportedError(f"the scope is SHARED, PER_THREAD or PACKED, not {scope!r}")
         shape, type = tuple(shape), _EXACT_TYPES.get(type) or DType(type)
-        self.keep(name, TensorSpec(shape, type, layout or Layout.dense(shape)), scope)
+        spec = self.specs[name] = TensorSpec(shape, type, layout or Layout.dense(shape))
+        self._arguments[name] = self.reserve(name, [spec.span], carrier(type), scope)
         return te.placeholder([index(size) for size in shape], value_type(type), name)
 
     def reserve(self, name: str, shape: Sequence[int], type: str, base: str = SHARED) -> Buffer:
@@ -114,12 +115,6 @@ class Memory:
         self.places[reserved] = Place(base, self.used[base])
         self.used[base] += size_of(reserved)
         return reserved
-
-    def keep(self, name: str, spec: TensorSpec, base: str) -> None:
-        """Reserve room for a computed tensor, which is then read and stored like an argument."""
-        assert name not in self.specs, f"two tensors are called {name}"
-        self.specs[name] = spec
-        self._arguments[name] = self.reserve(name, [spec.span], carrier(spec.type), base)
 
     def view(self, name: str, spec: TensorSpec) -> str:
         """Another name for an argument's storage, under another spec with the same carrier."""

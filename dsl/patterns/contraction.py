@@ -1,11 +1,11 @@
 """Reading a declaration as a contraction: an epilogue over a sum of products of two factors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import gcd, prod
 
-from tvm import tirx
+from tvm import te, tirx
 
 from tilewright.dsl.expr import (
     INDEX,
@@ -21,19 +21,27 @@ from tilewright.dsl.expr import (
     guarded,
     index,
     inline,
+    is_argument,
     is_reduction,
     map_reads,
+    reads_in,
+    shape_of,
     simplify,
     substitute,
     type_of,
     unflatten,
+    variable,
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.patterns.matching import refusal, unguarded
+from tilewright.dsl.expr.reductions import extents_of, reducer_of
+from tilewright.dsl.patterns.matching import axes, refusal, unguarded
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+
+Prepare = Callable[[Expr, int, Sequence[Tensor]], Expr]
+"""As `Loops.precompute`: stores what a value reads, but for some tensors, and inlines the rest."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +70,10 @@ class Axes:
 
 @dataclass(frozen=True)
 class Factor:
-    """One side of the product: `(codes - zero) * scale` where `inside` holds, and 0 elsewhere.
+    """One side of the product: `(quantized - zero) * scale` where `inside` holds, and 0 elsewhere.
 
     `zero` and `scale` stay the same over runs of the summed axis, so they can leave the inner
-    loop. `type` is the argument's where `codes` is just an element of one, and otherwise None.
+    loop. `type` is the argument's where `quantized` is just an element of one, and otherwise None.
     """
 
     quantized: Expr
@@ -79,7 +87,7 @@ class Factor:
         return type_of(self.quantized) == "int32"
 
     def unscaled(self) -> Expr:
-        """`codes - zero`, padded with zeros."""
+        """`quantized - zero`, padded with zeros."""
         return guarded(
             self.inside, self.quantized if self.zero is None else self.quantized - self.zero
         )
@@ -105,10 +113,10 @@ class Factor:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`output[at] = epilogue(sum over depth of left * right)`.
+    """`output[at] = epilogue(the sum over k of a * b)`.
 
-    `at` holds the output's axes. Only `right` varies along `columns` (at most one axis), only
-    `left` along `rows`; the others are `batch`. In `epilogue`, the variable `total` is the sum.
+    `at` holds the output's axes. Only `b` varies along `n` (at most one axis), and only `a` along
+    `m`; the others are `batch`. In `epilogue`, the variable `total` is the sum.
     Expressions read arguments only: everything computed between has been inlined.
 
     An output axis that reads the sum by quotient and remainder, as channels in groups do, stands
@@ -130,59 +138,15 @@ class Contraction:
 
     @classmethod
     def of(cls, declaration: Declaration) -> "Contraction":
-        problem = declaration.problem
+        """Recognise a declaration that is one sum of products and an epilogue, or refuse it."""
         (name, output), *others = declaration.outputs.items()
         sums = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
         if others or len(sums) != 1:
             raise UnsupportedError(
                 f"a contraction has one sum and one output, not {len(sums)} and {len(others) + 1}"
             )
-        at = [tirx.Var(f"i{d}", INDEX) for d in range(output.ndim)]
-        total, sum_at = tirx.Var("total", str(sums[0].dtype)), []
-
-        def name_total(tensor: Tensor, indices: list[Expr]) -> Expr | None:
-            if not is_reduction(tensor):
-                return None
-            sum_at.append(indices)
-            return total
-
-        epilogue = map_reads(inline(output(*at)), name_total)
-        reduction = sums[0].op.body[0]
-        if not sum_at or not isinstance(reduction.combiner.result[0], tirx.Add):
-            raise UnsupportedError(f"{sums[0].name} is not a sum that the output reads")
-        if any(str(other) != str(sum_at[0]) for other in sum_at):
-            raise UnsupportedError(f"the output reads more than one element of {sums[0].name}")
-        sizes = dict(zip(at, (int(size) for size in output.shape), strict=True))
-        extents, pairs, where = _split_axes(sizes, sum_at[0])
-        if pairs:
-            at, epilogue = [pairs.get(var, var) for var in at], substitute(epilogue, pairs)
-            ranges = {var: extent for var, extent in extents.items() if extent > 1}
-            sum_at = [[simplify(substitute(i, pairs), ranges) for i in sum_at[0]]]
-        summed = element(sums[0], sum_at[0])
-        depth = Axes({axis.var: int(axis.dom.extent) for axis in summed.axis})
-        left, right = factors_of(inline(summed.source[0]), depth, problem)
-
-        in_left, in_right = variables(left.value()), variables(right.value())
-        moving = [var for var in extents if extents[var] != 1]
-        columns = [var for var in moving if var not in in_left][-1:]
-        rows = [var for var in moving if var in in_left and var not in in_right]
-        batch = [var for var in extents if var not in {*rows, *columns}]
-        roles = (Axes({var: extents[var] for var in role}) for role in (batch, rows, columns))
-        batch_axes, row_axes, column_axes = roles
-        return cls(
-            problem,
-            name,
-            at,
-            batch_axes,
-            row_axes,
-            column_axes,
-            depth,
-            left,
-            right,
-            total,
-            epilogue,
-            where,
-        )
+        at, term = axes("i", shape_of(output)), inline(sums[0].op.body[0].source[0])
+        return _recognised(declaration.problem, name, at, inline(output(*at)), sums[0], term)
 
     @property
     def extents(self) -> dict[Var, int]:
@@ -210,6 +174,74 @@ class Contraction:
         return tirx.Let(self.total, cast(total, type_of(self.total)), self.epilogue)
 
 
+class EmbeddedContraction:
+    """The sum of products `total` among any other reductions, as in operators that users write.
+
+    The output is `fused` with it if each result reads only its own sum. B may be `constant`.
+    """
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+        sums = list(filter(is_reduction, declaration.tensors()))
+        products = {tensor: sides for tensor in sums if (sides := _sides(tensor))}
+        if len(products) != 1:
+            found = ", ".join(tensor.name for tensor in products or sums) or "no reduction"
+            why = "give each an operator" if products else "none is like x[i, k] * y[k, j], summed"
+            raise UnsupportedError(f"a contraction has one sum of products. It has {found}: {why}")
+        ((self.total, (self._a, self._b)),) = products.items()
+        output, *others = declaration.outputs.values()
+        at = list(axes("i", shape_of(output)))
+        reads = reads_in(inline(output(*at)))
+        own = all(list(map(str, at)) == list(map(str, i)) for t, i in reads if t == self.total)
+        after = any(self.total in _upstream(tensor) for tensor in sums)
+        self.fused = own and not (others or after) and shape_of(output) == shape_of(self.total)
+        constants = declaration.problem.constants
+        self.constant = all(is_argument(t) and t.name in constants for t, _ in reads_in(self._b))
+
+    def contraction(self, prepare: Prepare = lambda value, *_: inline(value)) -> Contraction:
+        """Its output is the declaration's if that is fused, and otherwise the sum itself."""
+        total, size = self.total, prod(shape_of(self.total))
+        at, uses = axes("i", shape_of(total)), size * prod(extents_of(total.op.body[0]).values())
+        a = prepare(self._a, uses, ())
+        term = _over_stored(a * (self._b if self.constant else prepare(self._b, uses, ())))
+        name, value = total.name, total(*at)
+        if self.fused:
+            ((name, output),) = self._declaration.outputs.items()
+            value = _over_stored(prepare(element(output, list(at)), size, [total]), total)
+        op = _recognised(self._declaration.problem, name, at, value, total, term)
+        exact = type_of(op.total) == "int32"
+        return replace(op, a=_plain(op.a, exact, False), b=_plain(op.b, exact, True))
+
+
+def _recognised(
+    problem: Problem, name: str, sizes: Mapping[Var, int], value: Expr, sums: Tensor, term: Expr
+) -> Contraction:
+    """`name[*sizes] = value`, which reads one element of `sums`, whose own axes `term` is in."""
+    reads = [indices for tensor, indices in reads_in(value) if tensor == sums]
+    if not reads or reducer_of(sums.op.body[0]) is not tirx.Add:
+        raise UnsupportedError(f"{sums.name} is not a sum that the output reads")
+    if any(str(other) != str(reads[0]) for other in reads):
+        raise UnsupportedError(f"the output reads more than one element of {sums.name}")
+    total, sum_at = variable("total", str(sums.dtype)), reads[0]
+    epilogue = map_reads(value, lambda tensor, _: total if tensor == sums else None)
+    extents, pairs, where = _split_axes(sizes, sum_at)
+    if pairs:
+        ranges = {var: extent for var, extent in extents.items() if extent > 1}
+        sum_at = [simplify(substitute(i, pairs), ranges) for i in sum_at]
+    at, epilogue = [pairs.get(var, var) for var in sizes], substitute(epilogue, pairs)
+    k = Axes(extents_of(sums.op.body[0]))
+    term = substitute(term, {axis.var: i for axis, i in zip(sums.op.axis, sum_at, strict=True)})
+    a, b = factors_of(term, k, problem)
+
+    in_a, in_b = variables(a.value()), variables(b.value())
+    moving = [var for var in extents if extents[var] != 1]
+    n = [var for var in moving if var not in in_a][-1:]
+    m = [var for var in moving if var in in_a and var not in in_b]
+    others = [var for var in extents if var not in {*m, *n}]
+    batch, rows, columns = (Axes({var: extents[var] for var in role}) for role in (others, m, n))
+    return Contraction(problem, name, at, batch, rows, columns, k, a, b, total, epilogue, where)
+
+
 def _split_axes(
     sizes: Mapping[Var, int], indices: Sequence[Expr]
 ) -> tuple[dict[Var, int], dict[Var, Expr], Expr | None]:
@@ -228,49 +260,89 @@ def _split_axes(
     return extents, pairs, all_of(ends)
 
 
-def _run(value: Expr, depth: Axes) -> int:
-    uses = [var for var in find(value, tirx.Var) if var in depth.extents]
+def _run(value: Expr, k: Axes) -> int:
+    uses = [var for var in find(value, tirx.Var) if var in k.extents]
     groups = [
         constant_of(division.b) or 1
         for division in find(value, tirx.FloorDiv)
-        if isinstance(division.a, tirx.Var) and division.a in depth.extents
+        if isinstance(division.a, tirx.Var) and division.a in k.extents
     ]
-    if len(uses) > len(groups) or (uses and len(depth.extents) > 1):
+    if len(uses) > len(groups) or (uses and len(k.extents) > 1):
         return 1
     return gcd(*groups)
 
 
-def _scales(value: Expr, depth: Axes) -> tuple[Expr, list[Expr]]:
+def _scales(value: Expr, k: Axes) -> tuple[Expr, list[Expr]]:
     """Split off the multipliers that do not change at every step of the sum."""
     if isinstance(value, tirx.Mul) and type_of(value).startswith("float"):
         for rest, scale in ((value.a, value.b), (value.b, value.a)):
-            if _run(scale, depth) != 1:
-                rest, scales = _scales(rest, depth)
+            if _run(scale, k) != 1:
+                rest, scales = _scales(rest, k)
                 return rest, [*scales, scale]
     if isinstance(value, tirx.Cast) and type_of(value).startswith("float"):
-        return _scales(value.value, depth)
+        return _scales(value.value, k)
     return value, []
 
 
-def factors_of(term: Expr, depth: Axes, problem: Problem) -> tuple[Factor, Factor]:
-    product, scales = _scales(term, depth)
+def factors_of(term: Expr, k: Axes, problem: Problem) -> tuple[Factor, Factor]:
+    product, scales = _scales(term, k)
     if not isinstance(product, tirx.Mul):
         raise UnsupportedError(
             f"a contraction sums a product of two factors, not a {type(product).__name__}"
         )
-    return factor_of(product.a, depth, problem), factor_of(product.b, depth, problem, scales)
+    return factor_of(product.a, k, problem), factor_of(product.b, k, problem, scales)
 
 
-def factor_of(value: Expr, depth: Axes, problem: Problem, outer: Sequence[Expr] = ()) -> Factor:
-    """A value as a factor of a sum over `depth`, times any `outer` scales."""
-    value, scales = _scales(value, depth)
+def factor_of(value: Expr, k: Axes, problem: Problem, outer: Sequence[Expr] = ()) -> Factor:
+    """A value as a factor of a sum over `k`, times any `outer` scales."""
+    value, scales = _scales(value, k)
     zero, (inside, value) = None, unguarded(value)
-    value, inner = _scales(value, depth)
+    value, inner = _scales(value, k)
     scales += inner
-    if isinstance(value, tirx.Sub) and _run(value.b, depth) != 1:
+    if isinstance(value, tirx.Sub) and _run(value.b, k) != 1:
         value, zero = value.a, value.b
     found = as_read(value)
     spec = problem.inputs.get(found[0].name) if found else None
     type = spec.type if spec else None
     scales += outer
     return Factor(value, type, zero, reduce(tirx.Mul, scales) if scales else None, inside)
+
+
+def _upstream(tensor: Tensor) -> set[Tensor]:
+    sources = [] if is_argument(tensor) else list(tensor.op.input_tensors)
+    return {*sources}.union(*map(_upstream, sources))
+
+
+def _sides(tensor: Tensor) -> list[Expr] | None:
+    """The two factors of a sum, if only the second varies along its last axis."""
+    body, last = tensor.op.body[0], tensor.op.axis[-1].var
+    term = inline(body.source[0])
+    if reducer_of(body) is not tirx.Add or not isinstance(term, tirx.Mul):
+        return None
+    sides = sorted((term.a, term.b), key=lambda side: last in variables(side))
+    summed = all(variables(side) & extents_of(body).keys() for side in sides)
+    return (
+        sides if summed and [last in variables(side) for side in sides] == [False, True] else None
+    )
+
+
+def _over_stored(value: Expr, leave: Tensor | None = None) -> Expr:
+    """With each computed tensor, but for one to `leave`, read as an argument of its name."""
+
+    def stored(tensor: Tensor, at: list[Expr]) -> Expr | None:
+        if is_argument(tensor) or (leave is not None and tensor == leave):
+            return None
+        return te.placeholder(tensor.shape, tensor.dtype, tensor.name)(*at)
+
+    return map_reads(value, stored)
+
+
+def _plain(factor: Factor, exact: bool, may_be_integer: bool) -> Factor:
+    """An argument's elements keep their type. Whatever is computed is multiplied as a float."""
+    bare = factor.type is not None and factor.zero is factor.scale is factor.inside is None
+    narrow = factor.type is not None and factor.type.bits == 8
+    if exact and not (bare and narrow):
+        raise UnsupportedError("a sum of integers must multiply 8-bit arguments; or use real()")
+    if bare and (exact or not factor.is_integer or (may_be_integer and narrow)):
+        return factor
+    return Factor(cast(factor.value(), "float32"), None)

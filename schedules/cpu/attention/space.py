@@ -37,7 +37,8 @@ class AttentionSpace(Space):
 
     @knob
     def dot(self, c: Config) -> Iterable[Value]:
-        """bf16 instructions take a bf16 query with keys and values that bf16 holds exactly."""
+        """The MMA instruction of both products. Those for bf16 need a bf16 query, and unscaled
+        keys and values that bf16 holds exactly. Everything else takes `fma`."""
         inputs = self.problem.inputs
         exact = all(
             inputs[n].type is DType.BF16 or inputs[n].type.bits <= 8 for n in ("key", "value")
@@ -50,17 +51,17 @@ class AttentionSpace(Space):
 
     @knob
     def key_vectors(self, c: Config) -> Iterable[Value]:
-        """The width of the register tile of scores."""
+        """The width, in vectors of keys, of the register tile that computes the logits."""
         return range(1, min(self._widest(c), ceil_div(self.keys, self.lanes)) + 1)
 
     @knob
     def value_vectors(self, c: Config) -> Iterable[Value]:
-        """The width of the register tile of sums."""
+        """The width, in vectors of channels, of the register tile that sums the values."""
         return range(1, min(self._widest(c), ceil_div(self.width, self.lanes)) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """The height of both tiles, and so of a strip."""
+        """The queries in a strip, which is the height of both register tiles."""
         if MMAS[c.dot].uses_tiles:
             return [16, 32] if self.all_rows > 16 else [16]
         vectors = max(c.key_vectors, c.value_vectors)
@@ -71,7 +72,8 @@ class AttentionSpace(Space):
 
     @knob
     def k_block(self, c: Config) -> Iterable[Value]:
-        """The keys between two updates of the softmax."""
+        """The keys in a block. The row max and the sums are rescaled once for each block, and
+        a strip's logits for one block should fit in L1."""
         step = (
             c.key_vectors * self.lanes * (2 if c.key_vectors % 2 and MMAS[c.dot].uses_tiles else 1)
         )
@@ -80,17 +82,20 @@ class AttentionSpace(Space):
 
     @knob
     def threads(self, c: Config) -> Iterable[Value]:
+        """The threads that share the tasks."""
         return thread_counts(self.machine.threads, self.useful_threads)
 
     @knob
     def m_block(self, c: Config) -> Iterable[Value]:
-        """The rows of a task, which share the cost of packing keys and values."""
+        """The queries in a task. They share the cost of packing each block of keys and values,
+        and their sums should fit in L2."""
         sizes = [n for n in even_blocks(self.all_rows, c.rows, c.threads) if n <= MOST_TASK_ROWS]
         return [size for size in sizes if size >= 32] or sizes[:1]
 
     @knob
     def splits(self, c: Config) -> Iterable[Value]:
-        """How many tasks share a row's keys, where rows alone would leave threads idle."""
+        """How many tasks share the keys of one block of queries, where queries alone would leave
+        threads idle. A second parallel region then merges their results."""
         tasks, blocks = self._tasks(c), ceil_div(self.keys, c.k_block)
         if tasks >= 4 * c.threads or tasks % c.threads == 0:
             return [1]
@@ -98,7 +103,8 @@ class AttentionSpace(Space):
 
     @knob
     def prefetch(self, c: Config) -> Iterable[Value]:
-        """How many keys ahead a single strip asks for keys and values, which it reads in place."""
+        """How many keys ahead to prefetch keys and values, or 0 for none. It applies to a task of
+        one strip, which reads them in place."""
         return [0, 16, 32, 64] if c.m_block == c.rows else [0]
 
     def default(self) -> Config:

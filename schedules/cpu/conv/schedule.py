@@ -17,7 +17,7 @@ from tilewright.targets.instructions import MMAS
 
 def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     op = loops.convolution(MMAS[c.dot], merged=space.image.merged)
-    mma, transposed = op.mma, space.turns(c)
+    mma, transposed = op.mma, space.transposed_images(c)
     lo, line = op.lines.split(lo=c.line_block, line=1)
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)

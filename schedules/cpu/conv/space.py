@@ -36,7 +36,8 @@ class ConvSpace(GemmSpace):
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """In a short sum, unrolled whole, a row's word waits in a register for its next tap."""
+        """The pixels of one line in a register tile. With very few channels the most is lower,
+        since each pixel's value then stays in a register for its next tap."""
         rows = list(GemmSpace.rows.values(self, c))
         if self.image.merged or not self._is_short(c):
             return rows
@@ -45,18 +46,22 @@ class ConvSpace(GemmSpace):
 
     @knob
     def wei(self, c: Config) -> Iterable[Value]:
+        """How weights reach the inner loop: `packed` on each call if they vary, and otherwise read
+        a `step` at a time from the panels that were packed when they were bound."""
         return ["packed" if self.variable_weights else "step"]
 
     @knob
     def src(self, c: Config) -> Iterable[Value]:
-        """Whether src is read in `place`, which needs all padding skipped, or from a `patch`."""
-        whole_words = self.shape.src_along_depth and self.shape.depth % MMAS[c.dot].k_pack == 0
-        ready = self.src_is_operand(c) and whole_words and self._skips_pixels(c)
+        """Whether src is read in `place`, skipping all its padding, or from a `patch`, which is a
+        padded copy of the pixels that one task reads."""
+        whole_groups = self.shape.src_along_depth and self.shape.depth % MMAS[c.dot].k_pack == 0
+        ready = self.src_is_operand(c) and whole_groups and self._skips_pixels(c)
         return ["place", "patch"] if ready else ["patch"]
 
     @knob
     def m_block(self, c: Config) -> Iterable[Value]:
-        """The pixels of a line in one task: all, unless lines are long or too few to share."""
+        """The pixels of a line in one task. It is all of them, unless lines are long or too few to
+        share among the threads."""
         sizes = even_blocks(self.shape.rows, c.rows, c.threads)
         if c.src == "place" and self.image.border and self.shape.rows < 4 * LONG_LINE:
             return sizes[:1]
@@ -68,29 +73,33 @@ class ConvSpace(GemmSpace):
 
     @knob
     def order(self, c: Config) -> Iterable[Value]:
-        """Which a block keeps while it walks along the other: a panel of `columns`, or `rows`."""
-        both = c.n_block > c.vectors * self.lanes(c) and "dst" not in self.turns(c)
+        """Which loop of a task is the outer: over panels of `columns` (output channels), which
+        keeps weights in the cache, or over `rows` (pixels), which keeps src there."""
+        both = c.n_block > c.vectors * self.lanes(c) and "dst" not in self.transposed_images(c)
         return ["columns", "rows"] if both else ["columns"]
 
     @knob
     def lookahead(self, c: Config) -> Iterable[Value]:
-        """Whether the tiles that share a panel fetch the next one into L2 between them."""
+        """1 if the tiles that share a panel of weights prefetch the next into L2, or else 0."""
         return [0, 1] if self.streams(c) and c.order == "columns" else [0]
 
     @knob
     def fetch_dst(self, c: Config) -> Iterable[Value]:
-        plain = self.image.phases == 1 and "dst" not in self.turns(c)
+        """The cache level into which a tile of dst is prefetched while it is summed, or 0."""
+        plain = self.image.phases == 1 and "dst" not in self.transposed_images(c)
         return GemmSpace.fetch_dst.values(self, c) if plain else [0]
 
     @knob
     def line_block(self, c: Config) -> Iterable[Value]:
-        """The lines of one task."""
+        """The lines of dst in one task. More lines share more of a patch and of the weights, as
+        long as the patch fits in L2."""
         sizes = even_blocks(self.image.lines, 1, c.threads)
         return [size for size in sizes if self._fits(c, size, c.m_block)] or [1]
 
     @knob
     def skip(self, c: Config) -> Iterable[Value]:
-        """Which padding is left out of the sum: whole `lines`, or single `pixels` as well."""
+        """Which padding is left out of the sum: only whole `lines` of it, or single `pixels` as
+        well, which takes a copy of the inner loop for each tile at a border."""
         if c.src == "place":
             return ["pixels"]
         gains = self.image.border and c.m_block >= self.shape.rows and self._skips_pixels(c)
@@ -105,10 +114,9 @@ class ConvSpace(GemmSpace):
         fixed = image.border <= 2 * c.rows and (image.phases == 1 or not image.border)
         return fixed and not image.merged and not MMAS[c.dot].uses_tiles
 
-    def turns(self, c: Config) -> list[str]:
+    def transposed_images(self, c: Config) -> list[str]:
         """Which of src and dst are channels first, and so are transposed in registers."""
-        turned = self.image.channels_first
-        return turned if MMAS[c.dot].accumulator.bits == 32 else []
+        return self.image.channels_first if MMAS[c.dot].accumulator.bits == 32 else []
 
     @property
     def rows_per_weight(self) -> int:
@@ -119,11 +127,11 @@ class ConvSpace(GemmSpace):
 
     def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
         image, dot = self.image, MMAS[c.dot]
-        codes = image.patch_pixels(lines, pixels) * image.channels
+        values = image.patch_pixels(lines, pixels) * image.channels
         if image.merged and dot.uses_tiles:  # a window for each output
             window = round_up(self.shape.depth, dot.k_pack * dot.k_groups)
-            codes = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
-        return codes * dot.a.bits // 8
+            values = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
+        return values * dot.a.bits // 8
 
     def _fits(self, c: Config, lines: int, pixels: int) -> bool:
         totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.depth)

@@ -23,46 +23,55 @@ class DepthwiseSpace(ConvSpace):
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
+        """The vector instruction that multiplies and adds, each lane with operands of its own."""
         return [dot.name for dot in self.shape.dots(self.machine.target) if self._takes(dot)]
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[Value]:
+        """The width of a register tile, in vectors of channels."""
         return range(1, min(4, ceil_div(self.shape.columns, self.lanes(c))) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """Each row has a sum, and a load that it keeps for the next tap."""
+        """The pixels of a register tile. Each has its sums, and loads that the next tap reuses."""
         most = max(1, (self.machine.target.registers - 4) // (2 * c.vectors))
         most = min(most, MOST_ROWS, self.shape.rows)
         return range(ceil_div(most, 3), most + 1)
 
     @knob
     def src(self, c: Config) -> Iterable[Value]:
+        """It is always `place`: src is read where it lies, without a copy."""
         return ["place"]
 
     @knob
     def unroll(self, c: Config) -> Iterable[Value]:
+        """It is always 1: a step of the inner loop takes one packed group of channels."""
         return [1]
 
     @knob
     def skip(self, c: Config) -> Iterable[Value]:
+        """It is always `pixels`: every tap that falls on padding is left out of the sum."""
         return ["pixels"]
 
     @knob
     def k_block(self, c: Config) -> Iterable[Value]:
+        """It is always all the channels of a group, which are summed in one block."""
         return [round_up(self.shape.depth, MMAS[c.dot].k_pack)]
 
     @knob
     def fetch_dst(self, c: Config) -> Iterable[Value]:
+        """It is always 0: dst is not prefetched."""
         return [0]
 
     def _takes(self, dot: Mma) -> bool:
-        """Narrow codes must be whole words as they lie, or single, and leave no sums of src."""
+        """Narrow values must lie as packed K groups, or be single, and need no sums of src."""
         src, wei = self.types
         stored = src.bits == dot.a.bits and (src.is_integer or src is DType.BF16)
-        words = self.shape.depth == 1 or (stored and self.shape.depth % dot.k_pack == 0)
+        grouped = self.shape.depth == 1 or (stored and self.shape.depth % dot.k_pack == 0)
         centred = wei is not DType.U8 and "wei_zero_points" not in self.problem.inputs
-        return dot.k_pack == 1 or (words and centred and wei is not DType.S4 and not dot.uses_tiles)
+        return dot.k_pack == 1 or (
+            grouped and centred and wei is not DType.S4 and not dot.uses_tiles
+        )
 
     def streams(self, c: Config) -> bool:
         return False

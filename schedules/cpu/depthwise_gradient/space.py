@@ -40,18 +40,19 @@ class DepthwiseGradientSpace(StreamingSpace):
 
     @knob
     def vectors(self, c: Config) -> Iterable[Value]:
-        """Of channels: each takes a register for every tap, and one for the pixel."""
+        """The vectors of channels in a register tile. Each takes a register a tap, and one more."""
         fit = max(1, (self.machine.target.registers - 2) // (self.taps + 1))
         return range(1, min(fit, 6, ceil_div(self.channels, self.lanes)) + 1)
 
     @knob
     def splits(self, c: Config) -> Iterable[Value]:
-        """The runs of lines among which threads are divided; the rest share the channels."""
+        """The runs of image lines that are summed apart, and added up in a last parallel region.
+        The threads of one run share the channels."""
         return [n for n in range(1, min(c.threads, self.lines) + 1) if c.threads % n == 0]
 
     @knob
     def band(self, c: Config) -> Iterable[Value]:
-        """The lines that are summed before the registers go to memory."""
+        """The image lines that are summed in registers before the sums go to memory."""
         return sorted({min(1 << power, ceil_div(self.lines, c.splits)) for power in range(5)})
 
     def run(self, c: Config) -> int:

@@ -38,23 +38,25 @@ class LengthwiseSpace(Space):
 
     @knob
     def columns(self, c: Config) -> Iterable[Value]:
+        """The columns of a register tile. Each has a vector of partial sums for every row."""
         return range(1, min(self.shape.columns, 8) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[Value]:
-        """A register for each sum and each column, and two for a row."""
+        """The rows of a register tile. Its sums, a vector for each column and two more must fit."""
         most = (self.machine.target.registers - 2 - c.columns) // c.columns
         return range(1, max(1, min(most, self.shape.rows, 8)) + 1)
 
     @knob
     def threads(self, c: Config) -> Iterable[Value]:
+        """The threads that share the rows, or the columns if there are more of those."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 
     def leads(self) -> bool:
-        """A dot instruction does `depth` products a lane, which makes up for some idle lanes."""
-        s, depth = self.shape, self.shape.dots(self.machine.target)[0].k_pack
+        """An MMA instruction does `k_pack` products a lane, which makes up for some idle lanes."""
+        s, k_pack = self.shape, self.shape.dots(self.machine.target)[0].k_pack
         return (
-            s.depth >= 4 * self.lanes and min(4 * s.columns / self.lanes, s.rows / 2) * depth <= 1
+            s.depth >= 4 * self.lanes and min(4 * s.columns / self.lanes, s.rows / 2) * k_pack <= 1
         )
 
     def default(self) -> Config:

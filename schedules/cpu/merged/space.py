@@ -33,6 +33,7 @@ class MergedSpace(ConvSpace):
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[Value]:
+        """The MMA instruction. Only the fastest is offered, since merging taps is for its sake."""
         return [self._dot.name]
 
     def leads(self) -> bool:

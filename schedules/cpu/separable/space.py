@@ -1,6 +1,7 @@
 """The knobs of a convolution with a dw post-op: those of the GEMM, then the depthwise ones."""
 
 from collections.abc import Iterable
+from functools import wraps
 
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
@@ -17,6 +18,7 @@ _PREFIXES = {GemmSpace: "", DepthwiseSpace: "dw_"}
 def _knob(kind: type[GemmSpace], name: str) -> Knob:
     """A part's knob. The second part packs its few weights on each call."""
 
+    @wraps(kind.knobs[name].values, assigned=["__doc__"])
     def values(space: "SeparableSpace", c: Config) -> Iterable[Value]:
         part = space.first if kind is GemmSpace else space.second
         return kind.knobs[name].values(part, space.part(c, part))

@@ -28,12 +28,14 @@ class SparseSpace(Space):
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[Value]:
-        """The width of a panel, over which an entry's index and value are used again."""
+        """The width in vectors of a panel of the dense operand. Each entry's index and value are
+        loaded once for a panel, and the panel should fit in L2."""
         most = min(ceil_div(self.length, self.machine.target.lanes), 16)
         return range(1, min(most, self.machine.target.registers - 4) + 1)
 
     @knob
     def threads(self, c: Config) -> Iterable[Value]:
+        """The threads that share the panels and, if src is sparse, their rows."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 
     def default(self) -> Config:

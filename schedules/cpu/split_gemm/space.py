@@ -1,4 +1,4 @@
-"""The knobs of the GEMM schedule when threads share the depth."""
+"""The knobs of the GEMM schedule when threads share K."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -39,7 +39,8 @@ class SplitGemmSpace(GemmSpace):
 
     @packing_knob
     def splits(self, c: Config) -> Iterable[Value]:
-        """The runs of the depth: as many as there are threads, or as near to that as divides it."""
+        """The equal runs that K is cut into, one for each thread, or as near to that as divides K.
+        A last parallel region adds up their partial sums."""
         return [self.runs]
 
     def instructions(self, c: Config) -> float:

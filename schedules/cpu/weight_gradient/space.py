@@ -1,7 +1,8 @@
-"""The knobs of the gradient of a layer's weights: those of a GEMM whose depth is the pixels."""
+"""The knobs of the gradient of a layer's weights: those of a GEMM whose K is the pixels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import wraps
 from math import prod
 
 from tilewright.problems.drivers.conv import Convolution, Deconvolution
@@ -56,20 +57,27 @@ class Windows:
 
 
 def _of_gemm(name: str) -> Knob:
+    @wraps(GemmSpace.knobs[name].values, assigned=["__doc__"])
     def values(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
         return GemmSpace.knobs[name].values(space.gemm(c), c)
 
     return Knob(values)
 
 
+def _splits(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
+    """The equal runs that the sum over pixels is cut into, so that threads can share it. A last
+    parallel region adds up their partial sums in order."""
+    return space.runs
+
+
 class WeightGradientSpace(Space):
-    """`splits` cuts the sum into equal runs, whose results a last phase adds in order."""
+    """The knobs after `splits` are the GEMM's, with the pixels of one run for K."""
 
     name = "weight_gradient"
     drivers = ("backward.conv", "backward.deconv", "backward.ip")
     version = 1
     knobs = {  # noqa: RUF012 - as in the base class
-        "splits": Knob(lambda space, _: space.runs),
+        "splits": Knob(_splits),
         **{name: _of_gemm(name) for name in GemmSpace.knobs},
     }
 
