@@ -13,6 +13,10 @@ from tilewright.dsl.expr import INDEX, Stmt, find, index
 
 @dataclass(frozen=True)
 class BufferSpec:
+    """An operand of a tensor intrinsic. Its `scope` is "local" for a stage in registers, and
+    otherwise "global".
+    """
+
     shape: tuple[int, ...]
     type: str
     scope: str = "local"
@@ -25,7 +29,8 @@ class TensorIntrinsic:
 
     A reduction's first values are set by `start`, or else by vector stores. If only an instruction
     can read its results, `store` is that one, for the stage that follows.
-    A thread runs `enter` before it first uses the intrinsic in a phase, and `leave` at the end.
+    A thread runs `enter` before it first uses the intrinsic in a parallel region, and `leave`
+    at its end.
     """
 
     name: str
