@@ -23,7 +23,7 @@ def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
             return structured(problem.forward, rng)
         case Grouped():
             return {"offsets": np.cumsum(problem.sizes)}
-        case Attention():  # Near the usual scale, but not so near that a kernel could ignore it.
+        case Attention():  # Near the usual scale, but too far for a kernel to ignore.
             return {"sm_scale": np.array([0.75 * problem.scale])}
         case Sparse():
             return _sparse(problem, rng)
