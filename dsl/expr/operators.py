@@ -102,6 +102,7 @@ _trace: ContextVar[Trace] = ContextVar("trace")
 
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
+    """The size of each of a tensor's dimensions."""
     if not isinstance(tensor, te.Tensor):
         raise InputError("shape() takes a whole tensor")
     return expr.shape_of(tensor)
@@ -169,6 +170,8 @@ def _function(definition: Callable[..., Expr], count: int = 1) -> Callable[..., 
             )
         return _current().function(definition)(*_alike(*map(real, operands)))
 
+    values = "a value" if count == 1 else "two values"
+    function.__doc__ = f"The {definition.__name__.lower()} of {values}, taken as floats."
     return function
 
 
@@ -234,6 +237,7 @@ def llvm(name: str, *operands: Expr) -> Expr:
 
 
 def constant(value: float, type: str) -> Expr:
+    """A number as an expression of the named type, such as `float32`."""
     return tirx.const(value, type)
 
 
