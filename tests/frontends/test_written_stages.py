@@ -1,6 +1,8 @@
 """Users' schedules of several stages: inferred bounds, sliding windows and their own intrinsics."""
 
 import random
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +21,7 @@ def clamped(i, size):
 
 
 READS = {
+    "own": lambda t, y, x: t[y, x],
     "stencil": lambda t, y, x: t[y, x] + t[clamped(y - 1, H), x] * t[clamped(y + 1, H), x],
     "padded": lambda t, y, x: t[y, x] + lang.where((y > 1) & (x < W - 1), t[y - 2, x + 1], 0.0),
     "upsampled": lambda t, y, x: t[y // 2, x // 3] - t[y // 2 + 1, x // 3],
@@ -123,7 +126,7 @@ def test_a_mistake_is_refused_by_name(steps, reason):
         tw.compile(pipeline(placed(steps)), threads=2)
 
 
-def random_steps(seed):
+def random_steps(seed, tiled):
     def plan(loops):
         rng, stages = random.Random(seed), []
 
@@ -136,20 +139,30 @@ def random_steps(seed):
             turns = [run for run in runs for _ in run]
             return [run.pop(0) for run in rng.sample(turns, len(turns))]
 
-        for name in ("src", "first", "second", "dst"):
-            if name in ("second", "dst") or rng.random() < 0.6:
+        for name in ("src", "first"):
+            if rng.random() < 0.6:
                 stages.append(loops.compute(name, *axes_of(name)))
+        if stages and rng.random() < 0.2:
+            loops.plan().parallelize(stages[-1], stages[-1].axes[:1], 2)
+            stages.clear()
+        kept = axes_of("dst")
+        summed = [*kept[:-1], loops.reduced[0].whole(), kept[-1]] if tiled else axes_of("second")
+        stages += [loops.compute("second", *summed), loops.compute("dst", *kept)]
         p, result = loops.plan(), stages[-1]
         around = [(result, axis) for axis in result.axes[: rng.randint(1, len(result.axes))]]
         if shared := rng.random() < 0.4:
             p.parallelize(result, result.axes[:1], 2)
         for stage in reversed(stages[:-1]):
             p.compute_at(stage, *around[-1])
-            if rng.random() < 0.6:
+            if rng.random() < 0.6 and not (tiled and stage is stages[-2]):
                 p.store_at(stage, *rng.choice(around if shared else [(result,), *around]))
             inside = [*around, *((stage, axis) for axis in stage.axes)]
             around = inside[: max(1, len(around) + rng.randint(-1, 2))]
         for stage in stages:
+            if rng.random() < 0.1:
+                p.reorder(stage, *rng.sample(stage.axes, 2))
+            if rng.random() < 0.2:
+                p.unroll(stage, stage.axes[-2])
             if rng.random() < 0.5:
                 p.vectorize(stage, stage.axes[-1])
         return p
@@ -163,7 +176,7 @@ def test_random_steps_are_right_or_refused():
         rng = random.Random(f"reads {seed}")
         reads = *rng.choices(list(READS), k=2), rng.random() < 0.3
         try:
-            assert_right(pipeline(random_steps(seed), *reads), threads=2)
+            assert_right(pipeline(random_steps(seed, reads[1] == "own"), *reads), threads=2)
         except tw.UnsupportedError as refusal:
             refusals.append(str(refusal))
     assert 0 < len(refusals) < len(seeds) * 0.75
@@ -294,3 +307,12 @@ def test_a_users_own_intrinsic_is_run_and_an_edit_to_it_is_seen():
 def test_an_intrinsic_that_does_not_fit_is_refused(n, scope, reason):
     with pytest.raises(tw.UnsupportedError, match=reason):
         tw.compile(tensorized(n, scope))
+
+
+def test_the_examples_are_right_on_awkward_shapes(monkeypatch):
+    monkeypatch.syspath_prepend(examples := Path(__file__).parents[2] / "examples")
+    blur, tutorial = (runpy.run_path(examples / f"{name}.py") for name in ("blur", "tutorial"))
+    for name in ("inlined_blur", "sliding_blur"):
+        assert_right(blur[name]((69, W)), threads=2)
+    for name in ("Plain", "Vectorized", "RegisterTile", "Blocked", "Packed", "Tensorized"):
+        assert_right(tutorial["product"](tutorial[name], W, ("f32", "f32")))
