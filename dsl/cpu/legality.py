@@ -15,7 +15,6 @@ from tvm import s_tir, tirx
 from tilewright.dsl.cpu.bounds import Path
 from tilewright.dsl.cpu.dims import Axis, check
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
-from tilewright.dsl.cpu.memory import buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage, Stages, Window
 from tilewright.dsl.expr import variable
@@ -83,7 +82,7 @@ def _described(value: object) -> str:
 def _revised(intrinsic: TensorIntrinsic) -> TensorIntrinsic:
     """Under a name that follows its forms, since TVM and the caches know it by its name."""
     at = [variable(name) for name in intrinsic.loops]
-    buffers = [buffer(o.shape, o.type, f"x{i}", o.scope) for i, o in enumerate(intrinsic.operands)]
+    buffers = intrinsic._buffers()
     forms = intrinsic.meaning(*buffers, *at), intrinsic.lowering(*buffers)
     check(
         isinstance(forms[0], tirx.BufferStore) and isinstance(forms[1], tirx.Stmt),
@@ -331,10 +330,13 @@ class CheckedPlan(Plan):
                     "use a loop further out"
                 )
         if intrinsic := self.tensorized.get(stage):
+            yield from stage.faults(kinds, stage in self._in_registers)
             axes = stage.axes[-len(intrinsic.loops) :]
             if tuple(order[-len(axes) :]) != axes or any(kinds[axis] for axis in axes):
                 yield f"tensorize replaces {_names(axes)} of {name}; leave them plain and innermost"
-            for axis in axes if type(stage) in (Stage, Window) else ():
+            # A contraction pads its operands, also for the intrinsic that stores its sums.
+            is_padded = type(stage) not in (Stage, Window) or intrinsic not in self.intrinsics
+            for axis in () if is_padded else axes:
                 if axis.dim.remainders(axis.extent * axis.unit):
                     yield (
                         f"{intrinsic.name} has no form for a partial tile: {axis.dim.index.name} "

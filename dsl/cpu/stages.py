@@ -38,6 +38,10 @@ class Stage:
         """Its value at the reader's own position, but along the axes that are `moved`."""
         return tirx.BufferLoad(self.buffer, [(moved or {}).get(a, a.var) for a in self.held])
 
+    def faults(self, loops: Mapping[Axis, str | None], in_registers: bool) -> Iterable[str]:
+        """Why it cannot be tensorized in these loops, given outermost first with their marks."""
+        return ()
+
 
 @dataclass(frozen=True, eq=False)
 class Window(Stage):
