@@ -20,12 +20,12 @@ AHEAD = 256
 class Transpose:
     """`value(i, j)`, made in vectors along j and held for reading in vectors along i.
 
-    for each square:  rows[i, :] = value;  turned[j, :] = transpose(rows)
+    for each square:  rows[i, :] = value;  transposed[j, :] = transpose(rows)
     """
 
     def __init__(
         self,
-        nest: Stages,
+        loops: Stages,
         name: str,
         outer: Sequence[Axis],
         shape: tuple[int, int],
@@ -39,22 +39,24 @@ class Transpose:
         element = guarded(inside, value(*at))
         self._type, self._first = type_of(element), substitute(element, {j.var: index(0)})
         word = element if self._type == "float32" else bits_as("float32", cast(element, "int32"))
-        self._rows = nest.stage(f"{name}_rows", [*outer, *self._squares, i, j], word)
-        self._turned = nest.stage(f"{name}_turned", [*outer, *self._squares, j, i], self._rows())
+        self._rows = loops.stage(f"{name}_rows", [*outer, *self._squares, i, j], word)
+        self._transposed = loops.stage(
+            f"{name}_transposed", [*outer, *self._squares, j, i], self._rows()
+        )
 
     def __call__(self, *at: Expr) -> Expr:
         moved: dict[Axis, Expr] = {}
         for x, square, side in zip(at, self._squares, self._sides, strict=True):
             moved |= {square: x // side.extent, side: x % side.extent}
         # Placing a stage shrinks it to what is read, so the far corner is named to keep it square.
-        corner = self._turned({axis: index(axis.extent - 1) for axis in moved})
-        word = tirx.Select(tirx.const(True), self._turned(moved), corner)
+        corner = self._transposed({axis: index(axis.extent - 1) for axis in moved})
+        word = tirx.Select(tirx.const(True), self._transposed(moved), corner)
         return word if self._type == "float32" else cast(bits_as("int32", word), self._type)
 
     def place(self, plan: Plan, consumer: Stage, axis: Axis) -> None:
         i, j = self._sides
-        plan.compute_at(self._turned, consumer, axis)
-        plan.compute_at(self._rows, self._turned, self._squares[-1])
+        plan.compute_at(self._transposed, consumer, axis)
+        plan.compute_at(self._rows, self._transposed, self._squares[-1])
         plan.keep_in_registers(self._rows)
         # So many short streams are more than the hardware's prefetchers follow.
         for load in find(plan.nest.memory.resolve(self._first), ir.TensorLoad):
@@ -64,7 +66,7 @@ class Transpose:
         plan.unroll(self._rows, i)
         plan.vectorize(self._rows, j, j.extent)
         transpose = word_transpose(MMAS["fma"], j.extent)
-        turned, rows = transpose.operands
-        operands = replace(turned, scope="global"), rows
+        transposed, rows = transpose.operands
+        operands = replace(transposed, scope="global"), rows
         stored = replace(transpose, name=f"{transpose.name}_stored", operands=operands)
-        plan.tensorize(self._turned, stored)
+        plan.tensorize(self._transposed, stored)

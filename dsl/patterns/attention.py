@@ -76,8 +76,8 @@ class Attention:
         scores, maxima, *last = reductions
         totals, sums = sorted(last, key=_reads_value)
         b, h, i, e, d, j = (tirx.Var(name, INDEX) for name in "bhiedj")
-        _, sets, depth, keys = problem.inputs["key"].shape
-        sizes = (*problem.outputs["dst"].shape, depth, keys)
+        _, sets, head_size, keys = problem.inputs["key"].shape
+        sizes = (*problem.outputs["dst"].shape, head_size, keys)
         extents, row = dict(zip((b, h, i, e, d, j), sizes, strict=True)), [b, h, i, index(0)]
         score, row_max, total, sum = (
             tirx.Var(n, "float32") for n in ("score", "row_max", "total", "sum")
@@ -93,7 +93,7 @@ class Attention:
 
             return map_reads(value, name)
 
-        product = named(term_of(scores, places[scores], {d: depth}), {})
+        product = named(term_of(scores, places[scores], {d: head_size}), {})
         logit = named(term_of(maxima, row, {j: keys}, tirx.Max), {scores: score})
         power, weighted = (
             named(term_of(t, places[t], {j: keys}), {scores: score, maxima: row_max})

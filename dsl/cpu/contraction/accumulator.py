@@ -3,6 +3,7 @@
 Zero points leave the inner loop by sum((a - za)(b - zb)) = sum(ab) - zb sum(a) - za sum(b - zb).
 """
 
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 from tvm import tirx
@@ -18,6 +19,7 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Expr, cast, guarded, index, type_of, variables
 from tilewright.problems.errors import UnsupportedError
+from tilewright.targets.instructions import TILE_REGISTERS
 from tilewright.targets.sizes import round_up
 
 
@@ -53,6 +55,24 @@ class Accumulator(Stage):
             return vector_dot(mma, mma.n)
         hint = "a" if streaming is self.a else "b" if streaming is self.b else "none"
         return TileGrid(mma, t.mi.extent, t.ni.extent, hint).multiply
+
+    def faults(self, loops: Mapping[Axis, str | None], in_registers: bool) -> Iterator[str]:
+        """Tile registers are named by constants, and loaded in the order of the rows of sums."""
+        t, name = self.tile, self.op.mma.name
+        pair, height, width = f"{t.mi.name}, {t.ni.name}", t.mi.extent, t.ni.extent
+        if not in_registers:
+            yield f"{name} adds to registers: tensorize needs keep_in_registers({self.name})"
+        if not t.row:
+            return
+        if (needed := height * width + 1 + (width if height > 1 else 1)) > TILE_REGISTERS:
+            yield (
+                f"{height} x {width} tiles of sums and their operands take {needed} tile registers,"
+                f" and there are {TILE_REGISTERS}; make {t.mt.name} or {t.nt.name} smaller"
+            )
+        if [axis for axis in loops if axis in t.order][-2:] != [t.mi, t.ni]:
+            yield f"under {name}, the order must end in {pair}"
+        if any(loops[axis] != "unrolled" and axis.extent > 1 for axis in (t.mi, t.ni)):
+            yield f"{name} names its registers: tensorize needs unroll({self.name}, {pair})"
 
     def compute_at(self, p: Plan, consumer: Stage, axis: Axis) -> None:
         """Sum what one step of the consumer's loop reads, and place the operands within that."""

@@ -1,5 +1,6 @@
 """A contraction's iteration space, and the loops that a schedule cuts it into."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -89,12 +90,14 @@ class Tile:
         self.lo, self.line = lines[:1], lines[1:]
         blocks = [op.batch, *self.lo, self.mo, self.no, self.ko]
         self.outer = [*blocks, *self.line, self.mt, self.nt]
-        inner = {*op.taps, self.kt, self.ki, self.mi, self.ni}
+        inner = [*op.taps, self.kt, self.ki, self.mi, self.ni]
         self.order = list(order)
-        if set(order[: len(self.outer)]) != set(self.outer) or set(order) != {*self.outer, *inner}:
-            outside, inside = (", ".join(a.name for a in axes) for axes in (self.outer, order[-4:]))
+        first, rest = order[: len(self.outer)], order[len(self.outer) :]
+        if (Counter(first), Counter(rest)) != (Counter(self.outer), Counter(inner)):
+            outside, inside = (", ".join(a.name for a in axes) for axes in (self.outer, inner))
             raise UnsupportedError(
-                f"the order must have {outside}, then the loops of one tile; it ends in {inside}"
+                f"the order must have the loops over tiles ({outside}), then those within a tile "
+                f"({inside}), each once"
             )
         group = op.group or self.ko.unit
         if self.ko.unit % group or group % self.kt.unit:

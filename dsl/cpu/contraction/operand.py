@@ -103,11 +103,11 @@ class Operand:
         """The packed K group that lies so many of them further on in memory, in one load."""
         if k_pack == 1:
             return substitute(self.value(), {k.index: k.index + further})
-        element, words = self.element(), buffer([UNBOUNDED], "int32", "k_groups")
-        self.memory.places[words] = self.memory.places[element.source]
-        word = words[element.indices[0] // k_pack + further]
+        element, groups = self.element(), buffer([UNBOUNDED], "int32", "k_groups")
+        self.memory.places[groups] = self.memory.places[element.source]
+        group = groups[element.indices[0] // k_pack + further]
         shifts = int.from_bytes(bytes([self.shift % 256]) * k_pack, signed=True)
-        return word ^ tirx.const(shifts, "int32") if shifts else word
+        return group ^ tirx.const(shifts, "int32") if shifts else group
 
     def given_sums(self, group: int) -> tuple[int, Expr] | None:
         """The length and sum of this run of values, if the caller gives runs that fit `group`."""

@@ -31,7 +31,7 @@ from tilewright.targets.instructions import BF16
 from tilewright.targets.sizes import ceil_div, round_up
 
 
-def gathered(op: IterationSpace, b: Operand, word: Axis, lane: Axis, ratio: int = 1) -> Expr:
+def gathered(op: IterationSpace, b: Operand, k_group: Axis, lane: Axis, ratio: int = 1) -> Expr:
     """The packed K group at a position, from B's own layout; zeros past either end."""
     k_pack, type = op.mma.k_pack, b.factor.type
     value, bits = b.value(), b.type.bits
@@ -39,7 +39,7 @@ def gathered(op: IterationSpace, b: Operand, word: Axis, lane: Axis, ratio: int 
         assert type is not None
         value, bits = cast(b.element(), "int32") + b.shift, type.bits
     steps = (u * k_pack + d for d in range(k_pack) for u in range(ratio))
-    fields = [guarded(word.inside(step), op.further(value, step)) for step in steps]
+    fields = [guarded(k_group.inside(step), op.further(value, step)) for step in steps]
     return guarded(lane.inside(), word_of(fields, bits))
 
 
@@ -52,20 +52,20 @@ class TransposedB:
         op: IterationSpace,
         b: Operand,
         outer: Sequence[Axis],
-        word: Axis,
+        k_group: Axis,
         lane: Axis,
     ) -> None:
-        assert word.parent is not None
-        self._op, self._word, self._lane = op, word, lane
-        self._element = word.parent.lanes("e")
+        assert k_group.parent is not None
+        self._op, self._k_group, self._lane = op, k_group, lane
+        self._element = k_group.parent.lanes("e")
         inside = all_of([lane.inside(), self._element.inside()])
         self._rows = stages.stage(
             "b_rows", [*outer, lane, self._element], guarded(inside, b.value())
         )
         k_pack = op.mma.k_pack
-        values = [self._rows({self._element: word.var * k_pack + d}) for d in range(k_pack)]
+        values = [self._rows({self._element: k_group.var * k_pack + d}) for d in range(k_pack)]
         self.k_groups = stages.stage(
-            "b_transposed", [*outer, word, lane], word_of(values, b.type.bits)
+            "b_transposed", [*outer, k_group, lane], word_of(values, b.type.bits)
         )
 
     def place(self, plan: Plan, consumer: Stage, axis: Axis) -> None:
@@ -88,7 +88,7 @@ class PackedB:
         panels = [op.weight_sets.extent, ceil_div(op.n.bound, width)]
         shape = [*panels, *(tap.extent for tap in op.taps), self.steps, width]
         self.type = "int32" if ratio > 1 else word_type(mma)
-        self._words = op.memory.reserve("panels", shape, self.type, scope)
+        self._panels = op.memory.reserve("panels", shape, self.type, scope)
         self.groups = PackedGroups(op, width, scope)
         self._sums: Buffer = None
         if op.a.zero is not None:
@@ -104,32 +104,32 @@ class PackedB:
         return column if zero is None else column - zero * (self.op.group or self.op.pattern.k.size)
 
     def stored(self, weight_set: Expr) -> Expr:
-        """The packed word that holds the current position."""
+        """The packed element that holds the current position."""
         n, k = self.op.n.index, self.op.k.index
         taps = (tap.dim.index for tap in self.op.taps)
         at = [weight_set, n // self.width, *taps, k // self._step, n % self.width]
-        return tirx.BufferLoad(self._words, at)
+        return tirx.BufferLoad(self._panels, at)
 
     def k_group(self, weight_set: Expr) -> Expr:
         """The packed K group at the current position."""
-        word, mma, type = self.stored(weight_set), self.op.mma, self.op.b.factor.type
+        bits, mma, type = self.stored(weight_set), self.op.mma, self.op.b.factor.type
         if self.ratio == 1:
-            return word
+            return bits
         assert type is not None
         shift = cast(self.op.k.index // mma.k_pack % self.ratio * type.bits, "int32")
         if mma.k_pack == 1:
-            return cast(decode(type, field_of(word, shift, type.bits)), word_type(mma))
+            return cast(decode(type, field_of(bits, shift, type.bits)), word_type(mma))
         if mma.b == BF16:
             if type in NIBBLES_TO_BF16:
-                return NIBBLES_TO_BF16[type](word >> shift)
-            return let(word >> shift, lambda word: to_bf16_pair(type, word))
+                return NIBBLES_TO_BF16[type](bits >> shift)
+            return let(bits >> shift, lambda bits: to_bf16_pair(type, bits))
         signed = type in (DType.S8, DType.S4) and not self.op.b.shift
         places = range(0, 32, mma.b.bits)
         if signed:
             return word_of(
-                [field_of(word, shift + at, type.bits, True) for at in places], mma.b.bits
+                [field_of(bits, shift + at, type.bits, True) for at in places], mma.b.bits
             )
-        return (word >> shift) & sum((1 << type.bits) - 1 << at for at in places)
+        return (bits >> shift) & sum((1 << type.bits) - 1 << at for at in places)
 
     def _sum_at(self, weight_set: Expr, *kind: Expr) -> Expr:
         n = self.op.n.index
@@ -150,21 +150,21 @@ class PackedB:
         block, panel, vector, lane = self._columns()
         transposed = None
         transposing = self.ratio == 1 and b.lies_along(op.k)
-        words = op.mma.n if transposing else ceil_div(op.mma.k_groups, self.ratio)
-        (square,) = op.k.split("s", s=self._step * words)
-        word = square.within("u", self._step, grain=ceil_div(op.mma.k_groups, self.ratio))
+        count = op.mma.n if transposing else ceil_div(op.mma.k_groups, self.ratio)
+        (square,) = op.k.split("s", s=self._step * count)
+        k_group = square.within("u", self._step, grain=ceil_div(op.mma.k_groups, self.ratio))
         outer = [sets, block, panel, *op.taps, square, vector]
         if transposing:
-            transposed = TransposedB(stages, op, b, outer, word, lane)
-        value = transposed.k_groups() if transposed else gathered(op, b, word, lane, self.ratio)
+            transposed = TransposedB(stages, op, b, outer, k_group, lane)
+        value = transposed.k_groups() if transposed else gathered(op, b, k_group, lane, self.ratio)
         place = self.stored(sets.dim.index)
         store = stages.output(
-            "pack", [*outer, word, lane], tirx.BufferStore(self._words, value, place.indices)
+            "pack", [*outer, k_group, lane], tirx.BufferStore(self._panels, value, place.indices)
         )
 
         plan = Plan(stages)
         plan.parallelize(store, [sets, block], threads)
-        plan.unroll(store, word if transposed else vector)
+        plan.unroll(store, k_group if transposed else vector)
         plan.vectorize(store, lane, op.mma.n)
         if transposed:
             transposed.place(plan, store, vector)
@@ -177,13 +177,13 @@ class PackedB:
         length = op.group or round_up(op.k.bound, mma.k_pack)
         group, step = op.k.split(g=length, s=mma.k_pack)
 
-        def total(word: Expr) -> Expr:
+        def total(k_group: Expr) -> Expr:
             bits, signed = mma.b.bits, mma.b.kind == "int"
-            values = [field_of(word, at * bits, bits, signed) for at in range(mma.k_pack)]
+            values = [field_of(k_group, at * bits, bits, signed) for at in range(mma.k_pack)]
             return reduce(operator.add, (value_of(mma.b, value) for value in values))
 
-        word = self.k_group(sets.dim.index)
-        term = word if mma.k_pack == 1 else let(word, total)
+        k_group = self.k_group(sets.dim.index)
+        term = k_group if mma.k_pack == 1 else let(k_group, total)
         held = [sets, block, panel, group, vector, lane]
         sums = stages.reduction(
             "sums", [*held[:4], *op.taps, step, *held[4:]], [*op.taps, step], term

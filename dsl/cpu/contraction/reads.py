@@ -163,7 +163,7 @@ class ReadB(Read):
         if packed and packed.width != t.nt.unit:
             reason = f"B is packed {packed.width} wide, but {t.nt.name} is {t.nt.unit}"
         elif packed and t.kt.unit % (step := packed.ratio * mma.k_pack):
-            reason = f"B is compressed in runs of {step}, which must divide {t.kt.name}"
+            reason = f"B is packed in runs of {step} along K, which must divide {t.kt.name}"
         elif not packed and op.a.zero is not None:
             reason = f"under {mma.name}, A has a zero point, which needs the sums of pack(op.b)"
         elif t.row and not (self.at or (packed and packed.ratio == 1)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import TypeAlias
 
 from tvm import tirx
@@ -11,7 +12,7 @@ from tilewright.dsl.cpu.contraction.iteration import IterationSpace, Tile
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.contraction.packing import PackedB
 from tilewright.dsl.cpu.contraction.reads import Read, ReadA, ReadB
-from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.dims import Axis, check
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Expr, all_of, operations_in, reads_in, substitute
@@ -48,8 +49,11 @@ class TiledContraction(IterationSpace):
         A constant is packed when it is bound, and anything else by a region of each call. With
         `compress`, values narrower than the instruction's stay so, and are decoded in registers.
         """
-        if b is not self.b:
-            raise UnsupportedError("pack takes op.b; for op.a there is cache_read")
+        check(b is self.b, "pack takes op.b; for op.a there is cache_read")
+        check(
+            isinstance(width, Integral) and width > 0 and width % self.mma.n == 0,
+            f"pack takes the columns of a register tile, a multiple of mma.n={self.mma.n}",
+        )
         loops, stored, constant = self.loops, self.b.factor.type, self.b_is_constant
         ratio = self.mma.compression(stored, self.group) if compress and stored else 1
         scope = PACKED if constant else PER_THREAD if loops.in_task else SHARED
@@ -60,12 +64,13 @@ class TiledContraction(IterationSpace):
 
     def transpose(self, b: Operand) -> ReadB:
         """Read a B that lies along K a square at a time, and transpose that in registers."""
-        if b is not self.b:
-            raise UnsupportedError("transpose takes op.b")
+        check(b is self.b, "transpose takes op.b")
         return ReadB(self, transposed=True)
 
     def cache_read(self, operand: Source, at: Axis) -> Read:
         """Copy what one step of the loop `at` reads of an operand, in the instruction's form."""
+        copied = isinstance(operand, ReadA | ReadB) and operand.at
+        check(not copied, "cache_read takes an operand that it has not copied already")
         return ReadA(self, at) if operand is self.a else replace(self._read_b(operand), at=at)
 
     def accumulate(self, a: Source, b: Source, order: Sequence[Axis]) -> Accumulator:
@@ -77,6 +82,8 @@ class TiledContraction(IterationSpace):
         """
         if a is not self.a and (not isinstance(a, Read) or isinstance(a, ReadB)):
             raise UnsupportedError("accumulate takes op.a first, or what a step made of it")
+        taken = any(stage.name == "acc" for stage in self.loops.stages)
+        check(not taken, "a parallel region has one accumulate; call plan() before another")
         read = a if isinstance(a, Read) else ReadA(self)
         return Accumulator(self, Tile(self, order), read, self._read_b(b))
 
@@ -95,6 +102,7 @@ class TiledContraction(IterationSpace):
 
     def store(self, acc: Accumulator, axes: Sequence[Axis], total: Expr) -> Stage:
         """A stage over any axes that applies the declared epilogue to a sum, and stores it."""
+        check(acc.destination is None, "these sums are stored already; they have one epilogue")
         pattern = self.pattern
         at = [substitute(i, self.at) for i in pattern.at]
         store = self.memory.store(pattern.output, at, substitute(pattern.finish(total), self.at))
@@ -104,13 +112,14 @@ class TiledContraction(IterationSpace):
 
     def _read_b(self, b: Source) -> ReadB:
         if b is not self.b and not isinstance(b, ReadB):
-            raise UnsupportedError("this step takes op.b, or what pack or transpose made of it")
+            raise UnsupportedError("B must be op.b, or what a step made of it")
         return b if isinstance(b, ReadB) else ReadB(self)
 
     def _reading(self, acc: Accumulator, result: Stage, at: Axis) -> Stage:
         """A light epilogue on a single tile works straight from the registers. A heavy one would
         need them for itself, so it loops over rows that wait in L1."""
         t, light = acc.tile, operations_in(self.pattern.epilogue) <= LIGHT_EPILOGUE
+        t.level(at)  # A refusal then names this step's line.
 
         def place(p: Plan) -> None:
             acc.compute_at(p, result, at)

@@ -26,7 +26,7 @@ from tilewright.targets.sizes import round_up
 def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
     op, mma = lang.Attention.of(loops.declaration), MMAS[c.dot]
     op = op.unscaled() if mma.a == BF16 else op
-    t = Tasks(loops, op, space, c)
+    t = Tasks(op, space, c)
     softmax = OnlineSoftmax(loops, op, t, c)
     scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
     weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))

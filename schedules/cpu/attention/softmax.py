@@ -20,11 +20,11 @@ class OnlineSoftmax:
 
     def __init__(self, loops: lang.Loops, op: lang.Attention, t: Tasks, c: lang.Config) -> None:
         self._loops, self._op, self._t, self._c = loops, op, t, c
-        self._depth, self._width = op.extents[op.d], op.extents[op.at[3]]
+        self._head_size, self._width = op.extents[op.d], op.extents[op.at[3]]
         self.type = DType.BF16 if MMAS[c.dot].a == BF16 else DType.F32
         own = partial(loops.memory.allocate, scope=lang.PER_THREAD)
         strip = c.rows, c.k_block + 2 * loops.target.lanes
-        self.queries = own("queries", (c.m_block, self._depth), self.type)
+        self.queries = own("queries", (c.m_block, self._head_size), self.type)
         self.logits, rounded = own("logits", strip), own("probabilities", strip, self.type)
         self.probabilities = self.logits if self.type is DType.F32 else rounded
         self.rescale = own("rescale", (c.rows,))
@@ -37,7 +37,7 @@ class OnlineSoftmax:
 
     def start(self) -> None:
         """Gather the task's queries as operands, and clear its state."""
-        m, d = Dim("m", self._c.m_block).whole(), Dim("d", self._depth).whole()
+        m, d = Dim("m", self._c.m_block).whole(), Dim("d", self._head_size).whole()
         e, row, zero = (
             Dim("e", self._width).whole(),
             [self.slot, m.var],

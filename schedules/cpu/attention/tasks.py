@@ -15,10 +15,7 @@ class Tasks:
     how many of a block's keys are in use, in whole `grain`s: masked keys at its end cost nothing.
     """
 
-    def __init__(
-        self, loops: lang.Loops, op: lang.Attention, space: AttentionSpace, c: lang.Config
-    ) -> None:
-        self._keys_seen = loops.memory.resolve(op.keys_seen())
+    def __init__(self, op: lang.Attention, space: AttentionSpace, c: lang.Config) -> None:
         self._op, self._c, self._rows, self._keys = op, c, space.all_rows, space.keys
         self._sets = op.extents[op.at[1]] // op.group
         self._row_blocks = ceil_div(self._rows, c.m_block)
@@ -75,5 +72,5 @@ class Tasks:
 
     def _seen(self, row: Expr, block: Expr) -> Expr:
         """How many keys a row sees, from the start of a block on."""
-        seen = lang.substitute(self._keys_seen, self.query_at(row))
+        seen = lang.substitute(self._op.keys_seen(), self.query_at(row))
         return clamp(seen - self._first_key(block), low=0)

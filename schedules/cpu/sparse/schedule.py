@@ -51,7 +51,7 @@ def _gather(loops: Loops, op: SparseProduct, width: int) -> None:
     inside = at[j] < columns if columns % width else None
     term = guarded(None if "panels" in loops.memory.specs else inside, substitute(op.term, at))
 
-    values = {panel: task // rows, i: task % rows, count: loops.memory.resolve(op.length)}
+    values = {panel: task // rows, i: task % rows, count: op.length}
     with loops.repeat(task, rows * ceil_div(columns, width), values, threads=loops.threads):
         total = loops.reduction("total", [tile, entry, v, lane], [entry], term)
         store = loops.memory.store("dst", [i, at[j]], op.finish([i, at[j]], total()))
@@ -84,7 +84,7 @@ def _scatter(loops: Loops, op: SparseProduct, width: int) -> None:
             store("totals", [j, m.index], lang.constant(0, type))
         with loops.repeat(k, op.over[k]):
             store("factors", [m.index], guarded(inside, substitute(src, {i: row})))
-            with loops.repeat(q, memory.resolve(op.length), {column: memory.resolve(entry_column)}):
+            with loops.repeat(q, op.length, {column: entry_column}):
                 at = [column, m.index]
                 store("totals", at, totals(*at) + entry * factors(m.index))
         with loops.repeat(j, columns):

@@ -91,8 +91,8 @@ class WeightGradientSpace(Space):
         if self.groups > 1 == self.windows.channels:
             raise UnsupportedError("a depthwise convolution has no products to share")
         specs = dict(problem.inputs)
-        self._right, (self._left,) = specs.pop(self.windows.name), specs.values()
-        batch, channels, *size = self._left.shape
+        self._b, (self._a,) = specs.pop(self.windows.name), specs.values()
+        batch, channels, *size = self._a.shape
         self.rows, self.depth = channels // self.groups, batch * prod(size)
         self._results = self.groups * self.rows * self.windows.columns
         most = min(self.depth // SHORTEST_RUN, MOST_PARTIAL_BYTES // 4 // self._results)
@@ -109,8 +109,8 @@ class WeightGradientSpace(Space):
                 self.windows.columns,
             )
             shape = batch, self.rows, depth
-            src = TensorSpec(shape, self._left.type, Layout.dense(shape, (0, 2, 1)))
-            wei = TensorSpec.plain((batch, depth, columns), self._right.type)
+            src = TensorSpec(shape, self._a.type, Layout.dense(shape, (0, 2, 1)))
+            wei = TensorSpec.plain((batch, depth, columns), self._b.type)
             dst = TensorSpec.plain((batch, self.rows, columns), DType.F32)
             product = Matmul(src, dst, wei, None, True, attributes=self.problem.attributes)
             self._gemms[c.splits] = GemmSpace(product, self.machine)
