@@ -56,6 +56,7 @@ class Call:
 
     @property
     def routine(self) -> Routine:
+        """The routine of the module that is called."""
         routine = self.module.pack if self.packs else self.module.run
         assert routine is not None, f"{self.module.problem} packs nothing"
         return routine
@@ -132,17 +133,20 @@ class CompositeKernel:
         return list({module.run.phases[0].symbol: module for module in called}.values())
 
     def script(self) -> str:
+        """The C that makes the calls, after a list of the kernels that it calls."""
         legend = "".join(
             f"/* {m.run.phases[0].symbol}: {m.problem}, {m.config} */\n" for m in self.modules
         )
         return legend + self._source("kernel")[0]
 
     def assembly(self) -> str:
+        """The machine code of the whole, as text."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "composite.o").write_bytes(self.compile(Config({}), "kernel").code)
             return self._tool("objdump", "--disassemble", "composite.o", cwd=Path(folder))
 
     def compile(self, config: Config, prefix: str) -> CompiledModule:
+        """Link the kernels and that C into one object, whose symbols start with `prefix`."""
         source, run, pack = self._source(prefix)
         modules = self.modules
         files = {f"part{i}.o": module.code for i, module in enumerate(modules)}

@@ -28,6 +28,7 @@ class View:
 
     @property
     def shape(self) -> Shape:
+        """The size of each dimension."""
         return self.spec.shape
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> "View":

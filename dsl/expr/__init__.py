@@ -17,6 +17,7 @@ TRANSCENDENTALS = ("erf", "exp", "log", "log1p", "tanh")
 
 
 def index(value: int | Expr) -> Expr:
+    """A number or an integer expression as an index."""
     return tirx.IntImm(INDEX, value) if isinstance(value, int) else cast(value, INDEX)
 
 
@@ -142,6 +143,8 @@ def _opaque(tensor: Tensor, _: Any) -> Tensor:
 
 
 def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
+    """An expression, a statement or a list of them, with these values in place of variables."""
+
     def replace(var: Var, _: Any) -> Expr:
         return cast(values[var], type_of(var)) if var in values else var
 
@@ -178,6 +181,7 @@ def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
 
 
 def variables(node: Any) -> set[Var]:
+    """The variables that occur in an expression, a statement or a list of them."""
     return set(find(node, tirx.Var))
 
 
@@ -194,6 +198,7 @@ def is_argument(tensor: Tensor) -> bool:
 
 
 def is_reduction(tensor: Tensor) -> bool:
+    """Whether a tensor is computed by combining terms, as those of `reduce` are."""
     return not is_argument(tensor) and isinstance(tensor.op.body[0], tirx.Reduce)
 
 

@@ -52,6 +52,7 @@ class Axes:
 
     @property
     def size(self) -> int:
+        """The product of the extents."""
         return prod(self.extents.values())
 
     def flat(self) -> Expr:
@@ -84,6 +85,7 @@ class Factor:
 
     @property
     def is_integer(self) -> bool:
+        """Whether its values are integers, before any scale."""
         return type_of(self.quantized) == "int32"
 
     def unscaled(self) -> Expr:

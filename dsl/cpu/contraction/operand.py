@@ -51,6 +51,7 @@ class Operand:
 
     @property
     def shift(self) -> int:
+        """What is added to each stored integer to bring it into the instruction's range."""
         type = self.factor.type
         if type is None or self.type.bits != 8:
             return 0
@@ -60,16 +61,19 @@ class Operand:
 
     @property
     def zero(self) -> Expr | None:
+        """The zero point of the shifted values, or None if there is none."""
         if self.factor.zero is None:
             return tirx.const(self.shift, "int32") if self.shift else None
         return self._here(self.factor.zero) + self.shift
 
     @property
     def scale(self) -> Expr | None:
+        """The scale at this position, or None if there is none."""
         return None if self.factor.scale is None else self._here(self.factor.scale)
 
     @property
     def inside(self) -> Expr | None:
+        """Whether this position is not padding, or None if none is."""
         return None if self.factor.inside is None else self._here(self.factor.inside)
 
     @property

@@ -129,10 +129,3 @@ class _Heads:
         heads = Slice(self.head.start * self.group + _MEMBER, self.head.size, self.group)
         cuts = zip((self.sample, heads, queries), whole.shape, strict=False)
         return whole[tuple(cut if size > 1 else Slice(0, 1) for cut, size in cuts)]
-
-
-def schedule(space, c):  # type: ignore[no-untyped-def]
-    from tilewright.schedules import compiler
-
-    plan(space, kernel := Composer(space.problem, space.machine, compiler.schedule), c)
-    return kernel

@@ -21,11 +21,3 @@ def plan(space: Space, kernel: Composer, c: lang.Config) -> None:
             first = group if name.startswith(("wei", "bia")) else ends[group]
             where[name] = view.at.element(view.spec, first if view.shape[0] > 1 else 0)
         kernel.append(lang.Call(matmul, where))
-
-
-def schedule(problem, model, machine, c):  # type: ignore[no-untyped-def]
-    from tilewright.schedules import compiler, registry
-
-    kernel = Composer(problem, machine, compiler.schedule)
-    plan(registry.space_of(problem, machine, c), kernel, c)
-    return kernel

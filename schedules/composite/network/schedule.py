@@ -14,10 +14,3 @@ def plan(space: NetworkSpace, kernel: Composer, c: lang.Config) -> None:
     kernel.reserve(space.network.kept_bytes, lang.PACKED)
     for step in space.network.steps:
         kernel.append(lang.Call(modules[step.problem], dict(step.places)), step.constant)
-
-
-def schedule(space, c):  # type: ignore[no-untyped-def]
-    from tilewright.schedules import compiler
-
-    plan(space, kernel := Composer(space.problem, space.machine, compiler.schedule), c)
-    return kernel

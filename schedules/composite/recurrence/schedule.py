@@ -81,10 +81,3 @@ def plan(space: RecurrenceSpace, kernel: Composer, c: Config) -> None:
             steps.convert(dst[:, :, way * p.output : (way + 1) * p.output], top[way])
     else:
         steps.convert(dst, *(top[way] for way in range(p.ways)))
-
-
-def schedule(space, c):  # type: ignore[no-untyped-def]
-    from tilewright.schedules import compiler
-
-    plan(space, kernel := Composer(space.problem, space.machine, compiler.schedule), c)
-    return kernel

@@ -24,11 +24,3 @@ def plan(space: Space, kernel: Composer, c: Config) -> None:
         kernel.append(kernel.elementwise("scales", {"dst_scales": scales}, late, define))
         late["dst_scales"] = scales
     kernel.append(kernel.elementwise("dst", outputs, late, partial(staged.results, problem)))
-
-
-def schedule(problem, model, machine, c):  # type: ignore[no-untyped-def]
-    from tilewright.schedules import compiler, registry
-
-    kernel = Composer(problem, machine, compiler.schedule)
-    plan(registry.space_of(problem, machine, c), kernel, c)
-    return kernel
