@@ -262,7 +262,7 @@ def test_outputs_of_one_shape_share_a_stage():
 def tensorized(n, scope="global", factor=1):
     def lowering(c, a, b):
         sums, products = lang.vector(c[0], 8), lang.splat(a[0], 8) * lang.vector(b[0], 8)
-        return lang.store(sums, sums + products * lang.splat(lang.real(factor), 8))
+        return lang.store(sums, lang.llvm("fma", products, lang.splat(lang.real(factor), 8), sums))
 
     axpy = lang.TensorIntrinsic(
         "axpy",
