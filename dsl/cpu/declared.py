@@ -229,7 +229,6 @@ def _require_whole(stage: str, axes: Sequence[Axis], dims: Sequence[Dim]) -> Non
     names = ", ".join(dim.index.name for dim in dims)
     for axis in axes:
         check(axis.dim in dims, f"{stage} has no loop over {axis.name}; it takes axes of {names}")
-    check(dims, f"{stage} has no dimension to loop over; give it the shape (1,)")
     for dim in dims:
         own = [axis for axis in axes if axis.dim is dim]
         chained = [axis.parent for axis in own] == [None, *own[:-1]]

@@ -133,7 +133,13 @@ class CheckedPlan(Plan):
             isinstance(producer, Window) or producer not in self._arranged,
             f"compute_at makes the loops of {producer.name} anew; take it before the steps on them",
         )
-        super().compute_at(producer, consumer, axis)
+        try:
+            super().compute_at(producer, consumer, axis)
+        except s_tir.ScheduleError:
+            raise UnsupportedError(
+                f"every stage that reads {producer.name} must lie inside the loop {axis.name} of "
+                f"{consumer.name}; compute_at the readers first, there or further in"
+            ) from None
 
     @_step
     def store_at(self, producer: Stage, consumer: Stage, axis: Axis | None = None) -> None:
