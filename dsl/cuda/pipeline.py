@@ -50,10 +50,12 @@ class PipelineState:
 
     @property
     def stage(self) -> Expr:
+        """The stage that is next."""
         return self._state[0]
 
     @property
     def phase(self) -> Expr:
+        """The parity of the number of times that the thread has been round the pipeline."""
         return self._state[1]
 
     def advance(self) -> Expr:

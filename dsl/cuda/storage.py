@@ -30,23 +30,23 @@ def decode(type: DType, bits: Expr, position: Expr = 0) -> Expr:
     shift = cast(position * width, "uint32")
     if type.is_integer and type.limits[0]:
         return cast(bits << word(32 - width) - shift, "int32") >> 32 - width
-    code = bits if width == 32 else bits >> shift & word((1 << width) - 1)
+    raw = bits if width == 32 else bits >> shift & word((1 << width) - 1)
     match type:
         case DType.F32:
-            return _float(code)
+            return _float(raw)
         case DType.F16:
-            return _half(code)
+            return _half(raw)
         case DType.F8_E5M2:
-            return _half(code << word(8))
+            return _half(raw << word(8))
         case DType.F8_E4M3:
-            value = _half((code & word(0x80)) << word(8) | (code & word(0x7F)) << word(7)) * 256.0
-            return tirx.Select(code & word(0x7F) == word(0x7F), _float(word(0x7FC00000)), value)
+            value = _half((raw & word(0x80)) << word(8) | (raw & word(0x7F)) << word(7)) * 256.0
+            return tirx.Select(raw & word(0x7F) == word(0x7F), _float(word(0x7FC00000)), value)
         case DType.F4_E2M1:
-            return _half((code & word(8)) << word(12) | (code & word(7)) << word(9)) * 16384.0
-        case DType.E8M0:  # Codes 0 and 255 take a mantissa bit, to be 2^-127 and NaN.
-            special = cast((code + word(1)) & word(0xFF) < word(2), "uint32") << word(22)
-            return _float(code << word(23) | special)
-    return cast(code, "int32")
+            return _half((raw & word(8)) << word(12) | (raw & word(7)) << word(9)) * 16384.0
+        case DType.E8M0:  # Values 0 and 255 take a mantissa bit, to be 2^-127 and NaN.
+            special = cast((raw + word(1)) & word(0xFF) < word(2), "uint32") << word(22)
+            return _float(raw << word(23) | special)
+    return cast(raw, "int32")
 
 
 def pack(type: DType, values: Sequence[Expr]) -> list[Expr]:
@@ -56,12 +56,12 @@ def pack(type: DType, values: Sequence[Expr]) -> list[Expr]:
     if type in _PAIRS:
         reals = [bind(cast(value, "float32")) for value in values]
         pairs = zip(reals[::2], [*reals[1::2], cast(0, "float32")], strict=False)
-        codes, width = [_pair(type, *pair) for pair in pairs], 2 * type.bits
+        elements, width = [_pair(type, *pair) for pair in pairs], 2 * type.bits
     else:
-        codes, width = [_code(type, value) for value in values], type.bits
+        elements, width = [_encode(type, value) for value in values], type.bits
     per_word = 32 // width
-    shifted = [code << word(i % per_word * width) for i, code in enumerate(codes)]
-    groups = (shifted[i : i + per_word] for i in range(0, len(codes), per_word))
+    shifted = [raw << word(i % per_word * width) for i, raw in enumerate(elements)]
+    groups = (shifted[i : i + per_word] for i in range(0, len(elements), per_word))
     return [bind(reduce(lambda a, b: a | b, group)) for group in groups]
 
 
@@ -69,14 +69,14 @@ def _pair(type: DType, low: Expr, high: Expr) -> Expr:
     if type.bits == 16:
         return ptx.value("uint32", f"cvt.rn.{_PAIRS[type]}.f32 %0, %1, %2", high, low)
     text = f"cvt.rn.satfinite.{_PAIRS[type]}.f32 %0, %1, %2"
-    codes = cast(ptx.value("uint16", text, high, low), "uint32")
-    if type is DType.F8_E5M2:  # Infinity is the code after the one that it saturates at.
+    elements = cast(ptx.value("uint16", text, high, low), "uint32")
+    if type is DType.F8_E5M2:  # Infinity is the bit pattern after the one that it saturates at.
         for step, value in ((1, low), (256, high)):
-            codes += tirx.Select(tirx.abs(value) >= _E5M2_OVERFLOW, word(step), word(0))
-    return codes
+            elements += tirx.Select(tirx.abs(value) >= _E5M2_OVERFLOW, word(step), word(0))
+    return elements
 
 
-def _code(type: DType, value: Expr) -> Expr:
+def _encode(type: DType, value: Expr) -> Expr:
     if type is DType.F32:
         return ptx.value("uint32", "mov.b32 %0, %1", cast(value, "float32"))
     if type_of(value).startswith("float"):

@@ -1,4 +1,4 @@
-"""Reductions: unrolled into an expression, or walked by a team of threads."""
+"""Reductions: unrolled into an expression, or looped over by a team of threads."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -112,7 +112,7 @@ def widest(loops: Builder[G], node: Expr, *also: TensorSpec) -> int:
 
 
 class GridReduction:
-    """A `Reduce`, walked in `steps` vectors of `lanes` along whichever axis is contiguous."""
+    """A `Reduce`, taken in `steps` vectors of `lanes` along whichever axis is contiguous."""
 
     def __init__(self, loops: Builder[G], node: Expr) -> None:
         node, self.scales = exactly(loops.problem, node)

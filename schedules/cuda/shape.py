@@ -20,14 +20,14 @@ _MAX_STRIDE = 8
 
 @dataclass(frozen=True)
 class MmaShape:
-    """The sum runs over `taps` of `depth` each. If `windowed`, TMA gathers them from an image."""
+    """The sum runs over `taps` of `k` each. If `windowed`, TMA gathers them from an image."""
 
     a: DType
     b: DType
     batch: int
     rows: int
     columns: int
-    depth: int
+    k: int
     taps: int = 1
     windowed: bool = False
 
@@ -38,10 +38,10 @@ class MmaShape:
             raise UnsupportedError("there is nothing to multiply")
         if problem.driver in ("conv", "deconv"):
             return cls._of_convolution(problem)
-        batch, columns, depth = 1, dst.shape[1], prod(src.shape[1:])
+        batch, columns, k = 1, dst.shape[1], prod(src.shape[1:])
         if problem.driver == "matmul":
-            batch, columns, depth = prod(wei.shape[:-2]), dst.shape[-1], src.shape[-1]
-        return cls(src.type, wei.type, batch, prod(dst.shape) // batch // columns, columns, depth)
+            batch, columns, k = prod(wei.shape[:-2]), dst.shape[-1], src.shape[-1]
+        return cls(src.type, wei.type, batch, prod(dst.shape) // batch // columns, columns, k)
 
     @classmethod
     def _of_convolution(cls, conv: Any) -> "MmaShape":
@@ -53,8 +53,8 @@ class MmaShape:
         types, rows = (conv.src.type, conv.wei.type), images * prod(size)
         if conv.driver == "deconv":
             residues = prod(conv.strides)
-            depth = max(1, taps // residues) * channels
-            return cls(*types, conv.groups * residues, ceil_div(rows, residues), columns, depth)
+            k = max(1, taps // residues) * channels
+            return cls(*types, conv.groups * residues, ceil_div(rows, residues), columns, k)
         if _has_windows(conv, channels * conv.src.type.bits // 8):
             return cls(*types, conv.groups, rows, columns, channels, taps, windowed=True)
         return cls(*types, conv.groups, rows, columns, channels * taps)

@@ -156,6 +156,23 @@ def test_the_example_runs():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [RAGGED, ((1000, 520), (520, 776))])
+def test_the_example_takes_an_epilogue(example, shapes):
+    machine_or_skip("cuda")
+    torch = pytest.importorskip("torch")
+
+    @lang.operator(example["Pipelined"])
+    def own_layer(a, b, bias):
+        total = example["hopper_matmul"].function(a, b)
+        return lang.compute(lang.shape(total), lambda i, j: lang.maximum(total[i, j] + bias[j], 0))
+
+    shapes = (*shapes, shapes[1][1:])
+    a, b, bias = (torch.randint(-4, 5, shape, device="cuda").half() for shape in shapes)
+    dst = tw.compile(own_layer(*shapes, dtype="f16"), target="cuda")(a=a, b=b, bias=bias)
+    assert torch.equal(dst, (a.double() @ b.double() + bias).relu().half())
+
+
+@pytest.mark.gpu
 def test_it_is_tuned_and_exported(tmp_path):
     machine_or_skip("cuda")
     torch, db = pytest.importorskip("torch"), tmp_path / "tuning.db"

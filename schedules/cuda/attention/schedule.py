@@ -25,8 +25,8 @@ from tilewright.targets.cuda.hardware import SLAB, ceil_div, owners
 def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:
     heads, type, groups = loops.attention(space.packed), space.type, c.warpgroups
     qk, pv = loops.wgmma(type, type, c.columns), loops.wgmma(type, type, space.width)
-    q = loops.operand(heads.scores, "a", type, space.depth, copy=True)
-    k = loops.operand(heads.scores, "b", type, space.depth, copy=True)
+    q = loops.operand(heads.scores, "a", type, space.head_size, copy=True)
+    k = loops.operand(heads.scores, "b", type, space.head_size, copy=True)
     v = loops.operand(heads.output, "b", type, c.columns, copy=True)
     k.trimmed &= heads.length is None
     block = _Block(heads, space, c)

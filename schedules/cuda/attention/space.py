@@ -45,11 +45,11 @@ class CudaAttentionSpace(Space):
             raise UnsupportedError("wgmma does not take quantized keys and values")
         if problem.variable_keys and (problem.mask_type or not _has_lines_of_keys(problem)):
             raise UnsupportedError("a key length needs contiguous heads of whole vectors, no mask")
-        samples, heads, queries, depth = problem.src.shape
+        samples, heads, queries, head_size = problem.src.shape
         _, shared_heads, self.length, width = problem.values.shape
-        if not (problem.operations and depth and width) or max(depth, width) > _MAX_HEAD:
+        if not (problem.operations and head_size and width) or max(head_size, width) > _MAX_HEAD:
             raise UnsupportedError(f"heads must have 1 to {_MAX_HEAD} elements")
-        self.depth, self.width = ceil_div(depth, 16) * 16, ceil_div(width, 8) * 8
+        self.head_size, self.width = ceil_div(head_size, 16) * 16, ceil_div(width, 8) * 8
         self.packed = queries < SLAB
         self.rows = queries * (heads // shared_heads if self.packed else 1)
         self.batch = samples * heads * queries // self.rows
@@ -79,7 +79,7 @@ class CudaAttentionSpace(Space):
         most = min(
             ceil_div(self.length, config.columns), 2 * self.machine.threads // self.tiles(config)
         )
-        room = 2 * self._tile_bytes(config.columns, self.depth)
+        room = 2 * self._tile_bytes(config.columns, self.head_size)
         sums = 4 * config.warpgroups * SLAB * self.width
         fitting = (
             n for n in range(2, min(8, most) + 1) if sums * n // owners(self.width, n) <= room
@@ -102,13 +102,13 @@ class CudaAttentionSpace(Space):
 
     def query_stages(self, config: Config) -> int:
         """Two, if there is room to fetch the next tile's queries early."""
-        size = self._tile_bytes(config.warpgroups * SLAB, self.depth)
+        size = self._tile_bytes(config.warpgroups * SLAB, self.head_size)
         return 2 if config.split == 1 and self._spare(config) >= size else 1
 
     def buffers(self, config: Config) -> int:
         """Staging buffers for each warp's output."""
         extra = (self.query_stages(config) - 1) * self._tile_bytes(
-            config.warpgroups * SLAB, self.depth
+            config.warpgroups * SLAB, self.head_size
         )
         return 1 + int(self._spare(config) - extra >= 4 * config.warpgroups * BOX_BYTES)
 
@@ -142,11 +142,11 @@ class CudaAttentionSpace(Space):
         return positions * ceil_div(2 * head, LINE) * LINE
 
     def _stage_bytes(self, keys: int) -> int:
-        return self._tile_bytes(keys, self.depth) + self._tile_bytes(keys, self.width)
+        return self._tile_bytes(keys, self.head_size) + self._tile_bytes(keys, self.width)
 
     def _room(self, config: Config) -> int:
-        """For the rings, beside one tile of queries, the output's buffers and a split's maxima."""
-        queries = self._tile_bytes(config.warpgroups * SLAB, self.depth)
+        """For the pipelines, beside the queries, the output's buffers and a split's maxima."""
+        queries = self._tile_bytes(config.warpgroups * SLAB, self.head_size)
         other = 4 * config.warpgroups * BOX_BYTES + (8 * 2048 if config.warpgroups == 1 else 0)
         return int(self.machine.l1 - BARRIER_BYTES - queries - other)
 

@@ -49,14 +49,14 @@ class CudaGemmSpace(Space):
         narrow = types <= {*FP8} or types <= {*BYTES}
         if not (tf32 or narrow or (p.a is p.b and p.a in HALVES)):
             raise UnsupportedError(f"wgmma does not multiply {p.a} by {p.b} ({mode})")
-        depth, run = LINE * 8 // p.a.bits, run_of(problem, "src_scales", "wei_scales")
+        k_tile, run = LINE * 8 // p.a.bits, run_of(problem, "src_scales", "wei_scales")
         zeros = [name for name in ("src_zero_points", "wei_zero_points") if name in problem.inputs]
-        if run % depth or (zeros and (run or run_of(problem, *zeros) or not p.a.is_integer)):
-            raise UnsupportedError(f"wgmma takes scales in groups of {depth}, without zero points")
+        if run % k_tile or (zeros and (run or run_of(problem, *zeros) or not p.a.is_integer)):
+            raise UnsupportedError(f"wgmma takes scales in groups of {k_tile}, without zero points")
         padded = any(width > 0 for widths in getattr(problem, "padding", ()) for width in widths)
         if (zeros and problem.driver == "deconv") or ("src_zero_points" in zeros and padded):
             raise UnsupportedError("wgmma cannot leave padding out of a zero point's sum")
-        self.steps = p.taps * ceil_div(p.depth, depth)
+        self.steps = p.taps * ceil_div(p.k, k_tile)
         # The tensor cores add fp8 products with about 14 bits, which long sums cannot afford.
         self.promotes = bool(run) or p.a in FP8
         if p.a in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
-from tilewright.schedules.cuda.mixed.space import DEPTH, MixedSpace
+from tilewright.schedules.cuda.mixed.space import K_TILE, MixedSpace
 from tilewright.schedules.cuda.mixed.weights import Weights
 from tilewright.targets.cuda.hardware import SLAB
 
@@ -20,7 +20,7 @@ def plan(space: MixedSpace, loops: cuda.Loops, c: lang.Config) -> None:
     op, type, groups = loops.contraction(), space.product.a, c.warpgroups
     mma = loops.wgmma(type, type, c.rows)
     weights = Weights(loops, op, type, space.group)
-    src = loops.operand(op, "a", type, DEPTH, copy=True)
+    src = loops.operand(op, "a", type, K_TILE, copy=True)
     op = loops.hoist_scales(replace(op, b=replace(op.b, zero=None)))  # Decoding subtracts that.
     tiles = cuda.TileScheduler(op, c.rows, groups * SLAB, space.steps, split=c.split, band=8)
 
@@ -86,7 +86,7 @@ class _Stream:
 
         def load_src(step: Expr, stage: Expr) -> None:
             tile = self.src.tile(pipeline[stage], self.c.rows)
-            self.src.load(grid, tile, (at.batch, at.row, step * DEPTH), pipeline.full[stage])
+            self.src.load(grid, tile, (at.batch, at.row, step * K_TILE), pipeline.full[stage])
 
         early = cuda.bind(cuda.least(last, first + (pipeline.stages if weights.constant else 0)))
         with cuda.loop(first, early) as step:
@@ -113,7 +113,7 @@ class _Stream:
             src = self.src.descriptor(self.src.tile(pipeline[stage], self.c.rows))
             record = cuda.bind(self.record(stage, group))
             words = weights.read_words(grid, record)
-            groups = [weights.read_group(grid, record, g) for g in range(DEPTH // weights.group)]
+            groups = [weights.read_group(grid, record, g) for g in range(K_TILE // weights.group)]
             for g, (zeros, scales) in enumerate(groups):
                 for begin in range(g * steps, (g + 1) * steps, per_batch):
                     batch = range(begin, begin + per_batch)

@@ -12,7 +12,7 @@ from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BARRIER_BYTES, SLAB, ceil_div, owners, require_hopper
 from tilewright.targets.machine import Machine
 
-DEPTH = 128
+K_TILE = 128
 """Elements of the sum in one stage."""
 
 _LEAST_GROUP = 32
@@ -32,14 +32,14 @@ class MixedSpace(Space):
         self.product = p = MmaShape.of(problem)
         if p.a not in HALVES or p.b not in (*BYTES, *FP8, DType.S4, DType.U4):
             raise UnsupportedError(f"{p.b} weights are not decoded for a src of {p.a}")
-        self.group = math.gcd(DEPTH, run_of(problem, "wei_scales", "wei_zero_points"))
+        self.group = math.gcd(K_TILE, run_of(problem, "wei_scales", "wei_zero_points"))
         if self.group < _LEAST_GROUP or run_of(problem, "src_scales"):
             raise UnsupportedError(f"only weights may have groups, in multiples of {_LEAST_GROUP}")
         zeros = problem.inputs.get("wei_zero_points")
         if "src_zero_points" in problem.inputs or (zeros and not self._subtracts(zeros.type)):
             raise UnsupportedError(f"these zero points cannot be subtracted exactly in {p.a}")
         self.promotes = bool(run_of(problem, "wei_scales"))
-        self.steps = ceil_div(p.depth, DEPTH)
+        self.steps = ceil_div(p.k, K_TILE)
 
     def _subtracts(self, zeros: DType) -> bool:
         """bf16 holds the integers up to 256; f16, up to 2048."""
@@ -108,8 +108,8 @@ class MixedSpace(Space):
 
     def _stage_bytes(self, config: Config) -> int:
         """At most: each group of a column has up to 8 bytes for its scale and zero point."""
-        weights = SLAB * (DEPTH * self.product.b.bits // 8 + DEPTH // self.group * 8)
-        return ceil_div(2 * config.rows * DEPTH + config.warpgroups * weights, 1024) * 1024
+        weights = SLAB * (K_TILE * self.product.b.bits // 8 + K_TILE // self.group * 8)
+        return ceil_div(2 * config.rows * K_TILE + config.warpgroups * weights, 1024) * 1024
 
     def _most_stages(self, config: Config) -> int:
         return (self.machine.l1 - BARRIER_BYTES) // self._stage_bytes(config)

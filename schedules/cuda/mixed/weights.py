@@ -11,7 +11,7 @@ from tilewright.dsl.lang import Expr, cuda
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.tensor import TensorSpec
-from tilewright.schedules.cuda.mixed.space import DEPTH
+from tilewright.schedules.cuda.mixed.space import K_TILE
 from tilewright.targets.cuda.hardware import SLAB, ceil_div
 
 _CHUNK_BYTES = 16 * cuda.WARPGROUP
@@ -36,9 +36,9 @@ class Weights:
         self._scale_type = own if own.bits == 16 else DType.F32
         self._entry_words = int(self.scale is not None or op.b.zero is not None)
         self._entry_words += self.scale is not None and self._scale_type is DType.F32
-        self._value_bytes = SLAB * DEPTH * self._stored.bits // 8
-        self.record_bytes = self._value_bytes + DEPTH // group * SLAB * 4 * self._entry_words
-        self._shape = op.batch.size, ceil_div(op.n.size, SLAB), ceil_div(op.k.size, DEPTH)
+        self._value_bytes = SLAB * K_TILE * self._stored.bits // 8
+        self.record_bytes = self._value_bytes + K_TILE // group * SLAB * 4 * self._entry_words
+        self._shape = op.batch.size, ceil_div(op.n.size, SLAB), ceil_div(op.k.size, K_TILE)
         self.constant = cuda.is_constant(op, op.b.quantized)
         spec = TensorSpec.plain((*self._shape, self.record_bytes // 4), DType.S32)
         self._place = loops.allocate(spec, self.constant)
@@ -137,7 +137,7 @@ class Weights:
         def at(node: Expr, column: int, k: Expr) -> Expr:
             """Past the edges any finite weight will do, as it meets zeros or is not stored."""
             n = cuda.least(slab * SLAB + first_column + column, op.n.size - 1)
-            k += step * DEPTH
+            k += step * K_TILE
             known = op.batch.at(batch) | op.n.at(n)
             value = evaluate(node, known | op.k.at(cuda.least(k, op.k.size - 1)))
             return cuda.bind(cuda.select(k < op.k.size, value, lang.cast(0, lang.type_of(value))))
@@ -154,7 +154,7 @@ class Weights:
             type = DType(f"u{stored.bits}") if stored.is_integer else stored
             offset = index // 4 * _CHUNK_BYTES + grid.thread * 16 + index % 4 * 4
             put(offset, grid.pack(type, values)[0])
-        for group in range(DEPTH // self.group if self._entry_words else 0):
+        for group in range(K_TILE // self.group if self._entry_words else 0):
             for i in range(2):
                 where = 8 * i, group * self.group
                 zero = 0 if op.b.zero is None else at(op.b.zero, *where) + self._bias
