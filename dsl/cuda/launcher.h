@@ -88,7 +88,10 @@ static void open_driver(void) {
 
 static CUlaunchConfig configure(const Grid* grid, unsigned blocks, CUlaunchAttribute* attributes) {
     CUlaunchConfig config = {blocks, 1, 1, grid->threads, 1, 1, grid->shared_bytes, 0, attributes};
-    if (grid->overlaps)
+    /* A few large clusters run up to a third slower if they start early, when they must take
+     * whichever multiprocessors come free first. On an idle GPU they can spread out. */
+    int needs_idle_gpu = !grid->persistent && grid->cluster > 4 && blocks <= 80;
+    if (grid->overlaps && !needs_idle_gpu)
         attributes[config.numAttrs++] = (CUlaunchAttribute){
             .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             .value.programmaticStreamSerializationAllowed = 1};
