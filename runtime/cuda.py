@@ -1,19 +1,20 @@
 """A loaded GPU kernel, called with tensors by name."""
 
 import copy
-import ctypes
 import os
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tilewright.problems.errors import InputError
+from tilewright.problems.network import Network
 from tilewright.problems.places import PACKED
 from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.cuda_memory import DeviceMemory, DeviceTensor, device_of, on, view_of
-from tilewright.runtime.module import CompiledModule, Routine
+from tilewright.runtime.cuda_route import Launcher, Route
+from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.tensors import (
@@ -26,21 +27,8 @@ from tilewright.runtime.portable.tensors import (
 from tilewright.runtime.signature import signature
 from tilewright.targets.cuda import driver
 
-
-class Launcher:
-    """One routine of a linked image, over device addresses."""
-
-    def __init__(self, library: Library, routine: Routine) -> None:
-        self.names = routine.arguments[:-2]
-        self._library, self._function = library, library.symbols[routine.phases[0].symbol]
-        self._function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2
-        self._table = ctypes.c_size_t * len(routine.arguments)
-
-    def __call__(self, addresses: Mapping[str, int], stream: int) -> None:
-        status = ctypes.c_int32()
-        table = self._table(*[addresses[n] for n in self.names], stream, ctypes.addressof(status))
-        self._function(table, None, None, 0, 1)
-        driver.check(status.value, "launching the kernel")
+_LEAST_REPLAYED = 3
+"""Fewer steps are launched as soon one by one as in a CUDA graph."""
 
 
 class CudaKernel:
@@ -66,7 +54,9 @@ class CudaKernel:
         self._kernel_lines = kernel_lines(image.problem) if self._verbose else ""
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, DeviceMemory] = {}
-        self._usable: set[object] = set()
+        self._routes: dict[object, Route] = {}
+        steps = image.problem.steps if isinstance(image.problem, Network) else ()
+        self._replays = len(steps) >= _LEAST_REPLAYED
         self._defaults: dict[int, dict[str, DeviceMemory]] = {}
         self._defaults_on(driver.current_device())  # Now, as a capture would not allow the copies.
 
@@ -76,6 +66,16 @@ class CudaKernel:
     def __call__(self, *positional: Any, stream: int | None = None, **given: Any) -> Any:
         if positional:
             raise InputError(f"pass arguments by name: {', '.join(self._arguments)}")
+        layouts, addresses = _describe(given)
+        if stream is None and (route := self._routes.get(layouts)):
+            if given.keys().isdisjoint(self._outputs):
+                return self._returned(route(addresses))
+            if not any(self._overlaps(dict(zip(given, addresses, strict=True)))):
+                new = iter(route(addresses))
+                mark_written(map(given.get, self._outputs))
+                return self._returned(
+                    [given[n] if n in given else next(new) for n in self._outputs]
+                )
         call = self._prepare(given, stream)
         needed = (a for a in self._arguments.values() if a.read and a.name not in self._bound)
         if missing := [a for a in needed if a.name not in call.addresses]:
@@ -83,9 +83,13 @@ class CudaKernel:
                 "missing " + ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing)
             )
         results = [call.output(self._arguments[name], given.get(name)) for name in self._outputs]
-        for name in self._outputs:
-            self._separate(call, self._arguments[name])
-        if self._pack and (PACKED not in self._held or not self._constants.isdisjoint(given)):
+        for output, other in self._overlaps(call.addresses):
+            # Kernels write while they still read, so they get a copy of any input under an output.
+            if other.written:
+                raise InputError(f"the outputs {output} and {other.name} overlap")
+            copied = DeviceMemory(other.nbytes, call.device)
+            call.hold(other.name, copied.fill(call.addresses[other.name], call.stream))
+        if self._pack and self._packs(given):
             call.hold(PACKED, DeviceMemory(self.packed_bytes, call.device))
             self._pack(call.addresses, call.stream)
         self._run(call.addresses, call.stream)
@@ -95,7 +99,13 @@ class CudaKernel:
             sys.stderr.write(
                 f"{self._kernel_lines}tilewright_verbose,{self.problem} # {self._about()}\n"
             )
-        return results[0] if len(results) == 1 else self._results(*results)
+        elif layouts and addresses == [call.addresses[name] for name in given]:
+            self._routes.setdefault(layouts, self._route(given, call.device))
+        return self._returned(results)
+
+    def route(self, given: Mapping[str, Any]) -> Route | None:
+        """Not public. After a call that used such tensors in place, that call without checks."""
+        return self._routes.get(_describe(given)[0])
 
     def bind(self, stream: int | None = None, **constants: Any) -> "CudaKernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
@@ -103,7 +113,7 @@ class CudaKernel:
             raise InputError(f"{written[0]} cannot be bound: it changes with each call")
         call, bound = self._prepare(constants, stream), copy.copy(self)
         bound._bound, bound._held = self._bound | constants.keys(), dict(self._held)
-        kept = set(constants)
+        bound._routes, kept = {}, set(constants)
         if self._pack and self._constants & kept and self._constants <= call.addresses.keys():
             bound._held[PACKED] = call.hold(PACKED, DeviceMemory(self.packed_bytes, call.device))
             self._pack(call.addresses, call.stream)
@@ -115,6 +125,19 @@ class CudaKernel:
         with on(call.device):
             driver.call("cuStreamSynchronize", call.stream)
         return bound
+
+    def _returned(self, results: Sequence[Any]) -> Any:
+        return results[0] if len(results) == 1 else self._results(*results)
+
+    def _packs(self, given: Mapping[str, Any]) -> bool:
+        return PACKED not in self._held or not self._constants.isdisjoint(given)
+
+    def _route(self, given: Mapping[str, Any], device: int) -> Route:
+        pack = self._pack if self._packs(given) else None
+        held = {name: m.address for name, m in (self._defaults_on(device) | self._held).items()}
+        new = [self._arguments[name] for name in self._outputs if name not in given]
+        launchers, size = ([pack, self._run], self.packed_bytes) if pack else ([self._run], None)
+        return Route(device, launchers, list(given), held, new, size, self._replays)
 
     def _about(self) -> str:
         return f"{self.target} {self.instructions} {self.config} match={self.match}"
@@ -130,19 +153,8 @@ class CudaKernel:
             call.addresses[name] = memory.address
         for name, value in given.items():
             if value is not None:
-                self._take(call, name, value)
+                call.take(self._arguments[name], value)
         return call
-
-    def _take(self, call: "_Call", name: str, value: Any) -> None:
-        """A PyTorch tensor like one that was used in place skips the checks: a model has many."""
-        at = value.data_ptr() if is_torch(value) and value.is_cuda else 0
-        layout = at and (name, value.shape, value.stride(), value.dtype, value.is_neg())
-        if layout in self._usable:
-            call.addresses[name] = at
-            return
-        call.take(self._arguments[name], value)
-        if at and call.addresses[name] == at:
-            self._usable.add(layout)
 
     def _defaults_on(self, device: int) -> dict[str, DeviceMemory]:
         if device not in self._defaults:
@@ -152,16 +164,27 @@ class CudaKernel:
             }
         return self._defaults[device]
 
-    def _separate(self, call: "_Call", output: Argument) -> None:
-        """Kernels write while they still read, so give them a copy of any input under an output."""
-        start = call.addresses[output.name]
-        for name, other in self._arguments.items():
-            at = call.addresses.get(name)
-            if at and -other.nbytes < at - start < output.nbytes and other is not output:
-                if other.written:
-                    raise InputError(f"the outputs {output.name} and {name} overlap")
-                if not (self._in_place and at == start and name in ("src", "src0")):
-                    call.hold(name, DeviceMemory(other.nbytes, call.device).fill(at, call.stream))
+    def _overlaps(self, addresses: Mapping[str, int]) -> Iterator[tuple[str, Argument]]:
+        """Each output with another argument under it, unless the two are meant to be one."""
+        for output in filter(addresses.__contains__, self._outputs):
+            start, size = addresses[output], self._arguments[output].nbytes
+            for name, other in self._arguments.items():
+                at = addresses.get(name)
+                meant = self._in_place and at == start and name in ("src", "src0")
+                if at and -other.nbytes < at - start < size and name != output and not meant:
+                    yield output, other
+
+
+def _describe(given: Mapping[str, Any]) -> tuple[tuple[object, ...], list[int]]:
+    """All that checks look at, and the addresses; both empty unless every tensor is PyTorch's."""
+    layouts, addresses = [], []
+    try:
+        for name, t in given.items():
+            layouts.append((name, t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()))
+            addresses.append(t.data_ptr())
+    except (AttributeError, RuntimeError):
+        return (), []
+    return (tuple(layouts), addresses) if all(addresses) else ((), [])
 
 
 class _Call:

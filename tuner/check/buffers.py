@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.kernels.bounds import Array
-from tilewright.kernels.pieces import Box, shape_of
+from tilewright.kernels.reference.bounds import Array
+from tilewright.kernels.reference.pieces import Box, shape_of
 from tilewright.problems.tensor import Shape, TensorSpec
 
 NAN_BYTE = 0xFF

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.bounds import Array
+from tilewright.kernels.reference.bounds import Array
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.tuner.check.buffers import NAN_BYTE, GuardedBuffer

@@ -6,14 +6,15 @@ Processes that share the GPU take turns at it, so that none disturbs another's t
 import ctypes
 import fcntl
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilewright.problems.places import PACKED
 from tilewright.runtime import cache
-from tilewright.runtime.cuda import Launcher
+from tilewright.runtime.cuda_graph import CudaGraph
 from tilewright.runtime.cuda_memory import DeviceMemory, on
+from tilewright.runtime.cuda_route import Launcher
 from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.library import Library
@@ -23,8 +24,9 @@ from tilewright.tuner.check.case import Case
 from tilewright.tuner.measure.device import LinkedKernel
 
 _MOST_COPIES = 64
-_MOST_CAPTURED = 256
-_CAPTURE_RELAXED = 2
+_CAPTURED_CALLS = 16
+_LONG_SECONDS = 0.00025
+"""Calls that take longer hardly overlap, and so need no long graph."""
 
 
 class CudaDevice:
@@ -49,9 +51,9 @@ class CudaDevice:
         """That of a copy far larger than L2, counting bytes read and written."""
         size, stream = 8 * self._machine.l2, self._stream
         source, target = DeviceMemory(size, stream.device), DeviceMemory(size, stream.device)
-        copy = _Graph(stream, lambda: target.fill(source.address, stream.handle))
+        copy = CudaGraph(stream.device, partial(target.fill, source.address))
         with stream.turn():
-            return 2 * size / min(copy.time(4) for _ in range(3))
+            return 2 * size / min(stream.time(copy, 4) for _ in range(3))
 
     @cached_property
     def _stream(self) -> "_Stream":
@@ -78,7 +80,6 @@ class CudaRunner:
         if image.pack:
             for addresses in self._sets:
                 Launcher(library, image.pack)(addresses, stream.handle)
-        self._graphs: dict[int, _Graph] = {}
 
     def run(self) -> None:
         memory, stream = self._mirror.copies[0], self._stream.handle
@@ -91,17 +92,27 @@ class CudaRunner:
                 memory[buffer].download(buffer.memory, stream)
 
     def time(self, calls: int, cold: bool) -> float:
-        rounds = -(-min(calls, _MOST_CAPTURED) // len(self._sets))
-        sets = self._sets * rounds
-
-        def enqueue() -> None:
-            for addresses in sets:
-                self._run(addresses, self._stream.handle)
-
-        if rounds not in self._graphs:
-            self._graphs[rounds] = _Graph(self._stream, enqueue)
+        graph, length = self._graph
         with self._stream.turn():
-            return self._graphs[rounds].time(-(-calls // len(sets))) / len(sets)
+            return self._stream.time(graph, -(-calls // length)) / length
+
+    @cached_property
+    def _graph(self) -> tuple[CudaGraph, int]:
+        """With its number of calls. Each overlaps the one before, but for the first, so kernels can
+        be compared only in graphs of one length."""
+        graph, count = self._captured(1), len(self._sets)
+        with self._stream.turn():
+            if self._stream.time(graph, 1) / count > _LONG_SECONDS:
+                return graph, count
+        rounds = -(-_CAPTURED_CALLS // count)
+        return self._captured(rounds), rounds * count
+
+    def _captured(self, rounds: int) -> CudaGraph:
+        def enqueue(stream: int) -> None:
+            for addresses in self._sets * rounds:
+                self._run(addresses, stream)
+
+        return CudaGraph(self._stream.device, enqueue)
 
 
 class _Stream:
@@ -122,6 +133,19 @@ class _Stream:
             yield
             with on(self.device):
                 driver.call("cuStreamSynchronize", self.handle)
+
+    def time(self, graph: CudaGraph, replays: int) -> float:
+        """Seconds for one replay. An untimed one goes first, so the GPU is never kept waiting."""
+        milliseconds = ctypes.c_float()
+        with on(self.device):
+            graph.launch(self.handle)
+            driver.call("cuEventRecord", self.start, self.handle)
+            for _ in range(replays):
+                graph.launch(self.handle)
+            driver.call("cuEventRecord", self.end, self.handle)
+            driver.call("cuEventSynchronize", self.end)
+            driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), self.start, self.end)
+        return milliseconds.value / 1e3 / replays
 
 
 class _Mirror:
@@ -147,32 +171,3 @@ class _Mirror:
             {name: copy[buffer].address + buffer.start for name, buffer in case.buffers.items()}
             for copy in self.copies
         ]
-
-
-class _Graph:
-    """The work that `enqueue` puts on a stream, replayed without the host's part in it."""
-
-    def __init__(self, stream: _Stream, enqueue: Callable[[], object]) -> None:
-        self._stream, graph = stream, ctypes.c_void_p()
-        with on(stream.device):
-            driver.call("cuStreamBeginCapture_v2", stream.handle, _CAPTURE_RELAXED)
-            try:
-                enqueue()
-            finally:
-                driver.call("cuStreamEndCapture", stream.handle, ctypes.byref(graph))
-            self._handle = driver.result("cuGraphInstantiateWithFlags", graph, 0)
-            driver.call("cuGraphDestroy", graph)
-        weakref.finalize(self, driver.release, "cuGraphExecDestroy", self._handle).atexit = False
-
-    def time(self, replays: int) -> float:
-        """Seconds for one replay. An untimed one goes first, so the GPU is never kept waiting."""
-        stream, milliseconds = self._stream, ctypes.c_float()
-        with on(stream.device):
-            driver.call("cuGraphLaunch", self._handle, stream.handle)
-            driver.call("cuEventRecord", stream.start, stream.handle)
-            for _ in range(replays):
-                driver.call("cuGraphLaunch", self._handle, stream.handle)
-            driver.call("cuEventRecord", stream.end, stream.handle)
-            driver.call("cuEventSynchronize", stream.end)
-            driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), stream.start, stream.end)
-        return milliseconds.value / 1e3 / replays
