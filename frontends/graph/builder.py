@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 from typing import Any
 
@@ -34,9 +34,13 @@ class Graph:
     """Declare inputs and constants, join them by operations, and `partition` the result.
 
     With `winograd`, f32 convolutions use that algorithm where it is faster, with its wider error.
+    `tf32` names the layers, of `conv` and `matmul`, that may round f32 operands to tf32.
     """
 
-    def __init__(self, name: str = "model", *, winograd: bool = False) -> None:
+    def __init__(
+        self, name: str = "model", *, winograd: bool = False, tf32: Collection[str] = ()
+    ) -> None:
+        self._tf32 = {values.word(str(layer), ("conv", "matmul")) for layer in tf32}
         self.name, self._conv_alg = _checked_name(name), "auto" if winograd else "direct"
         self._inputs: dict[str, Tensor] = {}
 
@@ -74,7 +78,9 @@ class Graph:
         if batch is None or left.shape[-1] != right.shape[-2]:
             raise InputError(f"{src} and {wei} cannot be multiplied")
         shape = (*batch, left.shape[-2], right.shape[-1])
-        return made("matmul", shape, src.type, {"src": left, "wei": right})
+        return made(
+            "matmul", shape, src.type, {"src": left, "wei": right}, tf32="matmul" in self._tf32
+        )
 
     def linear(self, src: Tensor, wei: Tensor, bias: Tensor | None = None) -> Tensor:
         """`src @ wei.T + bias`, for wei [out, in]."""
@@ -106,9 +112,8 @@ class Graph:
 
         wei = _moved(wei, grouped) if groups > 1 else wei
         sources = {"src": src, "wei": wei, "bia": bias and reshaped(_real(bias), shape[1:2])}
-        return made(
-            "conv", shape, src.type, sources, window=window, groups=groups, alg=self._conv_alg
-        )
+        how = {"alg": self._conv_alg, "tf32": "conv" in self._tf32}
+        return made("conv", shape, src.type, sources, window=window, groups=groups, **how)
 
     def pool(
         self,
@@ -145,6 +150,8 @@ class Graph:
             raise InputError(f"{query}, {key} and {value} must each have four dimensions")
         if mask and is_causal:
             raise InputError("attention takes a mask or is_causal, not both")
+        if (shared := _unrepeated(key)).shape[1] == _unrepeated(value).shape[1]:
+            key, value = shared, _unrepeated(value)
         sources = {"query": query, "key": self.permute(key, (0, 1, 3, 2)), "value": value}
         mask, shape = mask and ranked(_real(mask), 4), (*query.shape[:3], value.shape[3])
         apart = bottom_right and query.shape[2] != key.shape[2]
@@ -186,13 +193,20 @@ class Graph:
         *,
         eps: float = 1e-5,
     ) -> Tensor:
-        """By given statistics. It is one multiply-add, which joins the kernel before it."""
-        spread = self.eltwise("linear", self.cast(variance, "f32"), 1, eps)
+        """By given statistics. Its work on src joins the kernel before it."""
+        each = (1, _real(src).shape[1], *(1 for _ in src.shape[2:]))
+        # Unlike a cast or an eltwise, a binary kernel both widens and takes post-ops.
+        source = variance if _real(variance).constant else self.binary("max", variance, variance)
+        spread = self.eltwise("linear", self.cast(source, "f32"), 1, eps)
         gain = self.eltwise("pow", self.eltwise("sqrt", spread), 1, -1)
         gain = self.binary("mul", gain, scale) if scale else gain
+        if not gain.constant:  # Folding the mean would cost each call another kernel.
+            centered = self.binary("sub", self.cast(src, "f32"), reshaped(mean, each))
+            scaled = self.binary("mul", centered, reshaped(gain, each))
+            result = self.binary("add", scaled, reshaped(shift, each)) if shift else scaled
+            return stored_as(result, src.type)
         offset = self.eltwise("linear", self.binary("mul", gain, mean), -1)
         offset = self.binary("add", offset, shift) if shift else offset
-        each = (1, _real(src).shape[1], *(1 for _ in src.shape[2:]))
         scaled = self.binary("mul", src, reshaped(gain, each))
         return stored_as(self.binary("add", scaled, reshaped(offset, each)), src.type)
 
@@ -210,6 +224,12 @@ class Graph:
         x, y, alg = ranked(src0, rank), ranked(src1, rank), values.word(str(alg), post_ops.BINARY)
         if (shape := descriptors.broadcast(x.shape, y.shape)) is None:
             raise InputError(f"{src0} and {src1} do not broadcast")
+        for t in (x, y):  # Before the permutation, it can join the kernel that computes t.
+            if t.op == "permute" and t.shape == shape and regroups_rows(t.src):
+                order = t.options["order"]
+                back = [order.index(dim) for dim in range(rank)]
+                a, b = (t.src if each is t else self.permute(each, back) for each in (x, y))
+                return self.permute(self.binary(alg, a, b), order)
         type = promoted(x, y)
         full = [t.src for t in (x, y) if t.shape == shape and regroups_rows(t)]
         if full and all(t.shape == shape or prod(t.shape[:-1]) == 1 for t in (x, y)):
@@ -353,6 +373,16 @@ def _quantizers(
         if len(t.shape) > len(src.shape) or descriptors.broadcast(t.shape, src.shape) != src.shape:
             raise InputError(f"{given[key]} does not broadcast to {src}")
     return found
+
+
+def _unrepeated(x: Tensor) -> Tensor:
+    """The heads of keys or values, before each was repeated for the queries that share it."""
+    if x.op != "reshape" or x.src.op != "concat" or len(set(x.src.sources.values())) > 1:
+        return x
+    heads, (batch, _, *rest) = x.src.src, x.shape
+    if x.src.options["axis"] != 2 or heads.shape[:1] + heads.shape[2:] != (batch, 1, *rest):
+        return x
+    return reshaped(heads, (batch, heads.shape[1], *rest))
 
 
 def _moved(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:

@@ -80,6 +80,8 @@ def _layer(group: Group, operands: Specs) -> str:
         options += f" --bia-dt={operands['bia'].type}"
     if wei.type.is_integer and not src.type.is_integer:
         options += f" --attr-fpmath={src.type if src.type.bits == 16 else 'strict'}:true"
+    elif group.head.options["tf32"] and src.type == wei.type == "f32":
+        options += " --attr-fpmath=tf32"
     return options + " --weights=variable" * (not group.head.sources["wei"].constant)
 
 

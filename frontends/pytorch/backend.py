@@ -9,8 +9,10 @@ from functorch.compile import make_boxed_func, nop
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from tilewright.frontends.pytorch.masks import drop_idle_masks, share_masks
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region, rewritten
+from tilewright.frontends.pytorch.replay import replayed
 from tilewright.frontends.pytorch.runner import RegionRunner
 from tilewright.frontends.pytorch.support import Support
 
@@ -21,7 +23,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str = "default",
 ) -> Any:
-    return traced(module, examples, partial(RegionRunner, options=BackendOptions.of(options, mode)))
+    chosen = BackendOptions.of(options, mode)
+    # A graph could outlive the packed weights that `freeze` keeps.
+    replays = chosen.replay and not chosen.freeze
+    return traced(module, examples, partial(RegionRunner, options=chosen), replays=replays)
 
 
 def traced(
@@ -29,16 +34,21 @@ def traced(
     examples: Sequence[Any],
     runner: Callable[[Region], Callable[..., Sequence[Any]]],
     inspect: Callable[[Support], None] = lambda _: None,
+    replays: bool = False,
 ) -> Any:
     """The model in ATen's operations, with a runner for each region. Gradients stay PyTorch's."""
 
     def forward(aten_module: Any, _: Any) -> Any:
+        share_masks(aten_module.graph)
         nodes = list(aten_module.graph.nodes)
         about = torch._guards.TracingContext.get().fw_metadata
         static = set(about.static_input_indices) - set(about.mutated_inp_runtime_indices)
         arguments = [node for node in nodes if node.op == "placeholder"]
         inspect(support := Support(nodes))
         constants = {arguments[i] for i in static if not has_free_symbols(arguments[i].meta["val"])}
-        return make_boxed_func(rewritten(aten_module, support, constants, runner).forward)
+        run = rewritten(aten_module, support, constants, runner).forward
+        weights = {i for i in static if arguments[i] in constants}
+        return make_boxed_func(replayed(run, nodes, weights) if replays else run)
 
+    drop_idle_masks(module)
     return aot_autograd(fw_compiler=forward, bw_compiler=nop)(module, examples)

@@ -13,10 +13,19 @@ from tilewright.problems.errors import InputError
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "lite": {},
-    "reduce-overhead": {},
+    "reduce-overhead": {"replay": True},
     "max-autotune": {"tune": 10},
     "max-autotune-no-cudagraphs": {"tune": 10},
 }
+
+
+def tf32_layers(device: torch.device) -> tuple[str, ...]:
+    """Those in which PyTorch would now round f32 to tf32. Its older flags set these values too."""
+    if device.type != "cuda":
+        return ()
+    precision = torch._C._get_fp32_precision_getter
+    followed = {"matmul": "matmul", "conv": "conv" if torch._C._get_cudnn_enabled() else "matmul"}
+    return tuple(layer for layer, flag in followed.items() if precision("cuda", flag) == "tf32")
 
 
 def _usual_database() -> Path | None:
@@ -25,7 +34,8 @@ def _usual_database() -> Path | None:
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """`tune` is seconds for each region and shape. `freeze` promises that weights are constant."""
+    """`tune` is seconds for each region and shape. `freeze` promises that weights are constant.
+    `replay` makes one CUDA graph of a whole model."""
 
     db: FilePath | None = field(default_factory=_usual_database)
     tune: float = 0
@@ -33,6 +43,7 @@ class BackendOptions:
     target: str = "host"
     winograd: bool = False
     freeze: bool = False
+    replay: bool = False
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None, mode: str = "default") -> "BackendOptions":
@@ -42,8 +53,9 @@ class BackendOptions:
         if unknown := set(given or ()) - set(known):
             raise InputError(f"tilewright has no option {min(unknown)!r}; use {', '.join(known)}")
         options = cls(**{**_MODES[mode], **(given or {})})
-        if not isinstance(options.freeze, bool):
-            raise InputError(f"freeze is {options.freeze!r}; use True or False")
+        for name in ("freeze", "replay"):
+            if not isinstance(value := getattr(options, name), bool):
+                raise InputError(f"{name} is {value!r}; use True or False")
         return options
 
     def where(self, device: torch.device) -> tuple[str, int | None]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.frontends.graph.builder import Graph
+from tilewright.frontends.pytorch.options import tf32_layers
 from tilewright.frontends.pytorch.support import Node, Support, tag_of
 from tilewright.frontends.pytorch.translate import FREE, rms_norm_at, translated
 from tilewright.problems.problem import Problem
@@ -32,11 +33,16 @@ class Region:
         """The nodes that do work, without views and the like."""
         return [node for node in self.nodes if node.target not in FREE]
 
-    def problem(self, constants: Sequence[Any], inputs: Sequence[Any], winograd: bool) -> Problem:
-        """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1..."""
-        graph, values = Graph(winograd=winograd), {}
+    def problem(
+        self, constants: Sequence[Any], inputs: Sequence[Any], winograd: bool, packs: bool
+    ) -> Problem:
+        """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1...
+
+        Unless it `packs` the constants, they are inputs, which kernels read in place if they can.
+        """
+        graph, values = Graph(winograd=winograd, tf32=tf32_layers(self.device)), {}
         for kind, nodes, given in (("c", self.constants, constants), ("x", self.inputs, inputs)):
-            declare = graph.constant if kind == "c" else graph.input
+            declare = graph.constant if kind == "c" and packs else graph.input
             for i, (node, value) in enumerate(zip(nodes, given, strict=True)):
                 if isinstance(value, torch.Tensor):
                     described = value.shape, value.dtype, tag_of(value)

@@ -17,11 +17,13 @@ from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.support import Node, Support, hint
 from tilewright.frontends.pytorch.translate import ATTENTIONS, aten
+from tilewright.frontends.pytorch.weights import watch
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.schedules.registry import default_config, for_target
 from tilewright.targets import host
+from tilewright.targets.backend import backend_of
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -75,10 +77,11 @@ def explain(
     def runner(region: Region) -> Callable[..., Sequence[Any]]:
         def run(constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
             target, threads = chosen.where(region.device)
-            machine = None if target == "cuda" else host.resolve(target, threads)
+            machine = None if backend_of(target).on_device else host.resolve(target, threads)
             try:
                 machine = machine or host.resolve(target)
-                network = region.problem(constants, inputs, chosen.winograd)
+                packs = chosen.freeze or watch(constants) is not None
+                network = region.problem(constants, inputs, chosen.winograd, packs)
                 default_config(for_target(network, target), machine)  # It finds the schedules.
             except InputError as error:
                 for node in region.operations:

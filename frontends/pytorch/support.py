@@ -1,6 +1,7 @@
 """Which of a traced model's operations are ours, and why the others stay with PyTorch."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import torch
@@ -66,6 +67,13 @@ def tag_of(tensor: Any) -> str:
     """The order of a real or traced tensor's dimensions in memory."""
     shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
     return tags.write(TensorSpec(shape, type_from(tensor.dtype), Layout(strides)).order)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a real or traced tensor has neither gaps nor repeats."""
+    steps = sorted(zip(map(hint, tensor.stride()), map(hint, tensor.shape), strict=True))
+    steps = [(stride, size) for stride, size in steps if size > 1]
+    return all(stride == prod(n for _, n in steps[:i]) for i, (stride, _) in enumerate(steps))
 
 
 def _picks_result(node: Node) -> bool:

@@ -18,6 +18,7 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 _LARGEST = torch.finfo(torch.float32).max
+_MOST_SHARING = 32
 
 LAYERS: dict[Any, Rule] = {}
 """What is worth a call of ours."""
@@ -44,12 +45,30 @@ class Padded(NamedTuple):
 def translated(graph: Graph, node: Any, value: Callable[[Any], Any]) -> Any:
     """A node's result, given the `value` of each node that it reads. Of several, only the first."""
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+    if _spreads_mask(node):
+        return args[0]
     if isinstance(node.target, torch._ops.OpOverload):
         args, kwargs = _by_schema(node.target, args, kwargs)
     rule = LAYERS.get(node.target) or POINTWISE.get(node.target) or FREE[node.target]
     result, traced = rule(graph, *args, **kwargs), node.meta["val"]
     traced = traced[0] if isinstance(traced, tuple | list) else traced
     return stored_as(result, type_from(traced.dtype)) if isinstance(result, Tensor) else result
+
+
+def mask_of(node: Any) -> Any:
+    """The node that makes an attention's mask, if there is one."""
+    if node.target not in ATTENTIONS:
+        return None
+    mask = node.kwargs.get("attn_mask", (*node.args, None)[3])
+    return mask if isinstance(mask, torch.fx.Node) else None
+
+
+def _spreads_mask(node: Any) -> bool:
+    """Whether it only repeats a mask for every head, which our attention does by itself."""
+    if node.target != aten.expand.default or any(mask_of(user) is not node for user in node.users):
+        return False
+    before, after = (list(map(str, each.meta["val"].shape)) for each in (node.args[0], node))
+    return before[1:] == ["1", *after[2:]]
 
 
 def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -306,10 +325,11 @@ def _select(g: Graph, x: Tensor, dim: int, position: int) -> Any:
 
 @_rule(FREE, aten.expand.default)
 def _expand(g: Graph, x: Tensor, shape: Sequence[int], **_: Any) -> Any:
-    same = len(shape) == len(x.shape) and all(
-        a in (-1, b) for a, b in zip(shape, x.shape, strict=True)
-    )
-    _require(same, "an expansion that repeats elements")
+    _require(len(shape) == len(x.shape), "an expansion that adds dimensions")
+    grown = [d for d, size in enumerate(shape) if size not in (-1, x.shape[d])]
+    if grown == [2] and len(shape) == 5 and shape[2] <= _MOST_SHARING:
+        return g.concat([x] * shape[2], 2)  # Shared heads of keys, which attention reads in place.
+    _require(not grown, "an expansion that repeats elements")
     return x
 
 

@@ -8,11 +8,13 @@ bytes that share a page with other data are compared.
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from mmap import PAGESIZE
 
 import torch
 
 from tilewright.frontends.pytorch.pages import Pages, Span
+from tilewright.runtime.portable.tensors import has_memory
 
 _LEAST_WATCHED = 4 * PAGESIZE
 """Fewer bytes are compared sooner than the system is asked about them."""
@@ -64,6 +66,13 @@ class Watch:
             for a, b in ((start, low), (high, end))
             if a < b
         ]
+
+
+def watch(tensors: Sequence[torch.Tensor]) -> Watch | None:
+    """None if writes to them could go unseen."""
+    with suppress(OSError):
+        return Watch(tensors) if all(map(has_memory, tensors)) else None
+    return None
 
 
 def _span(tensor: torch.Tensor) -> Span:
