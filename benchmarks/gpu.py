@@ -53,6 +53,11 @@ def input_sets(problem: Problem) -> list[dict[str, Any]]:
     for name in getattr(problem, "runtime_parameters", ()):
         for tensors in sets:
             tensors[name].fill_(problem.typical(name))
+    for tensors in sets:
+        if "offsets" in tensors:
+            tensors["offsets"].copy_(torch.tensor(problem.sizes).cumsum(0))
+        if "variance" in tensors:
+            tensors["variance"], tensors["mean"] = torch.var_mean(tensors["src"].float(), -1, False)
     return sets
 
 
@@ -63,7 +68,20 @@ def bound(kernel: Any, problem: Problem, tensors: Mapping[str, Any]) -> Callable
         codes = constants["wei"].permute(problem.inputs["wei"].order).flatten()
         constants["wei"] = codes[::2] | codes[1::2] << 4
     rest = {name: tensor for name, tensor in tensors.items() if name not in constants}
-    return partial(kernel.bind(**constants), **rest)
+    call = partial(kernel.bind(**constants), **rest)
+    if not {"query", "diff_dst"} <= tensors.keys():
+        return call
+    forward = tw.compile(problem.forward, target="cuda")  # The peers cannot leave it out.
+    operands = {name: tensors[name] for name in problem.forward.inputs}
+    return lambda: (forward(**operands), call())[1]
+
+
+def error_of(results: Any, exact: Any) -> float:
+    """The largest of the outputs' relative errors."""
+    if not isinstance(exact, torch.Tensor):
+        results = [results] if isinstance(results, torch.Tensor) else results
+        return max(error_of(*pair) for pair in zip(results, exact, strict=True))
+    return float((results.double() - exact).norm() / exact.norm())
 
 
 class Side:
@@ -71,7 +89,7 @@ class Side:
 
     def __init__(self, calls: Sequence[Callable[[], Any]], exact: Any) -> None:
         self._calls = calls = [*calls] * -(-LEAST_CALLS // len(calls))
-        self.error = float((calls[0]().double() - exact).norm() / exact.norm())
+        self.error = error_of(calls[0](), exact)
         self._graph, self.samples = torch.cuda.CUDAGraph(), []
         with torch.cuda.graph(self._graph):
             for call in calls:

@@ -24,27 +24,35 @@ _ACTIVATIONS = {
 def peers(problem: Any, t: Tensors) -> Calls:
     if problem.driver == "matmul":
         return _dense(problem, t) if t["src"].dtype == t["wei"].dtype else _mixed(problem, t)
-    if problem.driver == "sdpa":
-        backends = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+    if problem.driver == "grouped":
+        return {"grouped_mm": partial(torch._grouped_mm, t["src"], t["wei"], t["offsets"])}
+    if "query" in t:
+        backends = {"efficient": SDPBackend.EFFICIENT_ATTENTION}
+        if t["query"].dtype != torch.float32:
+            backends = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
         return {name: partial(_attention, problem, t, each) for name, each in backends.items()}
+    torch.backends.cudnn.benchmark = True
+    if "diff_dst" in t:
+        return {"pytorch": _gradient(problem, t)}
     t = {name: tensor.to(t["src"].dtype) for name, tensor in t.items()}
     if problem.driver == "conv":
-        torch.backends.cudnn.benchmark = True
-        t["wei"] = t["wei"].contiguous(memory_format=torch.channels_last)
-        operands = t["src"], t["wei"], t.get("bia"), *_window(problem)
-        return {  # cuDNN has a wider choice of kernels when it leaves out the bias and the ReLU.
-            "cudnn": partial(torch.cudnn_convolution_relu, *operands),
-            "cudnn, sum only": partial(torch.conv2d, *operands[:2], None, *operands[3:]),
-        }
+        wei = _filters(t["wei"]).contiguous(memory_format=torch.channels_last)
+        operands = t["src"], wei, t.get("bia"), *_window(problem)
+        # cuDNN has a wider choice of kernels when it leaves out the bias and the ReLU.
+        calls = {"cudnn, sum only": partial(torch.conv2d, *operands[:2], None, *operands[3:])}
+        if problem.attributes.post_ops:
+            calls["cudnn"] = partial(torch.cudnn_convolution_relu, *operands)
+        return calls
     return {"pytorch": partial(_plain, problem, t)}
 
 
 def exact(problem: Any, t: Tensors) -> Any:
     t = {name: tensor.double() for name, tensor in t.items()}
-    if problem.driver != "sdpa":
-        return _plain(problem, t)
+    if "query" not in t:
+        return _gradient(problem, t)() if "diff_dst" in t else _plain(problem, t)
     samples = ({name: x[i : i + 1] for name, x in t.items()} for i in range(len(t["query"])))
-    return torch.cat([_attention(problem, each, SDPBackend.MATH) for each in samples])
+    results = [_attention(problem, each, SDPBackend.MATH) for each in samples]
+    return [*map(torch.cat, zip(*results, strict=True))] if "diff_dst" in t else torch.cat(results)
 
 
 def _plain(problem: Any, t: Tensors) -> Any:
@@ -53,7 +61,11 @@ def _plain(problem: Any, t: Tensors) -> Any:
         case "matmul":
             x = _dequantized(t, "src") @ _dequantized(t, "wei") + t.get("bia", 0)
         case "conv":
-            x = torch.conv2d(src, t["wei"], t.get("bia"), *_window(problem))
+            x = torch.conv2d(src, _filters(t["wei"]), t.get("bia"), *_window(problem))
+        case "grouped":
+            x = torch.cat([*map(torch.matmul, src.split(problem.sizes), t["wei"])])
+        case "reduction":
+            x = src.sum([d for d, size in enumerate(problem.dst.shape) if size == 1], keepdim=True)
         case "softmax":
             x = torch.softmax(src, problem.axis)
         case "lnorm" if "M" in problem.flags:
@@ -67,24 +79,56 @@ def _plain(problem: Any, t: Tensors) -> Any:
     return x
 
 
+def _gradient(problem: Any, t: Tensors) -> Callable[[], Any]:
+    """Of a convolution or a layer norm. It gives the problem's outputs, in their order."""
+    forward, diff = problem.forward, t["diff_dst"]
+    if forward.driver == "conv":
+        src, wei = (
+            t.get(name, diff.new_empty(forward.inputs[name].shape)).contiguous(
+                memory_format=torch.channels_last
+            )
+            for name in ("src", "wei")
+        )
+        *window, groups = _window(forward)
+        wanted = [f"diff_{name}" in problem.outputs for name in ("src", "wei", "bia")]
+        arguments = diff, src, wei, wei.shape[:1], *window, False, [0, 0], groups, wanted
+        backward = partial(torch.ops.aten.convolution_backward, *arguments)
+    else:
+        scale, inverse = t["scale"].to(diff.dtype), (t["variance"] + forward.typical("eps")).rsqrt()
+        arguments = diff, t["src"], scale.shape, t["mean"], inverse, scale, scale, [True] * 3
+        backward = partial(torch.ops.aten.native_layer_norm_backward, *arguments)
+    return lambda: [result for result in backward() if result is not None]
+
+
+def _filters(wei: Any) -> Any:
+    """PyTorch has no dimension for groups."""
+    return wei.flatten(0, wei.dim() - 4)
+
+
 def _window(problem: Any) -> tuple[Any, ...]:
     return problem.strides, [left for left, _ in problem.padding], problem.dilations, problem.groups
 
 
 def _dequantized(t: Tensors, name: str) -> Any:
     def spread(suffix: str, absent: int) -> Any:
-        x = t.get(name + suffix)
-        return absent if x is None else x.repeat_interleave(len(t[name]) // len(x), 0)
+        if (x := t.get(name + suffix)) is None:
+            return absent
+        for dim, size in enumerate(t[name].shape):
+            x = x.repeat_interleave(size // x.shape[dim], dim) if x.shape[dim] > 1 else x
+        return x
 
     return (t[name] - spread("_zero_points", 0)) * spread("_scales", 1)
 
 
 def _attention(problem: Any, t: Tensors, backend: Any) -> Any:
-    causal, grouped = problem.mask == "causal_top_left", t["key"].shape[1] < t["query"].shape[1]
+    """For a gradient, the forward pass and then the backward pass."""
+    backward, mask = "diff_dst" in t, getattr(problem, "forward", problem).mask
+    q, k, v = (t[name].detach().requires_grad_(backward) for name in ("query", "key", "value"))
     with sdpa_kernel(backend):
-        return functional.scaled_dot_product_attention(
-            t["query"], t["key"].mT, t["value"], is_causal=causal, enable_gqa=grouped
+        dst = functional.scaled_dot_product_attention(
+            q, k.mT, v, is_causal=mask == "causal_top_left", enable_gqa=k.shape[1] < q.shape[1]
         )
+    return torch.autograd.grad(dst, (q, k, v), t["diff_dst"]) if backward else dst
 
 
 def _libraries(call: Callable[[], Any], prefix: str = "") -> Calls:
@@ -100,7 +144,8 @@ def _dense(problem: Any, t: Tensors) -> Calls:
     if src.dtype == torch.int8:
         return {"cublaslt": partial(torch._int_mm, src, wei)}
     if "src_scales" in t:
-        scales = t["src_scales"].reshape(()), t["wei_scales"].reshape(())
+        scales = [t["src_scales"], t["wei_scales"]]  # Those of blocks must be column-major.
+        scales = [x.T.contiguous().T if x.numel() > 1 else x.reshape(()) for x in scales]
         return {"cublaslt": partial(torch._scaled_mm, src, wei, *scales, out_dtype=torch.bfloat16)}
     if "bia" in t:
         fused = partial(torch._addmm_activation, t["bia"].flatten(), src, wei, use_gelu=True)

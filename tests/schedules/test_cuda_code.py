@@ -14,7 +14,8 @@ from tilewright.schedules import compiler
 from tilewright.schedules.registry import default_config, for_target, space_of, spaces_for
 from tilewright.targets import host
 
-WORKLOADS = sorted((Path(__file__).parents[2] / "benchmarks" / "workloads").glob("gpu-*.txt"))
+FOLDER = Path(__file__).parents[2] / "benchmarks" / "workloads"
+WORKLOADS = [FOLDER / f"gpu-{name}.txt" for name in ("decode", "dense", "layers", "unseen")]
 HOPPER = host.resolve("cuda:sm_90a", runnable=False)
 
 needs_nvcc = pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")
