@@ -17,6 +17,45 @@ from tilewright.targets.sizes import ceil_div
 AHEAD = 256
 
 
+class Square:
+    """rows[i, :] = value;  transposed[j, :] = transpose(rows). Elements move as 32-bit floats."""
+
+    def __init__(
+        self, stages: Stages, name: str, axes: list[Axis], value: Expr, inside: Expr | None = None
+    ) -> None:
+        *outer, i, j = axes
+        self._type = type_of(value)
+        bits = bits_as("float32", value if value.ty.dtype.bits == 32 else cast(value, "int32"))
+        self.rows = stages.stage(f"{name}_rows", axes, guarded(inside, bits))
+        self.transposed = stages.stage(f"{name}_transposed", [*outer, j, i], self.rows())
+
+    def decoded(self, bits: Expr) -> Expr:
+        """What is read from `transposed`, in the value's own type."""
+        return bits if self._type == "float32" else cast(bits_as("int32", bits), self._type)
+
+    def place(
+        self, plan: Plan, consumer: Stage, axis: Axis, loads: list[Expr], ahead: int, stored: bool
+    ) -> None:
+        """The result stays in registers unless `stored`. `loads` are prefetched bytes `ahead`."""
+        *_, square, i, j = self.rows.axes
+        plan.compute_at(self.transposed, consumer, axis)
+        plan.compute_at(self.rows, self.transposed, square)
+        plan.keep_in_registers(self.rows)
+        # So many short streams are more than the hardware's prefetchers follow.
+        for load in loads:
+            later = load.indices[0] + ahead * 8 // load.ty.dtype.bits
+            plan.prefetch(self.rows, i, [tirx.BufferLoad(load.source, [later])], level=2)
+        plan.unroll(self.rows, i)
+        plan.vectorize(self.rows, j, j.extent)
+        transpose = word_transpose(MMAS["fma"], j.extent)
+        if stored:
+            operands = replace(transpose.operands[0], scope="global"), transpose.operands[1]
+            transpose = replace(transpose, name=f"{transpose.name}_stored", operands=operands)
+        else:
+            plan.keep_in_registers(self.transposed)
+        plan.tensorize(self.transposed, transpose)
+
+
 class Transpose:
     """`value(i, j)`, made in vectors along j and held for reading in vectors along i.
 
@@ -37,36 +76,20 @@ class Transpose:
         at = [q.var * lanes + side.var for q, side in zip(self._squares, self._sides, strict=True)]
         inside = all_of(x < size for x, size in zip(at, shape, strict=True) if size % lanes)
         element = guarded(inside, value(*at))
-        self._type, self._first = type_of(element), substitute(element, {j.var: index(0)})
-        word = element if self._type == "float32" else bits_as("float32", cast(element, "int32"))
-        self._rows = loops.stage(f"{name}_rows", [*outer, *self._squares, i, j], word)
-        self._transposed = loops.stage(
-            f"{name}_transposed", [*outer, *self._squares, j, i], self._rows()
-        )
+        self._first = substitute(element, {j.var: index(0)})
+        self._square = Square(loops, name, [*outer, *self._squares, i, j], element)
 
     def __call__(self, *at: Expr) -> Expr:
         moved: dict[Axis, Expr] = {}
         for x, square, side in zip(at, self._squares, self._sides, strict=True):
             moved |= {square: x // side.extent, side: x % side.extent}
         # Placing a stage shrinks it to what is read, so the far corner is named to keep it square.
-        corner = self._transposed({axis: index(axis.extent - 1) for axis in moved})
-        word = tirx.Select(tirx.const(True), self._transposed(moved), corner)
-        return word if self._type == "float32" else cast(bits_as("int32", word), self._type)
+        held = self._square.transposed
+        corner = held({axis: index(axis.extent - 1) for axis in moved})
+        return self._square.decoded(tirx.Select(tirx.const(True), held(moved), corner))
 
     def place(self, plan: Plan, consumer: Stage, axis: Axis) -> None:
-        i, j = self._sides
-        plan.compute_at(self._transposed, consumer, axis)
-        plan.compute_at(self._rows, self._transposed, self._squares[-1])
-        plan.keep_in_registers(self._rows)
-        # So many short streams are more than the hardware's prefetchers follow.
-        for load in find(plan.nest.memory.resolve(self._first), ir.TensorLoad):
-            if load.source in plan.nest.memory.places:
-                ahead = load.indices[0] + AHEAD * 8 // load.ty.dtype.bits
-                plan.prefetch(self._rows, i, [tirx.BufferLoad(load.source, [ahead])], level=2)
-        plan.unroll(self._rows, i)
-        plan.vectorize(self._rows, j, j.extent)
-        transpose = word_transpose(MMAS["fma"], j.extent)
-        transposed, rows = transpose.operands
-        operands = replace(transposed, scope="global"), rows
-        stored = replace(transpose, name=f"{transpose.name}_stored", operands=operands)
-        plan.tensorize(self._transposed, stored)
+        memory = plan.nest.memory
+        loads = find(memory.resolve(self._first), ir.TensorLoad)
+        loads = [load for load in loads if load.source in memory.places]
+        self._square.place(plan, consumer, axis, loads, AHEAD, stored=True)

@@ -8,29 +8,24 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.codecs import bits_as
 from tilewright.dsl.cpu.dims import Dim
-from tilewright.dsl.cpu.intrinsics.vector import word_transpose
 from tilewright.dsl.cpu.memory import LINE, Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
+from tilewright.dsl.cpu.transpose import Square
 from tilewright.dsl.expr import (
     Expr,
     Stmt,
     Var,
     all_of,
     called,
-    cast,
     constant_of,
     find,
-    guarded,
     stride_of,
     substitute,
-    type_of,
 )
 from tilewright.dsl.expr.indices import Extents, divisions, tidied
-from tilewright.targets.instructions import MMAS
 
 LEAST_SHARE = 2048
 """Elements that are worth giving to a thread which is already awake."""
@@ -164,25 +159,18 @@ class _Squares:
         loads: list[Expr],
         config: VectorConfig,
     ) -> None:
-        along, self._config, self._loads = nest.dims[-1], config, loads
+        along, self._config = nest.dims[-1], config
         tiles = {across: config.lanes, along: config.lanes}
         order = [*(dim for dim in nest.dims if dim not in tiles), across, along]
         self._tiling = tiling = Tiling(block_sizes(order, config.threads, tiles), tiles)
         self._line = line = tiling.steps[across].lanes("line")
         self._lane = lane = tiling.steps[along].lanes()
         inside = all_of([line.inside(), lane.inside()])
-        self._stages, values = [], {}
-        for i, load in enumerate(loads):
-            word = bits_as("float32", load if load.ty.dtype.bits == 32 else cast(load, "int32"))
-            rows = stages.stage(
-                f"{name}_rows{i}", [*tiling.axes, lane, line], guarded(inside, word)
-            )
-            transposed = stages.stage(f"{name}_transposed{i}", [*tiling.axes, line, lane], rows())
-            self._stages.append((rows, transposed))
-            type = type_of(load)
-            values[load] = (
-                transposed() if type == "float32" else cast(bits_as("int32", transposed()), type)
-            )
+        axes = [*tiling.axes, lane, line]
+        self._squares = [
+            (x, Square(stages, f"{name}_{i}", axes, x, inside)) for i, x in enumerate(loads)
+        ]
+        values = {load: square.decoded(square.transposed()) for load, square in self._squares}
 
         def replaced(load: Expr, _: Any) -> Expr:
             return values.get(load, load)
@@ -191,21 +179,9 @@ class _Squares:
         self._result = stages.output(name, [*tiling.axes, line, lane], store, inside)
 
     def place(self, plan: Plan) -> None:
-        square, line, lane = self._tiling.axes[-1], self._line, self._lane
-        for rows, transposed in self._stages:
-            plan.compute_at(transposed, self._result, square)
-            plan.compute_at(rows, transposed, square)
-        plan.parallelize(self._result, self._tiling.blocks.values(), self._config.threads)
-        for rows, transposed in self._stages:
-            plan.keep_in_registers(rows, transposed)
-            plan.unroll(rows, lane)
-            plan.vectorize(rows, line, line.extent)
-            plan.tensorize(transposed, word_transpose(MMAS["fma"], line.extent))
-        # So many streams at once are more than the hardware's prefetchers follow.
-        for load, (rows, _) in zip(self._loads, self._stages, strict=True):
-            ahead = tirx.BufferLoad(
-                load.source, [load.indices[0] + 2 * LINE * 8 // load.ty.dtype.bits]
-            )
-            plan.prefetch(rows, lane, [ahead], level=2)
-        plan.unroll(self._result, line)
-        plan.vectorize(self._result, lane, lane.extent)
+        result, tile = self._result, self._tiling.axes[-1]
+        for load, square in self._squares:
+            square.place(plan, result, tile, [load], 2 * LINE, stored=False)
+        plan.parallelize(result, self._tiling.blocks.values(), self._config.threads)
+        plan.unroll(result, self._line)
+        plan.vectorize(result, self._lane, self._lane.extent)
