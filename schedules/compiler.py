@@ -1,7 +1,6 @@
 """The one way from a problem and a config to object code."""
 
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.program import Program
+from tilewright.dsl.lang import Declaration, Program
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule

@@ -6,10 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from tilewright import kernels
-from tilewright.dsl.cpu.legality import CheckedPlan
-from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.program import Program
+from tilewright.dsl.lang import Declaration, Plan, Program
 from tilewright.kernels import custom
 from tilewright.problems.custom import Custom, blaming
 from tilewright.problems.errors import InputError, TilewrightError
@@ -73,7 +70,8 @@ class Schedule(Space):
 
     def _planned(self, declaration: Declaration, c: Config) -> Any:
         backend = self.machine.target.backend
-        loops = backend.builder(declaration, self.machine, c, *[CheckedPlan] * (backend is CPU))
+        loops = backend.builder(declaration, self.machine, c)
+        loops.checked = True
         with blaming(self.plan, TilewrightError):
             if not isinstance(self.plan(loops, c), Plan) and not loops.run:
                 raise InputError(

@@ -2,6 +2,7 @@
 
 
 def ceil_div(size: int, step: int) -> int:
+    """How many steps cover a size."""
     return (size + step - 1) // step
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--config", "changes", metavar="KNOB=VALUE,...", help="Knobs to set by hand.")
 @click.option("--knobs", is_flag=True, help="Show the values that each knob may take.")
 @click.option("--expression", is_flag=True, help="Show the tensor expression.")
+@click.option("--loops", is_flag=True, help="Show the loop nest of a CPU kernel.")
 @click.option("--ir", is_flag=True, help="Show the scheduled IR.")
 @click.option("--assembly", is_flag=True, help="Show the machine code.")
 def command(
@@ -30,16 +31,17 @@ def command(
     changes: str | None,
     **parts: bool,
 ) -> None:
-    """Print a kernel's knobs, expression and IR; or only the parts that are named."""
+    """Print a kernel's knobs, expression, loops and IR; or only the parts that are named."""
     from tilewright import kernels
     from tilewright.cli.selection import Selection, config_for
     from tilewright.dsl.compose.composite import CompositeKernel
+    from tilewright.dsl.cpu.printing import loop_nest
     from tilewright.schedules import compiler
     from tilewright.schedules.registry import space_of, spaces_for
     from tilewright.targets import host
 
     if not any(parts.values()):
-        parts |= {"knobs": True, "expression": True, "ir": True}
+        parts |= {"knobs": True, "expression": True, "loops": True, "ir": True}
     machine = host.resolve(target, threads, runnable=False)
     selection = Selection.read(problems, target=target)
     selection.keep_supported(machine)
@@ -53,7 +55,7 @@ def command(
             for name, knob in space.knobs.items():
                 packs = " (changes the packed weights)" if knob.changes_packing else ""
                 click.echo(f"# {name}: {' '.join(map(str, knob.values(space, config)))}{packs}")
-        if not (parts["expression"] or parts["ir"] or parts["assembly"]):
+        if not (parts["expression"] or parts["loops"] or parts["ir"] or parts["assembly"]):
             continue
         program = compiler.schedule(problem, machine, config)
         if parts["expression"]:
@@ -64,6 +66,8 @@ def command(
             )
             for each in called or [problem]:
                 click.echo(f"\n# {each}" * bool(called) + f"\n{kernels.declare(each).script()}")
+        if parts["loops"]:
+            click.echo(f"\n{loop_nest(program)}")
         if parts["ir"]:
             click.echo(f"\n{program.script()}")
         if parts["assembly"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 
+from tilewright.dsl.cpu.legality import CheckedPlan
 from tilewright.dsl.cpu.memory import Memory, Place, size_of
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.regions import Loop
@@ -20,14 +21,17 @@ class Builder(Stages):
     `threads` is how many may share a region that a step adds on its own account.
     """
 
-    def __init__(self, memory: Memory, machine: Machine, threads: int, kind: type[Plan]) -> None:
+    checked = False
+    """Whether illegal steps are refused by name, as they are in a user's schedule."""
+
+    def __init__(self, memory: Memory, machine: Machine, threads: int) -> None:
         super().__init__(memory)
         self.machine, self.target, self.threads = machine, machine.target, threads
         self.run: list[Plan | Loop] = []
         self.pack: list[Plan] = []
         self.instructions: list[str] = []
         self.stored: set[str] = set()
-        self._kind, self._bodies = kind, [self.run]
+        self._bodies = [self.run]
         self._placements: list[Callable[[Plan], None]] = []
 
     def plan(self, packing: bool = False) -> Plan:
@@ -45,7 +49,7 @@ class Builder(Stages):
                 memory.used[scope] += size_of(stage.buffer)
         if all(map(self.is_private, self.stages)):
             raise UnsupportedError("call result() before plan(), or another step that stores")
-        plan, placements = self._kind(copy(self)), self._placements
+        plan, placements = (CheckedPlan if self.checked else Plan)(copy(self)), self._placements
         Stages.__init__(self, self.memory)
         self._placements = []
         for place in reversed(placements):

@@ -48,7 +48,7 @@ class Dim:
         self.size, self.multiple = size, multiple
 
     def remainders(self, unit: int) -> Sequence[int]:
-        """What may be left after the whole steps of `unit` elements."""
+        """Not public. What may be left after the whole steps of `unit` elements."""
         if isinstance(self.size, int):
             return [self.size % unit] if self.size % unit else []
         step = gcd(self.multiple, unit)
@@ -118,7 +118,7 @@ class Axis:
         return Axis(name, self.dim, self, unit, self.unit // unit, grain=grain)
 
     def enclose(self, name: str, unit: int) -> "Axis":
-        """Put a new axis between this one and its parent, before any stage has either."""
+        """Not public. Put a new axis between this one and its parent, before a stage has them."""
         assert self.parent is not None
         self.parent, self.extent = self.parent.within(name, unit), unit // self.unit
         return self.parent

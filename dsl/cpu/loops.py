@@ -21,8 +21,7 @@ from tilewright.dsl.cpu.stream.passes import Passes, main_offset, memory_order
 from tilewright.dsl.expr import Expr, Stmt, Tensor, reads_in, shape_of, type_of, variables
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import Extents
-from tilewright.dsl.patterns.contraction import Contraction
-from tilewright.dsl.patterns.products import EmbeddedContraction
+from tilewright.dsl.patterns.contraction import Contraction, EmbeddedContraction
 from tilewright.dsl.patterns.window import Window
 from tilewright.problems.custom import Custom
 from tilewright.problems.dtypes import DType
@@ -40,11 +39,9 @@ class Loops(DeclaredStages):
     Their inner loops take `vectors` registers of elements at a time: 1, until it is assigned.
     """
 
-    def __init__(
-        self, declaration: Declaration, machine: Machine, c: Config, kind: type[Plan] = Plan
-    ) -> None:
+    def __init__(self, declaration: Declaration, machine: Machine, c: Config) -> None:
         threads = int(c.get("threads", machine.threads))
-        super().__init__(Memory(declaration.problem), machine, threads, kind)
+        super().__init__(Memory(declaration.problem), machine, threads)
         self.declaration, self.vectors = declaration, 1
         self._last: list[Plan] = []
 
@@ -166,7 +163,7 @@ class Loops(DeclaredStages):
         return part
 
     def program(self) -> CpuProgram:
-        """The regions, and any that the outputs still need, such as for a layout's padding."""
+        """Not public. The regions, and any that outputs still need, as for their padding."""
         if self.stages:
             raise UnsupportedError(f"{self.stages[-1].name} is in no region; call plan() after it")
         run = [*self.run, *self._last, *finishing(self.memory, self._vector_config)]
@@ -174,7 +171,7 @@ class Loops(DeclaredStages):
         return CpuProgram(self.target, self.memory, instructions, run, self.pack)
 
     def steps(self) -> list[str]:
-        """A description of all that has been asked for, which changes if the code does."""
+        """Not public. All that has been asked for, as text that changes if the code does."""
         plans = (plan for region in (*self.pack, *self.run) for plan in plans_in(region))
         steps = [step for plan in plans for step in getattr(plan, "steps", [])]
         return [*steps, *self.instructions, *(f"{k}={n}" for k, n in self.memory.used.items() if n)]

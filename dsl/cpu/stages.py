@@ -110,7 +110,7 @@ class Stages:
         return self._add(stage, tirx.BufferStore(whole, value, list(stage().indices)))
 
     def reduce_into(self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add) -> Stage:
-        """Define a stage as the terms, combined along those of its axes that it does not hold."""
+        """Not public. Define a stage as the terms, combined along the axes that it does not hold."""
         at = list(stage().indices)
         start = tirx.BufferStore(stage.buffer, identity_of(reducer, type_of(term)), at)
         return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)
@@ -129,14 +129,14 @@ class Stages:
         return self._add(Stage(name, tuple(axes)), statement, target=store.buffer)
 
     def is_private(self, stage: Stage) -> bool:
-        """Whether each thread has its own copy of the stage's values, for this region only."""
+        """Not public. Whether each thread has its own copy of the stage, for this region only."""
         return stage.buffer is not None and stage.buffer not in self.memory.places
 
     def buffer_for(self, name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
         return buffer([axis.extent for axis in axes], type_of(value), name)
 
     def located(self, node: Any, axes: Sequence[Axis]) -> Any:
-        """An expression in terms of loads and of the variables of `axes` alone."""
+        """Not public. An expression in terms of loads and of the variables of `axes` alone."""
         dims = {axis.dim for axis in axes}
         node = substitute(self.memory.resolve(node), {d.index: d.position(axes) for d in dims})
         extents = {axis.var: axis.extent for axis in axes}
@@ -147,7 +147,7 @@ class Stages:
         return tvm_ffi.structural_mutate(node, ((tirx.FloorDiv, tirx.FloorMod), tidy))
 
     def function(self) -> Any:
-        """All the stages as one schedulable function."""
+        """Not public. All the stages as one schedulable function."""
         held = [s.buffer for s in self.stages if s.buffer is not None and not isinstance(s, Window)]
         body = tirx.stmt_seq(*self._loops)
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)

@@ -31,7 +31,8 @@ from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.matching import refusal, require, same
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout
-from tilewright.targets.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE
+from tilewright.targets.sizes import ceil_div
 
 _STRIDE_BITS = 128
 

@@ -28,7 +28,8 @@ from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import TensorSpec
-from tilewright.targets.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE
+from tilewright.targets.sizes import ceil_div
 
 
 class Operand:

@@ -11,7 +11,8 @@ from tilewright.dsl.gpu.statements import when
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.targets.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE
+from tilewright.targets.sizes import ceil_div
 
 Dimension = tuple[int, int]
 """A size and a stride in elements."""

@@ -11,7 +11,7 @@ from tilewright.dsl.gpu.grid import Grid
 from tilewright.dsl.gpu.statements import bind, loop
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.errors import InputError
-from tilewright.targets.cuda.hardware import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tilewright.dsl.gpu.heads import Heads
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
-from tilewright.targets.cuda.hardware import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 __all__ = [
     "WARPGROUP",

@@ -28,8 +28,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import analyzer_for, variables_for
 from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
-from tilewright.dsl.patterns.contraction import Contraction
-from tilewright.dsl.patterns.products import Prepare
+from tilewright.dsl.patterns.contraction import Contraction, Prepare
 from tilewright.problems.errors import UnsupportedError
 
 
@@ -168,6 +167,7 @@ def slides_of(op: Contraction) -> list[Slide]:
 
 
 def conjuncts(condition: Expr | None) -> list[Expr]:
+    """The conditions that must all hold for this one to. None has none."""
     if isinstance(condition, tirx.And):
         return [*conjuncts(condition.a), *conjuncts(condition.b)]
     return [] if condition is None else [condition]

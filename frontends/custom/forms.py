@@ -7,8 +7,7 @@ from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.expr import as_read, is_reduction, shape_of, stride_of
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.reductions import extents_of
-from tilewright.dsl.patterns.contraction import Contraction, Factor
-from tilewright.dsl.patterns.products import EmbeddedContraction
+from tilewright.dsl.patterns.contraction import Contraction, EmbeddedContraction, Factor
 from tilewright.dsl.patterns.rows import Rows
 from tilewright.problems import parse
 from tilewright.problems.drivers.matmul import Matmul

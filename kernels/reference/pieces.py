@@ -190,9 +190,10 @@ class _Cutter:
         # These come from the same pieces as another output, or depend on it.
         leaders = {"diff_bia": "diff_wei", "diff_query": "diff_key"}
         leaders |= {"mean": "dst", "variance": "dst"}
-        if "dst_scales" in problem.outputs:
-            output = "dst_scales"
-        output = leaders.get(output, output)
+        if problem.driver != "custom":  # A user's names mean nothing here.
+            output = (
+                "dst_scales" if "dst_scales" in problem.outputs else leaders.get(output, output)
+            )
         coupled = "_" + self._axes.coupled
         if problem.driver == "sparse":
             coupled += self._axes.of(problem.encoding.operand)

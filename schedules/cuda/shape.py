@@ -7,7 +7,8 @@ from typing import Any
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.targets.cuda.hardware import LINE, ceil_div
+from tilewright.targets.cuda.hardware import LINE
+from tilewright.targets.sizes import ceil_div
 
 HALVES = (DType.BF16, DType.F16)
 FP8 = (DType.F8_E4M3, DType.F8_E5M2)

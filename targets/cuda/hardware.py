@@ -35,10 +35,6 @@ def require_hopper(problem: Problem, machine: Machine) -> None:
         raise UnsupportedError(f"wgmma needs Hopper ({HOPPER}), not {architecture(machine)}")
 
 
-def ceil_div(size: int, part: int) -> int:
-    return -(-size // part)
-
-
 def usable_processors(machine: Machine, cluster: int) -> int:
     """How many clusters can fill at once. Each lies within one of some unequal groups of them."""
     share = 1 if cluster <= 2 else 0.91 if cluster <= 4 else 0.78

@@ -254,7 +254,7 @@ def test_outputs_of_one_shape_share_a_stage():
     @lang.operator(Own)
     def sums(src):
         total = lang.reduce((W,), H, lambda i, k: src[k, i])
-        return {"total": total, "average": lang.compute((W,), lambda i: total[i] / H)}
+        return {"total": total, "mean": lang.compute((W,), lambda i: total[i] / H)}
 
     assert_right(sums((H, W)))
 

@@ -10,7 +10,6 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
@@ -35,6 +34,7 @@ from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.places import SHARED
 from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.targets.limits import MOST_COLUMNS, longest_sum
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""

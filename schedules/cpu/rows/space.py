@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from math import log2, prod
 
-from tilewright.dsl.cpu.limits import MOST_COLUMNS, longest_sum
 from tilewright.problems.drivers.normalization import (
     BatchNormalization,
     GroupNormalization,
@@ -16,6 +15,7 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace, reduces
 from tilewright.schedules.space import knob
+from tilewright.targets.limits import MOST_COLUMNS, longest_sum
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
 

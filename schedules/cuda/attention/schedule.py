@@ -19,7 +19,8 @@ from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
-from tilewright.targets.cuda.hardware import SLAB, ceil_div, owners
+from tilewright.targets.cuda.hardware import SLAB, owners
+from tilewright.targets.sizes import ceil_div
 
 
 def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:

@@ -12,12 +12,12 @@ from tilewright.targets.cuda.hardware import (
     BOX_BYTES,
     LINE,
     SLAB,
-    ceil_div,
     owners,
     require_hopper,
     usable_processors,
 )
 from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
 
 _MAX_HEAD = 256
 _STEP_KEYS = 24  # A step costs about this many keys more than it holds.

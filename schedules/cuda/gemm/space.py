@@ -15,12 +15,12 @@ from tilewright.targets.cuda.hardware import (
     BOX_BYTES,
     LINE,
     SLAB,
-    ceil_div,
     owners,
     require_hopper,
     usable_processors,
 )
 from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
 
 # Registers that a thread can spare for sums, by the number of consumer warpgroups.
 _SUM_REGISTERS = {1: 200, 2: 200, 3: 104}

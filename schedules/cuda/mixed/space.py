@@ -9,8 +9,9 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
 from tilewright.schedules.space import Space, knob
-from tilewright.targets.cuda.hardware import BARRIER_BYTES, SLAB, ceil_div, owners, require_hopper
+from tilewright.targets.cuda.hardware import BARRIER_BYTES, SLAB, owners, require_hopper
 from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
 
 K_TILE = 128
 """Elements of the sum in one stage."""

@@ -12,7 +12,8 @@ from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.tensor import TensorSpec
 from tilewright.schedules.cuda.mixed.space import K_TILE
-from tilewright.targets.cuda.hardware import SLAB, ceil_div
+from tilewright.targets.cuda.hardware import SLAB
+from tilewright.targets.sizes import ceil_div
 
 _CHUNK_BYTES = 16 * cuda.WARPGROUP
 # A float whose last mantissa bit is worth 1, and its bits: or-ing a value into those adds it.

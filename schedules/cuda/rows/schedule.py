@@ -9,7 +9,7 @@ from math import prod
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
 from tilewright.schedules.cuda.rows.space import CudaRowsSpace
-from tilewright.targets.cuda.hardware import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 
 def plan(space: CudaRowsSpace, loops: cuda.Loops, c: lang.Config) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 from tilewright.problems.errors import UnsupportedError
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
-from tilewright.targets.cuda.hardware import ceil_div, require_storable
+from tilewright.targets.cuda.hardware import require_storable
 from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
 
 _TEAMS = tuple(1 << bit for bit in range(11))
 _MOST_VALUES = 32  # that a thread holds: the largest team leaves it 64 registers

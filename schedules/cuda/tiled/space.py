@@ -11,8 +11,9 @@ from tilewright.schedules.cuda.mixed.space import MixedSpace
 from tilewright.schedules.cuda.rivals import yield_to
 from tilewright.schedules.cuda.shape import MmaShape
 from tilewright.schedules.space import Space, knob
-from tilewright.targets.cuda.hardware import ceil_div, require_storable
+from tilewright.targets.cuda.hardware import require_storable
 from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
 
 _LEAST_SIDE = 8
 

@@ -1,4 +1,4 @@
-"""Limits on reductions, which spaces share with the steps. It imports no TVM."""
+"""Limits on reductions, which spaces share with the steps."""
 
 from tilewright.problems.drivers.normalization import Normalization
 from tilewright.problems.problem import Problem

@@ -1,2 +1,0 @@
-from tilewright.dsl.patterns.contraction import EmbeddedContraction as EmbeddedContraction
-from tilewright.dsl.patterns.contraction import Prepare as Prepare
