@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, ClassVar
 
 from tilewright.problems.problem import Problem
@@ -103,22 +104,23 @@ def revised(version: int, *code: object) -> int:
 
 
 class DelegatingSpace(Space):
-    """The knobs that the `lender` has for another problem, its `model`."""
+    """The knobs that the `delegate` has for another problem, its `model`."""
 
-    lender: ClassVar[type[Space]]
+    delegate: ClassVar[type[Space]]
 
-    def __init_subclass__(cls, lender: type[Space] | None = None) -> None:
-        def borrowed(theirs: Knob) -> Knob:
-            return Knob(lambda space, c: theirs.values(space.inner, c), theirs.changes_packing)
+    def __init_subclass__(cls, delegate: type[Space] | None = None) -> None:
+        def delegated(theirs: Knob) -> Knob:
+            values = wraps(theirs.values)(lambda space, c: theirs.values(space.inner, c))
+            return Knob(values, theirs.changes_packing)
 
-        if lender:
-            cls.lender = lender
-            cls.knobs = {name: borrowed(theirs) for name, theirs in lender.knobs.items()}
+        if delegate:
+            cls.delegate = delegate
+            cls.knobs = {name: delegated(theirs) for name, theirs in delegate.knobs.items()}
         super().__init_subclass__()
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        self.inner: Any = self.lender(self.model(), machine)
+        self.inner: Any = self.delegate(self.model(), machine)
 
     @abstractmethod
     def model(self) -> Problem: ...

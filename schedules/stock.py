@@ -27,12 +27,12 @@ class _Like(DelegatingSpace, _Stock):
         return self.problem.like
 
 
-class StockContractionSpace(_Like, lender=GemmSpace):
+class StockContractionSpace(_Like, delegate=GemmSpace):
     name = "contraction"
     version = 1
 
 
-class StockRowsSpace(_Like, lender=RowsSpace):
+class StockRowsSpace(_Like, delegate=RowsSpace):
     name = "rows"
     version = 1
 

@@ -110,7 +110,7 @@ class Stages:
         return self._add(stage, tirx.BufferStore(whole, value, list(stage().indices)))
 
     def reduce_into(self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add) -> Stage:
-        """Not public. Define a stage as the terms, combined along the axes that it does not hold."""
+        """Not public. Define a stage as the terms, combined along the axes it does not hold."""
         at = list(stage().indices)
         start = tirx.BufferStore(stage.buffer, identity_of(reducer, type_of(term)), at)
         return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)

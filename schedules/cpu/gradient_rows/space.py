@@ -11,7 +11,7 @@ from tilewright.schedules.space import DelegatingSpace, knob
 from tilewright.targets.machine import Machine
 
 
-class GradientRowsSpace(DelegatingSpace, lender=RowsSpace):
+class GradientRowsSpace(DelegatingSpace, delegate=RowsSpace):
     """The gradient has the rows of the forward problem."""
 
     name = "gradient_rows"
