@@ -15,7 +15,7 @@ class Library:
 
     def __init__(self, code: bytes, name: str, permanent: bool = False) -> None:
         try:
-            with open(os.memfd_create(name), "wb") as file:
+            with open(_memory_file(name), "wb") as file:
                 file.write(code)
                 file.flush()
                 self.symbols = ctypes.CDLL(_unique_path(file.fileno()))
@@ -31,3 +31,12 @@ def _unique_path(descriptor: int) -> str:
     So spell the file's inode number into the path, in steps that lead nowhere."""
     steps = f"{os.fstat(descriptor).st_ino:b}".replace("0", "/").replace("1", "./")
     return f"/proc/self/fd/{steps}{descriptor}"
+
+
+def _memory_file(name: str) -> int:
+    """From the C library, since conda's Pythons are built without `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class _Worker:
     def __init__(self, cores: Iterable[int], environment: Mapping[str, str]) -> None:
         self.connection, theirs = Pipe()
         self.deadline, self.starting = 0.0, True
-        self._log = open(os.memfd_create("worker"), "a+b", buffering=0)  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         numbers = map(str, (theirs.fileno(), os.getpid(), *cores))
         with theirs:
             self._process = subprocess.Popen(
