@@ -1,17 +1,18 @@
 """From a warpgroup's sums to the output: the declared epilogue, rounding and the stores."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tvm import tirx
 
 from tilewright.dsl.cuda import ptx, storage, wgmma
-from tilewright.dsl.cuda.grid import Grid
+from tilewright.dsl.cuda.grid import WARP, Grid
 from tilewright.dsl.cuda.operands import matrix_at
 from tilewright.dsl.cuda.tma import Matrix
 from tilewright.dsl.cuda.wgmma import WARP_ROWS
 from tilewright.dsl.expr import Expr, Var, all_of, cast
 from tilewright.dsl.gpu.evaluate import offset_of
-from tilewright.dsl.gpu.statements import Registers, bind, when
+from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.gpu.tiles import TileOrigin
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.errors import InputError
@@ -63,7 +64,8 @@ class Fragments:
 
     def _inside(self, origin: TileOrigin, i: int) -> Expr:
         row, column = self.index(origin, i)
-        return all_of([row < self._roles[1].size, column < self._roles[2].size])
+        end = self._roles[1].size if origin.end is None else origin.end
+        return all_of([row < end, column < self._roles[2].size])
 
 
 class BoxWriter:
@@ -97,13 +99,29 @@ class BoxWriter:
             self._stage(box, buffer, width)
             ptx.run("fence.proxy.async.shared::cta")
             ptx.sync_warp()
+            at = origin.moved(grid.warp % 4 * WARP_ROWS, 2 * first)
             with when(ptx.elected()):
-                at = origin.moved(grid.warp % 4 * WARP_ROWS, 2 * first)
-                matrix.store(grid, buffer, WARP_ROWS, width, (at.batch, at.row, at.column))
+                with when(None if at.end is None else at.row + WARP_ROWS <= at.end):
+                    matrix.store(grid, buffer, WARP_ROWS, width, (at.batch, at.row, at.column))
+                ptx.run("cp.async.bulk.commit_group")
+            if at.end is not None:
+                self._write_last_rows(buffer, width, at)
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""
         self._await_reads(0)
+
+    def _write_last_rows(self, buffer: Expr, width: int, at: TileOrigin) -> None:
+        """TMA cannot stop at a group's end, so threads store the box that straddles it."""
+        grid, matrix, per_row = self._grid, self._matrix, width // _VECTOR_BYTES
+        rows = bind(at.end - at.row)
+        with when(rows < WARP_ROWS), loop(grid.lane, rows * per_row, WARP) as vector:
+            row, byte = vector // per_row, vector % per_row * _VECTOR_BYTES
+            column = bind(at.column + byte // matrix.itemsize)
+            words = grid.load("shared", _staged(buffer, width, row, byte), 4)
+            with when(column < matrix.width):
+                offset = cast(at.row + row, "int64") * matrix.lines[1] + cast(column, "int64")
+                grid.store("global", grid.address(matrix.place, offset * matrix.itemsize), [*words])
 
     def _await_reads(self, pending: int) -> None:
         ptx.run(f"cp.async.bulk.wait_group.read {pending}")
@@ -111,10 +129,7 @@ class BoxWriter:
 
     def _stage(self, pairs: Sequence[Sequence[Expr]], buffer: Expr, width: int) -> None:
         lane, itemsize = self._grid.lane, self._matrix.itemsize
-
-        def address(row: Expr, byte: Expr) -> Expr:
-            return buffer + row * width + (byte ^ row % 8 * 16 if width == LINE else byte)
-
+        address = partial(_staged, buffer, width)
         if itemsize == 2:
             for first in range(0, len(pairs), 4):
                 some = [word for (word,) in pairs[first : first + 4]]
@@ -129,6 +144,10 @@ class BoxWriter:
                 ptx.run("st.shared.b16 [%0], %1", at, cast(words[0], "uint16"))
             else:
                 self._grid.store("shared", at, words)
+
+
+def _staged(buffer: Expr, width: int, row: Expr, byte: Expr) -> Expr:
+    return buffer + row * width + (byte ^ row % 8 * 16 if width == LINE else byte)
 
 
 class Epilogue:
@@ -162,7 +181,8 @@ class Epilogue:
             grid.missing[self] = "drain() of an epilogue that has buffers"
 
     def store(self, acc: Registers, origin: TileOrigin) -> None:
-        """Finish and store the 64 rows at an origin. What lies past the output is left out."""
+        """Finish and store the 64 rows at an origin. Nothing past the output, or past the
+        origin's `end`, is written."""
         op, fragments, evaluate = self._op, self.fragments, self._grid.evaluate
         if self._writer and 2 * len(acc) != self._columns:
             raise InputError(f"this epilogue stores {self._columns} columns, not {2 * len(acc)}")

@@ -73,7 +73,7 @@ class Im2col(Operand):
         barrier: Expr,
         multicast: Multicast = ALONE,
     ) -> None:
-        (group, row, k), axes, pixels = at, self._axes, tile.lines // multicast.count
+        (group, row, k), axes, pixels = at[:3], self._axes, tile.lines // multicast.count
         image, *pixel = unflatten(
             row + multicast.rank * pixels, [1, *(axis.outputs for axis in axes)]
         )

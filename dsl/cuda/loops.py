@@ -42,7 +42,8 @@ class Loops(loops.Loops[Grid]):
         TMA reads an argument where it lies if that has the `type`, is contiguous along K (or, for
         16 bits, along M or N), and has strides that are multiples of 16 bytes. Anything else is an
         error unless it may `copy`: then a launch of its own writes a padded copy, once for a
-        constant and otherwise in each call.
+        constant and otherwise in each call. A constant is then always copied, except that the
+        weights of a grouped matmul, which are many, stay where they are if they can.
         """
         require_hopper(self.problem, self.machine)
         return operand(self, op, which, type, k_tile, copy)

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tilewright.dsl.cuda import wgmma
 from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, SharedTile
+from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, SharedTile, lines_fetched
 from tilewright.dsl.expr import (
     Expr,
     as_read,
@@ -25,6 +25,7 @@ from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.loops import Loops
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.dsl.patterns.contraction import Axes, Contraction
+from tilewright.dsl.patterns.experts import GroupedContraction
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import TensorSpec
@@ -62,15 +63,23 @@ class Operand:
         barrier: Expr,
         multicast: Multicast = ALONE,
     ) -> None:
-        """Start loading a tile from `at`: a batch index, a row or column, and a position along
-        K."""
-        batch, outer, k = at
-        where = (k, outer) if self.transposed else (outer, k)
-        self.matrix.load(grid, tile, (batch, *where), barrier, multicast, self.trimmed)
+        """Start loading a tile from `at`: a batch index, a row or column, and a position along K.
 
-    def arriving(self, size: int, outer: Expr) -> Expr:
-        """The bytes that `load` brings of `size` rows or columns, from `outer` on."""
-        tile = self.tile(0, size)
+        For A of a grouped matmul, the tile's `end` may follow. Few rows past it are then loaded.
+        """
+        batch, outer, k, *end = at
+        where = (k, outer) if self.transposed else (outer, k)
+        self.matrix.load(grid, tile, (batch, *where), barrier, multicast, self.trimmed, *end)
+
+    def arriving(self, size: int, outer: Expr, end: Expr | None = None, parts: int = 1) -> Expr:
+        """The bytes that `load` brings of `size` rows or columns, from `outer` on.
+
+        With an `end`, give the number of blocks that multicast their `parts` of the tile.
+        """
+        tile, part = self.tile(0, size), size // parts
+        if end is not None:
+            lines = sum(lines_fetched(part, end - outer - first) for first in range(0, size, part))
+            return lines * (tile.panels * LINE)
         if not self.trimmed:
             return tile.nbytes
         return tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0) * (tile.panels * LINE)
@@ -106,6 +115,16 @@ def operand(
             f'an operand is "a" or "b", in tiles of a multiple of {wgmma.K_BYTES} bytes along K, '
             f"not {which!r} in tiles of {k_tile} {type}"
         )
+    found = _operand(loops, op, which, type, k_tile, copy)
+    # A group's tiles start at any row, so the last of them has no height that is known here.
+    found.trimmed &= not (which == "a" and isinstance(op, GroupedContraction))
+    return found
+
+
+def _operand(
+    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool
+) -> Operand:
+    grouped = isinstance(op, GroupedContraction)
     factor, outer = (op.a, op.m) if which == "a" else (op.b, op.n)
     why = f"it is not simply an argument of type {type}"
     if (found := as_read(factor.quantized)) and factor.type is type and factor.inside is None:
@@ -115,10 +134,11 @@ def operand(
             f", whose other strides are multiples of 16 bytes; it has {place.spec.layout.strides} "
             f"elements of {type}"
         )
-        if not (copy and is_constant(op, factor.quantized)):
+        if grouped or not (copy and is_constant(op, factor.quantized)):
             if matrix := matrix_at(place, found[1], op.batch, outer, op.k):
                 return Operand(matrix, k_tile)
-            if type.bits == 16 and (matrix := matrix_at(place, found[1], op.batch, op.k, outer)):
+            transposes = type.bits == 16 and not (grouped and which == "a")
+            if transposes and (matrix := matrix_at(place, found[1], op.batch, op.k, outer)):
                 return Operand(matrix, k_tile, transposed=True)
     if not copy:
         raise UnsupportedError(f"TMA cannot load {which.upper()}: {why}; give copy=True to copy it")

@@ -171,9 +171,10 @@ class TmaPipeline(Pipeline):
         super().__init__(grid, stages, sum(t.nbytes for t in self._tiles(0)), consumers, blocks)
 
     def load(self, state: PipelineState, *origins: Sequence[Expr]) -> None:
-        """Wait for a free stage, and load each tile from its (batch, row or column, k)."""
+        """Wait for a free stage, and load each tile from its origin, as `Operand.load` does."""
         parts = list(zip(self._sizes.items(), origins, self._multicasts, strict=True))
-        stage = self.acquire(state, sum(x.arriving(size, at[1]) for (x, size), at, _ in parts))
+        sizes = (x.arriving(size, at[1], *at[3:], parts=m.count) for (x, size), at, m in parts)
+        stage = self.acquire(state, sum(sizes))
         for ((x, _), at, multicast), tile in zip(parts, self._tiles(self[stage]), strict=True):
             x.load(self._grid, tile, at, self.full[stage], multicast)
 

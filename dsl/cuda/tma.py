@@ -7,7 +7,7 @@ from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid, TensorMap
 from tilewright.dsl.expr import Expr, cast
 from tilewright.dsl.gpu.grid import GlobalTensor
-from tilewright.dsl.gpu.statements import when
+from tilewright.dsl.gpu.statements import bind, select, when
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
@@ -20,6 +20,7 @@ Dimension = tuple[int, int]
 _STRIDE_BYTES = 16
 _BATCH_DIMENSIONS = 3
 _MAX_SIZE, _MAX_BOX = 1 << 31, 256
+_SHORT_BOXES = (64, 16)
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,12 @@ class Matrix:
         barrier: Expr,
         multicast: Multicast = ALONE,
         trimmed: bool = False,
+        end: Expr | None = None,
     ) -> None:
         """Start filling a tile from `at`, a batch index, line and element. Blocks that share the
         tile each fetch some of its lines for all. If `trimmed`, lines past the matrix are left as
-        they were, as TMA is slower to fill one with zeros than to fetch one."""
+        they were, as TMA is slower to fill one with zeros than to fetch one. With an `end`,
+        only the `lines_fetched` to reach that line arrive."""
         batch, line, element = at
         lines, total = tile.lines // multicast.count, self.lines[0]
         line = line + multicast.rank * lines
@@ -124,6 +127,9 @@ class Matrix:
         if trimmed:
             boxes = {lines: line + lines <= total} if total >= lines else {}
             boxes |= {total % lines: line == total // lines * lines} if total % lines else {}
+        if end is not None:
+            fetched = bind(lines_fetched(lines, end - line))
+            boxes = {n: fetched == n for n in (lines, *_SHORT_BOXES) if n <= lines}
         for height, condition in boxes.items():
             with when(condition):
                 for panel in range(tile.panels):
@@ -134,7 +140,7 @@ class Matrix:
                     )
 
     def store(self, grid: Grid, address: Expr, lines: int, width: int, at: Sequence[Expr]) -> None:
-        """Start writing one box."""
+        """Start writing one box, as a part of the bulk group that is committed next."""
         coordinates = self._coordinates(at)
         rank = len(coordinates)
         text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
@@ -142,11 +148,18 @@ class Matrix:
         ptx.run(
             f"{text} {operands}", grid.descriptor(self.map(lines, width)), address, *coordinates
         )
-        ptx.run("cp.async.bulk.commit_group")
 
     def _coordinates(self, at: Sequence[Expr]) -> list[Expr]:
         batch, line, element = at
         return [element, line, *(batch // span % size for (size, _), span in self.batch)]
+
+
+def lines_fetched(lines: int, wanted: Expr) -> Expr:
+    """The height of the shortest box that holds the `wanted` ones among a tile's `lines`."""
+    height = cast(lines, "int32")
+    for short in (n for n in _SHORT_BOXES if n < lines):
+        height = select(wanted <= short, short, height)
+    return height
 
 
 def fetch(

@@ -19,6 +19,7 @@ from tilewright.dsl.expr import (
     shape_of,
     substitute,
     unflatten,
+    variables,
 )
 from tilewright.dsl.expr.declaration import summed
 from tilewright.dsl.gpu.builder import Builder, G
@@ -29,6 +30,7 @@ from tilewright.dsl.gpu.reductions import GridReduction, ThreadReduction, expand
 from tilewright.dsl.gpu.statements import bind, loop, when
 from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
+from tilewright.dsl.patterns.experts import GroupedContraction
 from tilewright.dsl.patterns.matching import require
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec
@@ -42,9 +44,12 @@ def _axes_of(tensor: Tensor) -> list[Var]:
 
 
 class Loops(Builder[G]):
-    def contraction(self) -> Contraction:
-        """The declaration as an epilogue over a sum of products, `op.a` times `op.b`."""
-        return Contraction.of(self.declaration)
+    def contraction(self, grouped: bool = False) -> Contraction:
+        """The declaration as an epilogue over a sum of products, `op.a` times `op.b`.
+
+        If `grouped`, it is that of a grouped matmul, and the batch index is the group.
+        """
+        return (GroupedContraction if grouped else Contraction).of(self.declaration)
 
     def attention(self, packed: bool = False) -> Heads:
         """The declaration as two contractions around a softmax.
@@ -165,6 +170,8 @@ class Loops(Builder[G]):
 
     def _operand_sum(self, op: Contraction, factor: Factor, outer: Axes) -> Expr:
         axes = {**op.batch.extents, **outer.extents}
+        if isinstance(op, GroupedContraction):  # A's sums are the same for every group.
+            axes = {var: n for var, n in axes.items() if var in variables(factor.quantized)}
 
         def term(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
             values = zip([*axes, *op.k.extents], [*at[1:], *k], strict=True)

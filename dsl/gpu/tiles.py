@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from tvm import tirx
 
@@ -16,15 +17,19 @@ from tilewright.targets.sizes import ceil_div
 
 @dataclass(frozen=True)
 class TileOrigin:
-    """Where a tile of the output starts: its flat `batch` index, its `row` and its `column`."""
+    """Where a tile of the output starts: its flat `batch` index, its `row` and its `column`.
+
+    In a grouped matmul, the rows from `end` on belong to other groups.
+    """
 
     batch: Expr
     row: Expr
     column: Expr
+    end: Expr | None = None
 
     def moved(self, rows: Expr = 0, columns: Expr = 0) -> "TileOrigin":
         """The origin that lies so many rows down and columns across."""
-        return TileOrigin(self.batch, self.row + rows, self.column + columns)
+        return replace(self, row=self.row + rows, column=self.column + columns)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Multicast:
     mask: Expr = 1
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class TileScheduler:
     """Deals out a contraction's output among blocks, in tiles of `rows` by `columns`.
 
@@ -53,6 +58,12 @@ class TileScheduler:
     across: int = 1
     split: int = 1
     band: int = 1
+
+    _pattern: ClassVar[type[Contraction]] = Contraction
+
+    def __post_init__(self) -> None:
+        if type(self.op) is not self._pattern:
+            raise InputError("a grouped contraction, and no other, takes a GroupedTileScheduler")
 
     @property
     def cluster(self) -> int:
@@ -72,6 +83,9 @@ class TileScheduler:
     def _width(self) -> int:
         return ceil_div(self.op.n.size, self.columns * self.across)
 
+    def start(self, grid: Grid) -> None:
+        """Prepare for `each`, in all of a block's threads. Only a grouped scheduler needs it."""
+
     @contextmanager
     def each(self, grid: Grid, first: Expr = 0, every: int = 1) -> Iterator[TileOrigin]:
         """Run the body for each of this block's tiles, or for one in `every` from its `first`.
@@ -83,12 +97,13 @@ class TileScheduler:
         if grid.cluster != self.cluster or (grid.blocks != self.blocks and not grid.persistent):
             raise InputError(f"these tiles need launch({self.blocks}, ..., cluster={self.cluster})")
         patch = grid.block // self.cluster
-        if not grid.persistent:
-            yield self._origin(grid, patch)
-            return
-        clusters = grid.launched() // self.cluster
-        with loop(patch + first * clusters, self.blocks // self.cluster, every * clusters) as patch:
-            yield self._origin(grid, patch)
+        with self._patches(grid) as count:
+            if not grid.persistent:
+                yield self._origin(grid, patch)
+                return
+            clusters = grid.launched() // self.cluster
+            with loop(patch + first * clusters, count, every * clusters) as patch:
+                yield self._origin(grid, patch)
 
     def k_range(self, grid: Grid) -> tuple[Expr, Expr]:
         """This block's first step along K, and the one after its last."""
@@ -113,12 +128,22 @@ class TileScheduler:
         row = grid.block % self.down if self.down > 1 else 0
         return row, grid.block // self.down % self.across if self.across > 1 else 0
 
+    @contextmanager
+    def _patches(self, grid: Grid) -> Iterator[Expr]:
+        """Give their number, in the blocks that may have one."""
+        yield self.blocks // self.cluster
+
     def _origin(self, grid: Grid, patch: Expr) -> TileOrigin:
         count, band = self._height * self._width, min(self.band, self._height)
         batch, patch = bind(patch // count), bind(patch % count)
+        return TileOrigin(batch, *self._banded(grid, patch, self._height, band))
+
+    def _banded(self, grid: Grid, patch: Expr, patches: Expr, band: int) -> tuple[Expr, Expr]:
+        """The row and column of this block's tile, in a matrix that is so many `patches` high."""
         top, rest = bind(patch // (band * self._width) * band), bind(patch % (band * self._width))
-        height = bind(tirx.min(self._height - top, band)) if self._height % band else band
+        whole = isinstance(patches, int) and patches % band == 0
+        height = band if whole else bind(tirx.min(patches - top, band))
         row, column = self._within(grid)
         row += (top + tirx.truncmod(rest, height)) * self.down
         column += tirx.truncdiv(rest, height) * self.across
-        return TileOrigin(batch, bind(row * self.rows), bind(column * self.columns))
+        return bind(row * self.rows), bind(column * self.columns)

@@ -18,6 +18,7 @@ from tilewright.dsl.cuda.ptx import value as asm_value
 from tilewright.dsl.cuda.tma import bulk_copy
 from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
 from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
+from tilewright.dsl.gpu.groups import GroupedTileScheduler
 from tilewright.dsl.gpu.heads import Heads
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
@@ -31,6 +32,7 @@ __all__ = [
     "Evaluator",
     "Fragments",
     "Grid",
+    "GroupedTileScheduler",
     "Heads",
     "Loops",
     "Operand",

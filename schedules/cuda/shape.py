@@ -15,13 +15,17 @@ FP8 = (DType.F8_E4M3, DType.F8_E5M2)
 BYTES = (DType.S8, DType.U8)
 
 _LEAST_COLUMNS = 8
+_MAX_GROUPS = 8192
 _REACH = {1: 32767, 2: 127, 3: 15}  # of a window's corners, by the number of spatial axes
 _MAX_STRIDE = 8
 
 
 @dataclass(frozen=True)
 class MmaShape:
-    """The sum runs over `taps` of `k` each. If `windowed`, TMA gathers them from an image."""
+    """The sum runs over `taps` of `k` each. If `windowed`, TMA gathers them from an image.
+
+    A grouped matmul has the `sizes` that it is tuned for, and `rows` is about the largest of them.
+    """
 
     a: DType
     b: DType
@@ -31,6 +35,16 @@ class MmaShape:
     k: int
     taps: int = 1
     windowed: bool = False
+    sizes: tuple[int, ...] = ()
+
+    @property
+    def table_bytes(self) -> int:
+        """The shared memory in which a block notes each group's first row and first tile."""
+        return 8 * len(self.sizes)
+
+    def row_tiles(self, height: int) -> int:
+        """How many tiles of that height cover the rows of the whole batch."""
+        return self.batch * sum(ceil_div(size, height) for size in self.sizes or [self.rows])
 
     @classmethod
     def of(cls, problem: Any) -> "MmaShape":
@@ -40,6 +54,11 @@ class MmaShape:
         if problem.driver in ("conv", "deconv"):
             return cls._of_convolution(problem)
         batch, columns, k = 1, dst.shape[1], prod(src.shape[1:])
+        if problem.driver == "grouped":
+            if len(problem.sizes) > _MAX_GROUPS:
+                raise UnsupportedError(f"the tensor cores take at most {_MAX_GROUPS} groups")
+            rows = min(dst.shape[0], max(16, *problem.sizes))
+            return cls(src.type, wei.type, batch, rows, columns, k, sizes=problem.sizes)
         if problem.driver == "matmul":
             batch, columns, k = prod(wei.shape[:-2]), dst.shape[-1], src.shape[-1]
         return cls(src.type, wei.type, batch, prod(dst.shape) // batch // columns, columns, k)
@@ -75,7 +94,7 @@ def run_of(problem: Problem, *names: str) -> int:
     runs, rank = [], len(problem.inputs["src"].shape)
     for name in filter(problem.inputs.__contains__, names):
         groups, operand = problem.inputs[name].shape, problem.inputs[name[:3]].shape
-        if problem.driver == "matmul":
+        if problem.driver in ("matmul", "grouped"):
             dim = -1 if name.startswith("src") else -2
             runs.append(operand[dim] // groups[dim] if groups[dim] > 1 else 0)
         elif prod(groups[1 + (name.startswith("wei") and len(operand) > rank) :]) > 1:

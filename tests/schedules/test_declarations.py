@@ -68,6 +68,7 @@ CASES = [
     ("cuda.custom", products((5, 16), (16, 16))),
     ("cuda.gemm", "matmul --dt=bf16 64x64:64x64"),
     ("cuda.gemm", "conv --dt=bf16 mb1ic64oc64ih5kh3ph1"),
+    ("cuda.gemm", GROUPED.replace("matmul", "matmul --dt=bf16")),
     ("cuda.general", GROUPED),
     ("cuda.mixed", "matmul --dt=bf16:s8:bf16 --attr-fpmath=bf16:true 8x128:128x64"),
     ("cuda.rows", "softmax --axis=1 3x20"),
@@ -127,7 +128,7 @@ def cuda_source(program):
     """The device's code, and the host's, which describes the tensors to TMA."""
     program = getattr(program, "program", program)
     routines = {"run": program.run, "pack": program.pack}
-    return program.source(), launcher.host_source(program.problem, routines, program._sizes, "k")[0]
+    return program.source(), launcher.host_source(program.problem, routines, program.sizes, "k")[0]
 
 
 def meaning(declaration, inputs):

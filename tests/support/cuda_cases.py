@@ -5,6 +5,18 @@ BF16, F16 = "--attr-fpmath=bf16:true", "--attr-fpmath=f16:true"
 
 _QUANTIZED = "--attr-scales=src:common+wei:per_oc --attr-zero-points=src:common"
 
+BLOCKS = "--attr-scales=src:per_tensor:f32:1x128+wei:per_tensor:f32:128x128"
+_FP8 = "--dt=f8_e4m3:f8_e4m3:bf16"
+
+
+def grouped(sizes, k, n, options):
+    groups = f"0:{len(sizes)}:{'+'.join(map(str, sizes))}"
+    return f"matmul {options} --grouped={groups} {sum(sizes)}x{k}:{len(sizes)}x{k}x{n}"
+
+
+_UNEVEN = (0, 301, 1, 0, 0, 17, 128, 70, 0)
+_MANY = [i * 7 % 11 * (i % 3) for i in range(70)]
+
 _TEAMS = [
     {"team": "cooperative", "rows": 128, "columns": 256, "split": 1, "down": 2, "across": 1},
     {"team": "cooperative", "rows": 256, "columns": 168, "split": 1, "down": 1, "across": 2},
@@ -14,6 +26,7 @@ _TEAMS = [
     {"team": "pingpong", "rows": 64, "columns": 32, "down": 1, "across": 1, "band": 4},
     {"team": "pingpong", "rows": 128, "columns": 128, "down": 2, "across": 1},
 ]
+_TWO_BLOCKS = {"rows": 128, "columns": 192, "split": 1}
 _SPLITS = [{"warpgroups": 1, "split": 1, "stages": 2}, {"warpgroups": 3, "split": 3}]
 
 GEMM = [
@@ -54,6 +67,24 @@ GEMM = [
         [],
     ),
     ("deconv --dt=bf16 mb2ic32ih7oc24kh3sh2ph1", []),
+    (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x4480:4480x384", [*_TEAMS[:5], _TWO_BLOCKS]),
+    ("matmul --dt=s8:s8:f32 --attr-scales=src:per_tensor:bf16:1x256 --wtag=ba 9x1280:1280x50", []),
+    (f"matmul {_FP8} --attr-scales=src:common+wei:per_tensor:f32:128x32 2x70x640:2x640x96", []),
+    (grouped(_UNEVEN, 456, 520, "--dt=bf16 --wtag=acb"), _TEAMS),
+    (grouped(_UNEVEN, 131, 93, "--dt=f16:f16:f32 --bia-dt=f32 --attr-post-ops=sum"), _TEAMS[3:6]),
+    (grouped(_MANY, 72, 200, "--dt=f16 --bia-dt=f16 --attr-post-ops=mul:f32:1+sum"), _TEAMS[5:6]),
+    (grouped([5], 40, 24, "--attr-fpmath=tf32"), []),
+    (grouped(_UNEVEN, 640, 256, f"{_FP8} --wtag=acb {BLOCKS}"), _TEAMS[:5:2]),
+    (
+        grouped(
+            _UNEVEN,
+            144,
+            176,
+            "--dt=u8:s8:s8 --attr-scales=src:1+wei:per_oc+dst:common "
+            "--attr-zero-points=src:common+wei:common",
+        ),
+        [],
+    ),
 ]
 
 MIXED = [
@@ -65,6 +96,8 @@ MIXED = [
     (f"matmul --dt=f16:s8:f16 {F16} --attr-scales=wei:per_ocic:f16:64x1 300x256:256x130", []),
     ("matmul --dt=bf16:f8_e4m3:bf16 --weights=variable --attr-post-ops=relu 3x333:333x77", []),
     ("matmul --dt=f16:f8_e5m2:f16 --attr-scales=wei:per_oc 33x256:256x64", []),
+    (grouped(_UNEVEN, 640, 200, f"--dt=bf16:u4:bf16 {BF16} {INT4} --bia-dt=f32"), _SPLITS),
+    (grouped(_MANY, 200, 70, f"--dt=f16:s8:f16 {F16} --attr-scales=wei:per_oc"), []),
 ]
 
 _WALKS = [

@@ -7,18 +7,21 @@ consumers, for each tile:
 
 Consumers either cooperate on a tile, or play ping-pong with one each, so that one's epilogue hides
 behind the other's products. The blocks of a cluster share their loads, or else split K.
+A grouped matmul differs only in its tile scheduler, which reads the groups' ends on the device.
 """
 
 from contextlib import nullcontext
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
+from tilewright.schedules.cuda.gemm.scales import BlockScales
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.targets.cuda.hardware import LINE, SLAB
 
 
 def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
-    op, mma = loops.contraction(), loops.wgmma(space.product.a, space.product.b, c.columns)
+    grouped = bool(space.product.sizes)
+    op, mma = loops.contraction(grouped), loops.wgmma(space.product.a, space.product.b, c.columns)
     k_tile = LINE * 8 // mma.a.bits
     if space.product.windowed:
         a, b = loops.im2col(op, mma.b, k_tile)
@@ -26,7 +29,8 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         a = loops.operand(op, "a", mma.a, k_tile, copy=True)
         b = loops.operand(op, "b", mma.b, k_tile, copy=True)
     op = loops.hoist_scales(op, "float32" if space.promotes else mma.sum_type)
-    tiles = cuda.TileScheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, c.split, c.band)
+    scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
+    tiles = scheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, c.split, c.band)
     consumers, pingpong = space.consumers(c), c.team == "pingpong"
     slabs = range(0, space.slabs(c) * SLAB, SLAB)  # Each consumer has an accumulator for each.
 
@@ -53,7 +57,9 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         """Scale each step's products and add them in float32, while other warpgroups multiply."""
         accs = [cuda.Registers(mma.n // 2, fill=0) for _ in slabs]
         product, partial = lang.variable("product", mma.sum_type), mma.accumulator()
-        with cuda.loop(*tiles.k_range(grid)) as step:
+        scales = BlockScales(grid, op, at, slabs, c.columns) if space.block_scaled else None
+        first, last = tiles.k_range(grid)
+        with scales.loop(first, last, k_tile) if scales else cuda.loop(first, last) as step:
             stage, (a_tile, b_tile) = pipeline.take(state, first_row)
             term = cuda.scaled(product, op.a.scale, op.b.scale)
             term = lang.substitute(term, op.k.at(step * k_tile))
@@ -61,10 +67,15 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
                 with mma.group():
                     for k in range(k_tile // mma.k):
                         mma.multiply(partial, a_tile, b_tile, k, row, fresh=k == 0)
+                if scales and row == 0:  # This hides behind the instructions just issued.
+                    factors = scales.factors()
                 mma.wait(0, partial)
                 if row == slabs[-1]:
                     pipeline.release(stage)
-                terms = epilogue.fragments.values(term, product, partial, at.moved(rows=row))
+                if scales:
+                    terms = list(map(cuda.scaled, partial, factors[row // SLAB]))
+                else:
+                    terms = epilogue.fragments.values(term, product, partial, at.moved(rows=row))
                 for i, value in enumerate(terms):
                     acc[i] += value
         return accs
@@ -78,6 +89,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         epilogue = cuda.Epilogue(grid, op, space.stored_columns(c), 4 * consumers, space.buffers(c))
         order = cuda.OrderedBarrier(grid, consumers) if pingpong else None
         cuda.init_pipelines(grid, pipeline)
+        tiles.start(grid)
         roles = cuda.WarpSpecialization(grid, consumers)
 
         with roles.producer(cluster_syncs=2 if c.split > 1 else int(tiles.cluster > 1)):
@@ -85,7 +97,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
             grid.await_inputs()
             with tiles.each(grid) as at, cuda.loop(*tiles.k_range(grid)) as step:
                 k = step * k_tile
-                pipeline.load(state, (at.batch, at.row, k), (at.batch, at.column, k))
+                pipeline.load(state, (at.batch, at.row, k, at.end), (at.batch, at.column, k))
 
         with roles.consumers():
             state = pipeline.state()

@@ -26,6 +26,7 @@ from tilewright.targets.sizes import ceil_div
 _SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES = 12
+_MAX_SCALES = 4  # of B, in the width of a tile
 
 # Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
@@ -37,7 +38,7 @@ class CudaGemmSpace(Space):
     """A block multiplies `rows` by `columns`, 128 bytes of the sum to a stage."""
 
     name = "gemm"
-    drivers = ("matmul", "ip", "conv", "deconv")
+    drivers = ("matmul", "ip", "conv", "deconv", "grouped")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -61,9 +62,15 @@ class CudaGemmSpace(Space):
         self.promotes = bool(run) or p.a in FP8
         if p.a in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
             raise UnsupportedError("wgmma does not add fp8 products in full float32")
-        wei = problem.inputs["wei"]
+        wei, self._scale_columns = problem.inputs["wei"], 0
+        if run_of(problem, "wei_scales") and (count := problem.inputs["wei_scales"].shape[-1]) > 1:
+            self._scale_columns = p.columns // count
+        self.block_scaled = bool(run) and self._scale_columns % 32 == 0
+        self.version += self.block_scaled
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
-        self._panelled = p.b in HALVES and along_columns and not problem.constants
+        # A grouped matmul's configs must suit any layout of its weights, which is not in its key.
+        self._panelled = p.b in HALVES and (p.sizes or (along_columns and not problem.constants))
+        self._room = machine.l1 - BARRIER_BYTES - p.table_bytes
         self._footprint = sum(
             s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
         )
@@ -88,7 +95,9 @@ class CudaGemmSpace(Space):
         step = 16 if self.product.a.is_integer or self._itemsize == 1 else 8
         most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
         most = min(256, most, ceil_div(self.product.columns, step) * step)
-        return [n for n in range(step, most + 1, step) if n >= 128 or n % 32 == 0 or n == most]
+        sizes = [n for n in range(step, most + 1, step) if n >= 128 or n % 32 == 0 or n == most]
+        block = self._scale_columns if self.block_scaled else 0
+        return [n for n in sizes if n <= _MAX_SCALES * math.gcd(n, block)]
 
     @knob
     def split(self, config: Config) -> Iterable[Value]:
@@ -147,7 +156,7 @@ class CudaGemmSpace(Space):
 
     def buffers(self, config: Config) -> int:
         """Staging buffers for each warp's output: what the pipeline leaves room for."""
-        spare = self.machine.l1 - BARRIER_BYTES - config.stages * self._stage_bytes(config)
+        spare = self._room - config.stages * self._stage_bytes(config)
         boxes = self.slabs(config) * ceil_div(self.stored_columns(config) * self._itemsize, LINE)
         return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))
 
@@ -166,7 +175,7 @@ class CudaGemmSpace(Space):
 
     def features(self, config: Config) -> dict[str, float]:
         waves, p = self._waves(config), self.product
-        useful = p.batch * p.rows * p.columns * config.split / (config.rows * config.columns)
+        useful = p.row_tiles(1) * p.columns * config.split / (config.rows * config.columns)
         return {
             "log_cycles": math.log(self._cycles(config)),
             "waves": waves,
@@ -178,11 +187,8 @@ class CudaGemmSpace(Space):
         }
 
     def _tiles(self, config: Config, down: int = 1, across: int = 1) -> int:
-        p = self.product
-        patches = ceil_div(p.rows, config.rows * down) * ceil_div(
-            p.columns, config.columns * across
-        )
-        return p.batch * patches * down * across
+        width = ceil_div(self.product.columns, config.columns * across)
+        return self.product.row_tiles(config.rows * down) * width * down * across
 
     def _waves(self, config: Config) -> int:
         cluster = config.down * config.across * config.split
@@ -217,7 +223,7 @@ class CudaGemmSpace(Space):
         return int((config.rows + columns) * LINE)
 
     def _most_stages(self, config: Config) -> int:
-        room = self.machine.l1 - BARRIER_BYTES - 4 * self.consumers(config) * BOX_BYTES
+        room = self._room - 4 * self.consumers(config) * BOX_BYTES
         return min(_MAX_STAGES, room // self._stage_bytes(config))
 
     def _exchange_bytes(self, config: Config, split: int) -> int:

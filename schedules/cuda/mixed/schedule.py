@@ -17,12 +17,14 @@ _STEPS_PER_BATCH = 4  # The next ones are decoded while these multiply.
 
 
 def plan(space: MixedSpace, loops: cuda.Loops, c: lang.Config) -> None:
-    op, type, groups = loops.contraction(), space.product.a, c.warpgroups
+    grouped = bool(space.product.sizes)
+    op, type, groups = loops.contraction(grouped), space.product.a, c.warpgroups
     mma = loops.wgmma(type, type, c.rows)
     weights = Weights(loops, op, type, space.group)
     src = loops.operand(op, "a", type, K_TILE, copy=True)
     op = loops.hoist_scales(replace(op, b=replace(op.b, zero=None)))  # Decoding subtracts that.
-    tiles = cuda.TileScheduler(op, c.rows, groups * SLAB, space.steps, split=c.split, band=8)
+    scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
+    tiles = scheduler(op, c.rows, groups * SLAB, space.steps, split=c.split, band=8)
 
     trades = groups > 1 and space.sums(c) * groups > 128
     threads = cuda.WarpSpecialization.threads(groups, trades)
@@ -30,6 +32,7 @@ def plan(space: MixedSpace, loops: cuda.Loops, c: lang.Config) -> None:
         stream = _Stream(grid, src, weights, c)
         epilogue = cuda.Epilogue(grid, op, SLAB, transposed=True)
         cuda.init_pipelines(grid, stream.pipeline)
+        tiles.start(grid)
         roles = cuda.WarpSpecialization(grid, groups)
         with tiles.each(grid) as at:
             with roles.producer(cluster_syncs=2 * (c.split > 1)):
@@ -75,7 +78,7 @@ class _Stream:
 
         def load_weights(step: Expr) -> Expr:
             stage = pipeline.acquire(
-                state, self.src.arriving(self.c.rows, at.row) + self.weight_bytes
+                state, self.src.arriving(self.c.rows, at.row, at.end) + self.weight_bytes
             )
             for group in range(self.c.warpgroups):
                 address = weights.address(grid, at.batch, at.column // SLAB + group, step)
@@ -86,7 +89,8 @@ class _Stream:
 
         def load_src(step: Expr, stage: Expr) -> None:
             tile = self.src.tile(pipeline[stage], self.c.rows)
-            self.src.load(grid, tile, (at.batch, at.row, step * K_TILE), pipeline.full[stage])
+            origin = at.batch, at.row, step * K_TILE, at.end
+            self.src.load(grid, tile, origin, pipeline.full[stage])
 
         early = cuda.bind(cuda.least(last, first + (pipeline.stages if weights.constant else 0)))
         with cuda.loop(first, early) as step:

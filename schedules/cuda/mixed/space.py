@@ -24,7 +24,7 @@ class MixedSpace(Space):
     """Each of a block's warpgroups decodes 64 columns of weights, for the same `rows`."""
 
     name = "mixed"
-    drivers = ("matmul", "ip")
+    drivers = ("matmul", "ip", "grouped")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -105,7 +105,7 @@ class MixedSpace(Space):
 
     def _slabs(self, config: Config) -> int:
         p = self.product
-        return p.batch * ceil_div(p.rows, config.rows) * ceil_div(p.columns, SLAB)
+        return p.row_tiles(config.rows) * ceil_div(p.columns, SLAB)
 
     def _stage_bytes(self, config: Config) -> int:
         """At most: each group of a column has up to 8 bytes for its scale and zero point."""
@@ -113,7 +113,8 @@ class MixedSpace(Space):
         return ceil_div(2 * config.rows * K_TILE + config.warpgroups * weights, 1024) * 1024
 
     def _most_stages(self, config: Config) -> int:
-        return (self.machine.l1 - BARRIER_BYTES) // self._stage_bytes(config)
+        room = self.machine.l1 - BARRIER_BYTES - self.product.table_bytes
+        return room // self._stage_bytes(config)
 
     def _exchange_bytes(self, config: Config, split: int) -> int:
         sums = 4 * config.rows * config.warpgroups * SLAB
