@@ -25,7 +25,7 @@ from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.loops import Loops
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.dsl.patterns.contraction import Axes, Contraction
-from tilewright.dsl.patterns.experts import GroupedContraction
+from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import TensorSpec

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.tma import SharedTile
-from tilewright.dsl.expr import Expr
+from tilewright.dsl.expr import Expr, cast
 from tilewright.dsl.gpu.statements import Registers, bind
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -103,14 +103,14 @@ class Wgmma:
         b: Descriptor,
         step: int,
         row: int = 0,
-        fresh: bool = False,
+        fresh: bool | Expr = False,
     ) -> None:
         """Start one instruction, within a `group`, on tiles in shared memory.
 
             acc += a[row : row + 64, step * k : (step + 1) * k] @ b[step * k : (step + 1) * k, :n]
 
-        If `fresh`, the product replaces the sums. `a` may instead be four words in registers, laid
-        out as 16 columns of an accumulator are.
+        If `fresh`, the product replaces the sums; that may be a condition on the GPU. `a` may
+        instead be four words in registers, laid out as 16 columns of an accumulator are.
         """
         for name, tile, type, end in (("A", a, self.a, row + SLAB), ("B", b, self.b, self.n)):
             if isinstance(tile, Descriptor) and (
@@ -130,11 +130,15 @@ class Wgmma:
         text = f".reg .b64 a, b; mov.b64 b, {{%{count}, {_UPPER}}}; "
         text += f"mov.b64 a, {{%{count + 1}, {_UPPER}}}; " if shared else ""
         operands = [ptx.group(0, count), "a" if shared else ptx.group(count + 1, 4), "b"]
-        operands += [str(int(not fresh)), *([] if self.a.is_integer else ["1", "1"])]
+        adds = str(int(not fresh)) if isinstance(fresh, bool) else "p"
+        if adds == "p":
+            text += f".reg .pred p; setp.eq.s32 p, %{count + len(inputs)}, 0; "
+            inputs.append(cast(fresh, "int32"))
+        operands += [adds, *([] if self.a.is_integer else ["1", "1"])]
         if self.a.bits == 16:
             operands += [str(int(x.transposed)) for x in (a, b) if isinstance(x, Descriptor)]
         text = f"{{{text}wgmma.mma_async.sync.aligned.{self.name} {', '.join(operands)};}}"
-        ptx.run(text, *inputs, **{"writes" if fresh else "updates": list(acc)})
+        ptx.run(text, *inputs, **{"writes" if adds == "0" else "updates": list(acc)})
 
     @contextmanager
     def group(self, *used: Registers) -> Iterator[None]:

@@ -9,7 +9,7 @@ from tilewright.dsl.expr import Expr, clamp
 from tilewright.dsl.gpu.grid import Grid
 from tilewright.dsl.gpu.statements import Registers, bind, loop, select, when
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
-from tilewright.dsl.patterns.experts import GroupedContraction
+from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.problems.errors import InputError
 from tilewright.targets.cuda.hardware import ceil_div
 

@@ -30,7 +30,7 @@ from tilewright.dsl.gpu.reductions import GridReduction, ThreadReduction, expand
 from tilewright.dsl.gpu.statements import bind, loop, when
 from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
-from tilewright.dsl.patterns.experts import GroupedContraction
+from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.matching import require
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec

@@ -47,7 +47,8 @@ class TileScheduler:
 
     The sum has `k_tiles` steps. A cluster takes a patch of tiles, `down` by `across`, or else one
     tile whose steps it `split`s. Patches are visited down bands that are `band` of them high, as by
-    CUTLASS's swizzle, so that those under way share their operands in L2.
+    CUTLASS's swizzle, so that those under way share their operands in L2. With `parts`, so many
+    clusters each take a part of the steps for the same patch, and `PartialSums` adds them up.
     """
 
     op: Contraction
@@ -58,6 +59,7 @@ class TileScheduler:
     across: int = 1
     split: int = 1
     band: int = 1
+    parts: int = 1
 
     _pattern: ClassVar[type[Contraction]] = Contraction
 
@@ -73,7 +75,7 @@ class TileScheduler:
     @property
     def blocks(self) -> int:
         """The number of blocks that it takes to do every tile at once."""
-        return self.op.batch.size * self._height * self._width * self.cluster
+        return self.op.batch.size * self._height * self._width * self.cluster * self.parts
 
     @property
     def _height(self) -> int:
@@ -96,7 +98,9 @@ class TileScheduler:
         """
         if grid.cluster != self.cluster or (grid.blocks != self.blocks and not grid.persistent):
             raise InputError(f"these tiles need launch({self.blocks}, ..., cluster={self.cluster})")
-        patch = grid.block // self.cluster
+        if self.parts > 1 and (grid.persistent or self._pattern is not Contraction):
+            raise InputError("tiles in parts are neither grouped nor for a persistent launch")
+        patch = grid.block // self.cluster // self.parts
         with self._patches(grid) as count:
             if not grid.persistent:
                 yield self._origin(grid, patch)
@@ -107,12 +111,14 @@ class TileScheduler:
 
     def k_range(self, grid: Grid) -> tuple[Expr, Expr]:
         """This block's first step along K, and the one after its last."""
-        if self.split == 1:
+        if (count := self.split * self.parts) == 1:
             return 0, self.k_tiles
-        part = grid.block % self.split
-        return bind(part * self.k_tiles // self.split), bind(
-            (part + 1) * self.k_tiles // self.split
-        )
+        share = self.part(grid) * self.split + grid.block % self.split
+        return bind(share * self.k_tiles // count), bind((share + 1) * self.k_tiles // count)
+
+    def part(self, grid: Grid) -> Expr:
+        """Which of the `parts` this block's cluster sums."""
+        return grid.block // self.cluster % self.parts if self.parts > 1 else 0
 
     def multicasts(self, grid: Grid) -> tuple[Multicast, Multicast]:
         """The blocks of the cluster that share this one's tile of A, and those that share its B."""

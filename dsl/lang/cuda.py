@@ -20,6 +20,7 @@ from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragme
 from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
 from tilewright.dsl.gpu.groups import GroupedTileScheduler
 from tilewright.dsl.gpu.heads import Heads
+from tilewright.dsl.gpu.partial_sums import PartialSums
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
@@ -37,6 +38,7 @@ __all__ = [
     "Loops",
     "Operand",
     "OrderedBarrier",
+    "PartialSums",
     "Pipeline",
     "PipelineState",
     "Registers",

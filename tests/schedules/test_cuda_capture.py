@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from support import assert_right, machine_or_skip, training_cases
-from support.cuda_cases import CASES
+from support.cuda_cases import CASES, grouped
 from support.graphs import gated_mlp
 from tilewright.dsl.cuda import launcher
 from tilewright.dsl.cuda.grid import Grid
@@ -27,6 +27,8 @@ CHAINS = [
 CAPTURED = [
     *((text, {"schedule": name}) for name, cases in CASES.items() for text, _ in cases[:2]),
     (CASES["gemm"][0][0], {"schedule": "gemm", "rows": 64, "columns": 64, "split": 3}),
+    ("matmul --dt=bf16 64x4096:4096x64", {"schedule": "gemm", "split": 16}),
+    (grouped((40, 0, 130), 64, 72, "--dt=bf16"), {"schedule": "gemm"}),
     (CASES["attention"][3][0], {"schedule": "attention", "warpgroups": 1, "split": 3}),
     *((text, {}) for text in CHAINS),
 ]

@@ -27,6 +27,10 @@ _TEAMS = [
     {"team": "pingpong", "rows": 128, "columns": 128, "down": 2, "across": 1},
 ]
 _TWO_BLOCKS = {"rows": 128, "columns": 192, "split": 1}
+_PARTS = [
+    {"team": "cooperative", "rows": 64, "columns": 64, "split": 99, "down": 1, "across": 1},
+    {"team": "cooperative", "rows": 128, "columns": 64, "split": 99, "down": 2, "across": 2},
+]
 _SPLITS = [{"warpgroups": 1, "split": 1, "stages": 2}, {"warpgroups": 3, "split": 3}]
 
 GEMM = [
@@ -67,9 +71,13 @@ GEMM = [
         [],
     ),
     ("deconv --dt=bf16 mb2ic32ih7oc24kh3sh2ph1", []),
-    (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x4480:4480x384", [*_TEAMS[:5], _TWO_BLOCKS]),
+    (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x1152:1152x384", [*_TEAMS[:5], _TWO_BLOCKS]),
     ("matmul --dt=s8:s8:f32 --attr-scales=src:per_tensor:bf16:1x256 --wtag=ba 9x1280:1280x50", []),
     (f"matmul {_FP8} --attr-scales=src:common+wei:per_tensor:f32:128x32 2x70x640:2x640x96", []),
+    ("matmul --dt=bf16 --bia-dt=f32 --attr-post-ops=sum 2x130x4001:2x4001x72", _PARTS),
+    ("matmul --dt=u8:s8:f32 --wtag=ba --attr-zero-points=src:common 7x6000:6000x37", _PARTS[:1]),
+    (f"matmul {_FP8} --wtag=ba {BLOCKS} 70x6400:6400x128", _PARTS[:1]),
+    ("conv --dt=f16 g2mb1ic512ih5oc48kh3ph1", _PARTS[:1]),
     (grouped(_UNEVEN, 456, 520, "--dt=bf16 --wtag=acb"), _TEAMS),
     (grouped(_UNEVEN, 131, 93, "--dt=f16:f16:f32 --bia-dt=f32 --attr-post-ops=sum"), _TEAMS[3:6]),
     (grouped(_MANY, 72, 200, "--dt=f16 --bia-dt=f16 --attr-post-ops=mul:f32:1+sum"), _TEAMS[5:6]),

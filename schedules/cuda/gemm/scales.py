@@ -41,25 +41,21 @@ class BlockScales:
     @contextmanager
     def loop(self, first: Expr, last: Expr, k_tile: int) -> Iterator[Expr]:
         """Run the body for each step along K, while the scales of the next four are on the way."""
-        self._held = cuda.Registers.of(self._load(first, k_tile))
+        ahead, rows = cuda.Registers.of(self._load(first, k_tile)), self._rows
         with cuda.loop(first, last, _QUAD) as start:
-            ahead = self._load(start + _QUAD, k_tile)
+            of_a, of_b = [*ahead][:rows], [*ahead][rows:]
+            self._held = [[cuda.bind(a * b) for b in of_b] for a in of_a]
+            for i, value in enumerate(self._load(start + _QUAD, k_tile)):
+                ahead[i] = value
             with cuda.loop(0, cuda.least(last - start, _QUAD)) as self._turn:
                 yield start + self._turn
-            for i, value in enumerate(ahead):
-                self._held[i] = value
 
     def factors(self) -> list[list[Expr]]:
         """For each slab, the scale of each of a thread's sums at this step of the loop."""
-        values = [
-            cuda.bind(1 if scale is None else _from_quad(held, self._turn))
-            for (scale, _), held in zip(self._scales, self._held, strict=True)
-        ]
-        a, b = values[: self._rows], values[self._rows :]
-        both = [[cuda.bind(x * y) for y in b] for x in a]
-        places = list(map(cuda.fragment_position, range(len(b) * self._width // 2)))
+        scales = [[_from_quad(value, self._turn) for value in row] for row in self._held]
+        places = list(map(cuda.fragment_position, range(len(scales[0]) * self._width // 2)))
         return [
-            [both[pair + row // 8][column // self._width] for row, column in places]
+            [scales[pair + row // 8][column // self._width] for row, column in places]
             for pair in range(0, self._rows, 2)
         ]
 

@@ -7,6 +7,7 @@ consumers, for each tile:
 
 Consumers either cooperate on a tile, or play ping-pong with one each, so that one's epilogue hides
 behind the other's products. The blocks of a cluster share their loads, or else split K.
+A wider split than a cluster holds stores partial sums, which a second launch adds up.
 A grouped matmul differs only in its tile scheduler, which reads the groups' ends on the device.
 """
 
@@ -30,7 +31,9 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         b = loops.operand(op, "b", mma.b, k_tile, copy=True)
     op = loops.hoist_scales(op, "float32" if space.promotes else mma.sum_type)
     scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
-    tiles = scheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, c.split, c.band)
+    split, parts = space.splits(c)
+    tiles = scheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, split, c.band, parts)
+    partials = cuda.PartialSums(loops, op, parts) if parts > 1 else None
     consumers, pingpong = space.consumers(c), c.team == "pingpong"
     slabs = range(0, space.slabs(c) * SLAB, SLAB)  # Each consumer has an accumulator for each.
 
@@ -63,10 +66,12 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
             stage, (a_tile, b_tile) = pipeline.take(state, first_row)
             term = cuda.scaled(product, op.a.scale, op.b.scale)
             term = lang.substitute(term, op.k.at(step * k_tile))
+            # Unless this is hidden from it, ptxas gives each slab's products other registers.
+            always = stage < c.stages if scales and len(slabs) > 1 else True
             for row, acc in zip(slabs, accs, strict=True):
                 with mma.group():
                     for k in range(k_tile // mma.k):
-                        mma.multiply(partial, a_tile, b_tile, k, row, fresh=k == 0)
+                        mma.multiply(partial, a_tile, b_tile, k, row, fresh=k == 0 and always)
                 if scales and row == 0:  # This hides behind the instructions just issued.
                     factors = scales.factors()
                 mma.wait(0, partial)
@@ -86,13 +91,16 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
     ) as grid:
         readers = 1 if pingpong else consumers
         pipeline = cuda.TmaPipeline(grid, {a: c.rows, b: c.columns}, c.stages, readers, tiles)
-        epilogue = cuda.Epilogue(grid, op, space.stored_columns(c), 4 * consumers, space.buffers(c))
+        stored = partials.op if partials else op
+        epilogue = cuda.Epilogue(
+            grid, stored, space.stored_columns(c), 4 * consumers, space.buffers(c)
+        )
         order = cuda.OrderedBarrier(grid, consumers) if pingpong else None
         cuda.init_pipelines(grid, pipeline)
         tiles.start(grid)
         roles = cuda.WarpSpecialization(grid, consumers)
 
-        with roles.producer(cluster_syncs=2 if c.split > 1 else int(tiles.cluster > 1)):
+        with roles.producer(cluster_syncs=2 if split > 1 else int(tiles.cluster > 1)):
             state = pipeline.state()
             grid.await_inputs()
             with tiles.each(grid) as at, cuda.loop(*tiles.k_range(grid)) as step:
@@ -110,12 +118,16 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
                 accs = promoting_mainloop() if space.promotes else mainloop()
                 if pingpong:
                     state.skip(tiles.k_tiles)
-                if c.split > 1:
+                if split > 1:
                     threads = consumers * cuda.WARPGROUP
                     accs, column, stores = cuda.cluster_reduce(grid, accs, threads, pipeline[0])
                     at = at.moved(columns=column)
+                if partials:
+                    at = partials.origin(at, tiles.part(grid))
                 with cuda.when(stores):
                     for row, acc in zip(slabs, accs, strict=True):
                         epilogue.store(acc, at.moved(rows=row))
             epilogue.drain()
             pipeline.drain()
+    if partials:
+        partials.reduce()

@@ -25,13 +25,13 @@ from tilewright.targets.sizes import ceil_div
 # Registers that a thread can spare for sums, by the number of consumer warpgroups.
 _SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
-_MAX_STAGES = 12
+_MAX_STAGES, _MAX_CLUSTER, _LEAST_PART_STEPS = 12, 8, 4
 _MAX_SCALES = 4  # of B, in the width of a tile
 
 # Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
 _L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
-_CLUSTER_CYCLES, _LEAST_STEP_CYCLES = 2000, 200
+_CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
 
 class CudaGemmSpace(Space):
@@ -74,6 +74,7 @@ class CudaGemmSpace(Space):
         self._footprint = sum(
             s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
         )
+        self._footprint -= wei.nbytes // wei.shape[0] * p.sizes.count(0)
         self._itemsize = problem.outputs["dst"].dtype.itemsize
 
     @knob
@@ -101,32 +102,37 @@ class CudaGemmSpace(Space):
 
     @knob
     def split(self, config: Config) -> Iterable[Value]:
-        """Split-K: the blocks of a cluster that each sum a part of K for one tile. It pays only
-        while there are too few tiles for the multiprocessors."""
-        most = min(8, self.steps, 2 * self.machine.threads // self._tiles(config))
+        """Split-K: the blocks that each sum a part of K for one tile. It pays only while there
+        are too few tiles for the multiprocessors. Up to 8 form a cluster and add their sums in
+        shared memory. More store theirs in scratch memory, and a second launch adds them."""
+        most = min(_MAX_CLUSTER, self.steps, 2 * self.machine.threads // self._tiles(config))
         if config.team == "pingpong":
             return [1]
         room = self._most_stages(config) * self._stage_bytes(config)
-        return [1, *(n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room)]
+        near = [n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room]
+        most = min(self.steps // _LEAST_PART_STEPS, self.machine.threads // self._tiles(config))
+        wide = [n for n in (most // 2, most * 3 // 4, most) if n > _MAX_CLUSTER]
+        return [1, *near, *([] if self.product.sizes else wide)]
 
     @knob
     def down(self, config: Config) -> Iterable[Value]:
         """The cluster's height: blocks, one below the other, that share each tile of B by
         multicast."""
-        several = config.split == 1 and self.product.rows > config.rows
+        several = self.splits(config)[0] == 1 and self.product.rows > config.rows
         return [1, 2] if several and config.columns % 16 == 0 else [1]
 
     @knob
     def across(self, config: Config) -> Iterable[Value]:
         """The cluster's width: blocks, side by side, that share each tile of A by multicast."""
-        return [1, 2] if config.split == 1 and self.product.columns > config.columns else [1]
+        several = self.splits(config)[0] == 1 and self.product.columns > config.columns
+        return [1, 2] if several else [1]
 
     @knob
     def stages(self, config: Config) -> Iterable[Value]:
         """The depth of the pipeline in shared memory. A stage holds 128 bytes of K for A and B.
         More stages hide more latency, and leave less room to stage the output."""
-        exchange = self._exchange_bytes(config, config.split) if config.split > 1 else 0
-        most = self._most_stages(config)
+        (split, _), most = self.splits(config), self._most_stages(config)
+        exchange = self._exchange_bytes(config, split) if split > 1 else 0
         return range(max(2, most // 2, ceil_div(exchange, self._stage_bytes(config))), most + 1)
 
     @knob
@@ -137,6 +143,10 @@ class CudaGemmSpace(Space):
         if self._tiles(config) <= self.machine.threads or self.product.columns <= config.columns:
             return [1]
         return sorted({min(band, height) for band in (1, 4, 8, 16)})
+
+    def splits(self, config: Config) -> tuple[int, int]:
+        """The parts of K within a cluster, and those among clusters."""
+        return (config.split, 1) if config.split <= _MAX_CLUSTER else (1, config.split)
 
     def consumers(self, config: Config) -> int:
         return 2 if config.team == "pingpong" or config.rows == 256 else int(config.rows // SLAB)
@@ -152,26 +162,31 @@ class CudaGemmSpace(Space):
         return bool(sums > _SUMS_WITHOUT_TRADING[self.consumers(config)])
 
     def stored_columns(self, config: Config) -> int:
-        return int(config.columns // owners(config.columns, config.split))
+        return int(config.columns // owners(config.columns, self.splits(config)[0]))
 
     def buffers(self, config: Config) -> int:
         """Staging buffers for each warp's output: what the pipeline leaves room for."""
         spare = self._room - config.stages * self._stage_bytes(config)
-        boxes = self.slabs(config) * ceil_div(self.stored_columns(config) * self._itemsize, LINE)
+        boxes = self.slabs(config) * ceil_div(self._stored_bytes(config), LINE)
         return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))
 
     def default(self) -> Config:
         """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
         teams = {"cooperative": 256 * 176, "pingpong": 128 * 128}
-        shapes = combinations(teams, (64, 128, 192, 256), (32, 64, 96, 128, 160, 176, 192, 256))
+        heights = (64, 128, 256) if self.block_scaled else (64, 128, 192, 256)
+        shapes = combinations(teams, heights, (32, 64, 96, 128, 160, 176, 192, 256))
+        clusters = [{}, {"down": 2}, {"across": 2}]
+        splits = [{"split": n} for n in (2, 3, 4, 6)]
+        splits += [each | {"split": self.machine.threads} for each in clusters]
         usual: dict[str, Value] = {"stages": _MAX_STAGES, "band": 8}
         wanted: Iterable[dict[str, Value]] = (
             usual | {"team": team, "rows": rows, "columns": columns, **more}
             for team, rows, columns in shapes
-            for more in ({}, {"down": 2}, {"across": 2}, *({"split": n} for n in (2, 3, 4, 6)))
+            for more in clusters + splits
             if rows * columns <= teams[team]
         )
-        return min(dict.fromkeys(map(self.nearest, wanted)), key=self._cycles)
+        configs = dict.fromkeys(map(self.nearest, wanted))
+        return min(filter(self._is_safe, configs), key=self._cycles)
 
     def features(self, config: Config) -> dict[str, float]:
         waves, p = self._waves(config), self.product
@@ -186,12 +201,24 @@ class CudaGemmSpace(Space):
             "steps": self.steps / config.split,
         }
 
+    def _is_safe(self, config: Config) -> bool:
+        """Whether it may be the default. Clusters of 7 or 8 fit the GPU unevenly. A call's groups
+        differ from those in the text, so they get low tiles, which waste few rows."""
+        if config.split in (7, 8):
+            return False
+        overlaps = config.team == "pingpong" or self.promotes or config.split > 1
+        return not self.product.sizes or (overlaps and config.rows * config.down <= 128)
+
+    def _stored_bytes(self, config: Config) -> int:
+        """Of one row of what a block stores."""
+        return self.stored_columns(config) * (4 if self.splits(config)[1] > 1 else self._itemsize)
+
     def _tiles(self, config: Config, down: int = 1, across: int = 1) -> int:
         width = ceil_div(self.product.columns, config.columns * across)
         return self.product.row_tiles(config.rows * down) * width * down * across
 
     def _waves(self, config: Config) -> int:
-        cluster = config.down * config.across * config.split
+        cluster = config.down * config.across * self.splits(config)[0]
         blocks = self._tiles(config, config.down, config.across) * config.split
         return ceil_div(blocks, usable_processors(self.machine, cluster))
 
@@ -210,13 +237,16 @@ class CudaGemmSpace(Space):
         loading = max(arriving, busy * self._loaded_bytes(config) / _L2_RATE)
         step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
         summing = ceil_div(self.steps, config.split) * step
-        storing = area * self._itemsize / config.split / _STORE_RATE
-        cycles = waves * (summing + storing) + (config.split > 1) * 4 * area / _EXCHANGE_RATE
+        split, parts = self.splits(config)
+        storing = area * (4 if parts > 1 else self._itemsize) / split / _STORE_RATE
+        cycles = waves * (summing + storing) + (split > 1) * 4 * area / _EXCHANGE_RATE
         if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
             cycles = waves * max(1.1 * summing, storing) + storing
         memory = self._footprint / processors / _MEMORY_RATE
-        clustered = config.down * config.across * config.split > 1
-        return float(max(cycles, memory) + cycles / 10 + clustered * _CLUSTER_CYCLES)
+        if self.product.sizes or self.block_scaled:  # Idle multiprocessors ask for no memory.
+            memory *= (waves * processors / self._tiles(config) / config.split) ** 0.25
+        fixed = (config.down * config.across * split > 1) * _CLUSTER_CYCLES
+        return float(max(cycles, memory) + cycles / 10 + fixed + (parts > 1) * _LAUNCH_CYCLES)
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns
