@@ -11,7 +11,7 @@ from tilewright.dsl.gpu.statements import Registers, bind, loop, select, when
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.problems.errors import InputError
-from tilewright.targets.cuda.hardware import ceil_div
+from tilewright.targets.sizes import ceil_div
 
 _ENTRY_BYTES = 8
 
