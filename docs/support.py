@@ -26,7 +26,10 @@ KINDS = {
         ("bf16:s8:bf16", "bf16:s4:bf16", "bf16:f8_e4m3:bf16", "bf16:f4_e2m1:bf16"),
     ),
     "matmul, sparse": ("matmul --dt={} --encoding=csr+0.9:: 256x256:256x256", FLOATS),
-    "matmul, grouped": ("matmul --dt={} --grouped=0:2:64+64 128x256:2x256x256", FLOATS),
+    "matmul, grouped": (
+        "matmul --dt={} --grouped=0:2:64+64 128x256:2x256x256",
+        (*FLOATS, "f8_e4m3", "u8:s8:u8"),
+    ),
     "ip": ("ip --dt={} mb256ic256oc256", PRODUCTS),
     "brgemm": ("brgemm --dt={} --bs=4 64x64:64x64", (*FLOATS, "u8:s8:s32")),
     "conv": ("conv --dt={} ic64oc64ih32kh3ph1", PRODUCTS),

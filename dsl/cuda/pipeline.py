@@ -173,7 +173,10 @@ class TmaPipeline(Pipeline):
     def load(self, state: PipelineState, *origins: Sequence[Expr]) -> None:
         """Wait for a free stage, and load each tile from its origin, as `Operand.load` does."""
         parts = list(zip(self._sizes.items(), origins, self._multicasts, strict=True))
-        sizes = (x.arriving(size, at[1], *at[3:], parts=m.count) for (x, size), at, m in parts)
+        sizes = (
+            x.arriving(size, at[1], at[3] if len(at) > 3 else None, multicast.count)
+            for (x, size), at, multicast in parts
+        )
         stage = self.acquire(state, sum(sizes))
         for ((x, _), at, multicast), tile in zip(parts, self._tiles(self[stage]), strict=True):
             x.load(self._grid, tile, at, self.full[stage], multicast)
