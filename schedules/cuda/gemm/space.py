@@ -31,6 +31,7 @@ _MAX_SCALES = 4  # of B, in the width of a tile
 # Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
 _L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
+_PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from an H200
 _CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
 
@@ -207,7 +208,7 @@ class CudaGemmSpace(Space):
         if config.split in (7, 8):
             return False
         overlaps = config.team == "pingpong" or self.promotes or config.split > 1
-        return not self.product.sizes or (overlaps and config.rows * config.down <= 128)
+        return not self.product.sizes or (overlaps and config.rows <= 128 and config.down == 1)
 
     def _stored_bytes(self, config: Config) -> int:
         """Of one row of what a block stores."""
@@ -238,15 +239,18 @@ class CudaGemmSpace(Space):
         step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
         summing = ceil_div(self.steps, config.split) * step
         split, parts = self.splits(config)
-        storing = area * (4 if parts > 1 else self._itemsize) / split / _STORE_RATE
+        storing = area * self._itemsize / split / _STORE_RATE
+        storing = 4 * area / _PARTIAL_RATE if parts > 1 else storing
         cycles = waves * (summing + storing) + (split > 1) * 4 * area / _EXCHANGE_RATE
         if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
             cycles = waves * max(1.1 * summing, storing) + storing
         memory = self._footprint / processors / _MEMORY_RATE
-        if self.product.sizes or self.block_scaled:  # Idle multiprocessors ask for no memory.
+        if (self.product.sizes or self.block_scaled) and self.product.rows <= SLAB:
+            # These only stream weights, and an idle multiprocessor asks for none.
             memory *= (waves * processors / self._tiles(config) / config.split) ** 0.25
-        fixed = (config.down * config.across * split > 1) * _CLUSTER_CYCLES
-        return float(max(cycles, memory) + cycles / 10 + fixed + (parts > 1) * _LAUNCH_CYCLES)
+        clustered = config.down * config.across * split > 1
+        fixed = _LAUNCH_CYCLES if parts > 1 else clustered * _CLUSTER_CYCLES
+        return float(max(cycles, memory) + cycles / 10 + fixed)
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns
