@@ -1,7 +1,6 @@
 """Problems from shapes, with PyTorch's conventions. Each is the same as one written as text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.problems import Problem, parse, values
 from tilewright.problems.dtypes import DType
@@ -29,7 +28,7 @@ def matmul(
     src: Sequence[int],
     wei: Sequence[int],
     *,
-    dtype: Any = "f32",
+    dtype: object = "f32",
     bias: bool = False,
     activation: str | None = None,
 ) -> Problem:
@@ -49,7 +48,7 @@ def linear(
     src: Sequence[int],
     wei: Sequence[int],
     *,
-    dtype: Any = "f32",
+    dtype: object = "f32",
     bias: bool = False,
     activation: str | None = None,
 ) -> Problem:
@@ -69,7 +68,7 @@ def conv(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     groups: int = 1,
-    dtype: Any = "f32",
+    dtype: object = "f32",
     bias: bool = False,
     activation: str | None = None,
     channels_last: bool = True,
@@ -105,7 +104,7 @@ def attention(
     key: Sequence[int],
     value: Sequence[int],
     *,
-    dtype: Any = "f32",
+    dtype: object = "f32",
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Problem:
@@ -124,24 +123,24 @@ def attention(
     return parse(f"sdpa --dt={type_from(dtype)} --ktag=abdc {options} {values.dims_text(*shapes)}")
 
 
-def softmax(src: Sequence[int], dim: int = -1, *, dtype: Any = "f32") -> Problem:
+def softmax(src: Sequence[int], dim: int = -1, *, dtype: object = "f32") -> Problem:
     shape, type = shape_from("src", src), type_from(dtype)
     (axis,) = per_axis("dim", dim, 1, least=-len(shape))
     axis += len(shape) if axis < 0 else 0
     return parse(f"softmax --sdt={type} --ddt={type} --axis={axis} {values.dims_text(shape)}")
 
 
-def layer_norm(src: Sequence[int], *, eps: float = 1e-5, dtype: Any = "f32") -> Problem:
+def layer_norm(src: Sequence[int], *, eps: float = 1e-5, dtype: object = "f32") -> Problem:
     """Over the last dimension, with a `scale` and a `shift` of the type of src."""
     return _normalization("CH", src, eps, dtype)
 
 
-def rms_norm(src: Sequence[int], *, eps: float = 1e-6, dtype: Any = "f32") -> Problem:
+def rms_norm(src: Sequence[int], *, eps: float = 1e-6, dtype: object = "f32") -> Problem:
     """Over the last dimension, with a `scale` of the type of src."""
     return _normalization("CM", src, eps, dtype)
 
 
-def _normalization(flags: str, src: Sequence[int], eps: float, dtype: Any) -> Problem:
+def _normalization(flags: str, src: Sequence[int], eps: float, dtype: object) -> Problem:
     type, shape = type_from(dtype), values.dims_text(shape_from("src", src))
     number = values.real_text(values.real(str(eps)))
     return parse(
@@ -149,7 +148,7 @@ def _normalization(flags: str, src: Sequence[int], eps: float, dtype: Any) -> Pr
     )
 
 
-def _layer_options(dtype: Any, bias: bool, activation: str | None) -> str:
+def _layer_options(dtype: object, bias: bool, activation: str | None) -> str:
     types = [
         type_from(each) for each in (dtype if isinstance(dtype, tuple | list) else [dtype] * 3)
     ]

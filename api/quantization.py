@@ -1,17 +1,16 @@
 """Turning float weights into the integers, scales and zero points that a problem takes."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tilewright.problems import Problem, parse
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.runtime.portable.memory import Array
 
 
-def quantize(problem: Problem | str, weights: ArrayLike) -> dict[str, NDArray[Any]]:
+def quantize(problem: Problem | str, weights: ArrayLike) -> dict[str, Array]:
     """`wei`, `wei_scales` and any `wei_zero_points` for a problem, ready for `kernel.bind`.
 
     Each group is rounded to nearest over its own range, or over a range around zero where the
@@ -63,7 +62,7 @@ def _range(type: DType) -> tuple[float, float]:
     return -greatest, greatest
 
 
-def _at_least(values: NDArray[Any], type: DType) -> NDArray[Any]:
+def _at_least(values: Array, type: DType) -> Array:
     """Each value rounded up to the type, so that no weight is clipped for a scale's rounding."""
     stored = values.astype(np.float32).astype(type.numpy)
     bits = stored.view(f"u{stored.itemsize}")

@@ -11,6 +11,7 @@ from tilewright.exporter.probes import probe
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
+from tilewright.problems.tensor import TensorSpec
 from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.module import Routine
 from tilewright.runtime.portable.argument import Argument
@@ -125,7 +126,7 @@ def _means(text: str, problem: Problem) -> bool:
         return False
 
 
-def _leading(specs: Mapping[str, Any]) -> list[tuple[int, ...]]:
+def _leading(specs: Mapping[str, TensorSpec]) -> list[tuple[int, ...]]:
     """The shapes that identify a problem: of its first input, and of its weights."""
     return [
         specs[name].shape for name in dict.fromkeys((next(iter(specs)), "wei")) if name in specs

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from tilewright.dsl.expr import Expr, all_of, guarded, read, shape_of
+from tilewright.dsl.expr import Expr, Position, all_of, guarded, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized
 from tilewright.kernels.conv import filters, layer, padded
@@ -45,7 +45,7 @@ class _Residues:
         last = max(starts) + self.quotients - 1 + self.reach(self.taps - 1)
         return -min(starts), last + 1 - self.inputs
 
-    def tap(self, residue: Expr, j: Expr) -> Expr:
+    def tap(self, residue: Position, j: Position | int) -> Position:
         """The kernel's index: one for which `residue + left - tap * dilation` is whole strides."""
         common = self.stride // self.step
         first = (residue + self.left) // common * pow(self.dilation // common, -1, self.step)
@@ -56,11 +56,11 @@ class _Residues:
         reached = [((residue + self.left) % common).equal(0)] if common > 1 else []
         return reached + ([self.tap(residue, j) < self.kernel] if self.kernel % self.step else [])
 
-    def start(self, residue: Expr) -> Expr:
+    def start(self, residue: Position) -> Position:
         """The input that a residue's tap 0 reads, relative to the quotient."""
         return (residue + self.left - self.tap(residue, 0) * self.dilation) // self.stride
 
-    def reach(self, j: Expr) -> Expr:
+    def reach(self, j: Position) -> Position:
         """How much further its tap j reads."""
         return j * (self.step * self.dilation // self.stride)
 

@@ -10,11 +10,11 @@ from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.extremes import maximum, minimum
 from tilewright.dsl.expr.post_ops import finished
 from tilewright.dsl.expr.quantization import real
-from tilewright.dsl.expr.reductions import along
+from tilewright.dsl.expr.reductions import Reducer, along
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.dtypes import DType
 
-_REDUCERS = {"min": minimum, "max": maximum, "mul": tirx.Mul}
+_REDUCERS: dict[str, Reducer] = {"min": minimum, "max": maximum, "mul": tirx.Mul}
 
 
 def declare(problem: Reduction) -> Declaration:

@@ -7,7 +7,7 @@ step, and `dy` from the layer above. Equations in one group do not read one anot
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from tvm import tirx
 
@@ -15,7 +15,14 @@ from tilewright.dsl.expr import Expr, let
 from tilewright.dsl.expr.activations import activation
 from tilewright.problems.drivers.rnn import Recurrent
 
-Equations = Mapping[str, Callable[[Any], Expr]]
+
+class Values(Protocol):
+    """What an equation may use, as attributes: inputs, products and other equations' results."""
+
+    def __getattr__(self, name: str) -> Expr: ...
+
+
+Equations = Mapping[str, Callable[[Values], Expr]]
 
 
 class GateProduct(NamedTuple):
@@ -51,7 +58,7 @@ def _update(p: Recurrent) -> Equations:
     }
 
 
-def _activated(p: Recurrent, v: Any, total: Expr) -> Expr:
+def _activated(p: Recurrent, v: Values, total: Expr) -> Expr:
     if p.alpha is None:
         return let(total, lambda x: tirx.Select(x > 0, x, x * v.alpha))
     return activation(p.activation, total, p.alpha)
@@ -85,7 +92,7 @@ def forward(p: Recurrent) -> Cell:
 
 
 def _lstm(p: Recurrent) -> Cell:
-    def peep(v: Any, k: int, c: Expr, total: Expr) -> Expr:
+    def peep(v: Values, k: int, c: Expr, total: Expr) -> Expr:
         return _sigmoid(total + getattr(v, f"peephole{k}") * c if p.peephole else total)
 
     cell: Cell = [
@@ -112,7 +119,7 @@ def backward(p: Recurrent) -> Cell:
     return [arriving, *gates, back, {"dh_prev": lambda v: v.w0}]
 
 
-def _slope(p: Recurrent, v: Any) -> Expr:
+def _slope(p: Recurrent, v: Values) -> Expr:
     y = v.o
     if p.activation == "relu":
         alpha = v.alpha if p.alpha is None else tirx.const(p.alpha, "float32")
@@ -121,11 +128,11 @@ def _slope(p: Recurrent, v: Any) -> Expr:
 
 
 def _lstm_backward(p: Recurrent) -> Cell:
-    def through_cell(v: Any) -> Expr:
+    def through_cell(v: Values) -> Expr:
         total = v.dc + v.dm * v.o * _slope_of_tanh(v.squashed)
         return total + v.peephole2 * v.dz3 if p.peephole else total
 
-    def to_previous(v: Any) -> Expr:
+    def to_previous(v: Values) -> Expr:
         total = v.de * v.f
         return total + v.peephole0 * v.dz0 + v.peephole1 * v.dz1 if p.peephole else total
 

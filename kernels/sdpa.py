@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tilewright.dsl.expr import (
     Expr,
+    Position,
     Tensor,
     broadcast,
     cast,
@@ -22,10 +23,11 @@ from tilewright.dsl.expr.reductions import along
 from tilewright.problems.drivers.sdpa import Attention
 
 
-def causal_lag(problem: Attention, keys: Expr) -> Expr | None:
+def causal_lag(problem: Attention, keys: Position) -> Position | int | None:
     """Under a causal mask, query i sees keys up to i + lag."""
-    surplus = keys - problem.src.shape[2]
-    return {"causal_top_left": 0, "causal_bottom_right": surplus}.get(problem.mask)
+    if problem.mask == "causal_bottom_right":
+        return keys - problem.src.shape[2]
+    return 0 if problem.mask == "causal_top_left" else None
 
 
 def scaled(problem: Attention, inputs: Mapping[str, Tensor], score: Expr) -> Expr:
@@ -40,7 +42,7 @@ def declare(problem: Attention) -> Declaration:
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (*rows, head_size), keys = problem.src.shape, problem.keys.shape[3]
     shape, group = (*rows, keys), rows[1] // problem.keys.shape[1]
-    length = keys
+    length = index(keys)
     if problem.variable_keys:
         length = index(tirx.min(read(inputs["key_length"], 0), keys))
     lag, hidden = causal_lag(problem, length), tirx.const(-inf, "float32")

@@ -6,7 +6,7 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, guarded, index, read
+from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, expect, guarded, index, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.post_ops import biased, finished
 from tilewright.problems.drivers.sparse import Sparse
@@ -16,7 +16,7 @@ def declare(problem: Sparse) -> Declaration:
     inputs, shape = placeholders(problem), problem.outputs["dst"].shape
     name, (rows, width) = problem.encoding.operand, problem.matrix.shape
     starts = _starts(problem, inputs)
-    columns = inputs.get(f"{name}_indices", inputs.get(f"{name}_col"))
+    columns = inputs[f"{name}_indices" if problem.encoding.form == "csr" else f"{name}_col"]
 
     def entry(row: Expr, q: Expr) -> tuple[Expr, Expr, Expr]:
         """Whether a row has an entry q, and its column and value."""
@@ -75,4 +75,4 @@ def _starts(problem: Sparse, inputs: Mapping[str, Tensor]) -> Tensor:
     digits = -(-min(prod(problem.matrix.shape), 2**31 - 1).bit_length() // 3)
     for digit in reversed(range(digits)):
         starts = compute([rows + 1], partial(refined, starts, 8**digit), f"starts{digit or ''}")
-    return starts
+    return expect(starts, Tensor)

@@ -63,7 +63,7 @@ class CudaKernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.problem}: {self._about()}>"
 
-    def __call__(self, *positional: Any, stream: int | None = None, **given: Any) -> Any:
+    def __call__(self, *positional: object, stream: int | None = None, **given: object) -> Any:
         if positional:
             raise InputError(f"pass arguments by name: {', '.join(self._arguments)}")
         layouts, addresses = _describe(given)
@@ -103,11 +103,11 @@ class CudaKernel:
             self._routes.setdefault(layouts, self._route(given, call.device))
         return self._returned(results)
 
-    def route(self, given: Mapping[str, Any]) -> Route | None:
+    def route(self, given: Mapping[str, object]) -> Route | None:
         """Not public. After a call that used such tensors in place, that call without checks."""
         return self._routes.get(_describe(given)[0])
 
-    def bind(self, stream: int | None = None, **constants: Any) -> "CudaKernel":
+    def bind(self, stream: int | None = None, **constants: object) -> "CudaKernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
         if written := [name for name in constants if name in self._outputs]:
             raise InputError(f"{written[0]} cannot be bound: it changes with each call")
@@ -129,10 +129,10 @@ class CudaKernel:
     def _returned(self, results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else self._results(*results)
 
-    def _packs(self, given: Mapping[str, Any]) -> bool:
+    def _packs(self, given: Mapping[str, object]) -> bool:
         return PACKED not in self._held or not self._constants.isdisjoint(given)
 
-    def _route(self, given: Mapping[str, Any], device: int) -> Route:
+    def _route(self, given: Mapping[str, object], device: int) -> Route:
         pack = self._pack if self._packs(given) else None
         held = {name: m.address for name, m in (self._defaults_on(device) | self._held).items()}
         new = [self._arguments[name] for name in self._outputs if name not in given]
@@ -142,7 +142,7 @@ class CudaKernel:
     def _about(self) -> str:
         return f"{self.target} {self.instructions} {self.config} match={self.match}"
 
-    def _prepare(self, given: Mapping[str, Any], stream: int | None) -> "_Call":
+    def _prepare(self, given: Mapping[str, object], stream: int | None) -> "_Call":
         for name in given:
             if name in self._bound:
                 raise InputError(f"{name} is already bound; bind the original kernel to change it")
@@ -191,7 +191,7 @@ class _Call:
     """The device addresses of one call's arguments, with the memory and copies that they need."""
 
     def __init__(
-        self, given: Mapping[str, Any], held: Mapping[str, DeviceMemory], stream: int | None
+        self, given: Mapping[str, object], held: Mapping[str, DeviceMemory], stream: int | None
     ) -> None:
         self._devices = {name: device_of(value) for name, value in given.items()}
         found = {name: at for name, at in self._devices.items() if at is not None}
@@ -242,7 +242,7 @@ class _Call:
             if argument.written:
                 self._copies.append(partial(value.copy_, on_host))
 
-    def output(self, argument: Argument, given: Any) -> Any:
+    def output(self, argument: Argument, given: object) -> Any:
         """What the call returns for an output: a new tensor beside the inputs, if none is given."""
         if given is not None:
             return given
@@ -267,7 +267,7 @@ class _Call:
         self.addresses[argument.name] = tensor.data_ptr()
         return tensor
 
-    def _upload(self, argument: Argument, value: Any) -> None:
+    def _upload(self, argument: Argument, value: object) -> None:
         array, original = argument.memory(value)
         memory = self.hold(argument.name, DeviceMemory(argument.nbytes, self.device))
         memory.upload(array, self.stream)

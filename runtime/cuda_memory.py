@@ -80,7 +80,7 @@ class DeviceTensor:
     type: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    owner: Any
+    owner: object
 
 
 class _DLTensor(ctypes.Structure):
@@ -102,7 +102,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 )
 
 
-def device_of(value: Any) -> int | None:
+def device_of(value: object) -> int | None:
     """The GPU that holds a tensor, or None for anything else."""
     if is_torch(value):
         return int(value.get_device()) if value.is_cuda else None

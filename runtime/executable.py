@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -76,7 +75,7 @@ class Executable:
         arguments = [Argument(**argument) for argument in fields]
         self.kernel = Kernel(about, arguments, self._entry, self._pack, image.packed_bytes)
 
-    def timer(self, *argument_sets: Mapping[str, Any]) -> Callable[[int], float]:
+    def timer(self, *argument_sets: Mapping[str, object]) -> Callable[[int], float]:
         """A function from a number of calls to the seconds that they take, in a C loop.
 
         Calls take the sets in turn, carrying on from one timing to the next. Each set is converted
@@ -153,7 +152,7 @@ class _Timer:
 
 
 def _logged(
-    call: Callable[[bytes], None], about: Mapping[str, Any], problem: Problem
+    call: Callable[[bytes], None], about: Mapping[str, object], problem: Problem
 ) -> Callable[[bytes], None]:
     """Print each call as a line of a workload file, with the details in a comment."""
     line = kernel_lines(problem) + _VERBOSE_LINE.format_map(about)

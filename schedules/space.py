@@ -7,27 +7,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.targets.machine import Machine
 
+V = TypeVar("V", bound=Value, covariant=True)
+
 
 @dataclass(frozen=True)
-class Knob:
+class Knob(Generic[V]):
     """`values(space, config)` gives the legal values, given those of the knobs before it."""
 
-    values: Callable[[Any, Config], Iterable[Value]]
+    values: Callable[[Any, Config], Iterable[V]]
     changes_packing: bool = False
 
 
-def knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+def knob(values: Callable[[Any, Config], Iterable[V]]) -> Knob[V]:
     """Declare a method of a space as a knob. It must always offer at least one value."""
     return Knob(values)
 
 
-def packing_knob(values: Callable[[Any, Config], Iterable[Value]]) -> Knob:
+def packing_knob(values: Callable[[Any, Config], Iterable[V]]) -> Knob[V]:
     """Declare a knob that changes the packed weights, and so the deployment contract."""
     return Knob(values, changes_packing=True)
 
@@ -44,7 +46,7 @@ class Space(ABC):
     drivers: ClassVar[tuple[str, ...]]
     version: int
     """Raised whenever the same config comes to mean other code, which makes records stale."""
-    knobs: ClassVar[dict[str, Knob]] = {}
+    knobs: ClassVar[dict[str, Knob[Value]]] = {}
 
     def __init_subclass__(cls) -> None:
         cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}
@@ -109,7 +111,7 @@ class DelegatingSpace(Space):
     delegate: ClassVar[type[Space]]
 
     def __init_subclass__(cls, delegate: type[Space] | None = None) -> None:
-        def delegated(theirs: Knob) -> Knob:
+        def delegated(theirs: Knob[Value]) -> Knob[Value]:
             values = wraps(theirs.values)(lambda space, c: theirs.values(space.inner, c))
             return Knob(values, theirs.changes_packing)
 

@@ -89,7 +89,7 @@ def declaration_for(problem: Problem, machine: Machine) -> Declaration:
     return kernels.declare(problem)
 
 
-def _explained(name: str, knob: Knob) -> Knob:
+def _explained(name: str, knob: Knob[Value]) -> Knob[Value]:
     def values(space: Space, c: Config) -> Iterable[Value]:
         with blaming(knob.values):
             given = knob.values(space, c)

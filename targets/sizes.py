@@ -1,12 +1,26 @@
 """The arithmetic of cutting work into blocks."""
 
+from typing import Protocol, Self, TypeVar
 
-def ceil_div(size: int, step: int) -> int:
+
+class _Integer(Protocol):
+    """A number, or an index that is known only at run time."""
+
+    def __add__(self, other: int, /) -> Self: ...
+    def __sub__(self, other: int, /) -> Self: ...
+    def __mul__(self, other: int, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+
+
+_Size = TypeVar("_Size", bound=_Integer)
+
+
+def ceil_div(size: _Size, step: int) -> _Size:
     """How many steps cover a size."""
     return (size + step - 1) // step
 
 
-def round_up(size: int, step: int) -> int:
+def round_up(size: _Size, step: int) -> _Size:
     return ceil_div(size, step) * step
 
 

@@ -1,7 +1,6 @@
 """The command line. A command imports what it needs when it runs, so the rest start at once."""
 
 import warnings
-from typing import Any
 
 import click
 
@@ -11,7 +10,7 @@ from tilewright.cli import bench, check, db, export, info, listing, query, repor
 class _Commands(click.Group):
     """Turns errors into a line and an exit status, and warnings into a line."""
 
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> object:
         from tilewright.problems.errors import InputError, TilewrightError
 
         with warnings.catch_warnings():

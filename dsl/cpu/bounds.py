@@ -8,11 +8,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tvm import ir, sym, tirx
+from tvm import sym, tirx
 
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.stages import Stages, Window
-from tilewright.dsl.expr import INDEX, Expr, Var, called, constant_of, index, substitute, type_of
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Var,
+    constant_of,
+    expect,
+    index,
+    is_binary,
+    is_call,
+    substitute,
+    type_of,
+)
 
 Path = tuple[tuple[Var, Axis], ...]
 """Nested loops, outermost first."""
@@ -45,8 +56,9 @@ class Bounds:
         for dim in {axis.dim for stage in nest.stages for axis in stage.axes}:
             self._spans[dim.index] = partial(self._position, dim)
             if dim in self._owners:
-                self._spans[dim.origin] = partial(self._origin, dim)
-                self._bind(dim.origin, 0, dim.bound - 1)
+                origin = expect(dim.origin, Var)
+                self._spans[origin] = partial(self._origin, dim)
+                self._bind(origin, 0, dim.bound - 1)
 
     def box(self, window: Window, outer: Path) -> list[Span]:
         """What is read of it while these loops stay at one step."""
@@ -170,9 +182,9 @@ class Bounds:
             return Span(index(at)) if isinstance(at, tirx.IntImm) else None
         if isinstance(at, tirx.Var):
             return self._spans[at](outer) if at in self._spans else None
-        if isinstance(at, ir.Call) and called(at) == "if_then_else":
+        if is_call(at, "if_then_else"):
             return self._hull([self._span(side, outer) for side in at.args[1:]])
-        if not hasattr(at, "b") or not (a := self._span(at.a, outer)):
+        if not is_binary(at) or not (a := self._span(at.a, outer)):
             return None
         if not (b := self._span(at.b, outer)):
             return None

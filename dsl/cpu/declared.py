@@ -10,6 +10,7 @@ from tilewright.dsl.cpu.stages import Stage, Window
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
+    Var,
     as_read,
     element,
     is_argument,
@@ -17,6 +18,7 @@ from tilewright.dsl.expr import (
     map_reads,
     shape_of,
     substitute,
+    term_in,
     variable,
 )
 from tilewright.dsl.expr.declaration import Declaration
@@ -135,7 +137,7 @@ class DeclaredStages(Builder):
         value, reducer = tensor(*at) if is_argument(tensor) else element(tensor, at), None
         if reduced:
             over = dict(zip(extents_of(value), (dim.index for dim in reduced), strict=True))
-            value, reducer = substitute(value.source[0], over), reducer_of(value)
+            value, reducer = substitute(term_in(value), over), reducer_of(value)
         value, summed = self._inlined(label, value, axes), [a for a in axes if a.dim in reduced]
         if dims == own:
             stage = self.window(label, axes, dims, value, reducer)
@@ -216,7 +218,7 @@ class DeclaredStages(Builder):
         return {}
 
     @cached_property
-    def _staged(self) -> dict[str, tuple[Stage, list[Expr]]]:
+    def _staged(self) -> dict[str, tuple[Stage, list[Var]]]:
         return {}
 
 

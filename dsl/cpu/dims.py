@@ -17,7 +17,7 @@ from numbers import Integral
 
 from tvm import tirx
 
-from tilewright.dsl.expr import INDEX, Expr, Var, index
+from tilewright.dsl.expr import INDEX, Expr, Index, Var, index
 from tilewright.problems.errors import UnsupportedError
 
 UNBOUNDED = 1 << 40
@@ -37,7 +37,8 @@ class Dim:
     """
 
     def __init__(self, name: str, size: int | Var) -> None:
-        self.size, self.multiple = size, 1
+        self.size: Index = size
+        self.multiple = 1
         self.bound: int = size if isinstance(size, int) else UNBOUNDED
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
@@ -127,7 +128,7 @@ class Axis:
         """The elements of one step, all of them even past the end: guard them with `inside`."""
         return self.within(name, grain=self.unit)
 
-    def inside(self, offset: int = 0) -> Expr | None:
+    def inside(self, offset: Index = 0) -> Expr | None:
         """Whether this position under an edge axis lies within the dimension; None if all do."""
         edge, position = self, index(offset)
         while not edge.is_edge:

@@ -8,14 +8,23 @@ for mt in range(33):                for mt in range(32):
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
-from typing import Any
 
 import tvm_ffi
 from tvm import tirx
 
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, constant_of, index, sequence, simplify
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Mutator,
+    Stmt,
+    Var,
+    constant_of,
+    index,
+    sequence,
+    simplify,
+)
 
 LANES = "lanes"
 """The annotation that gives a vectorized loop's width."""
@@ -35,7 +44,7 @@ class _Scope:
     left: dict[Axis, Expr | None] = field(default_factory=dict)
 
 
-def trim(body: Stmt, plan: Plan, part: Var, parts: Var) -> tuple[Stmt, int | None]:
+def trim(body: Stmt, plan: Plan, part: Expr, parts: Expr) -> tuple[Stmt, int | None]:
     """The code of one thread's part, and how many tasks there are, if that is a constant."""
     trimmer = _Trimmer(plan, part, parts)
     return trimmer.visit(body, _Scope()), trimmer.tasks
@@ -48,12 +57,12 @@ def shared_loop(var: Var, extent: Expr, body: Stmt, part: Expr, parts: Expr) -> 
 
 
 class _Trimmer:
-    def __init__(self, plan: Plan, part: Var, parts: Var) -> None:
+    def __init__(self, plan: Plan, part: Expr, parts: Expr) -> None:
         self.plan, self.part, self.parts = plan, part, parts
         self.tasks: int | None = 1
 
-    def visit(self, node: Any, scope: _Scope) -> Any:
-        def loop(node: Stmt, _: Any) -> Stmt:
+    def visit(self, node: Stmt, scope: _Scope) -> Stmt:
+        def loop(node: tirx.For, _: Mutator) -> Stmt:
             if node.kind == tirx.ForKind.PARALLEL:
                 return self.share(node, scope)
             return self.loop(node, scope)
@@ -61,10 +70,10 @@ class _Trimmer:
         callbacks = [(tirx.For, loop), (tirx.Var, lambda var, _: scope.values.get(var, var))]
         return tvm_ffi.structural_mutate(node, callbacks)
 
-    def share(self, outermost: Stmt, scope: _Scope) -> Stmt:
+    def share(self, outermost: tirx.For, scope: _Scope) -> Stmt:
         loops = [outermost]
-        while isinstance(loops[-1].body, tirx.For) and loops[-1].body.kind == tirx.ForKind.PARALLEL:
-            loops.append(loops[-1].body)
+        while isinstance(body := loops[-1].body, tirx.For) and body.kind == tirx.ForKind.PARALLEL:
+            loops.append(body)
         axes = [self.plan.axis_of[loop.loop_var] for loop in loops]
         assert not any(axis.parent or axis.is_edge for axis in axes), "only blocks run in parallel"
         extents = [(index(axis.dim.size) + axis.unit - 1) // axis.unit for axis in axes]
@@ -86,7 +95,7 @@ class _Trimmer:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
         return shared_loop(task, tasks, body, self.part, self.parts)
 
-    def loop(self, loop: Stmt, scope: _Scope) -> Stmt:
+    def loop(self, loop: tirx.For, scope: _Scope) -> Stmt:
         axis = self.plan.axis_of.get(loop.loop_var)
         if axis is None or axis in scope.left:  # a moved stage repeats outer axes as single steps
             return self.repeat(loop, None, scope, loop.extent, None)
@@ -99,7 +108,7 @@ class _Trimmer:
         extent = steps if axis.parent is None else tirx.min(loop.extent, steps)
         return self.repeat(loop, axis, scope, extent, left)
 
-    def peel(self, loop: Stmt, axis: Axis, scope: _Scope, left: Expr) -> Stmt:
+    def peel(self, loop: tirx.For, axis: Axis, scope: _Scope, left: Expr) -> Stmt:
         """The whole steps of an edge axis, then a copy of the body for each possible remainder."""
         size, whole = axis.dim.size, simplify(tirx.min(loop.extent, left // axis.unit))
         inner = replace(scope, values=scope.values | {axis.dim.rest: index(axis.unit)})
@@ -113,7 +122,7 @@ class _Trimmer:
         return sequence(*pieces)
 
     def repeat(
-        self, loop: Stmt, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None
+        self, loop: tirx.For, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None
     ) -> Stmt:
         interior, length = self.plan.interiors.get(loop.loop_var), constant_of(extent)
         if interior is None or length is None:
@@ -124,7 +133,7 @@ class _Trimmer:
 
     def steps(
         self,
-        loop: Stmt,
+        loop: tirx.For,
         axis: Axis | None,
         scope: _Scope,
         first: int,
@@ -146,11 +155,11 @@ class _Trimmer:
         return tirx.For(var, index(0), extent, kind, body, annotations=width)
 
     def enter(
-        self, loop: Stmt, axis: Axis | None, scope: _Scope, value: Expr, left: Expr | None
+        self, loop: tirx.For, axis: Axis | None, scope: _Scope, value: Expr, left: Expr | None
     ) -> _Scope:
         values = scope.values | {loop.loop_var: value}
         if axis is None:
             return _Scope(values, scope.left)
-        whole = left is None or not axis.dim.remainders(axis.unit)
-        inside = None if whole else left - value * axis.unit
+        is_ragged = axis.dim.remainders(axis.unit)
+        inside = left - value * axis.unit if left is not None and is_ragged else None
         return _Scope(values, scope.left | {axis: inside})

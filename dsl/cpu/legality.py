@@ -8,8 +8,8 @@ from inspect import signature
 from itertools import pairwise
 from math import prod
 from numbers import Integral
-from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 
 from tilewright.dsl.cpu.bounds import Path
@@ -36,7 +36,7 @@ def _step(method: Callable[..., None]) -> Callable[..., None]:
     parameters = signature(method)
 
     @wraps(method)
-    def step(plan: "CheckedPlan", *arguments: Any, **keywords: Any) -> None:
+    def step(plan: "CheckedPlan", *arguments: object, **keywords: object) -> None:
         bound, words, stage = parameters.bind(plan, *arguments, **keywords), [], None
         for name, given in list(bound.arguments.items())[1:]:
             if name == "axes":
@@ -122,7 +122,7 @@ class CheckedPlan(Plan):
     def compute_at(self, producer: Stage, consumer: Stage, axis: Axis) -> None:
         stages = self.nest.stages
         check(
-            producer.buffer is not None and stages.index(producer) < stages.index(consumer),
+            producer.storage is not None and stages.index(producer) < stages.index(consumer),
             f"{consumer.name} does not read {producer.name}; compute_at takes the producer first",
         )
         check(
@@ -167,7 +167,7 @@ class CheckedPlan(Plan):
     @_step
     def keep_in_registers(self, *stages: Stage) -> None:
         for stage in stages:
-            check(stage.buffer is not None, f"{stage.name} is stored in memory, not in registers")
+            check(stage.storage is not None, f"{stage.name} is stored in memory, not in registers")
             check(
                 not isinstance(stage, Window),
                 f"{stage.name} has inferred bounds, so cannot stay in registers; "
@@ -217,7 +217,7 @@ class CheckedPlan(Plan):
         super().vectorize(stage, axis, lanes)
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> tvm.IRModule:
         for reason in self._misplaced():
             raise UnsupportedError(reason)
         self.placements  # noqa: B018 - it narrows the loops that are counted next

@@ -18,7 +18,17 @@ from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regio
 from tilewright.dsl.cpu.stream.nest import LoopNest
 from tilewright.dsl.cpu.stream.outputs import finishing
 from tilewright.dsl.cpu.stream.passes import Passes, main_offset, memory_order
-from tilewright.dsl.expr import Expr, Stmt, Tensor, reads_in, shape_of, type_of, variables
+from tilewright.dsl.expr import (
+    Expr,
+    Store,
+    Tensor,
+    Var,
+    expect,
+    reads_in,
+    shape_of,
+    type_of,
+    variables,
+)
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import Extents
 from tilewright.dsl.patterns.contraction import Contraction, EmbeddedContraction
@@ -59,7 +69,7 @@ class Loops(DeclaredStages):
         """
         pattern, rows = pattern or self._recognised(), None
         if runtime_m:
-            pattern, rows = pattern.along(pattern.at[-2]), self.memory.runtime_rows()
+            pattern, rows = pattern.along(expect(pattern.at[-2], Var)), self.memory.runtime_rows()
         count = len(pattern.k.extents) - 1 if taps else 0
         return TiledContraction(self, pattern, self._mma(instruction, pattern), count, rows)
 
@@ -120,7 +130,7 @@ class Loops(DeclaredStages):
         self._add_regions(regions_for(self.memory, assignments, shape), last, packing)
 
     def loop_nest(
-        self, follow: Expr | Stmt, nodes: Sequence[Any], kept: Extents, reduced: Extents
+        self, follow: Expr | Store, nodes: Sequence[Any], kept: Extents, reduced: Extents
     ) -> LoopNest:
         """The fewest, longest loops over some variables that go through memory in order.
 
@@ -129,9 +139,11 @@ class Loops(DeclaredStages):
         The order is that in which `follow` lies: a store, or the largest operand of an expression.
         `nodes` are the expressions and stores that the loops will hold, or lists of them.
         """
-        is_store, extents = isinstance(follow, tirx.BufferStore), {**kept, **reduced}
-        guide = follow.indices[0] if is_store else main_offset(self.memory, follow, extents)
-        return LoopNest.of(guide, self.memory.resolve(list(nodes)), kept, reduced)
+        memory, extents = self.memory, {**kept, **reduced}
+        guide = (
+            follow.indices[0] if isinstance(follow, Store) else main_offset(memory, follow, extents)
+        )
+        return LoopNest.of(guide, memory.resolve(list(nodes)), kept, reduced)
 
     def pack_weights(self, window: Window) -> Expr:
         """The window's term, in which each factor that reads only constants comes from a table.
@@ -145,8 +157,9 @@ class Loops(DeclaredStages):
         def packed(term: Expr) -> Expr:
             names = {tensor.name for tensor, _ in reads_in(term)}
             if not names or not names <= set(memory.problem.constants):
-                is_product = isinstance(term, tirx.Mul)
-                return tirx.Mul(packed(term.a), packed(term.b)) if is_product else term
+                return (
+                    tirx.Mul(packed(term.a), packed(term.b)) if isinstance(term, tirx.Mul) else term
+                )
             own = {var: size for var, size in extents.items() if var in variables(term)}
             name = f"weights{len(self.pack)}"
             memory.allocate(name, list(own.values()), type_of(term), PACKED)

@@ -1,7 +1,6 @@
 """From a scheduled region to a function for LLVM, with the signature of a `ParallelRegion`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -19,6 +18,7 @@ from tilewright.dsl.cpu.windows import attach
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Mutator,
     Stmt,
     Var,
     constant_of,
@@ -38,7 +38,7 @@ class LoweredRegion:
         self._part, self._parts = tirx.Var("part", INDEX), tirx.Var("parts", INDEX)
         self.storage = Storage(memory)
         self.threads = 1
-        self._body = tirx.Evaluate(0)
+        self._body: Stmt = tirx.Evaluate(0)
         if region is not None:
             body, tasks = self._loops(region, self._part, self._parts)
             self.threads = min(region.threads, tasks or region.threads)
@@ -68,7 +68,7 @@ class LoweredRegion:
         """The arguments and kinds of scratch memory that it touches."""
         return [*(at.base for at in self.storage.places.values() if at), *self._symbols.values()]
 
-    def function(self, symbol: str, arguments: Sequence[str]) -> Any:
+    def function(self, symbol: str, arguments: Sequence[str]) -> tirx.PrimFunc:
         table, shared, own = (_pointer(name) for name in ("arguments", "shared", "own"))
         addresses = buffer([len(arguments) + 1], "uint64", "addresses")
         pointers = {n: tirx.reinterpret("handle", addresses[i]) for i, n in enumerate(arguments)}
@@ -89,7 +89,7 @@ class LoweredRegion:
 def _plain_loops(plan: Plan) -> Stmt:
     """Loops without blocks, each buffer shrunk to what one step of its enclosing loop needs."""
 
-    def keep(loop: Stmt) -> Stmt:  # an annotation saves a loop of one step from removal
+    def keep(loop: tirx.For) -> Stmt:  # an annotation saves a loop of one step from removal
         marks = {"axis": 1} if loop.loop_var in plan.axis_of else None
         body = sequence(*plan.prologues.get(loop.loop_var, []), loop.body)
         if loop.loop_var in plan.conditions:
@@ -110,10 +110,10 @@ def _plain_loops(plan: Plan) -> Stmt:
     body = attach(body, plan.nest, plan.placements)
     single = {loop.loop_var for loop in find(body, tirx.For) if constant_of(loop.extent) == 1}
 
-    def zero(var: Var, _: Any) -> Expr:
+    def zero(var: Var, _: Mutator) -> Expr:
         return index(0) if var in single else var
 
-    def inside(loop: Stmt, mutator: Any) -> Stmt:
+    def inside(loop: tirx.For, mutator: Mutator) -> Stmt:
         body = mutator.mutate(loop.body)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 

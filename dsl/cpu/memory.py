@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tvm import DataType, te, tirx
 
@@ -12,8 +12,10 @@ from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
-    Stmt,
+    Index,
+    Store,
     Tensor,
+    Tree,
     Var,
     as_read,
     cast,
@@ -29,7 +31,7 @@ from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.runtime.signature import signature
 
-Buffer: TypeAlias = Any
+Buffer: TypeAlias = tirx.Buffer
 
 LINE = 64
 """The bytes in a cache line."""
@@ -128,7 +130,7 @@ class Memory:
             self._arguments[waiting] = self.reserve(waiting, [self.specs[name].span], "uint8")
         return self._arguments[waiting]
 
-    def offset(self, name: str, at: Sequence[Expr]) -> Expr:
+    def offset(self, name: str, at: Sequence[Index]) -> Expr:
         """How many elements from a tensor's start its layout puts the element `at`."""
         return simplify(self.specs[name].layout.offset(at))
 
@@ -139,7 +141,7 @@ class Memory:
             return (self.argument(name)[offset // 2] >> cast(offset % 2 * 4, "uint8")) & 15
         return self.argument(name)[offset]
 
-    def resolve(self, node: Any) -> Any:
+    def resolve(self, node: Tree) -> Tree:
         """Replace every read of an argument by the load and decoding that it stands for."""
 
         def load(tensor: Tensor, at: list[Expr]) -> Expr:
@@ -147,7 +149,7 @@ class Memory:
 
         return map_reads(node, load)
 
-    def store(self, name: str, at: Sequence[Expr], value: Expr) -> Stmt:
+    def store(self, name: str, at: Sequence[Index], value: Expr) -> Store:
         """The statement that writes an element of an output or of an allocated tensor.
 
         Give it to `loops.output`. The value is rounded to the tensor's type, but a mere copy keeps

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from tilewright.dsl.cpu.builder import Builder
-from tilewright.dsl.expr import Expr, Stmt, Var, cast, map_reads, simplify, type_of, variable
+from tilewright.dsl.expr import Expr, Store, Var, cast, map_reads, simplify, type_of, variable
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.matching import require
 
@@ -18,7 +18,7 @@ class PartialSums:
         self._memory, self._runs = loops.memory, runs
         self.tensor = loops.memory.allocate("partial_sums", (runs, *shape), type)
 
-    def store(self, run: Expr, at: Sequence[Expr], value: Expr) -> Stmt:
+    def store(self, run: Expr, at: Sequence[Expr], value: Expr) -> Store:
         """The statement that writes one run's sum, for `loops.output`."""
         return self._memory.store(self.tensor.name, [run, *at], value)
 

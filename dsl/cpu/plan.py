@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 
 from tilewright.dsl.cpu.bounds import Path
@@ -11,7 +12,7 @@ from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
 from tilewright.dsl.cpu.stages import Stage, Stages, Window
 from tilewright.dsl.cpu.windows import Placement, infer
-from tilewright.dsl.expr import Expr, Stmt, Var, find, substitute, variables
+from tilewright.dsl.expr import Expr, Stmt, Var, expect, find, substitute, variables
 
 _PREFETCH_LOCALITY = {1: 3, 2: 2}
 
@@ -139,9 +140,10 @@ class Plan:
             request = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), *hint)
             self.prologues.setdefault(loop, []).append(tirx.Evaluate(request))
 
-    def skip_unless(self, stage: Stage, axis: Axis, condition: Expr) -> None:
+    def skip_unless(self, stage: Stage, axis: Axis, condition: Expr | None) -> None:
         """Leave out the steps of a reduction's loop that would add nothing."""
-        loop, [self.conditions[loop]] = self._inside(stage, axis, [condition])
+        if condition is not None:
+            loop, [self.conditions[loop]] = self._inside(stage, axis, [condition])
 
     @cached_property
     def placements(self) -> list[Placement]:
@@ -153,7 +155,7 @@ class Plan:
         return infer(self.nest, sites, stored) if sites else []
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> tvm.IRModule:
         """The scheduled IR. These last rewrites hide loops from every other step."""
         self.placements  # noqa: B018 - it looks at those loops
         for stage in self.nest.stages:
@@ -162,7 +164,7 @@ class Plan:
         for stage, intrinsic in self.tensorized.items():
             axis = stage.axes[-len(intrinsic.loops)]
             self._schedule.tensorize(self._loops[stage][axis], intrinsic.register())
-        return self._schedule.mod
+        return expect(self._schedule.mod, tvm.IRModule)
 
     def _split_off_start(self, stage: Stage) -> None:
         outermost = next(a for a in self._order(stage) if a in stage.axes and a not in stage.held)

@@ -1,7 +1,6 @@
 """A plan's loop nest as text, for people to read."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tvm import s_tir, tirx
 
@@ -10,7 +9,7 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.regions import Loop
 from tilewright.dsl.cpu.stages import Stage
-from tilewright.dsl.expr import Stmt, variables
+from tilewright.dsl.expr import Stmt, expect, variables
 
 _KINDS = {
     tirx.ForKind.PARALLEL: "parallel ",
@@ -46,7 +45,7 @@ def _region(region: Plan | Loop) -> Iterator[str]:
 
 class _Printer:
     def __init__(self, plan: Plan) -> None:
-        self.plan, body = plan, plan.module["main"].body.block.body
+        self.plan, body = plan, expect(plan.module["main"].body, s_tir.SBlockRealize).block.body
         self.nests = list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
 
     def lines(self) -> Iterator[str]:
@@ -62,6 +61,7 @@ class _Printer:
         elif isinstance(node, s_tir.SBlockRealize):
             yield self.statement(node.block)
         else:
+            assert isinstance(node, tirx.For)
             axis = self.plan.axis_of.get(node.loop_var)
             inside = [*self.head(node), *self.visit(node.body, (*outer, axis))]
             if axis is None or axis in outer or axis.steps == 1:
@@ -70,7 +70,7 @@ class _Printer:
                 yield self.header(node, axis)
                 yield from (f"  {line}" for line in inside)
 
-    def header(self, loop: Stmt, axis: Axis) -> str:
+    def header(self, loop: tirx.For, axis: Axis) -> str:
         is_vector = loop.loop_var in self.plan.vector_loops
         kind = "vectorized " if is_vector else _KINDS.get(tirx.ForKind(loop.kind), "")
         end = axis.dim.size if axis.parent is None else axis.steps * axis.unit
@@ -78,7 +78,7 @@ class _Printer:
         note = "  # specialized tail" * bool(axis.is_edge and axis.dim.remainders(axis.unit))
         return f"{kind}for {axis.name} in range({steps}):{note}"
 
-    def head(self, loop: Stmt) -> Iterator[str]:
+    def head(self, loop: tirx.For) -> Iterator[str]:
         for placement in reversed(self.plan.placements):
             if placement.site[-1][0].same_as(loop.loop_var):
                 window, shape = placement.window, " x ".join(map(str, placement.shape))
@@ -89,7 +89,7 @@ class _Printer:
         if loop.loop_var in self.plan.prologues:
             yield "prefetch(...)"
 
-    def statement(self, block: Any) -> str:
+    def statement(self, block: s_tir.SBlock) -> str:
         """TVM adds suffixes to a block's name when it splits off a first value or tensorizes."""
         name = str(block.name_hint)
         named = (stage for stage in self.plan.nest.stages if name.startswith(stage.name))

@@ -56,7 +56,7 @@ class CpuProgram:
         )
 
     def _build(self, prefix: str) -> tuple[Any, Routine, Routine | None]:
-        functions: dict[str, Any] = {}
+        functions: dict[str, tirx.PrimFunc] = {}
         run = self._routine(self.run, f"{prefix}_run", functions)
         pack = self._routine(self.pack, f"{prefix}_pack", functions) if self.pack else None
         features = [f"+{feature}" for feature in sorted(self.target.features)]
@@ -69,7 +69,7 @@ class CpuProgram:
         return tvm.get_global_func("target.build.llvm")(module, target), run, pack
 
     def _routine(
-        self, plans: Sequence[Plan | Loop], prefix: str, functions: dict[str, Any]
+        self, plans: Sequence[Plan | Loop], prefix: str, functions: dict[str, tirx.PrimFunc]
     ) -> Routine:
         steps: Sequence[Plan | Loop | None] = plans or (None,)
         lowered = [LoweredRegion(step, self.memory, self.target) for step in steps]

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.dims import Axis, Dim, check
 from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Load,
+    Mutator,
     Stmt,
+    Store,
+    Tree,
     Var,
     constant_of,
+    expect,
     find,
     index,
     lanes_of,
@@ -32,9 +36,14 @@ class Stage:
     name: str
     axes: tuple[Axis, ...]
     held: tuple[Axis, ...] = ()
-    buffer: Buffer = None
+    storage: Buffer | None = None
 
-    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Expr:
+    @property
+    def buffer(self) -> Buffer:
+        check(self.storage is not None, f"{self.name} is stored in memory, and holds no values")
+        return expect(self.storage, Buffer)
+
+    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Load:
         """Its value at the reader's own position, but along the axes that are `moved`."""
         return tirx.BufferLoad(self.buffer, [(moved or {}).get(a, a.var) for a in self.held])
 
@@ -52,7 +61,7 @@ class Window(Stage):
 
     dims: tuple[Dim, ...] = ()
 
-    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Expr:
+    def __call__(self, moved: Mapping[Axis, Expr] | None = None) -> Load:
         return tirx.BufferLoad(self.buffer, [dim.position(self.held) for dim in self.dims])
 
 
@@ -119,7 +128,7 @@ class Stages:
         self,
         name: str,
         axes: Sequence[Axis],
-        store: Stmt,
+        store: Store,
         where: Expr | None = None,
         also: Sequence[Stmt] = (),
     ) -> Stage:
@@ -130,25 +139,27 @@ class Stages:
 
     def is_private(self, stage: Stage) -> bool:
         """Not public. Whether each thread has its own copy of the stage, for this region only."""
-        return stage.buffer is not None and stage.buffer not in self.memory.places
+        return stage.storage is not None and stage.storage not in self.memory.places
 
     def buffer_for(self, name: str, axes: Sequence[Axis], value: Expr) -> Buffer:
         return buffer([axis.extent for axis in axes], type_of(value), name)
 
-    def located(self, node: Any, axes: Sequence[Axis]) -> Any:
+    def located(self, node: Tree, axes: Sequence[Axis]) -> Tree:
         """Not public. An expression in terms of loads and of the variables of `axes` alone."""
         dims = {axis.dim for axis in axes}
         node = substitute(self.memory.resolve(node), {d.index: d.position(axes) for d in dims})
         extents = {axis.var: axis.extent for axis in axes}
 
-        def tidy(division: Expr, _: Any) -> Expr:
+        def tidy(division: Expr, _: Mutator) -> Expr:
             return simplify(division, extents) if type_of(division) == INDEX else division
 
         return tvm_ffi.structural_mutate(node, ((tirx.FloorDiv, tirx.FloorMod), tidy))
 
-    def function(self) -> Any:
+    def function(self) -> tirx.PrimFunc:
         """Not public. All the stages as one schedulable function."""
-        held = [s.buffer for s in self.stages if s.buffer is not None and not isinstance(s, Window)]
+        held = [
+            s.buffer for s in self.stages if s.storage is not None and not isinstance(s, Window)
+        ]
         body = tirx.stmt_seq(*self._loops)
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)
         defined = {*self.axis_of, *held, *(loop.loop_var for loop in find(body, tirx.For))}
@@ -167,7 +178,7 @@ class Stages:
             loads = (load for load in find(statement, ir.TensorLoad) if load.source in windows)
             self.reads += [(stage, windows[load.source], list(load.indices)) for load in loads]
         statement = substitute(self.located(statement, stage.axes), own)
-        earlier = {other.buffer for other in self.stages}
+        earlier = {other.storage for other in self.stages}
         reads = regions(
             load
             for load in find(statement, ir.TensorLoad)
@@ -175,7 +186,7 @@ class Stages:
             or (load.source in self.memory.places and load.source.shape[1:])
         )
         if target is None:
-            writes = region(stage.buffer, list(substitute(stage(), own).indices))
+            writes = region(stage.buffer, substitute(list(stage().indices), own))
         else:
             writes = tirx.BufferRegion(target, [ir.Range(index(0), size) for size in target.shape])
         reduced = set(stage.axes) - set(stage.held) if start is not None else set()
@@ -189,8 +200,8 @@ class Stages:
 def block(
     name: str,
     axes: Sequence[tuple[Var, int, bool]],
-    reads: Sequence[Any],
-    writes: Any,
+    reads: Sequence["tirx.Region"],
+    writes: "tirx.Region",
     statement: Stmt,
     start: Stmt | None = None,
 ) -> Stmt:
@@ -202,20 +213,20 @@ def block(
     ]
     loops = [tirx.Var(var.name.removeprefix("v"), INDEX) for var, _, _ in axes]
     inner = s_tir.SBlock(iterators, list(reads), [writes], name, statement, start)
-    nest = s_tir.SBlockRealize(loops, True, inner)
+    nest: Stmt = s_tir.SBlockRealize(loops, True, inner)
     for var, (_, extent, _) in zip(reversed(loops), reversed(axes), strict=True):
         nest = tirx.For(var, index(0), index(extent), tirx.ForKind.SERIAL, nest)
     return nest
 
 
-def region(source: Buffer, at: Sequence[Expr], length: int = 1) -> Any:
+def region(source: Buffer, at: Sequence[Expr], length: int = 1) -> "tirx.Region":
     """`length` elements of a buffer, from `at` along the last dimension."""
     lengths = [*[1] * (len(at) - 1), length]
     spans = (ir.Range.from_min_extent(i, index(n)) for i, n in zip(at, lengths, strict=True))
     return tirx.BufferRegion(source, list(spans))
 
 
-def regions(loads: Iterable[Expr]) -> list[Any]:
+def regions(loads: Iterable[Load]) -> list["tirx.Region"]:
     """What the loads read. Those that repeat or continue the one before make one region."""
     runs: list[tuple[Buffer, list[Expr], int]] = []
     for load in loads:

@@ -2,13 +2,24 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu.memory import Buffer, Memory, Place, buffer, size_of
-from tilewright.dsl.expr import INDEX, Expr, Stmt, find, index, simplify, type_of
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Load,
+    Mutator,
+    Stmt,
+    Store,
+    Tree,
+    find,
+    index,
+    simplify,
+    type_of,
+)
 from tilewright.problems.places import PER_THREAD
 
 
@@ -21,19 +32,21 @@ class Storage:
         self._memory = memory
         self._flat: dict[Buffer, Buffer] = {}
 
-    def flatten(self, body: Stmt) -> Stmt:
-        def load(node: Expr, mutator: Any) -> Expr:
+    def flatten(self, body: Tree) -> Tree:
+        def load(node: Load, mutator: Mutator) -> Expr:
             at = _offset(node.source, [mutator.mutate(i) for i in node.indices])
             return tirx.BufferLoad(self._flattened(node.source), [at])
 
-        def store(node: Stmt, mutator: Any) -> Stmt:
+        def store(node: Store, mutator: Mutator) -> Stmt:
             at = _offset(node.buffer, [mutator.mutate(i) for i in node.indices])
             return tirx.BufferStore(self._flattened(node.buffer), mutator.mutate(node.value), [at])
 
-        def allocation(node: Stmt, _: Any) -> Stmt:
+        def allocation(node: Stmt, _: Mutator) -> Stmt:
             return tirx.Evaluate(0)
 
-        def narrowing(node: Expr, mutator: Any) -> Expr:  # where an intrinsic needs a constant
+        def narrowing(
+            node: tirx.Cast, mutator: Mutator
+        ) -> Expr:  # where an intrinsic needs a constant
             node = mutator.default_mutate(node)
             is_index = type_of(node.value) == INDEX and not find(node, ir.TensorLoad)
             return tirx.Cast(node.ty, simplify(node.value)) if is_index else node

@@ -10,7 +10,7 @@ from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.intrinsics.vector import word_transpose
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage, Stages
-from tilewright.dsl.expr import Expr, all_of, cast, find, guarded, index, substitute, type_of
+from tilewright.dsl.expr import Expr, Load, all_of, cast, find, guarded, index, substitute, type_of
 from tilewright.targets.instructions import MMAS
 from tilewright.targets.sizes import ceil_div
 
@@ -34,7 +34,13 @@ class Square:
         return bits if self._type == "float32" else cast(bits_as("int32", bits), self._type)
 
     def place(
-        self, plan: Plan, consumer: Stage, axis: Axis, loads: list[Expr], ahead: int, stored: bool
+        self,
+        plan: Plan,
+        consumer: Stage,
+        axis: Axis,
+        loads: Sequence[Load],
+        ahead: int,
+        stored: bool,
     ) -> None:
         """The result stays in registers unless `stored`. `loads` are prefetched bytes `ahead`."""
         *_, square, i, j = self.rows.axes

@@ -6,7 +6,6 @@ break that rule.
 """
 
 from functools import reduce
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, sym, tirx
@@ -18,13 +17,17 @@ from tilewright.dsl.cpu.memory import LINE, Buffer, buffer
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Load,
+    Mutator,
     Stmt,
+    Store,
     Var,
     all_of,
-    called,
     constant_of,
     find,
     index,
+    is_binary,
+    is_call,
     lanes_of,
     let,
     sequence,
@@ -39,7 +42,7 @@ from tilewright.dsl.expr.reductions import identity_of, step_parts
 def vectorize(body: Stmt, lanes: int) -> Stmt:
     analyzer = sym.Analyzer()
 
-    def visit(loop: Stmt, mutator: Any) -> Stmt:
+    def visit(loop: tirx.For, mutator: Mutator) -> Stmt:
         if loop.kind == tirx.ForKind.VECTORIZED:
             return _strip_mine(loop, int(loop.annotations.get(LANES, lanes)), lanes, analyzer)
         if constant_of(loop.min) == 0:
@@ -49,7 +52,7 @@ def vectorize(body: Stmt, lanes: int) -> Stmt:
     return tvm_ffi.structural_mutate(body, (tirx.For, visit))
 
 
-def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
+def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyzer) -> Stmt:
     """Whole vectors, then narrower ones down to a `register`, of which the last is masked."""
     statements = list(loop.body.seq) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
     hints = [s for s in statements if isinstance(s, tirx.Evaluate) and find(s, ir.TensorLoad)]
@@ -58,10 +61,9 @@ def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
     before: list[Stmt] = []
     after: list[Stmt] = []
-    reducing = isinstance(body, tirx.BufferStore) and loop.loop_var not in variables(body.indices)
     lane, chunk = tirx.Var("lane", INDEX), tirx.Var("chunk", INDEX)
     analyzer.bind(lane, ir.Range(index(0), index(lanes)))
-    if reducing:
+    if isinstance(body, Store) and loop.loop_var not in variables(body.indices):
         before, body, after = _by_lanes(body, lane, lanes)
 
     def vector(start: Expr, mask: Expr | None, width: int = lanes) -> Stmt:
@@ -95,7 +97,7 @@ def _strip_mine(loop: Stmt, lanes: int, register: int, analyzer: Any) -> Stmt:
     return sequence(*before, *pieces, *after)
 
 
-def _by_lanes(update: Stmt, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:
+def _by_lanes(update: Store, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:
     """Turn `x = x op term` into a partial result for each lane, combined as a tree at the end."""
     (reducer, earlier, term), type = step_parts(update.value), type_of(update.value)
     partial, all_lanes = buffer([lanes], type, "partial", "local"), [_ramp(index(0), 1, lanes)]
@@ -120,7 +122,7 @@ def _ramp(base: Expr, stride: int, lanes: int) -> Expr:
 class _Widener:
     """Rewrites code for one `lane` as code for all of them. A mask of None is all lanes."""
 
-    def __init__(self, lane: Var, lanes: int, analyzer: Any) -> None:
+    def __init__(self, lane: Var, lanes: int, analyzer: sym.Analyzer) -> None:
         self.lane, self.lanes, self.analyzer = lane, lanes, analyzer
         self.names: dict[Var, Expr] = {lane: _ramp(index(0), 1, lanes)}
         self.tail: Expr | None = None
@@ -138,7 +140,7 @@ class _Widener:
         TVM misses this where divisions nest, and neighbouring elements would be loaded singly.
         """
 
-        def divide(division: Expr) -> Expr:
+        def divide(division: tirx.FloorDiv | tirx.FloorMod) -> Expr:
             divisor = constant_of(division.b)
             if not divisor or divisor % self.lanes or type_of(division) != INDEX:
                 return division
@@ -172,6 +174,7 @@ class _Widener:
             return NOTHING
         if isinstance(node, tirx.SeqStmt):
             return sequence(*(self.statement(each, mask) for each in node.seq))
+        assert isinstance(node, Store)
         value, (at,) = self.wide(self.visit(node.value, mask)), node.indices
         base, offsets = self.pattern(at)
         if offsets != list(range(self.lanes)):
@@ -183,9 +186,9 @@ class _Widener:
             return tirx.BufferStore(node.buffer, value, [at])
         return tirx.Evaluate(tirx.op.masked_store(node.buffer, value, at, mask))
 
-    def scatter(self, store: Stmt, value: Expr, mask: Expr | None) -> Stmt:
+    def scatter(self, store: Store, value: Expr, mask: Expr | None) -> Stmt:
         name = tirx.Var("scattered", value.ty)
-        pieces = [tirx.Bind(name, value)]
+        pieces: list[Stmt] = [tirx.Bind(name, value)]
         for lane in range(self.lanes):
             at = substitute(store.indices[0], {self.lane: index(lane)})
             write = tirx.BufferStore(store.buffer, part(name, lane, 1), [at])
@@ -225,7 +228,7 @@ class _Widener:
                 at = tirx.Select(llvm("vector.reduce.or", "bool", mask), at, index(0))
         return tirx.BufferLoad(source, [at])
 
-    def load(self, node: Expr, mask: Expr | None) -> Expr:
+    def load(self, node: Load, mask: Expr | None) -> Expr:
         source, (at,) = node.source, node.indices
         if not variables(at) & self.names.keys():
             return self.uniform(source, self.visit(at, mask), mask)
@@ -246,25 +249,26 @@ class _Widener:
             gathered = _ramp(base, offsets[1], self.lanes)
         return tirx.BufferLoad(source, [gathered])
 
-    def contiguous(self, node: Expr, base: Expr, offsets: list[int], mask: Expr | None) -> Expr:
+    def contiguous(self, node: Load, base: Expr, offsets: list[int], mask: Expr | None) -> Expr:
         """Neighbouring elements, each of which may serve several lanes in a row."""
         count, repeats = offsets[-1] + 1, offsets.count(0)
         at = _ramp(base, 1, count)
         if mask is None or node.source.scope() == "local":
-            loaded = tirx.BufferLoad(node.source, [at])
+            loaded: Expr = tirx.BufferLoad(node.source, [at])
         else:
             if repeats > 1:
                 last = self.lanes - 1
                 sharers = (
                     [min(i * repeats + r, last) for i in range(count)] for r in range(repeats)
                 )
-                mask = reduce(tirx.Or, (tirx.Shuffle([mask], lanes) for lanes in sharers))
+                masks: list[Expr] = [tirx.Shuffle([mask], lanes) for lanes in sharers]
+                mask = reduce(tirx.Or, masks)
             loaded = tirx.op.masked_load(vector_type(type_of(node), count), node.source, at, mask)
         return (
             loaded if repeats == 1 else let(loaded, lambda x: tirx.Shuffle([x] * repeats, offsets))
         )
 
-    def strided(self, node: Expr, base: Expr, stride: int, mask: Expr | None) -> Expr:
+    def strided(self, node: Load, base: Expr, stride: int, mask: Expr | None) -> Expr:
         """Elements a little apart: load all from the first to the last, and pick them out."""
         count = self.lanes * stride
         if mask is None:
@@ -276,7 +280,7 @@ class _Widener:
         loaded = tirx.op.masked_load(type, node.source, at, wanted)
         return tirx.Shuffle([loaded], list(range(0, count, stride)))
 
-    def choice(self, node: Expr, mask: Expr | None) -> Expr:
+    def choice(self, node: ir.Call, mask: Expr | None) -> Expr:
         condition, then, otherwise = node.args
         uniform, varying = self.guard(condition, mask)
         value = self.visit(then, all_of((mask, varying)))
@@ -287,7 +291,7 @@ class _Widener:
             return value
         return tirx.if_then_else(uniform, *self.alike([value, self.visit(otherwise, mask)]))
 
-    def call(self, node: Expr, mask: Expr | None) -> Expr:
+    def call(self, node: ir.Call, mask: Expr | None) -> Expr:
         named = [a for a in node.args if isinstance(a, ir.StringImm)]
         operands = self.alike([self.visit(a, mask) for a in node.args[len(named) :]])
         type = vector_type(type_of(node), lanes_of(operands[0]))
@@ -302,7 +306,7 @@ class _Widener:
             return self.load(node, mask)
         if isinstance(node, ir.Call):
             return (
-                self.choice(node, mask) if called(node) == "if_then_else" else self.call(node, mask)
+                self.choice(node, mask) if is_call(node, "if_then_else") else self.call(node, mask)
             )
         if isinstance(node, tirx.Let):
             value = self.visit(node.value, mask)
@@ -323,4 +327,5 @@ class _Widener:
             if offsets is not None:
                 steps = tirx.Shuffle([index(offset) for offset in offsets], list(range(self.lanes)))
                 return tirx.Add(self.wide(base), steps)
+        assert is_binary(node)
         return type(node)(*self.alike([self.visit(node.a, mask), self.visit(node.b, mask)]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -11,7 +10,20 @@ from tilewright.dsl.cpu.bounds import Bounds, Path
 from tilewright.dsl.cpu.dims import check
 from tilewright.dsl.cpu.memory import LINE, buffer
 from tilewright.dsl.cpu.stages import Stages, Window
-from tilewright.dsl.expr import INDEX, Expr, Stmt, Var, index, sequence, substitute, variables
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Load,
+    Mutator,
+    Stmt,
+    Store,
+    Var,
+    expect,
+    index,
+    sequence,
+    substitute,
+    variables,
+)
 from tilewright.targets.sizes import round_up
 
 
@@ -84,15 +96,16 @@ def attach(body: Stmt, nest: Stages, placements: Sequence[Placement]) -> Stmt:
     for placement in placements:
         body = _attached(body, placement)
         for dim in placement.window.dims:
-            del unmoved[dim.origin]
+            del unmoved[expect(dim.origin, Var)]
     return substitute(body, unmoved) if unmoved else body
 
 
 def _attached(body: Stmt, placement: Placement) -> Stmt:
     window, slide, shape = placement.window, placement.slide, placement.shape
-    origins = [dim.origin for dim in window.dims]
-    own = [each for each in body.seq if origins[0] in variables(each)]
-    body = sequence(*(each for each in body.seq if origins[0] not in variables(each)))
+    origins = [expect(dim.origin, Var) for dim in window.dims]
+    nests = expect(body, tirx.SeqStmt).seq
+    own = [each for each in nests if origins[0] in variables(each)]
+    body = sequence(*(each for each in nests if origins[0] not in variables(each)))
     values, loops = dict(zip(origins, placement.lows, strict=True)), sequence(*own)
     if slide:
         origin = origins[slide.position]
@@ -103,23 +116,23 @@ def _attached(body: Stmt, placement: Placement) -> Stmt:
         shape = [*shape[:-1], round_up(shape[-1], LINE // 4)]
     storage = buffer(shape, str(window.buffer.dtype), window.name)
 
-    def local(at: Sequence[Expr], mutator: Any) -> list[Expr]:
+    def local(at: Sequence[Expr], mutator: Mutator) -> list[Expr]:
         return [
             mutator.mutate(i) - low if low in values else mutator.mutate(i) % size
             for i, low, size in zip(at, origins, placement.shape, strict=True)
         ]
 
-    def load(node: Expr, mutator: Any) -> Expr:
+    def load(node: Load, mutator: Mutator) -> Expr:
         if not node.source.same_as(window.buffer):
             return mutator.default_mutate(node)
         return tirx.BufferLoad(storage, local(node.indices, mutator))
 
-    def store(node: Stmt, mutator: Any) -> Stmt:
+    def store(node: Store, mutator: Mutator) -> Stmt:
         if not node.buffer.same_as(window.buffer):
             return mutator.default_mutate(node)
         return tirx.BufferStore(storage, mutator.mutate(node.value), local(node.indices, mutator))
 
-    def insert(loop: Stmt) -> Stmt:
+    def insert(loop: tirx.For) -> Stmt:
         if not loop.loop_var.same_as(placement.site[-1][0]):
             return loop
         inside = sequence(*head, loop.body)

@@ -1,7 +1,7 @@
 """The C tables that tell launcher.h how to launch a program's grids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from tilewright.dsl.cuda.grid import Grid, TensorMap
 from tilewright.dsl.gpu.grid import SCRATCH, GlobalTensor
@@ -10,6 +10,7 @@ from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
 from tilewright.runtime.module import ParallelRegion, Routine
 
+_Field: TypeAlias = "int | str | tuple[_Field, ...]"
 _PARAMETER_BYTES, _POINTER_BYTES, _MAP_BYTES = 32764, 8, 128
 
 _HEAD = r"""#include "launcher.h"
@@ -60,7 +61,7 @@ def host_source(
     return source, entries
 
 
-def _grid(grid: Grid, bases: Sequence[str]) -> tuple[Any, ...]:
+def _grid(grid: Grid, bases: Sequence[str]) -> tuple[_Field, ...]:
     most = (_PARAMETER_BYTES - _MAP_BYTES * len(grid.maps)) // _POINTER_BYTES
     if len(grid.pointers) > most:
         raise UnsupportedError(
@@ -79,7 +80,7 @@ def _address(place: GlobalTensor, bases: Sequence[str]) -> tuple[int, int]:
     return bases.index(place.base), place.offset
 
 
-def _map(map: TensorMap, bases: Sequence[str]) -> tuple[Any, ...]:
+def _map(map: TensorMap, bases: Sequence[str]) -> tuple[_Field, ...]:
     bits = map.place.spec.type.bits
     return (
         _address(map.place, bases),
@@ -94,11 +95,11 @@ def _map(map: TensorMap, bases: Sequence[str]) -> tuple[Any, ...]:
     )
 
 
-def _array(type: str, items: Sequence[tuple[Any, ...]]) -> str:
+def _array(type: str, items: Sequence[tuple[_Field, ...]]) -> str:
     return f"({type}[]){_initializer(tuple(items))}" if items else "0"
 
 
-def _initializer(value: Any) -> str:
+def _initializer(value: _Field) -> str:
     if isinstance(value, tuple):
         return "{" + ", ".join(_initializer(item) for item in value) + "}"
     return value if isinstance(value, str) else str(int(value))

@@ -2,21 +2,31 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeGuard, TypeVar
 
 import tvm_ffi
 from tvm import ir, sym, te, tirx
 
-Expr: TypeAlias = Any
-Stmt: TypeAlias = Any
-Tensor: TypeAlias = Any
-Var: TypeAlias = Any
+Expr: TypeAlias = ir.Expr
+Stmt: TypeAlias = tirx.Stmt
+Tensor: TypeAlias = te.Tensor
+Var: TypeAlias = tirx.Var
+Load: TypeAlias = ir.TensorLoad
+Store: TypeAlias = tirx.BufferStore
+Index: TypeAlias = Expr | int
+Mutator: TypeAlias = tvm_ffi.StructuralMutator
+Node: TypeAlias = Expr | Stmt | Sequence["Node"]
+Tree = TypeVar("Tree", Expr, Store, Stmt, list[Expr], list[Expr | None])
+"""What a rewrite takes and gives back. A variable may come back as any other expression."""
+Position = TypeVar("Position", int, Expr)
+"""For arithmetic that serves both on numbers and on indices."""
+_Kind = TypeVar("_Kind")
 
 INDEX = "int64"
 TRANSCENDENTALS = ("erf", "exp", "log", "log1p", "tanh")
 
 
-def index(value: int | Expr) -> Expr:
+def index(value: Index) -> Expr:
     """A number or an integer expression as an index."""
     return tirx.IntImm(INDEX, value) if isinstance(value, int) else cast(value, INDEX)
 
@@ -52,13 +62,13 @@ def cast(value: Expr | float, element: str) -> Expr:
     return value if type_of(value) == type else value.astype(type)
 
 
-def clamp(value: Expr, low: Expr | int | None = None, high: Expr | int | None = None) -> Expr:
+def clamp(value: Expr, low: Index | None = None, high: Index | None = None) -> Expr:
     """An index, raised to `low` and then lowered to `high`. Either may be left out."""
     value = value if low is None else tirx.max(value, low)
     return value if high is None else tirx.min(value, high)
 
 
-def constant_of(value: int | Expr) -> int | None:
+def constant_of(value: Index) -> int | None:
     if isinstance(value, int):
         return value
     return int(value.value) if isinstance(value, tirx.IntImm) else None
@@ -67,6 +77,20 @@ def constant_of(value: int | Expr) -> int | None:
 def called(value: Expr) -> str | None:
     """The operator's name without its namespace, if the expression is a call."""
     return str(value.op.name).partition(".")[2] if isinstance(value, ir.Call) else None
+
+
+def expect(node: object, kind: type[_Kind]) -> _Kind:
+    """A node that is known to be of this kind."""
+    assert isinstance(node, kind), f"{node} is no {kind.__name__}"
+    return node
+
+
+def is_binary(value: Expr) -> "TypeGuard[tirx.Binary]":
+    return hasattr(value, "b")
+
+
+def is_call(value: Expr, *names: str) -> TypeGuard[ir.Call]:
+    return called(value) in names
 
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
@@ -104,11 +128,11 @@ def compute(shape: Sequence[int], value: Callable[..., Expr], name: str) -> Tens
     return te.compute([index(size) for size in shape], lambda *at: value(*at), name)
 
 
-def reduce_axis(extent: int, name: str) -> Any:
+def reduce_axis(extent: int, name: str) -> tirx.IterVar:
     return te.reduce_axis((index(0), index(extent)), name)
 
 
-def read(tensor: Tensor, *at: int | Expr) -> Expr:
+def read(tensor: Tensor, *at: Index) -> Expr:
     return tensor(*(index(i.var if isinstance(i, tirx.IterVar) else i) for i in at))
 
 
@@ -135,26 +159,28 @@ def unflatten(flat: Expr, extents: Sequence[int]) -> list[Expr]:
 
 def as_read(value: Expr) -> tuple[Tensor, list[Expr]] | None:
     """The tensor and indices, if the expression is just one element of a tensor."""
-    return (value.args[0], list(value.args[1:])) if called(value) == "tensor_load" else None
+    if is_call(value, "tensor_load") and isinstance(tensor := value.args[0], te.Tensor):
+        return tensor, list(value.args[1:])
+    return None
 
 
-def _opaque(tensor: Tensor, _: Any) -> Tensor:
+def _opaque(tensor: Tensor, _: Mutator) -> Tensor:
     return tensor
 
 
-def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
+def substitute(node: Tree, values: Mapping[Var, Index]) -> Tree:
     """An expression, a statement or a list of them, with these values in place of variables."""
 
-    def replace(var: Var, _: Any) -> Expr:
+    def replace(var: Var, _: Mutator) -> Expr:
         return cast(values[var], type_of(var)) if var in values else var
 
     return tvm_ffi.structural_mutate(node, [(te.Tensor, _opaque), (tirx.Var, replace)])
 
 
-def map_reads(node: Any, replace: Callable[[Tensor, list[Expr]], Expr | None]) -> Any:
+def map_reads(node: Tree, replace: Callable[[Tensor, list[Expr]], Expr | None]) -> Tree:
     """Replace each element read by `replace(tensor, indices)`, unless that is None."""
 
-    def visit(call: Expr, mutator: Any) -> Expr:
+    def visit(call: Expr, mutator: Mutator) -> Expr:
         call = mutator.default_mutate(call)
         found = as_read(call)
         replaced = replace(*found) if found else None
@@ -163,11 +189,11 @@ def map_reads(node: Any, replace: Callable[[Tensor, list[Expr]], Expr | None]) -
     return tvm_ffi.structural_mutate(node, [(te.Tensor, _opaque), (ir.Call, visit)])
 
 
-def find(node: Any, kind: Any) -> list[Any]:
+def find(node: Node, kind: type[_Kind] | tuple[type[_Kind], ...]) -> list[_Kind]:
     """Every node of a kind, outermost first, without looking into the tensors that are read."""
     found = []
 
-    def visit(value: Any) -> Any:
+    def visit(value: object) -> tvm_ffi.WalkResult | None:
         if isinstance(value, kind):
             found.append(value)
         return tvm_ffi.WalkResult.SKIP if isinstance(value, te.Tensor) else None
@@ -180,7 +206,7 @@ def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
     return [found for call in find(value, ir.Call) if (found := as_read(call))]
 
 
-def variables(node: Any) -> set[Var]:
+def variables(node: Node) -> set[Var]:
     """The variables that occur in an expression, a statement or a list of them."""
     return set(find(node, tirx.Var))
 
@@ -202,10 +228,15 @@ def is_reduction(tensor: Tensor) -> bool:
     return not is_argument(tensor) and isinstance(tensor.op.body[0], tirx.Reduce)
 
 
-def element(tensor: Tensor, at: Sequence[Expr]) -> Expr:
+def element(tensor: Tensor, at: Sequence[Index]) -> Expr:
     """The definition of one element of a computed tensor."""
     axes = (axis.var for axis in tensor.op.axis)
     return substitute(tensor.op.body[tensor.value_index], dict(zip(axes, at, strict=True)))
+
+
+def term_in(reduction: Expr) -> Expr:
+    """What the `element` of a reduction combines at each of its steps."""
+    return expect(reduction, tirx.Reduce).source[0]
 
 
 def inline(value: Expr, keep: Callable[[Tensor], bool] = is_reduction) -> Expr:
@@ -217,7 +248,7 @@ def inline(value: Expr, keep: Callable[[Tensor], bool] = is_reduction) -> Expr:
     return map_reads(value, define)
 
 
-def simplify(value: int | Expr, extents: Mapping[Var, int] | None = None) -> Expr:
+def simplify(value: Index, extents: Mapping[Var, int] | None = None) -> Expr:
     """Simplify an index, given that each variable lies in [0, its extent)."""
     analyzer = sym.Analyzer()
     for var, extent in (extents or {}).items():

@@ -5,7 +5,6 @@ predicates and reducers of their own.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
@@ -13,15 +12,19 @@ from tvm import ir, te, tirx
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Mutator,
     Tensor,
     cast,
     constant_of,
+    expect,
     index,
     is_argument,
+    is_binary,
     map_reads,
     operators,
     read,
     substitute,
+    term_in,
     type_of,
 )
 from tilewright.dsl.expr.reductions import identity_of
@@ -42,10 +45,10 @@ def canonical(outputs: Mapping[str, Tensor], trace: operators.Trace) -> dict[str
             raise UnsupportedError(f"{tensor.name} is a scan or an extern; use compute or reduce")
         if tensor not in restated:
             sources = {source: restate(source) for source in tensor.op.input_tensors}
-            name = tensor.name
+            name: str | None = tensor.name
             if any(tensor == output for output in outputs.values()):
-                trace.names.remove(name)
-            elif name in trace.names or not name.isidentifier():
+                trace.names.remove(tensor.name)
+            elif name in trace.names or not tensor.name.isidentifier():
                 name = None
             restated[tensor] = _restated(tensor, sources, name, trace)
         return restated[tensor]
@@ -64,10 +67,10 @@ def _restated(
     how = _how(tensor.name, body) if isinstance(body, tirx.Reduce) else None
 
     def value(*at: Expr) -> Expr:
-        term = _widened(body.source[0] if how else body)
-        if how and constant_of(body.condition) != 1:
+        term = _widened(term_in(body) if how else body)
+        if how and constant_of(condition := expect(body, tirx.Reduce).condition) != 1:
             nothing = identity_of(operators.REDUCERS[how], type_of(term))
-            term = operators.where(body.condition, term, nothing)
+            term = operators.where(condition, term, nothing)
         term = substitute(term, {a.var: i + a.dom.min for a, i in zip(axes, at, strict=True)})
         term = map_reads(term, lambda old, at: cast(read(sources[old], *at), str(old.dtype)))
         return _rewritten(term, trace)
@@ -78,14 +81,14 @@ def _restated(
     return operators.compute(kept, value, name)
 
 
-def _how(name: str, reduction: Expr) -> str:
+def _how(name: str, reduction: tirx.Reduce) -> str:
     combiner, type = reduction.combiner, type_of(reduction.source[0])
     step, start = combiner.result[0], combiner.identity_element[0]
     ends = {"min": tirx.max_value, "max": tirx.min_value}
     for how, reducer in operators.REDUCERS.items():
         if isinstance(step, reducer) and len(reduction.source) == 1 and not reduction.init:
             starts = [identity_of(reducer, type), *([ends[how](type)] if how in ends else [])]
-            plain = {step.a, step.b} == {*combiner.lhs, *combiner.rhs}
+            plain = is_binary(step) and {step.a, step.b} == {*combiner.lhs, *combiner.rhs}
             if plain and any(ir.prim.expr_deep_equal(start, each) for each in starts):
                 return how
     raise UnsupportedError(
@@ -105,11 +108,11 @@ def _widened(value: Expr) -> Expr:
 
 
 def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
-    def converted(node: Expr, mutator: Any) -> Expr:
+    def converted(node: tirx.Cast, mutator: Mutator) -> Expr:
         whole = _whole(node.value) if type_of(node) == INDEX else None
         return mutator.default_mutate(node) if whole is None else mutator.mutate(whole)
 
-    def divided(node: Expr, mutator: Any) -> Expr:
+    def divided(node: tirx.FloorDiv | tirx.FloorMod, mutator: Mutator) -> Expr:
         """By zero it gives zero, as NumPy does. Lanes that are masked out must not trap either."""
         node = mutator.default_mutate(node)
         if constant_of(node.b) is not None:
@@ -118,7 +121,7 @@ def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
         unusable = tirx.EQ(node.b, zero)
         return tirx.Select(unusable, zero, type(node)(node.a, tirx.Select(unusable, one, node.b)))
 
-    def extreme(node: Expr, mutator: Any) -> Expr:
+    def extreme(node: tirx.Min | tirx.Max, mutator: Mutator) -> Expr:
         return trace.function(type(node))(mutator.mutate(node.a), mutator.mutate(node.b))
 
     rules = [

@@ -10,7 +10,7 @@ from math import isnan
 from tvm import ir, tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import operation
-from tilewright.dsl.expr import Expr, Tensor, called, find, retyped, type_of
+from tilewright.dsl.expr import Expr, Tensor, expect, find, is_call, retyped, type_of
 
 
 class Extreme:
@@ -38,10 +38,14 @@ class Extreme:
 maximum, minimum = Extreme("maximum", tirx.Max), Extreme("minimum", tirx.Min)
 
 
+def extern_name(call: ir.Call) -> str:
+    return expect(call.args[0], ir.StringImm).value
+
+
 def extreme_of(value: Expr) -> Extreme | None:
     """Which of the two the expression calls, if either. Its operands are `args[1:]`."""
-    name = value.args[0].value if called(value) == "call_pure_extern" else None
-    return {maximum.name: maximum, minimum.name: minimum}.get(name or "")
+    name = extern_name(value) if is_call(value, "call_pure_extern") else ""
+    return {maximum.name: maximum, minimum.name: minimum}.get(name)
 
 
 def takes_extremes(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Index variables, and what their extents settle about the expressions that use them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, sym, tirx
@@ -9,11 +8,15 @@ from tvm import ir, sym, tirx
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Mutator,
+    Node,
+    Tree,
     Var,
-    called,
+    as_read,
     constant_of,
     find,
     index,
+    is_call,
     map_reads,
     simplify,
     substitute,
@@ -33,7 +36,7 @@ def _is_index(node: Expr) -> bool:
     return isinstance(node.ty, ir.PrimType) and str(node.ty.dtype) == INDEX
 
 
-def analyzer_for(extents: Extents) -> Any:
+def analyzer_for(extents: Extents) -> sym.Analyzer:
     """An analyzer which knows that each variable lies in [0, its extent)."""
     analyzer = sym.Analyzer()
     for var, extent in extents.items():
@@ -41,18 +44,18 @@ def analyzer_for(extents: Extents) -> Any:
     return analyzer
 
 
-def tidied(node: Any, extents: Extents) -> Any:
+def tidied(node: Tree, extents: Extents) -> Tree:
     """Indices simplified, and the guards that the extents settle taken away."""
     analyzer = analyzer_for(extents)
     node = substitute(node, {var: index(0) for var, extent in extents.items() if extent == 1})
 
-    def arithmetic(node: Expr, mutator: Any) -> Expr:
+    def arithmetic(node: Expr, mutator: Mutator) -> Expr:
         return analyzer.simplify(node) if _is_index(node) else mutator.default_mutate(node)
 
-    def guard(call: Expr, mutator: Any) -> Expr:
-        if called(call) == "tensor_load":
-            return call.args[0](*(mutator.mutate(i) for i in call.args[1:]))
-        if called(call) == "if_then_else":
+    def guard(call: Expr, mutator: Mutator) -> Expr:
+        if found := as_read(call):
+            return found[0](*map(mutator.mutate, found[1]))
+        if is_call(call, "if_then_else"):
             # TVM's simplifier cannot hash a read of a tensor.
             blind = map_reads(call.args[0], lambda tensor, _: tirx.Var("element", tensor.dtype))
             holds = constant_of(analyzer.simplify(blind))
@@ -60,7 +63,7 @@ def tidied(node: Any, extents: Extents) -> Any:
                 return mutator.mutate(call.args[1 if holds else 2])
         return mutator.default_mutate(call)
 
-    def renamed(named: Expr, mutator: Any) -> Expr:  # TVM lets no two copies share a name
+    def renamed(named: tirx.Let, mutator: Mutator) -> Expr:  # TVM lets no two copies share a name
         name = tirx.Var(named.var.name, named.var.ty)
         body = substitute(named.body, {named.var: name})
         return tirx.Let(name, mutator.mutate(named.value), mutator.mutate(body))
@@ -69,7 +72,7 @@ def tidied(node: Any, extents: Extents) -> Any:
     return tvm_ffi.structural_mutate(node, callbacks)
 
 
-def divisions(node: Any, extents: Extents) -> Iterator[tuple[Var, int]]:
+def divisions(node: Node, extents: Extents) -> Iterator[tuple[Var, int]]:
     """Each variable that is itself divided, and by what."""
     for division in find(node, (tirx.FloorDiv, tirx.FloorMod)):
         by = constant_of(division.b)
@@ -77,11 +80,11 @@ def divisions(node: Any, extents: Extents) -> Iterator[tuple[Var, int]]:
             yield division.a, by
 
 
-def indices_in(node: Any) -> list[Expr]:
+def indices_in(node: Node) -> list[Expr]:
     """Every index expression that is not part of a larger one."""
     found = []
 
-    def visit(value: Expr) -> Any:
+    def visit(value: Expr) -> tvm_ffi.WalkResult | None:
         if not _is_index(value):
             return None
         found.append(value)

@@ -8,12 +8,14 @@ from math import isfinite, nan, prod
 from typing import Any, TypeAlias
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.expr import Expr, Tensor, Var, as_read, called, is_argument, type_of
 from tilewright.dsl.expr.extremes import extreme_of
 
-Interval: TypeAlias = tuple[Any, Any]
+Bound: TypeAlias = Any
+"""A number, or an array of them."""
+Interval: TypeAlias = tuple[Bound, Bound]
 """The least and greatest value: 0 or 1 for a condition, and NaN for what may not be whole."""
 
 UNKNOWN = nan, nan
@@ -97,18 +99,18 @@ class Terms:
 
 
 def operands_of(value: Expr) -> Sequence[Expr]:
-    if called(value):
+    if isinstance(value, ir.Call):
         return [a for a in value.args if hasattr(a.ty, "dtype")]
     names = "condition", "true_value", "false_value", "a", "b", "value", "body"
     return [getattr(value, name) for name in names if hasattr(value, name)]
 
 
-def _range_of(axis: Any) -> Interval:
+def _range_of(axis: tirx.IterVar) -> Interval:
     first, count = (getattr(end, "value", nan) for end in (axis.dom.min, axis.dom.extent))
     return first, first + count - 1
 
 
-def _corners(function: Callable[[Any, Any], Any]) -> Callable[[Interval, Interval], Interval]:
+def _corners(function: Callable[[Bound, Bound], Bound]) -> Callable[[Interval, Interval], Interval]:
     """The rule of a function that is monotonic in each operand."""
 
     def rule(a: Interval, b: Interval) -> Interval:
@@ -129,7 +131,7 @@ def _remainder(a: Interval, b: Interval) -> Interval:
     return _choice((unbroken, unbroken), (a[0] % b[0], a[1] % b[0]), anywhere)
 
 
-def _bitwise(function: Any) -> Callable[[Interval, Interval], Interval]:
+def _bitwise(function: np.ufunc) -> Callable[[Interval, Interval], Interval]:
     def rule(a: Interval, b: Interval) -> Interval:
         top = 2 ** np.ceil(
             np.log2(np.maximum(np.maximum(-a[0], a[1]), np.maximum(-b[0], b[1])) + 1)
@@ -157,7 +159,7 @@ def _differ(a: Interval, b: Interval) -> Interval:
 
 
 def _choice(condition: Interval, a: Interval, b: Interval) -> Interval:
-    def end(side: int, either: Any) -> Any:
+    def end(side: int, either: np.ufunc) -> Bound:
         chosen = np.where(condition[1], either(a[side], b[side]), b[side])
         return np.where(condition[0], a[side], chosen)[()]
 

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from tvm import ir, te
 from tvm.ir._overload_prim_expr import EqualOp, NotEqualOp
@@ -74,10 +73,10 @@ def refused() -> Iterator[None]:
             raise
 
 
-def _refusing(usual: Callable[[Any], Any] | None, message: str) -> Callable[[Any], Any]:
+def _refusing(usual: Callable[[object], object] | None, message: str) -> Callable[[object], object]:
     thread = threading.get_ident()
 
-    def method(self: Any) -> Any:
+    def method(self: object) -> object:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         ours = package in ("tvm", "tvm_ffi", "tilewright") or threading.get_ident() != thread
         if usual and ours:

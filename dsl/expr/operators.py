@@ -16,8 +16,10 @@ from tilewright.dsl import expr
 from tilewright.dsl.cpu.intrinsics.operation import Definition, operation
 from tilewright.dsl.expr import (
     Expr,
+    Node,
     Tensor,
     Var,
+    expect,
     extremes,
     find,
     lanes_of,
@@ -72,7 +74,9 @@ class Trace:
         finally:
             _trace.reset(token)
 
-    def run(self, function: Callable[..., Any], parameters: Mapping[str, Any]) -> dict[str, Tensor]:
+    def run(
+        self, function: Callable[..., Any], parameters: Mapping[str, object]
+    ) -> dict[str, Tensor]:
         """An operator's outputs by name. One that is returned bare is `dst`."""
         with self.active():
             results = function(**self.inputs, **parameters)
@@ -137,7 +141,7 @@ def reduce(
     return reductions.reduced(sizes, steps, checked, name, _current().function(REDUCERS[how]))
 
 
-def real(value: Expr) -> Expr:
+def real(value: Expr | float) -> Expr:
     """An integer, an index or a number, as a float."""
     type = _current().real
     return (
@@ -226,7 +230,7 @@ def _shaped(form: Definition) -> Definition:
     return lambda *operands: _alike(real(form(*operands)), *operands)[0]
 
 
-def floats_in(value: Expr) -> list[float]:
+def floats_in(value: Node) -> list[float]:
     """Its constants in full, which TVM's text rounds."""
     return [number.value for number in find(value, tirx.FloatImm)]
 
@@ -254,9 +258,9 @@ def _sizes(given: Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
-def _expr(value: Any) -> Expr:
+def _expr(value: object) -> Expr:
     if isinstance(value, Real):
-        return real(value)
+        return real(float(value))
     value = value.asobject() if hasattr(value, "asobject") else value
     if isinstance(value, te.Tensor):
         raise InputError(f"{value.name} is a whole tensor; index it, as in {value.name}[i, j]")
@@ -282,7 +286,7 @@ def _element(
         raise InputError(f"{name} uses another tensor's index; define each tensor on its own")
     if any(type_of(node) == "bool" for node in find(result, (tirx.Add, tirx.Sub))):
         raise InputError(f"{name} adds comparisons; use lang.real() on each, or | for either")
-    extents = dict(zip(at, sizes, strict=True))
+    extents = {expect(i, Var): size for i, size in zip(at, sizes, strict=True)}
     if type_of(result) in ("bool", expr.INDEX):
         low, high = trace.magnitudes.of(
             result, {v: (0, n - 1) for v, n in extents.items()}

@@ -52,6 +52,7 @@ def _post_op(op: PostOp, x: Expr, operand: Callable[[str], Expr], old: Callable[
             return let(x, lambda x: tirx.Select(x > 0, x, x * other()))
         case SumOp():
             return x + (cast(_old_dst(op, old()), type_of(x)) - op.zero_point) * op.scale
+    raise NotImplementedError(op)
 
 
 def finished(problem: Problem, inputs: Mapping[str, Tensor], value: Callable[..., Expr]) -> Tensor:

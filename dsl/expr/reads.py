@@ -10,8 +10,8 @@ from tilewright.dsl.expr import (
     Tensor,
     Var,
     as_read,
-    called,
     constant_of,
+    is_call,
     reads_in,
     shape_of,
     simplify,
@@ -44,7 +44,7 @@ Conditions = tuple[tuple[Expr, bool], ...]
 def _reads(value: Expr, known: Conditions) -> Iterator[tuple[Tensor, list[Expr], Conditions]]:
     """Each read, with the conditions that are known to hold, or to fail, when it is made."""
     for position, operand in enumerate(operands := operands_of(value)):
-        guarded = position and called(value) == "if_then_else"
+        guarded = position and is_call(value, "if_then_else")
         yield from _reads(operand, (*known, (operands[0], position == 1)) if guarded else known)
     if found := as_read(value):
         yield *found, known

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm import te, tirx
+from tvm import ir, te, tirx
 
-from tilewright.dsl.expr import Expr, Tensor, compute, reduce_axis, type_of
+from tilewright.dsl.expr import Expr, Tensor, Var, compute, expect, is_binary, reduce_axis, type_of
 from tilewright.dsl.expr.extremes import extreme_of, minimum
 
 Reducer = Callable[[Expr, Expr], Expr]
@@ -59,15 +59,16 @@ def along(
 
 def step_parts(step: Expr) -> tuple[Reducer, Expr, Expr]:
     """The reducer, the total and the term of one step of a reduction."""
-    if extreme := extreme_of(step):
+    if isinstance(step, ir.Call) and (extreme := extreme_of(step)):
         return extreme, step.args[1], step.args[2]
+    assert is_binary(step)
     return type(step), step.a, step.b
 
 
 def reducer_of(reduction: Expr) -> Reducer:
-    return step_parts(reduction.combiner.result[0])[0]
+    return step_parts(expect(reduction, tirx.Reduce).combiner.result[0])[0]
 
 
-def extents_of(reduction: Expr) -> dict[Expr, int]:
+def extents_of(reduction: Expr) -> dict[Var, int]:
     """The variables that a `Reduce` runs over."""
-    return {axis.var: int(axis.dom.extent) for axis in reduction.axis}
+    return {axis.var: int(axis.dom.extent) for axis in expect(reduction, tirx.Reduce).axis}

@@ -2,6 +2,7 @@
 
 from tilewright.dsl.expr import (
     Expr,
+    Index,
     Tensor,
     Var,
     all_of,
@@ -44,11 +45,12 @@ from tilewright.dsl.expr.operators import (
     where,
 )
 from tilewright.dsl.expr.reductions import along, extents_of
-from tilewright.dsl.patterns.matching import around_sum, require
+from tilewright.dsl.patterns.matching import around_sum, factors_in, require
 
 __all__ = [
     "Declaration",
     "Expr",
+    "Index",
     "Intrinsic",
     "Tensor",
     "Var",
@@ -66,6 +68,7 @@ __all__ = [
     "erf",
     "exp",
     "extents_of",
+    "factors_in",
     "guarded",
     "index",
     "inline",

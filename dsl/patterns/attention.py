@@ -19,6 +19,7 @@ from tvm import sym, te, tirx
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    Mutator,
     Tensor,
     Var,
     all_of,
@@ -31,12 +32,13 @@ from tilewright.dsl.expr import (
     reads_in,
     simplify,
     substitute,
+    term_in,
     type_of,
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.patterns.contraction import Axes, Factor, factor_of
-from tilewright.dsl.patterns.matching import require, same, term_of, unguarded
+from tilewright.dsl.patterns.matching import matched, require, same, term_of, unguarded
 from tilewright.problems.problem import Problem
 
 
@@ -82,7 +84,8 @@ class Attention:
         score, row_max, total, sum = (
             tirx.Var(n, "float32") for n in ("score", "row_max", "total", "sum")
         )
-        places = {scores: [b, h, i, j], maxima: row, totals: row, sums: [b, h, i, e]}
+        places: dict[Tensor, Sequence[Expr]] = {scores: [b, h, i, j], sums: [b, h, i, e]}
+        places |= {maxima: row, totals: row}
 
         def named(value: Expr, names: Mapping[Tensor, Var]) -> Expr:
             def name(tensor: Tensor, at: list[Expr]) -> Expr | None:
@@ -100,12 +103,12 @@ class Attention:
             for t in (totals, sums)
         )
         result = named(inline(declaration.outputs["dst"](b, h, i, e)), {sums: sum, totals: total})
-        require(isinstance(product, tirx.Mul), f"{scores.name} sums query x key")
+        product = matched(product, tirx.Mul, f"{scores.name} sums query x key")
         require(
             same(power, cls.power(logit, row_max), extents), "a probability is exp(logit - row max)"
         )
-        is_product = isinstance(weighted, tirx.Mul) and same(weighted.a, power, extents)
-        require(is_product, f"{sums.name} adds up probability x value")
+        weighted = matched(weighted, tirx.Mul, what := f"{sums.name} adds up probability x value")
+        require(same(weighted.a, power, extents), what)
         operands, group = (product.a, product.b, weighted.b), extents[h] // sets
         op = cls(
             problem, extents, (b, h, i, e), d, j, group, *operands, score, logit, sum, total, result
@@ -144,7 +147,8 @@ class Attention:
     def unscaled(self) -> "Attention":
         """The same with elements of arguments as operands, so that narrow matrix instructions
         round nothing. What multiplied them multiplies the score or the sum."""
-        operands, scaled = {}, {self.score: self.score, self.sum: self.sum}
+        operands = []
+        scaled: dict[Var, Expr] = {self.score: self.score, self.sum: self.sum}
         uses = {"query": (self.d, self.score), "key": (self.d, self.score)}
         for name, (step, total) in (uses | {"value": (self.j, self.sum)}).items():
             factor = factor_of(getattr(self, name), Axes({step: self.extents[step]}), self.problem)
@@ -153,9 +157,10 @@ class Attention:
                 plain &= step not in variables(factor.scale)
                 scaled[total] = tirx.Mul(scaled[total], factor.scale)
             require(plain, f"the {name} is an element of that argument, at most scaled")
-            operands[name] = guarded(factor.inside, factor.quantized.astype("float32"))
+            operands.append(guarded(factor.inside, factor.quantized.astype("float32")))
         logit, result = substitute(self.logit, scaled), substitute(self.result, scaled)
-        return replace(self, **operands, logit=logit, result=result)
+        query, key, value = operands
+        return replace(self, query=query, key=key, value=value, logit=logit, result=result)
 
     def factor(self, operand: Expr, inside: Expr | None) -> Factor:
         """The key or the value as a factor of a product, with zeros where `inside` fails."""
@@ -171,7 +176,7 @@ class Attention:
         """The result in terms of the weighted mean of the values, `sum / max(1, total)`."""
         divisor = tirx.Max(tirx.const(1, "float32"), self.total)
 
-        def divided(node: Expr, mutator: tvm_ffi.StructuralMutator) -> Expr:
+        def divided(node: tirx.Div, mutator: Mutator) -> Expr:
             if same(node.b, divisor, {}) and multipliers(node.a, self.sum) is not None:
                 return substitute(node.a, {self.sum: mean})
             return mutator.default_mutate(node)
@@ -195,8 +200,9 @@ class Attention:
         self, logit: Expr, test: type[tirx.LT | tirx.LE], of: Expr
     ) -> tuple[Expr, Expr | None]:
         """The logit without an outer mask of the form `test(of, limit)`, and that limit."""
-        masked = isinstance(logit, tirx.Select) and getattr(logit.false_value, "value", 0) == -inf
-        if masked and isinstance(logit.condition, test) and type_of(logit.condition.a) == INDEX:
+        if not isinstance(logit, tirx.Select) or getattr(logit.false_value, "value", 0) != -inf:
+            return logit, None
+        if isinstance(logit.condition, test) and type_of(logit.condition.a) == INDEX:
             limit = simplify(logit.condition.b - logit.condition.a + of)
             if not variables(limit):
                 return logit.true_value, limit
@@ -213,4 +219,4 @@ def multipliers(value: Expr, var: Var) -> list[Expr] | None:
 
 
 def _reads_value(reduction: Tensor) -> bool:
-    return any(t.name == "value" for t, _ in reads_in(inline(reduction.op.body[0].source[0])))
+    return any(t.name == "value" for t, _ in reads_in(inline(term_in(reduction.op.body[0]))))

@@ -17,6 +17,7 @@ from tilewright.dsl.expr import (
     cast,
     constant_of,
     element,
+    expect,
     find,
     guarded,
     index,
@@ -28,6 +29,7 @@ from tilewright.dsl.expr import (
     shape_of,
     simplify,
     substitute,
+    term_in,
     type_of,
     unflatten,
     variable,
@@ -108,9 +110,8 @@ class Factor:
 
     def moved(self, values: Mapping[Var, Expr]) -> "Factor":
         """The factor with these values in place of some axes."""
-        parts = self.quantized, self.zero, self.scale, self.inside
-        quantized, *rest = substitute(list(parts), values)
-        return Factor(quantized, self.type, *rest)
+        quantized, *rest = substitute([self.quantized, self.zero, self.scale, self.inside], values)
+        return Factor(expect(quantized, Expr), self.type, *rest)
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Contraction:
             raise UnsupportedError(
                 f"a contraction has one sum and one output, not {len(sums)} and {len(others) + 1}"
             )
-        at, term = axes("i", shape_of(output)), inline(sums[0].op.body[0].source[0])
+        at, term = axes("i", shape_of(output)), inline(term_in(sums[0].op.body[0]))
         return _recognised(declaration.problem, name, at, inline(output(*at)), sums[0], term)
 
     @property
@@ -155,9 +156,15 @@ class Contraction:
         """The extent of each axis that is not summed: those of the batch, of M and of N."""
         return {**self.batch.extents, **self.m.extents, **self.n.extents}
 
+    @property
+    def output_axes(self) -> dict[Var, int]:
+        """The `extents` in the order of `at`, where each of the output's axes stands as one."""
+        return {var: self.extents[var] for var in (expect(i, Var) for i in self.at)}
+
     def moved(self, values: Mapping[Var, Expr]) -> "Contraction":
         """With these values in place of some axes. Giving the new axes their roles is left open."""
-        epilogue, where, *at = substitute([self.epilogue, self.where, *self.at], values)
+        epilogue, *at = substitute([self.epilogue, *self.at], values)
+        (where,) = substitute([self.where], values)
         a, b = self.a.moved(values), self.b.moved(values)
         return replace(self, at=at, a=a, b=b, epilogue=epilogue, where=where)
 
@@ -298,11 +305,12 @@ def factors_of(term: Expr, k: Axes, problem: Problem) -> tuple[Factor, Factor]:
 def factor_of(value: Expr, k: Axes, problem: Problem, outer: Sequence[Expr] = ()) -> Factor:
     """A value as a factor of a sum over `k`, times any `outer` scales."""
     value, scales = _scales(value, k)
-    zero, (inside, value) = None, unguarded(value)
+    zero: Expr | None = None
+    inside, value = unguarded(value)
     value, inner = _scales(value, k)
     scales += inner
     if isinstance(value, tirx.Sub) and _run(value.b, k) != 1:
-        value, zero = value.a, value.b
+        zero, value = value.b, value.a
     found = as_read(value)
     spec = problem.inputs.get(found[0].name) if found else None
     type = spec.type if spec else None
@@ -318,7 +326,7 @@ def _upstream(tensor: Tensor) -> set[Tensor]:
 def _sides(tensor: Tensor) -> list[Expr] | None:
     """The two factors of a sum, if only the second varies along its last axis."""
     body, last = tensor.op.body[0], tensor.op.axis[-1].var
-    term = inline(body.source[0])
+    term = inline(term_in(body))
     if reducer_of(body) is not tirx.Add or not isinstance(term, tirx.Mul):
         return None
     sides = sorted((term.a, term.b), key=lambda side: last in variables(side))

@@ -1,6 +1,7 @@
 """Checking that a declaration says what a schedule assumes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import tvm_ffi
 from tvm import tirx
@@ -10,20 +11,24 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
-    called,
     element,
+    expect,
     index,
     inline,
+    is_call,
     is_reduction,
     map_reads,
     reads_in,
     shape_of,
     simplify,
     substitute,
+    term_in,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.reductions import Reducer, reducer_of
 from tilewright.problems.errors import UnsupportedError
+
+_Kind = TypeVar("_Kind", bound=Expr)
 
 # Otherwise a refusal raised within one of TVM's traversals comes out as a RuntimeError.
 tvm_ffi.register_error(UnsupportedError.__name__, UnsupportedError)
@@ -39,10 +44,24 @@ def require(holds: object, what: str) -> None:
         raise refusal(what)
 
 
-def unguarded(value: Expr) -> tuple[Expr, Expr]:
+def matched(node: Expr | None, kind: type[_Kind], what: str) -> _Kind:
+    """The node, or a refusal if it is not of this kind."""
+    if not isinstance(node, kind):
+        raise refusal(what)
+    return node
+
+
+def factors_in(reduction: Expr) -> tuple[Expr, Expr]:
+    """The two factors of each term, given the `element` of a sum of products."""
+    product = matched(term_in(reduction), tirx.Mul, "the sum is one of products")
+    return product.a, product.b
+
+
+def unguarded(value: Expr) -> tuple[Expr | None, Expr]:
     """The condition without which a value is zero, or else None, and the value where that holds."""
-    guards = called(value) == "if_then_else" and getattr(value.args[2], "value", None) == 0
-    return (value.args[0], value.args[1]) if guards else (None, value)
+    if is_call(value, "if_then_else") and getattr(value.args[2], "value", None) == 0:
+        return value.args[0], value.args[1]
+    return None, value
 
 
 def axes(name: str, shape: Sequence[int]) -> dict[Var, int]:
@@ -64,7 +83,8 @@ def term_of(
     reduction: Tensor, at: Sequence[Expr], over: Mapping[Var, int], reducer: Reducer = tirx.Add
 ) -> Expr:
     """What one element combines at each step of `over`, which must be all of its steps."""
-    node, name, extents = element(reduction, at), reduction.name, list(over.values())
+    node = expect(element(reduction, at), tirx.Reduce)
+    name, extents = reduction.name, list(over.values())
     require(reducer_of(node) is reducer, f"{name} combines its terms by {reducer.__name__}")
     ranges = [(int(axis.dom.min), int(axis.dom.extent)) for axis in node.axis]
     require(ranges == [(0, n) for n in extents], f"{name} runs over {extents} steps")

@@ -29,6 +29,7 @@ from tilewright.dsl.expr import (
     reads_in,
     shape_of,
     substitute,
+    term_in,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import tidied, variables_for
@@ -124,7 +125,7 @@ class Rows:
             reduction, over = value, {var: n for var, n in extents_of(value).items() if n > 1}
             require(list(over.values()) == list(self.along.values()), same_rows)
             moved = dict.fromkeys(extents_of(value), index(0))
-            value = substitute(value.source[0], moved | dict(zip(over, self.along, strict=True)))
+            value = substitute(term_in(value), moved | dict(zip(over, self.along, strict=True)))
         return RowValue(self._vars[tensor], self._named(tensor.name, value), per_row, reduction)
 
     def _saved(self, tensor: Tensor) -> tuple[list[Expr], Expr]:

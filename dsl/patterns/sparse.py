@@ -15,11 +15,12 @@ from tilewright.dsl.expr import (
     map_reads,
     reads_in,
     shape_of,
+    term_in,
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.reductions import extents_of, reducer_of
-from tilewright.dsl.patterns.matching import axes, require, same, unguarded
+from tilewright.dsl.patterns.matching import axes, matched, require, same, unguarded
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class SparseProduct:
         sums = [t(*i) for t, i in reads_in(inline(output(*at))) if is_reduction(t)]
         own = all(same(each, total(*at), {}) for each in sums)
         require(own and reducer_of(reduction) is tirx.Add, "a result reads only its own sum")
-        exists, term = unguarded(inline(reduction.source[0], lambda t: t in tables))
-        require(isinstance(exists, tirx.LT), "only entries add to the sum")
+        exists, term = unguarded(inline(term_in(reduction), lambda t: t in tables))
+        exists = matched(exists, tirx.LT, "only entries add to the sum")
         *_, (entry, most) = (over := extents_of(reduction)).items()
         require(
             exists.a.same_as(entry) and most == columns, "the sum runs over all of a row's entries"
@@ -58,10 +59,10 @@ class SparseProduct:
     def scattered(self) -> tuple[Expr, Expr, Expr]:
         """Where B is the sparse one: an entry's column, its value, and the element of A for it."""
         (i, j), (_, entry), (chosen, product) = self.at, self.over, unguarded(self.term)
-        require(isinstance(chosen, tirx.EQ), "only entries add to the sum")
-        scatters = isinstance(product, tirx.Mul) and chosen.b.same_as(j)
-        scatters = scatters and not {i, j} & variables([chosen.a, product.a])
-        require(scatters and not {j, entry} & variables(product.b), "a term is an entry x src")
+        chosen = matched(chosen, tirx.EQ, "only entries add to the sum")
+        product = matched(product, tirx.Mul, what := "a term is an entry x src")
+        scatters = chosen.b.same_as(j) and not {i, j} & variables([chosen.a, product.a])
+        require(scatters and not {j, entry} & variables(product.b), what)
         return chosen.a, product.a, product.b
 
     def finish(self, at: Sequence[Expr], total: Expr) -> Expr:

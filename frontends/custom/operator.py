@@ -5,7 +5,7 @@ import inspect
 import marshal
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,9 @@ def operator(
     schedule: str | type[Schedule] | Sequence[str | type[Schedule]] | None = None,
     *,
     constants: Sequence[str] = (),
-    reference: Callable[..., Any] | None = None,
-    inputs: Callable[..., Mapping[str, Any]] | None = None,
-) -> Callable[[Callable[..., Any]], "Operator"]:
+    reference: Callable[..., object] | None = None,
+    inputs: Callable[..., Mapping[str, object]] | None = None,
+) -> Callable[[Callable[..., object]], "Operator"]:
     """Declares an operator. Its positional parameters are tensors, and its keywords are options.
 
     `schedule` is `contraction`, `rows`, `elementwise`, or a class of your own; by default, the
@@ -73,11 +73,11 @@ class Operator:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         schedules: Mapping[str, str | type[Schedule]],
         constants: Sequence[str],
-        reference: Callable[..., Any] | None,
-        inputs: Callable[..., Mapping[str, Any]] | None,
+        reference: Callable[..., object] | None,
+        inputs: Callable[..., Mapping[str, object]] | None,
     ) -> None:
         self.function, self.reference, self.name = function, reference, function.__name__
         self.inputs, self.schedules = inputs, schedules
@@ -96,7 +96,7 @@ class Operator:
         self._check_definition()
         DRIVERS[self.name] = self
 
-    def __call__(self, *shapes: Sequence[int], dtype: Any = "f32", **keywords: float) -> Problem:
+    def __call__(self, *shapes: Sequence[int], dtype: object = "f32", **keywords: float) -> Problem:
         """`dtype` is one type, or one for each input."""
         types = ":".join(map(type_from, dtype if isinstance(dtype, tuple | list) else [dtype]))
         options = " ".join(f"--{name}={values.real(str(v)):.17g}" for name, v in keywords.items())
@@ -233,7 +233,7 @@ def _types(options: Options, name: str, count: int) -> list[DType]:
     return types
 
 
-def _check_names(names: Any) -> None:
+def _check_names(names: Iterable[str]) -> None:
     for name in names:
         if name in _RESERVED or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
             raise InputError(f"{name!r} cannot name an argument; avoid {', '.join(_RESERVED)}")

@@ -4,7 +4,6 @@ import keyword
 import re
 from collections.abc import Callable, Collection, Sequence
 from math import prod
-from typing import Any
 
 from tilewright.frontends.graph.partition import partition
 from tilewright.frontends.graph.tensor import (
@@ -45,13 +44,13 @@ class Graph:
         self._inputs: dict[str, Tensor] = {}
 
     def input(
-        self, name: str, shape: Sequence[int], dtype: Any = "f32", tag: str = "abx"
+        self, name: str, shape: Sequence[int], dtype: object = "f32", tag: str = "abx"
     ) -> Tensor:
         """An argument of each call, laid out as a format tag says: `axb` is channels-last."""
         return self._argument(name, shape, dtype, tag, constant=False)
 
     def constant(
-        self, name: str, shape: Sequence[int], dtype: Any = "f32", tag: str = "abx"
+        self, name: str, shape: Sequence[int], dtype: object = "f32", tag: str = "abx"
     ) -> Tensor:
         """An argument to `bind`. What depends on constants alone is then computed once."""
         return self._argument(name, shape, dtype, tag, constant=True)
@@ -239,21 +238,21 @@ class Graph:
             return reshaped(made("binary", inner, type, {"src0": x, "src1": y}, alg=alg), shape)
         return made("binary", shape, type, {"src0": x, "src1": y}, alg=alg)
 
-    def cast(self, src: Tensor, dtype: Any) -> Tensor:
+    def cast(self, src: Tensor, dtype: object) -> Tensor:
         """To another float type. A narrowing cast rounds, even within a fused kernel."""
         if (type := type_from(dtype)) == _real(src).type:
             return src
         return _real(pointwise("cast", src, type, rounds=type.bits <= src.type.bits))
 
     def quantize(
-        self, src: Tensor, dtype: Any, scales: Tensor, zero_points: Tensor | None = None
+        self, src: Tensor, dtype: object, scales: Tensor, zero_points: Tensor | None = None
     ) -> Tensor:
         """`src / scales + zero_points`, rounded and saturated. Both broadcast."""
         sources = {"src": _real(src), **_quantizers("dst", src, scales, zero_points)}
         return made("quantize", src.shape, type_from(dtype), sources)
 
     def dequantize(
-        self, src: Tensor, scales: Tensor, zero_points: Tensor | None = None, dtype: Any = "f32"
+        self, src: Tensor, scales: Tensor, zero_points: Tensor | None = None, dtype: object = "f32"
     ) -> Tensor:
         """`(src - zero_points) * scales`. A convolution or matmul reads src itself."""
         sources = {"src": _tensor(src), **_quantizers("src", src, scales, zero_points)}
@@ -291,7 +290,7 @@ class Graph:
         return made("concat", shape, promoted(*tensors), sources, axis=axis)
 
     def _argument(
-        self, name: str, shape: Sequence[int], dtype: Any, tag: str, constant: bool
+        self, name: str, shape: Sequence[int], dtype: object, tag: str, constant: bool
     ) -> Tensor:
         if _checked_name(name) in self._inputs:
             raise InputError(f"the graph already has an input called {name}")
@@ -326,13 +325,13 @@ def _word(text: str) -> str:
     return text
 
 
-def _tensor(given: Any) -> Tensor:
+def _tensor(given: object) -> Tensor:
     if not isinstance(given, Tensor):
         raise InputError(f"expected a tensor of the graph, not {type(given).__name__}")
     return given
 
 
-def _real(given: Any) -> Tensor:
+def _real(given: object) -> Tensor:
     if _tensor(given).type.is_integer:
         raise InputError(f"{given} holds integers; dequantize it first")
     return _tensor(given)

@@ -6,10 +6,10 @@ A tensor is read where it lies if its elements are dense in any order, and is co
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from tilewright import constructors
 from tilewright.compiler import compile
@@ -19,7 +19,7 @@ from tilewright.problems.errors import InputError
 from tilewright.problems.typed import Sizes, type_from
 from tilewright.problems.values import dims_text
 
-Tensor = Any
+Tensor: TypeAlias = torch.Tensor
 _Function: Any = torch.autograd.Function
 
 
@@ -70,13 +70,13 @@ def attention(
 
 class _Matmul(_Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, db: FilePath | None) -> Tensor:
+    def forward(ctx: FunctionCtx, a: Tensor, b: Tensor, db: FilePath | None) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.db = db
         return _product(a, b, db)
 
     @staticmethod
-    def backward(ctx: Any, diff: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: FunctionCtx, diff: Tensor) -> tuple[Tensor, ...]:
         (a, b), (wants_a, wants_b, _) = ctx.saved_tensors, ctx.needs_input_grad
         diff_a = _Matmul.apply(diff, b.mT, ctx.db).sum_to_size(a.shape) if wants_a else None
         diff_b = _Matmul.apply(a.mT, diff, ctx.db).sum_to_size(b.shape) if wants_b else None
@@ -92,7 +92,12 @@ def _product(a: Tensor, b: Tensor, db: FilePath | None) -> Tensor:
 class _Conv(_Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, src: Tensor, wei: Tensor, bias: Tensor, descriptor: str, db: FilePath | None
+        ctx: FunctionCtx,
+        src: Tensor,
+        wei: Tensor,
+        bias: Tensor,
+        descriptor: str,
+        db: FilePath | None,
     ) -> Tensor:
         src = _channels_last(src)
         ctx.save_for_backward(src, wei)
@@ -103,7 +108,7 @@ class _Conv(_Function):  # type: ignore[misc]
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, diff: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: FunctionCtx, diff: Tensor) -> tuple[Tensor, ...]:
         (src, wei), diff = ctx.saved_tensors, _channels_last(diff)
         gradients: Sequence[Callable[[], Tensor]] = (
             lambda: _run(f"conv --dir=BWD_D {ctx.text}", ctx.db, diff_dst=diff, wei=wei),
@@ -117,7 +122,7 @@ class _Conv(_Function):  # type: ignore[misc]
 class _Attention(_Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: str, db: FilePath | None
+        ctx: FunctionCtx, q: Tensor, k: Tensor, v: Tensor, options: str, db: FilePath | None
     ) -> Tensor:
         ctx.save_for_backward(q, k, v)
         layouts = f"--qtag={_tag(q)} --ktag={_tag(k)} --vtag={_tag(v)}"
@@ -127,7 +132,7 @@ class _Attention(_Function):  # type: ignore[misc]
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, diff: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: FunctionCtx, diff: Tensor) -> tuple[Tensor, ...]:
         saved = dict(zip(("query", "key", "value"), ctx.saved_tensors, strict=True))
         text = f"sdpa --dir=BWD_D {ctx.text}"
         return *_run(text, ctx.db, diff_dst=diff.contiguous(), **saved), None, None

@@ -1,8 +1,7 @@
 """`torch.compile(model, backend="tilewright")`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func, nop
@@ -14,15 +13,15 @@ from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region, rewritten
 from tilewright.frontends.pytorch.replay import replayed
 from tilewright.frontends.pytorch.runner import RegionRunner
-from tilewright.frontends.pytorch.support import Support
+from tilewright.frontends.pytorch.support import Forward, Support, Tensors
 
 
 def backend(
-    module: Any,
-    examples: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
+    module: torch.fx.GraphModule,
+    examples: Tensors,
+    options: Mapping[str, object] | None = None,
     mode: str = "default",
-) -> Any:
+) -> object:
     chosen = BackendOptions.of(options, mode)
     # A graph could outlive the packed weights that `freeze` keeps.
     replays = chosen.replay and not chosen.freeze
@@ -30,15 +29,15 @@ def backend(
 
 
 def traced(
-    module: Any,
-    examples: Sequence[Any],
-    runner: Callable[[Region], Callable[..., Sequence[Any]]],
+    module: torch.fx.GraphModule,
+    examples: Tensors,
+    runner: Callable[[Region], Forward],
     inspect: Callable[[Support], None] = lambda _: None,
     replays: bool = False,
-) -> Any:
+) -> object:
     """The model in ATen's operations, with a runner for each region. Gradients stay PyTorch's."""
 
-    def forward(aten_module: Any, _: Any) -> Any:
+    def forward(aten_module: torch.fx.GraphModule, _: object) -> object:
         share_masks(aten_module.graph)
         nodes = list(aten_module.graph.nodes)
         about = torch._guards.TracingContext.get().fw_metadata

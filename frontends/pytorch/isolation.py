@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -15,8 +14,8 @@ _MOST_LEFT = 32
 
 @contextmanager
 def compiled_apart(
-    model: Callable[..., Any], backend: Callable[..., Any]
-) -> Iterator[Callable[..., Any]]:
+    model: Callable[..., object], backend: Callable[..., object]
+) -> Iterator[Callable[..., object]]:
     """The model for static shapes. Dynamo then forgets the traces, their count and their shapes."""
     compiled = torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)
     with (

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from tilewright.frontends.pytorch.support import Node
-from tilewright.frontends.pytorch.translate import aten, mask_of
+from tilewright.frontends.pytorch.translate import Node, aten, mask_of
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _PURE = (torch.arange, torch.ones, operator.add, operator.ge, operator.getitem, "expand", "to")
@@ -20,7 +19,7 @@ _CONVERSIONS = (
 """What PyTorch applies to a boolean mask."""
 
 
-def drop_idle_masks(module: Any) -> None:
+def drop_idle_masks(module: torch.fx.GraphModule) -> None:
     """In Dynamo's graph, before a mask's strides can make PyTorch choose unfused attention."""
 
     @cache
@@ -44,7 +43,7 @@ def drop_idle_masks(module: Any) -> None:
     module.recompile()
 
 
-def share_masks(graph: Any) -> None:
+def share_masks(graph: torch.fx.Graph) -> None:
     """In a graph of ATen's operations, convert each mask only once."""
     first: dict[str, Node] = {}
     for node in graph.nodes:

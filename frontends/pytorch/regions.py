@@ -4,14 +4,13 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.pytorch.options import tf32_layers
-from tilewright.frontends.pytorch.support import Node, Support, tag_of
-from tilewright.frontends.pytorch.translate import FREE, rms_norm_at, translated
+from tilewright.frontends.pytorch.support import Forward, Support, Tensors, tag_of
+from tilewright.frontends.pytorch.translate import FREE, Node, rms_norm_at, translated
 from tilewright.problems.problem import Problem
 
 
@@ -33,9 +32,7 @@ class Region:
         """The nodes that do work, without views and the like."""
         return [node for node in self.nodes if node.target not in FREE]
 
-    def problem(
-        self, constants: Sequence[Any], inputs: Sequence[Any], winograd: bool, packs: bool
-    ) -> Problem:
+    def problem(self, constants: Tensors, inputs: Tensors, winograd: bool, packs: bool) -> Problem:
         """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1...
 
         Unless it `packs` the constants, they are inputs, which kernels read in place if they can.
@@ -58,7 +55,7 @@ class Region:
         results = ((values[node], tag_of(node.meta["val"])) for node in self.outputs)
         return graph.partition(**{f"y{i}": result for i, result in enumerate(results)})
 
-    def eagerly(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def eagerly(self, constants: Tensors, inputs: Tensors) -> list[torch.Tensor]:
         """The outputs, by PyTorch's own kernels."""
         values = dict(zip((*self.constants, *self.inputs), (*constants, *inputs), strict=True))
         for node in self.nodes:
@@ -68,11 +65,11 @@ class Region:
 
 
 def rewritten(
-    module: Any,
+    module: torch.fx.GraphModule,
     support: Support,
     constants: Collection[Node],
-    runner: Callable[[Region], Callable[..., Sequence[Any]]],
-) -> Any:
+    runner: Callable[[Region], Forward],
+) -> torch.fx.GraphModule:
     """The module, with a call of `runner(region)(constants, inputs)` in place of each region."""
     nodes, graph, moved = list(module.graph.nodes), torch.fx.Graph(), dict[Node, Node]()
     for stage in _stages(nodes, support):
@@ -125,17 +122,17 @@ def _region(
     )
 
 
-def _copy(node: Node, graph: Any, moved: dict[Node, Node]) -> Node:
+def _copy(node: Node, graph: torch.fx.Graph, moved: dict[Node, Node]) -> Node:
     """Copies the free nodes that it reads as well, when they are first needed."""
     if node not in moved:
         moved[node] = graph.node_copy(node, lambda source: _copy(source, graph, moved))
     return moved[node]
 
 
-def _named(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+def _named(run: Forward) -> Forward:
     """fx wants a function with a name."""
 
-    def region(constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    def region(constants: Tensors, inputs: Tensors) -> Tensors:
         return run(constants, inputs)
 
     return region

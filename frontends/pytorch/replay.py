@@ -1,20 +1,17 @@
 """`mode="reduce-overhead"`: a traced model as one CUDA graph, PyTorch's operations included."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from tilewright.frontends.pytorch.options import tf32_layers
-from tilewright.frontends.pytorch.support import Node, is_dense
-from tilewright.frontends.pytorch.translate import aten
+from tilewright.frontends.pytorch.support import Forward, Tensors, is_dense
+from tilewright.frontends.pytorch.translate import Node, aten
 from tilewright.runtime.cuda_graph import GraphCache
-
-Forward = Callable[..., Sequence[Any]]
 
 _NEEDS_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -36,7 +33,7 @@ def replayed(forward: Forward, nodes: Sequence[Node], weights: Collection[int]) 
         return forward
     graphs, device = GraphCache[_Replay](), devices.pop()
 
-    def run(*given: Any) -> Sequence[Any]:
+    def run(*given: torch.Tensor) -> Tensors:
         if torch.cuda.is_current_stream_capturing():
             return forward(*given)
         inputs = (given[i] for i in others)
@@ -57,7 +54,7 @@ class _Replay:
     """Weights are read where they lie. Other inputs are copied in, and outputs are copied out."""
 
     def __init__(
-        self, forward: Forward, given: Sequence[Any], others: Sequence[int], device: torch.device
+        self, forward: Forward, given: Tensors, others: Sequence[int], device: torch.device
     ) -> None:
         self._graph, self._device = torch.cuda.CUDAGraph(), device
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
@@ -66,7 +63,7 @@ class _Replay:
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._outputs = forward(*(self._inputs.get(i, x) for i, x in enumerate(given)))
 
-    def __call__(self, given: Sequence[Any]) -> list[Any]:
+    def __call__(self, given: Tensors) -> list[torch.Tensor]:
         for i, tensor in self._inputs.items():
             tensor.copy_(given[i])
         self._graph.replay()

@@ -1,11 +1,10 @@
 """What the back end would make of a model, found without building any kernel."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,8 +14,8 @@ from tilewright.frontends.pytorch.backend import traced
 from tilewright.frontends.pytorch.isolation import compiled_apart
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region
-from tilewright.frontends.pytorch.support import Node, Support, hint
-from tilewright.frontends.pytorch.translate import ATTENTIONS, aten
+from tilewright.frontends.pytorch.support import Forward, Support, Tensors, hint
+from tilewright.frontends.pytorch.translate import ATTENTIONS, Node, aten
 from tilewright.frontends.pytorch.weights import watch
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
@@ -56,11 +55,11 @@ class Report:
 
 
 def explain(
-    model: Callable[..., Any],
+    model: Callable[..., object],
     /,
-    *args: Any,
-    options: Mapping[str, Any] | None = None,
-    **kwargs: Any,
+    *args: object,
+    options: Mapping[str, object] | None = None,
+    **kwargs: object,
 ) -> Report:
     """Run the model once on these arguments, for inference, and report on its operations."""
     report, chosen = Report(), BackendOptions.of(options)
@@ -74,8 +73,8 @@ def explain(
         for node, reason in support.reasons.items():
             leave(node, reason)
 
-    def runner(region: Region) -> Callable[..., Sequence[Any]]:
-        def run(constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    def runner(region: Region) -> Forward:
+        def run(constants: Tensors, inputs: Tensors) -> Tensors:
             target, threads = chosen.where(region.device)
             machine = None if backend_of(target).on_device else host.resolve(target, threads)
             try:
@@ -93,7 +92,7 @@ def explain(
 
         return run
 
-    def backend(module: Any, examples: Sequence[Any]) -> Any:
+    def backend(module: torch.fx.GraphModule, examples: Tensors) -> object:
         return traced(module, examples, runner, inspect)
 
     with torch.no_grad(), compiled_apart(model, backend) as compiled:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import torch
 from tilewright.compiler import compile
 from tilewright.frontends.pytorch.options import BackendOptions, tf32_layers
 from tilewright.frontends.pytorch.regions import Region
-from tilewright.frontends.pytorch.support import is_dense
+from tilewright.frontends.pytorch.support import Tensors, is_dense
 from tilewright.frontends.pytorch.weights import Watch, watch
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.runtime.cuda import CudaKernel
@@ -22,7 +22,6 @@ from tilewright.runtime.portable.kernel import Kernel
 from tilewright.targets import host
 from tilewright.targets.backend import backend_of
 
-Weights = Sequence[torch.Tensor]
 _Value = TypeVar("_Value")
 
 _MOST_SHAPES = 4
@@ -43,7 +42,7 @@ class _Built:
     gapped: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """The strides of a dense copy, for each input on a GPU that has gaps or repeats."""
 
-    def __call__(self, constants: Weights, inputs: Sequence[Any]) -> Any:
+    def __call__(self, constants: Tensors, inputs: Tensors) -> Any:
         """Dynamo's guards and the form fix all that a GPU kernel checks, save the addresses."""
         copies = {
             i: inputs[i].new_empty_strided(inputs[i].shape, strides).copy_(inputs[i])
@@ -81,7 +80,7 @@ class RegionRunner:
         self._packed: dict[object, _Packed] = {}
         self._verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
 
-    def __call__(self, constants: Weights, inputs: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, constants: Tensors, inputs: Tensors) -> Tensors:
         form = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs)
         form += tf32_layers(self._device)
         built = self._bound(form, constants, inputs) if constants and self._may_pack else None
@@ -95,13 +94,13 @@ class RegionRunner:
         return results if isinstance(results, tuple) else [results]
 
     def _unbound(
-        self, form: object, constants: Weights, inputs: Sequence[Any], packs: bool
+        self, form: object, constants: Tensors, inputs: Tensors, packs: bool
     ) -> _Built | str:
         return self._built.get((form, packs)) or _keep(
             self._built, (form, packs), self._build(constants, inputs, packs), _MOST_BUILT
         )
 
-    def _build(self, constants: Weights, inputs: Sequence[Any], packs: bool) -> _Built | str:
+    def _build(self, constants: Tensors, inputs: Tensors, packs: bool) -> _Built | str:
         """The kernel, or why there is none. A mistake in the options is raised."""
         options, db = self._options, self._options.db
         target, threads = options.where(self._region.device)
@@ -132,9 +131,7 @@ class RegionRunner:
         }
         return _Built(kernel, weights, others, gapped=gapped)
 
-    def _bound(
-        self, form: object, constants: Weights, inputs: Sequence[Any]
-    ) -> _Built | str | None:
+    def _bound(self, form: object, constants: Tensors, inputs: Tensors) -> _Built | str | None:
         """The kernel with these weights packed, if they are known not to have changed since."""
         key = (*map(torch._C._storage_id, constants), *map(torch.Tensor.storage_offset, constants))
         addresses = list(map(torch._C._data_address, constants))
@@ -170,12 +167,12 @@ class RegionRunner:
             _MOST_SHAPES,
         )
 
-    def _watched(self, key: object, addresses: list[int], constants: Weights) -> _Packed:
+    def _watched(self, key: object, addresses: list[int], constants: Tensors) -> _Packed:
         found = None if self._options.freeze else watch(constants)
         packed = self._packed[key] = _Packed(addresses, found, 0 if found else _after_pause())
         return packed
 
-    def _refused(self, reason: str, constants: Weights, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _refused(self, reason: str, constants: Tensors, inputs: Tensors) -> Tensors:
         if self._verbose:
             names = ", ".join(dict.fromkeys(str(node.target) for node in self._region.operations))
             sys.stderr.write(

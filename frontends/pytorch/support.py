@@ -1,8 +1,7 @@
 """Which of a traced model's operations are ours, and why the others stay with PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from tilewright.frontends.pytorch.translate import (
     FREE,
     LAYERS,
     POINTWISE,
+    Node,
     aten,
     translated,
 )
@@ -21,7 +21,8 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.problems.typed import type_from
 
-Node = Any
+Tensors = Sequence[torch.Tensor]
+Forward = Callable[..., Tensors]
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -58,18 +59,18 @@ class Support:
             yield from self.readers(user) if user in self.free else [user]
 
 
-def hint(size: Any) -> Any:
+def hint(size: int | torch.SymInt) -> int:
     """A size as it was when the model was traced."""
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
-def tag_of(tensor: Any) -> str:
+def tag_of(tensor: torch.Tensor) -> str:
     """The order of a real or traced tensor's dimensions in memory."""
     shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
     return tags.write(TensorSpec(shape, type_from(tensor.dtype), Layout(strides)).order)
 
 
-def is_dense(tensor: Any) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a real or traced tensor has neither gaps nor repeats."""
     steps = sorted(zip(map(hint, tensor.stride()), map(hint, tensor.shape), strict=True))
     steps = [(stride, size) for stride, size in steps if size > 1]
@@ -94,7 +95,7 @@ def _refusal(node: Node) -> str:
         return "its length changes from call to call"
     graph, devices = Graph(), set()
 
-    def stand_in(source: Node) -> Any:
+    def stand_in(source: Node) -> object:
         value = source.meta.get("val")
         value = value[0] if isinstance(value, tuple | list) else value
         if not isinstance(value, torch.Tensor):
@@ -109,7 +110,7 @@ def _refusal(node: Node) -> str:
         devices.add(value.device)
         return graph.input(f"input{len(values)}", shape, value.dtype, tag_of(value))
 
-    values: dict[Node, Any] = {}
+    values: dict[Node, object] = {}
     try:
         for source in (node, *node.all_input_nodes):
             values[source] = stand_in(source)

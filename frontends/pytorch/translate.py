@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -15,16 +15,18 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.typed import type_from
 
 aten = torch.ops.aten
-Rule = Callable[..., Any]
+Node: TypeAlias = torch.fx.Node
+Rule = Callable[..., "Tensor | Padded"]
+_R = TypeVar("_R", bound=Rule)
 
 _LARGEST = torch.finfo(torch.float32).max
 _MOST_SHARING = 32
 
-LAYERS: dict[Any, Rule] = {}
+LAYERS: dict[object, Rule] = {}
 """What is worth a call of ours."""
-POINTWISE: dict[Any, Rule] = {}
+POINTWISE: dict[object, Rule] = {}
 """What is worth taking only beside a layer."""
-FREE: dict[Any, Rule] = {}
+FREE: dict[object, Rule] = {}
 """What costs nothing within a graph, and is repeated in each that needs it."""
 
 ATTENTIONS = (
@@ -42,7 +44,7 @@ class Padded(NamedTuple):
     sides: list[tuple[int, int]]
 
 
-def translated(graph: Graph, node: Any, value: Callable[[Any], Any]) -> Any:
+def translated(graph: Graph, node: Node, value: Callable[[Node], object]) -> Any:
     """A node's result, given the `value` of each node that it reads. Of several, only the first."""
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
     if _spreads_mask(node):
@@ -55,7 +57,7 @@ def translated(graph: Graph, node: Any, value: Callable[[Any], Any]) -> Any:
     return stored_as(result, type_from(traced.dtype)) if isinstance(result, Tensor) else result
 
 
-def mask_of(node: Any) -> Any:
+def mask_of(node: Node) -> Node | None:
     """The node that makes an attention's mask, if there is one."""
     if node.target not in ATTENTIONS:
         return None
@@ -63,7 +65,7 @@ def mask_of(node: Any) -> Any:
     return mask if isinstance(mask, torch.fx.Node) else None
 
 
-def _spreads_mask(node: Any) -> bool:
+def _spreads_mask(node: Node) -> bool:
     """Whether it only repeats a mask for every head, which our attention does by itself."""
     if node.target != aten.expand.default or any(mask_of(user) is not node for user in node.users):
         return False
@@ -71,7 +73,9 @@ def _spreads_mask(node: Any) -> bool:
     return before[1:] == ["1", *after[2:]]
 
 
-def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def _by_schema(
+    target: torch._ops.OpOverload, args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[list[object], dict[str, object]]:
     """With defaults, and by position where the schema allows. Attention's go by name."""
     schema = target._schema.arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
@@ -83,8 +87,8 @@ def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str
     return [named.pop(name) for name in placed], named
 
 
-def _rule(kind: dict[Any, Rule], *targets: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(kind: dict[object, Rule], *targets: object) -> Callable[[_R], _R]:
+    def register(rule: _R) -> _R:
         kind.update(dict.fromkeys(targets, rule))
         return rule
 
@@ -107,7 +111,7 @@ LAYERS[aten.mm.default] = LAYERS[aten.bmm.default] = Graph.matmul
 
 
 @_rule(LAYERS, aten.addmm.default, aten.baddbmm.default)
-def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float, alpha: float) -> Any:
+def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float, alpha: float) -> Tensor:
     _require(alpha, "an alpha of 0")  # PyTorch then need not read x and w.
     product = g.matmul(x, w)
     product = _scaled(g, product if beta == 1 else stored_as(product, DType.F32), alpha)
@@ -115,7 +119,9 @@ def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float, alpha: flo
 
 
 @_rule(LAYERS, aten.convolution.default)
-def _convolution(g: Graph, x: Tensor | Padded, w: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+def _convolution(
+    g: Graph, x: Tensor | Padded, w: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
     stride, padding, dilation, transposed, _, groups = rest
     _require(not transposed, "a transposed convolution")
     image, sides = x if isinstance(x, Padded) else (x, [(0, 0)] * (len(x.shape) - 2))
@@ -125,7 +131,7 @@ def _convolution(g: Graph, x: Tensor | Padded, w: Tensor, bias: Tensor | None, *
 
 
 @_rule(LAYERS, *ATTENTIONS)
-def _attention(g: Graph, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+def _attention(g: Graph, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     _require(not options.get("dropout_p"), "attention with dropout")
     mask = options.get("attn_mask") or options.get("attn_bias")
     how = {name: options[name] for name in ("is_causal", "scale")}
@@ -137,15 +143,21 @@ LAYERS[aten._scaled_dot_product_flash_attention.default] = partial(_attention, b
 
 
 def _pool(
-    alg: str, g: Graph, x: Tensor, kernel: Any, stride: Any, padding: Any, **more: Any
-) -> Any:
+    alg: str,
+    g: Graph,
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    **more: Any,
+) -> Tensor:
     _require(len(x.shape) == 4, "pooling without a batch")
     sizes, steps = _each(kernel, x), _each(stride or kernel, x)
     return g.pool(alg, x, sizes, stride=steps, padding=_each(padding, x), **more)
 
 
 @_rule(LAYERS, aten.max_pool2d_with_indices.default)
-def _max_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
+def _max_pool(g: Graph, x: Tensor, kernel: Sequence[int], *given: Any) -> Tensor:
     stride, padding, dilation, ceil_mode = given
     _require(not ceil_mode, "ceil_mode")
     # Where a window may miss the image, ours gives the least finite value in place of -inf.
@@ -154,13 +166,20 @@ def _max_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
 
 
 @_rule(LAYERS, aten.avg_pool2d.default)
-def _average_pool(g: Graph, x: Tensor, kernel: Any, *given: Any) -> Any:
+def _average_pool(g: Graph, x: Tensor, kernel: Sequence[int], *given: Any) -> Tensor:
     stride, padding, ceil_mode, counts_padding, divisor = given
     _require(not ceil_mode and divisor is None, "ceil_mode or divisor_override")
     return _pool("avg_p" if counts_padding else "avg_np", g, x, kernel, stride, padding)
 
 
-def _reduce(alg: str, g: Graph, x: Tensor, dims: Any, keepdim: bool, dtype: Any) -> Any:
+def _reduce(
+    alg: str,
+    g: Graph,
+    x: Tensor,
+    dims: Sequence[int] | None,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+) -> Tensor:
     axes = {dim % len(x.shape) for dim in dims or range(len(x.shape))}
     result = g.reduce(alg, g.cast(x, dtype or x.type), list(axes))
     kept = [size for d, size in enumerate(x.shape) if d not in axes]
@@ -174,7 +193,14 @@ LAYERS[aten._log_softmax.default] = lambda g, x, dim, _: g.softmax(x, dim, log=T
 
 
 @_rule(LAYERS, aten.native_layer_norm.default)
-def _layer_norm(g: Graph, x: Tensor, shape: Any, scale: Any, shift: Any, eps: float) -> Any:
+def _layer_norm(
+    g: Graph,
+    x: Tensor,
+    shape: Sequence[int],
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+) -> Tensor:
     _require(len(shape) == 1, "a norm over several dimensions")
     return g.layer_norm(x, scale, shift, eps=eps)
 
@@ -183,13 +209,15 @@ def _layer_norm(g: Graph, x: Tensor, shape: Any, scale: Any, shift: Any, eps: fl
 
 
 @_rule(POINTWISE, aten._native_batch_norm_legit_no_training.default)
-def _batch_norm(g: Graph, x: Tensor, scale: Any, shift: Any, *rest: Any) -> Any:
+def _batch_norm(
+    g: Graph, x: Tensor, scale: Tensor | None, shift: Tensor | None, *rest: Any
+) -> Tensor:
     mean, variance, _, eps = rest
     return g.batch_norm(x, mean, variance, scale, shift, eps=eps)
 
 
 @_rule(POINTWISE, aten.cudnn_batch_norm.default)
-def _cudnn_batch_norm(g: Graph, *arguments: Any) -> Any:
+def _cudnn_batch_norm(g: Graph, *arguments: Any) -> Tensor:
     _require(not arguments[5], "a batch norm in training")
     return _batch_norm(g, *arguments[:5], *arguments[6:])
 
@@ -199,7 +227,7 @@ def _scaled(g: Graph, x: Tensor, factor: float) -> Tensor:
 
 
 @_rule(POINTWISE, aten.add.Tensor, aten.add.Scalar)
-def _add(g: Graph, x: Tensor, y: Any, alpha: float) -> Any:
+def _add(g: Graph, x: Tensor, y: Tensor | float, alpha: float) -> Tensor:
     if not isinstance(y, Tensor):
         _require(alpha == 1 or abs(alpha * y) <= _LARGEST, "a product beyond f32")
         return g.eltwise("linear", x, 1, alpha * y)
@@ -209,17 +237,17 @@ def _add(g: Graph, x: Tensor, y: Any, alpha: float) -> Any:
 
 
 @_rule(POINTWISE, aten.sub.Tensor, aten.sub.Scalar)
-def _sub(g: Graph, x: Tensor, y: Any, alpha: float) -> Any:
+def _sub(g: Graph, x: Tensor, y: Tensor | float, alpha: float) -> Tensor:
     return _add(g, x, y, -alpha)
 
 
 @_rule(POINTWISE, aten.mul.Tensor, aten.mul.Scalar)
-def _mul(g: Graph, x: Tensor, y: Any) -> Any:
+def _mul(g: Graph, x: Tensor, y: Tensor | float) -> Tensor:
     return g.binary("mul", x, y) if isinstance(y, Tensor) else _scaled(g, x, y)
 
 
 @_rule(POINTWISE, aten.div.Tensor, aten.div.Scalar)
-def _div(g: Graph, x: Tensor, y: Any) -> Any:
+def _div(g: Graph, x: Tensor, y: Tensor | float) -> Tensor:
     if isinstance(y, Tensor):
         return g.binary("div", x, y)
     has_exact_inverse = abs(math.frexp(y)[0]) == 0.5
@@ -227,30 +255,30 @@ def _div(g: Graph, x: Tensor, y: Any) -> Any:
 
 
 @_rule(POINTWISE, aten.rsqrt.default)
-def _rsqrt(g: Graph, x: Tensor) -> Any:
+def _rsqrt(g: Graph, x: Tensor) -> Tensor:
     return g.eltwise("pow", g.eltwise("sqrt", x), 1, -1)
 
 
 @_rule(POINTWISE, aten.pow.Tensor_Scalar)
-def _pow(g: Graph, x: Tensor, exponent: float) -> Any:
+def _pow(g: Graph, x: Tensor, exponent: float) -> Tensor:
     _require(abs(exponent) <= 16, "so high a power")  # Our error grows with the exponent.
     return _rsqrt(g, x) if exponent == -0.5 else g.eltwise("pow", x, 1, exponent)
 
 
 @_rule(POINTWISE, aten.leaky_relu.default)
-def _leaky_relu(g: Graph, x: Tensor, slope: float) -> Any:
+def _leaky_relu(g: Graph, x: Tensor, slope: float) -> Tensor:
     _require(slope, "a slope of 0")  # It makes NaN of -inf, and relu does not.
     return g.eltwise("relu", x, slope)
 
 
 @_rule(POINTWISE, aten._to_copy.default)
-def _to(g: Graph, x: Tensor, dtype: Any, **_: Any) -> Any:
+def _to(g: Graph, x: Tensor, dtype: torch.dtype | None, **_: object) -> Tensor:
     _require(dtype is not None and type_from(dtype) != x.type, "a copy of the same type")
     return g.cast(x, dtype)
 
 
 @_rule(POINTWISE, aten.cat.default)
-def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int) -> Any:
+def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int) -> Tensor:
     """An empty tensor comes as None."""
     return g.concat([tensor for tensor in tensors if tensor], dim)
 
@@ -288,43 +316,43 @@ FREE |= dict.fromkeys((aten.clone.default, aten.detach.default), lambda g, x, **
 
 
 @_rule(FREE, operator.getitem)
-def _first(g: Graph, first: Tensor, position: int) -> Any:
+def _first(g: Graph, first: Tensor, position: int) -> Tensor:
     _require(position == 0, "a result beyond the first")
     return first
 
 
 @_rule(FREE, aten.transpose.int, aten.t.default)
-def _transpose(g: Graph, x: Tensor, a: int = 0, b: int = -1) -> Any:
+def _transpose(g: Graph, x: Tensor, a: int = 0, b: int = -1) -> Tensor:
     order = list(range(len(x.shape)))
     order[a], order[b] = order[b], order[a]
     return g.permute(x, order)
 
 
 @_rule(FREE, aten.unsqueeze.default)
-def _unsqueeze(g: Graph, x: Tensor, dim: int) -> Any:
+def _unsqueeze(g: Graph, x: Tensor, dim: int) -> Tensor:
     axis = dim % (len(x.shape) + 1)
     return g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 @_rule(FREE, aten.squeeze.dim)
-def _squeeze(g: Graph, x: Tensor, dim: int) -> Any:
+def _squeeze(g: Graph, x: Tensor, dim: int) -> Tensor:
     axis = dim % len(x.shape)
     return g.reshape(x, [size for d, size in enumerate(x.shape) if d != axis or size > 1])
 
 
 @_rule(FREE, aten.slice.Tensor)
-def _slice(g: Graph, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
+def _slice(g: Graph, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     _require(step == 1, "a slice with a step")
     return g.slice(x, dim, start, end)
 
 
 @_rule(FREE, aten.select.int)
-def _select(g: Graph, x: Tensor, dim: int, position: int) -> Any:
+def _select(g: Graph, x: Tensor, dim: int, position: int) -> Tensor:
     return _squeeze(g, g.slice(x, dim, position, position + 1 or None), dim)
 
 
 @_rule(FREE, aten.expand.default)
-def _expand(g: Graph, x: Tensor, shape: Sequence[int], **_: Any) -> Any:
+def _expand(g: Graph, x: Tensor, shape: Sequence[int], **_: object) -> Tensor:
     _require(len(shape) == len(x.shape), "an expansion that adds dimensions")
     grown = [d for d, size in enumerate(shape) if size not in (-1, x.shape[d])]
     if grown == [2] and len(shape) == 5 and shape[2] <= _MOST_SHARING:
@@ -334,14 +362,14 @@ def _expand(g: Graph, x: Tensor, shape: Sequence[int], **_: Any) -> Any:
 
 
 @_rule(FREE, aten.constant_pad_nd.default)
-def _pad(g: Graph, x: Tensor, widths: Sequence[int], value: float) -> Any:
+def _pad(g: Graph, x: Tensor, widths: Sequence[int], value: float) -> Padded:
     spatial = 2 * (len(x.shape) - 2)
     _require(value == 0 <= min(widths) and len(widths) <= spatial, "this padding")
     last_first = [*widths, *[0] * (spatial - len(widths))]
     return Padded(x, list(zip(last_first[-2::-2], last_first[::-2], strict=True)))
 
 
-def rms_norm_at(node: Any) -> tuple[Any, float] | None:
+def rms_norm_at(node: Node) -> tuple[Node, float] | None:
     """x and eps, if the node is `x * rsqrt(mean(x ** 2, -1) + eps)`. x may be widened first."""
     chain = [node]
     for target in (aten.mul.Tensor, aten.rsqrt.default, aten.add.Tensor, aten.mean.dim):

@@ -6,7 +6,7 @@ its source. In a deconvolution they change places. The tap's gradient is the sum
 
 from collections.abc import Sequence
 
-from tilewright.dsl.expr import Expr, compute, read, shape_of
+from tilewright.dsl.expr import Expr, compute, index, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.kernels.backward.layer import mirrored, with_bias
 from tilewright.kernels.conv import padded
@@ -35,7 +35,7 @@ def declare(problem: Gradient[Convolution]) -> Declaration:
     total = summed([conv.groups, rows, columns, *conv.kernel], [batch, *size], product)
 
     def value(*at: Expr) -> Expr:
-        g, o, i, *tap = at if conv.has_group_dimension else (0, *at)
+        g, o, i, *tap = at if conv.has_group_dimension else (index(0), *at)
         return read(total, g, *(o, i)[::way], *tap)
 
     return with_bias(problem, inputs, compute(conv.wei.shape, value, "result"))

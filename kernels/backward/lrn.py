@@ -21,7 +21,7 @@ def declare(problem: Gradient[LocalResponseNormalization]) -> Declaration:
     lrn, inputs = problem.forward, placeholders(problem)
     dy, x, offset = inputs["diff_dst"], inputs["src"], number(lrn, inputs, "k")
     shape, dims, reach = lrn.src.shape, lrn.window_dims, (lrn.size - 1) // 2
-    alpha = number(lrn, inputs, "alpha") / lrn.size ** len(dims)
+    alpha: Expr | float = number(lrn, inputs, "alpha") / lrn.size ** len(dims)
 
     def window(name: str, value: Callable[..., Expr]) -> Tensor:
         def tap(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:

@@ -5,7 +5,6 @@ This is the one reference that reads a declaration, and it is imported only when
 
 from collections.abc import Callable, Mapping
 from math import prod
-from typing import Any
 
 import numpy as np
 import tvm
@@ -78,7 +77,7 @@ def _drawn(spec: TensorSpec, rng: np.random.Generator) -> Array:
     return rng.integers(least, greatest, spec.shape, np.int32, endpoint=True)
 
 
-def _stored(problem: Custom, values: Mapping[str, Any]) -> dict[str, Array]:
+def _stored(problem: Custom, values: Mapping[str, Array]) -> dict[str, Array]:
     specs = problem.inputs.items()
     return {n: np.broadcast_to(values[n], spec.shape).astype(spec.dtype) for n, spec in specs}
 
@@ -163,7 +162,7 @@ def _sample(tensor: Tensor) -> Tensor:
     return along(map_reads(inline(tensor(*at)), narrowed), tensor.name)
 
 
-def _keeping_nan(extreme: Expr) -> Expr:
+def _keeping_nan(extreme: tirx.Min | tirx.Max) -> Expr:
     def either(a: Expr, b: Expr) -> Expr:
         return tirx.Select(tirx.isnan(a) | tirx.isnan(b), a + b, type(extreme)(a, b))
 

@@ -61,7 +61,7 @@ class Argument:
         flags = self.read, self.written, self.default, self.loose
         return Argument(self.name, self.type, shape, strides, *flags)
 
-    def memory(self, value: Any) -> tuple[Array, Array | None]:
+    def memory(self, value: object) -> tuple[Array, Array | None]:
         """The kernel's memory for a value; and, if that is a copy, the value as an array."""
         if self.matrix:
             length = getattr(value, "shape", None) or (0,)
@@ -120,7 +120,7 @@ class Argument:
         steps = zip(self.shape, array.strides, self._byte_strides, strict=True)
         return all(size == 1 or given == wanted for size, given, wanted in steps)
 
-    def _checked(self, value: Any) -> Array:
+    def _checked(self, value: object) -> Array:
         """The value as an array of the argument's type and shape, or as its nibbles."""
         if isinstance(value, int | float | np.generic) and not self.written:
             value = self._scalar(value)

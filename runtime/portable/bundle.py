@@ -49,7 +49,9 @@ class Bundle:
         self._on_device = ":" in self._manifest["targets"][0]  # As in BACKEND:ARCHITECTURE.
         self.problems: tuple[str, ...] = tuple(self._entries)
 
-    def kernel(self, problem: Any, *, threads: int | None = None, strict: bool = False) -> Kernel:
+    def kernel(
+        self, problem: object, *, threads: int | None = None, strict: bool = False
+    ) -> Kernel:
         """The kernel for a problem's text. If `strict`, only one measured on this processor."""
         text = str(problem)
         for entry in self._entries.values() if text not in self._entries else ():

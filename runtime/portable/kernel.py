@@ -94,7 +94,7 @@ class Kernel:
         knobs = " ".join(f"{name}={value}" for name, value in self.config.items())
         return f"<Kernel {self.problem}: {self.target} {self.instructions} {knobs} ({self.match})>"
 
-    def __call__(self, *positional: Any, **given: Any) -> Any:
+    def __call__(self, *positional: object, **given: object) -> Any:
         if positional:
             raise InputError(f"pass arguments by name: {', '.join(self._arguments)}")
         layouts: tuple[object, ...] = ()
@@ -119,7 +119,7 @@ class Kernel:
             mark_written(map(given.get, route.torch_outputs))
         return self._results(given)
 
-    def bind(self, **constants: Any) -> "Kernel":
+    def bind(self, **constants: object) -> "Kernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
         constants = self._with_entries(constants)
         self._check_names(constants)
@@ -144,13 +144,13 @@ class Kernel:
             )
         return bound
 
-    def memory(self, given: Mapping[str, Any]) -> dict[str, Array]:
+    def memory(self, given: Mapping[str, object]) -> dict[str, Array]:
         """Not public. The memory of every argument of a call, for one who times it."""
         route = self._route(given)
         converted = _convert(route, _with_outputs(route, given))
         return route.held | {name: memory for name, (memory, _) in converted.items()}
 
-    def _first_call(self, given: dict[str, Any], layouts: object) -> Any:
+    def _first_call(self, given: dict[str, object], layouts: object) -> Any:
         """The call that checks and converts everything."""
         given = self._with_entries({n: value for n, value in given.items() if value is not None})
         if any(self._arguments[name].matrix for name in given.keys() & self._arguments.keys()):
@@ -170,7 +170,7 @@ class Kernel:
         mark_written(map(given.get, route.torch_outputs))
         return self._results(given)
 
-    def _route(self, given: Mapping[str, Any]) -> _Route:
+    def _route(self, given: Mapping[str, object]) -> _Route:
         self._check_names(given)
         arguments, held = self._arguments, self._held
         if varying := [a for a in arguments.values() if a.row_strides is not None]:
@@ -198,16 +198,16 @@ class Kernel:
         route.run = self._unpacked if packs and self._unpacked else self._run
         return route
 
-    def _with_entries(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _with_entries(self, given: dict[str, object]) -> dict[str, Any]:
         return sparse.unpacked(self._arguments, given) if self._is_sparse else given
 
-    def _rows(self, given: Mapping[str, Any]) -> int:
+    def _rows(self, given: Mapping[str, object]) -> int:
         shape: Sequence[int] = getattr(given.get("src"), "shape", ())
         if len(shape) != (rank := len(self._arguments["src"].shape)):
             raise InputError(f"src must be an array of {rank} dimensions: it gives the row count")
         return shape[-2]
 
-    def _check_names(self, given: Mapping[str, Any]) -> None:
+    def _check_names(self, given: Mapping[str, object]) -> None:
         for name in given:
             if name in self._bound:
                 raise InputError(f"{name} is already bound; bind the original kernel to change it")
@@ -215,12 +215,12 @@ class Kernel:
                 raise InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
 
 
-def _with_outputs(route: _Route, given: Mapping[str, Any]) -> dict[str, Any]:
+def _with_outputs(route: _Route, given: Mapping[str, object]) -> dict[str, Any]:
     new = Argument.empty_torch if route.gives_torch else Argument.empty
     return {**given, **{output.name: new(output) for output in route.new_outputs}}
 
 
-def _convert(route: _Route, tensors: Mapping[str, Any]) -> dict[str, tuple[Array, Array | None]]:
+def _convert(route: _Route, tensors: Mapping[str, object]) -> dict[str, tuple[Array, Array | None]]:
     return {name: route.arguments[name].memory(value) for name, value in tensors.items()}
 
 

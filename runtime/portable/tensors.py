@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def is_torch(value: object) -> bool:
+def is_torch(value: object) -> TypeGuard[Any]:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
@@ -60,7 +60,7 @@ def describe_torch(tensors: Mapping[str, Any]) -> tuple[tuple[object, ...], dict
     return (layouts, addresses) if all(addresses.values()) else ((), {})
 
 
-def to_numpy(name: str, value: Any) -> tuple[Array, str | None]:
+def to_numpy(name: str, value: object) -> tuple[Array, str | None]:
     """A view of the tensor's memory, and the name of its type if that is only carried."""
     if isinstance(value, np.ndarray):
         return np.asarray(value), None
@@ -82,7 +82,7 @@ def new_torch(type: str, shape: Sequence[int], strides: Sequence[int]) -> Any:
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-def mark_written(tensors: Iterable[Any]) -> None:
+def mark_written(tensors: Iterable[object]) -> None:
     """Raise the versions of PyTorch's among them, by which autograd knows that they changed."""
     for tensor in filter(is_torch, tensors):
         sys.modules["torch"].autograd.graph.increment_version(tensor)
@@ -136,5 +136,5 @@ class _Carried:
 
 
 @cache
-def _python_api(name: str, result: Any, *more: Any) -> Any:
+def _python_api(name: str, result: Any, *more: type) -> Any:
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, *more)((name, ctypes.pythonapi))

@@ -3,7 +3,6 @@
 import ctypes
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from tilewright.problems.errors import TilewrightError, UnsupportedError
 
@@ -41,13 +40,13 @@ def check(status: int, doing: str) -> None:
         raise CudaError(f"{doing} failed: {_name(_opened(), status)}")
 
 
-def call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: object) -> None:
     """Integers are passed as 64 bits, so they may be addresses, handles and sizes."""
     wide = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
     check(getattr(_opened(), function)(*wide), function)
 
 
-def result(function: str, *arguments: Any) -> int:
+def result(function: str, *arguments: object) -> int:
     """What a function stores through its first argument."""
     stored = ctypes.c_uint64()
     call(function, ctypes.byref(stored), *arguments)

@@ -61,7 +61,7 @@ class Setup:
         return min(len(self.cores) or host.default_threads(), _MOST_WORKERS)
 
     def call(
-        self, function: str, problem: Problem, *arguments: Any, kernels: int = 1
+        self, function: str, problem: Problem, *arguments: object, kernels: int = 1
     ) -> RemoteCall:
         """A job, with time enough for a slow core to compute the reference and run the kernels."""
         seconds = self.timeout + problem.operations / 2e9 + footprint(problem) / 2e7

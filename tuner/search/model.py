@@ -5,7 +5,6 @@ of the problem in hand, which is quick enough to do before each batch.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import xgboost
@@ -35,7 +34,7 @@ _LOCAL = {"rounds": 30, "eta": 0.1, "max_depth": 4, "lambda": 1, "colsample_byno
 
 
 class _Trees:
-    def __init__(self, rows: Sequence[Row], gains: Scores, settings: dict[str, Any]) -> None:
+    def __init__(self, rows: Sequence[Row], gains: Scores, settings: dict[str, float]) -> None:
         self._columns = sorted({name for row in rows for name in row})
         data, settings = self._matrix(rows), _SETTINGS | settings
         data.set_label(gains)

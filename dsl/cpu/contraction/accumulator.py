@@ -102,7 +102,8 @@ class Accumulator(Stage):
 
     def _finished(self, sums: Stage) -> tuple[Stage, Expr]:
         """Zero points and scales that change along K go with each group, and the others last."""
-        op, t, term = self.op, self.tile, sums()
+        op, t = self.op, self.tile
+        term: Expr = sums()
         scales = [scale for scale in (op.a.scale, op.b.scale) if scale is not None]
         grouped = [scale for scale in scales if op.k.index in variables(scale)]
         if op.group:
@@ -113,7 +114,7 @@ class Accumulator(Stage):
             total = self.spilled
         else:
             total = op.loops.stage("total", sums.held, term)
-        value = total({t.ko: index(0), t.g: index(0)})
+        value: Expr = total({t.ko: index(0), t.g: index(0)})
         if not op.group:
             value = self._centred(value, index(0))
         return total, self._scaled(value, [s for s in scales if op.k.index not in variables(s)])

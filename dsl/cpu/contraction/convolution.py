@@ -11,7 +11,7 @@ from tilewright.dsl.cpu.contraction.steps import TiledContraction
 from tilewright.dsl.cpu.dims import Dim
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.expr import Expr, all_of, cast, guarded, substitute, variables
+from tilewright.dsl.expr import Expr, all_of, cast, guarded, substitute, type_of, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.window import Borders, conjuncts, slides_of
 from tilewright.targets.instructions import Mma
@@ -46,15 +46,15 @@ class _PackedFilters(PackedB):
             **{b.slide.position: b.position(k.var) for b, k in zip(borders, kinds, strict=True)},
         }
         outer = [sets, block, panel, vector]
-        weight = cast(substitute(pattern.b.unscaled(), at), str(self._sums.dtype))
+        place = self._sum_at(sets.dim.index, *(kind.var for kind in kinds))
+        weight = cast(substitute(pattern.b.unscaled(), at), type_of(place))
         by_tap = stages.reduction(
             "tap_sums", [*outer, *taps, channel, lane], [channel], guarded(lane.inside(), weight)
         )
         term = substitute(guarded(pattern.a.inside, by_tap()), at)
         sums = stages.reduction("sums", [*outer, *kinds, *taps, lane], taps, term)
-        place = self._sum_at(sets.dim.index, *(kind.var for kind in kinds))
         store = stages.output(
-            "keep", sums.held, tirx.BufferStore(self._sums, sums(), place.indices)
+            "keep", sums.held, tirx.BufferStore(place.source, sums(), place.indices)
         )
 
         p = Plan(stages)

@@ -15,7 +15,7 @@ from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.expr import Expr, Tensor, guarded, map_reads, substitute, variables
+from tilewright.dsl.expr import Expr, Load, Tensor, guarded, map_reads, substitute, variables
 from tilewright.targets.sizes import ceil_div
 
 
@@ -52,7 +52,7 @@ class PackedGroups:
         """`columns` are the axes of a block, its one panel, and that panel's vectors and lanes."""
         return [self._pack(name, columns, threads) for name in self._packed]
 
-    def _element(self, name: str, weight_set: Expr) -> Expr:
+    def _element(self, name: str, weight_set: Expr) -> Load:
         held, run, _ = self._packed[name]
         n, k = self._op.n.index, self._op.k.index
         return tirx.BufferLoad(held, [weight_set, n // self._width, k // run, n % self._width])

@@ -11,10 +11,12 @@ from tilewright.dsl.cpu.intrinsics.words import code_type
 from tilewright.dsl.cpu.memory import Memory, buffer
 from tilewright.dsl.expr import (
     Expr,
+    Load,
     Var,
     as_read,
     broadcast,
     cast,
+    expect,
     guarded,
     shape_of,
     stride_of,
@@ -88,6 +90,10 @@ class Operand:
         assert found is not None, "only an argument's own elements are stored"
         return self.memory.bits(found[0].name, found[1])
 
+    def load(self) -> Load:
+        """The same, for a type of whole bytes."""
+        return expect(self.element(), Load)
+
     def value(self) -> Expr:
         """The element, in that type; 0 where it is padding, even if another value means zero."""
         value = (
@@ -101,13 +107,13 @@ class Operand:
         """Whether the next element along a dimension is the next in memory."""
         if self.factor.type is None or self.factor.type.bits < 8 or dim.size == 1:
             return False
-        return stride_of(self.element().indices[0], dim.index) == 1
+        return stride_of(self.load().indices[0], dim.index) == 1
 
     def k_group(self, k: Dim, further: Expr, k_pack: int) -> Expr:
         """The packed K group that lies so many of them further on in memory, in one load."""
         if k_pack == 1:
             return substitute(self.value(), {k.index: k.index + further})
-        element, groups = self.element(), buffer([UNBOUNDED], "int32", "k_groups")
+        element, groups = self.load(), buffer([UNBOUNDED], "int32", "k_groups")
         self.memory.places[groups] = self.memory.places[element.source]
         group = groups[element.indices[0] // k_pack + further]
         shifts = int.from_bytes(bytes([self.shift % 256]) * k_pack, signed=True)

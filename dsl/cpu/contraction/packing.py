@@ -25,7 +25,7 @@ from tilewright.dsl.cpu.intrinsics.words import code_type, field_of, value_of, w
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage, Stages
-from tilewright.dsl.expr import Expr, all_of, cast, guarded, let
+from tilewright.dsl.expr import Expr, Load, all_of, cast, guarded, let
 from tilewright.problems.dtypes import DType
 from tilewright.targets.instructions import BF16
 from tilewright.targets.sizes import ceil_div, round_up
@@ -56,7 +56,7 @@ class TransposedB:
         lane: Axis,
     ) -> None:
         assert k_group.parent is not None
-        self._op, self._k_group, self._lane = op, k_group, lane
+        self._op, self._lane = op, lane
         self._element = k_group.parent.lanes("e")
         inside = all_of([lane.inside(), self._element.inside()])
         self._rows = stages.stage(
@@ -90,7 +90,7 @@ class PackedB:
         self.type = "int32" if ratio > 1 else word_type(mma)
         self._panels = op.memory.reserve("panels", shape, self.type, scope)
         self.groups = PackedGroups(op, width, scope)
-        self._sums: Buffer = None
+        self._sums: Buffer | None = None
         if op.a.zero is not None:
             shape = [*panels, *self._kinds_of_sum(), width]
             self._sums = op.memory.reserve("column_sums", shape, code_type(mma.accumulator), scope)
@@ -103,7 +103,7 @@ class PackedB:
         column = self._sum_at(self.op.weight_set(), group)
         return column if zero is None else column - zero * (self.op.group or self.op.pattern.k.size)
 
-    def stored(self, weight_set: Expr) -> Expr:
+    def stored(self, weight_set: Expr) -> Load:
         """The packed element that holds the current position."""
         n, k = self.op.n.index, self.op.k.index
         taps = (tap.dim.index for tap in self.op.taps)
@@ -131,7 +131,8 @@ class PackedB:
             )
         return (bits >> shift) & sum((1 << type.bits) - 1 << at for at in places)
 
-    def _sum_at(self, weight_set: Expr, *kind: Expr) -> Expr:
+    def _sum_at(self, weight_set: Expr, *kind: Expr) -> Load:
+        assert self._sums is not None
         n = self.op.n.index
         return tirx.BufferLoad(self._sums, [weight_set, n // self.width, *kind, n % self.width])
 
@@ -189,7 +190,7 @@ class PackedB:
             "sums", [*held[:4], *op.taps, step, *held[4:]], [*op.taps, step], term
         )
         place = self._sum_at(sets.dim.index, group.var)
-        store = stages.output("keep", held, tirx.BufferStore(self._sums, sums(), place.indices))
+        store = stages.output("keep", held, tirx.BufferStore(place.source, sums(), place.indices))
 
         plan = Plan(stages)
         plan.compute_at(sums, store, group)

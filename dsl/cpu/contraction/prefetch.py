@@ -8,7 +8,7 @@ from tilewright.dsl.cpu.contraction.accumulator import Accumulator
 from tilewright.dsl.cpu.contraction.packing import PackedB
 from tilewright.dsl.cpu.memory import LINE
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import Expr, find, index, substitute
+from tilewright.dsl.expr import Expr, Load, expect, find, index, substitute
 from tilewright.targets.sizes import ceil_div, round_up
 
 
@@ -30,12 +30,12 @@ def prefetch_next_panel(p: Plan, acc: Accumulator) -> None:
         _prefetch_next_block(p, acc)
         return
     start = {op.n.index: op.n.index + packed.width, op.k.index: t.ko.var * t.ko.unit}
-    tile, tiles = t.mt.var, t.mt.extent
+    tile, tiles = index(t.mt.var), t.mt.extent
     for line in t.line:
         tile, tiles = line.var * tiles + tile, line.extent * tiles
     share = round_up(ceil_div(_pass_bytes(acc, packed), tiles), op.mma.accumulator.bits // 8)
     passes = (tile * t.g.extent + t.g.var) * t.kt.extent + t.kt.var
-    following = substitute(packed.stored(op.weight_set()), start)
+    following = expect(substitute(packed.stored(op.weight_set()), start), Load)
     lines = [_further(following, passes * share + at) for at in range(0, share, LINE)]
     p.prefetch(acc, t.kt, lines, level=2)
 
@@ -91,6 +91,6 @@ def _pass_bytes(acc: Accumulator, packed: PackedB) -> int:
     return k_groups * packed.width * mma.accumulator.bits // 8
 
 
-def _further(element: Expr, nbytes: Expr | int) -> Expr:
+def _further(element: Load, nbytes: Expr | int) -> Expr:
     *outer, last = element.indices
     return tirx.BufferLoad(element.source, [*outer, last + nbytes // (element.ty.dtype.bits // 8)])

@@ -47,7 +47,7 @@ class ReadA(Read):
         if self.at is None:
             if not (a.is_stored and a.lies_along(op.k) and op.k.bound % k_pack == 0):
                 return self.in_register(t, word_of(fields, a.type.bits))
-            element = a.element()
+            element = a.load()
             return self.in_register(t, word_at(element.source, element.indices, k_pack))
         if not a.lies_along(op.m):
             return self._copied_along_k(t)

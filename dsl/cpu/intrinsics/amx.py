@@ -17,7 +17,7 @@ from tilewright.dsl.cpu.intrinsics.operation import llvm_helper
 from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of
 from tilewright.dsl.cpu.memory import Buffer, buffer
-from tilewright.dsl.expr import Expr, Stmt, cast, index, sequence
+from tilewright.dsl.expr import Expr, Stmt, Store, cast, index, sequence
 from tilewright.targets.instructions import TILE_REGISTERS, Mma
 
 SIDE = 16
@@ -95,7 +95,7 @@ class TileGrid:
 
     @cached_property
     def zero(self) -> TensorIntrinsic:
-        def meaning(sums: Buffer, row: Expr, lane: Expr) -> Stmt:
+        def meaning(sums: Buffer, row: Expr, lane: Expr) -> Store:
             return tirx.BufferStore(sums, tirx.const(0, self._sums.type), [row, lane])
 
         def lowering(sums: Buffer) -> Stmt:
@@ -114,7 +114,7 @@ class TileGrid:
 
         def meaning(
             sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
-        ) -> Stmt:
+        ) -> Store:
             values = [left[row, word * mma.k_pack + d] for d in range(mma.k_pack)]
             term = product(mma, word_of(values, mma.a.bits), right[word, lane])
             return tirx.BufferStore(sums, sums[row, lane] + term, [row, lane])
@@ -147,7 +147,7 @@ class TileGrid:
 
     @cached_property
     def store(self) -> TensorIntrinsic:
-        def meaning(memory: Buffer, sums: Buffer, row: Expr, lane: Expr) -> Stmt:
+        def meaning(memory: Buffer, sums: Buffer, row: Expr, lane: Expr) -> Store:
             return tirx.BufferStore(memory, sums[row, lane], [row, lane])
 
         def lowering(memory: Buffer, sums: Buffer) -> Stmt:

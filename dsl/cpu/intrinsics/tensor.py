@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tvm import ir, s_tir, tirx
 
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.stages import block, region, regions
-from tilewright.dsl.expr import INDEX, Stmt, find, index
+from tilewright.dsl.expr import INDEX, Stmt, Store, find, index
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class TensorIntrinsic:
     name: str
     operands: Sequence[BufferSpec]
     loops: Mapping[str, int]
-    meaning: Callable[..., Stmt]
+    meaning: Callable[..., Store]
     lowering: Callable[..., Stmt]
     reduced: tuple[str, ...] = ()
     start: "TensorIntrinsic | None" = field(default=None, kw_only=True)
@@ -81,7 +80,7 @@ class TensorIntrinsic:
         ]
 
 
-def _function(buffers: list[Buffer], read: list[int], body: Stmt) -> Any:
+def _function(buffers: list[Buffer], read: list[int], body: Stmt) -> tirx.PrimFunc:
     whole = [tirx.BufferRegion(b, [ir.Range(index(0), n) for n in b.shape]) for b in buffers]
     root = s_tir.SBlock([], [whole[position] for position in read], whole[:1], "root", body)
     return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)

@@ -9,7 +9,7 @@ from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
 from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of, word_type
 from tilewright.dsl.cpu.math import fma
 from tilewright.dsl.cpu.memory import Buffer
-from tilewright.dsl.expr import Expr, Stmt, index, vector_type
+from tilewright.dsl.expr import Expr, Stmt, Store, index, vector_type
 from tilewright.targets.instructions import Mma
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
@@ -46,7 +46,7 @@ def _all(lanes: int) -> Expr:
 def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
     """acc[lane] += a . b[lane], with one packed K group of A broadcast to every lane."""
 
-    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Stmt:
+    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Store:
         term = product(mma, a[index(0)], b[lane])
         return tirx.BufferStore(acc, acc[lane] + term, [lane])
 
@@ -68,7 +68,7 @@ def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
 def lanewise_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
     """acc[lane] += a[lane] . b[lane]."""
 
-    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Stmt:
+    def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Store:
         term = product(mma, a[lane], b[lane])
         return tirx.BufferStore(acc, acc[lane] + term, [lane])
 
@@ -88,7 +88,7 @@ def word_transpose(mma: Mma, lanes: int) -> TensorIntrinsic:
     """columns[word, lane] = that word of rows[lane]: a square, in log2(lanes) shuffle rounds."""
     word = word_type(mma)
 
-    def meaning(columns: Buffer, rows: Buffer, at: Expr, lane: Expr) -> Stmt:
+    def meaning(columns: Buffer, rows: Buffer, at: Expr, lane: Expr) -> Store:
         values = [rows[lane, at * mma.k_pack + d] for d in range(mma.k_pack)]
         return tirx.BufferStore(columns, word_of(values, mma.b.bits), [at, lane])
 

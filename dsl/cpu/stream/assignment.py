@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -16,12 +15,14 @@ from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
 from tilewright.dsl.cpu.transpose import Square
 from tilewright.dsl.expr import (
     Expr,
-    Stmt,
+    Load,
+    Mutator,
+    Store,
     Var,
     all_of,
-    called,
     constant_of,
     find,
+    is_call,
     stride_of,
     substitute,
 )
@@ -61,7 +62,7 @@ class Assignment:
     value: Expr
     extents: Extents
 
-    def pieces(self, memory: Memory) -> Iterator[tuple[Stmt, Extents]]:
+    def pieces(self, memory: Memory) -> Iterator[tuple[Store, Extents]]:
         """Stores over boxes, cut wherever a choice changes or the whole blocks of a layout end."""
         if 0 in self.extents.values():
             return
@@ -78,9 +79,9 @@ class Assignment:
             yield from Assignment(self.name, at, value, extents).pieces(memory)
 
 
-def _cuts(store: Stmt, extents: Extents) -> Iterator[tuple[Var, int]]:
+def _cuts(store: Store, extents: Extents) -> Iterator[tuple[Var, int]]:
     for call in find(store, ir.Call):
-        if called(call) == "if_then_else" and isinstance(test := call.args[0], tirx.LT):
+        if is_call(call, "if_then_else") and isinstance(test := call.args[0], tirx.LT):
             for var in extents:
                 past = constant_of(tidied(test.b - test.a + var, extents))
                 if past and 0 < past < extents[var]:
@@ -106,7 +107,7 @@ def regions_for(
 
 
 def _nest_for(
-    stages: Stages, name: str, store: Stmt, extents: Extents, config: VectorConfig
+    stages: Stages, name: str, store: Store, extents: Extents, config: VectorConfig
 ) -> "_Run | _Squares":
     nest = LoopNest.of(store.indices[0], [store], extents)
     config = VectorConfig(config.threads_for(prod(extents.values())), config.lanes, config.vectors)
@@ -116,7 +117,7 @@ def _nest_for(
     return _Run(stages, name, nest, config)
 
 
-def _crossing(store: Stmt, along: Dim, across: Dim) -> list[Expr]:
+def _crossing(store: Store, along: Dim, across: Dim) -> list[Load]:
     """The loads that are contiguous `across` the lanes, and far apart along them."""
     return [
         load
@@ -125,7 +126,7 @@ def _crossing(store: Stmt, along: Dim, across: Dim) -> list[Expr]:
         and load.ty.dtype.bits <= 32
         and stride_of(load.indices[0], across.index) == 1
         and (stride_of(load.indices[0], along.index) or 0) > NARROW_STRIDE
-        and not any(called(call) == "if_then_else" for call in find(store, ir.Call))
+        and not any(is_call(call, "if_then_else") for call in find(store, ir.Call))
     ]
 
 
@@ -156,7 +157,7 @@ class _Squares:
         name: str,
         nest: LoopNest,
         across: Dim,
-        loads: list[Expr],
+        loads: list[Load],
         config: VectorConfig,
     ) -> None:
         along, self._config = nest.dims[-1], config
@@ -172,7 +173,7 @@ class _Squares:
         ]
         values = {load: square.decoded(square.transposed()) for load, square in self._squares}
 
-        def replaced(load: Expr, _: Any) -> Expr:
+        def replaced(load: Load, _: Mutator) -> Expr:
             return values.get(load, load)
 
         store = tvm_ffi.structural_mutate(nest.nodes[0], (ir.TensorLoad, replaced))

@@ -15,7 +15,7 @@ from typing import Any
 from tvm import tirx
 
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.expr import INDEX, Expr, Var, index, stride_of, substitute
+from tilewright.dsl.expr import INDEX, Expr, Node, Var, index, stride_of, substitute
 from tilewright.dsl.expr.indices import Extents, divisions, indices_in, step_of, tidied
 from tilewright.targets.sizes import ceil_div
 
@@ -60,8 +60,8 @@ class LoopNest:
         indices = indices_in(nodes)
         runs: list[list[Var]] = []
         for var in sorted(extents, key=lambda var: -step_of(guide, var)):
-            above = runs[-1][-1] if runs else None
-            alike = above is not None and (var in is_reduced) == (above in is_reduced)
+            above = runs[-1][-1] if runs else var
+            alike = runs and (var in is_reduced) == (above in is_reduced)
             if alike and all(_continues(i, above, var, extents[var]) for i in indices):
                 runs[-1].append(var)
             else:
@@ -81,7 +81,7 @@ class LoopNest:
         return Tiling(block_sizes(self.kept, threads, tiles), tiles)
 
 
-def _next_split(guide: Expr, nodes: Sequence[Any], extents: Extents) -> tuple[Var, int] | None:
+def _next_split(guide: Expr, nodes: Sequence[Node], extents: Extents) -> tuple[Var, int] | None:
     for var, by in divisions([guide, *nodes], extents):
         if extents[var] % by == 0 and (by >= SHORTEST_RUN or stride_of(guide, var) != 1):
             return var, by

@@ -10,7 +10,7 @@ from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.memory import Memory
+from tilewright.dsl.cpu.memory import Buffer, Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
@@ -28,6 +28,7 @@ from tilewright.dsl.expr import (
     is_reduction,
     reads_in,
     shape_of,
+    term_in,
     variables,
 )
 from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
@@ -115,7 +116,7 @@ class Passes:
 
     def _reduce(self, tensor: Tensor, kept: Extents, reduction: Expr) -> None:
         summed = extents_of(reduction)
-        term = self.prepared(reduction.source[0], prod(kept.values()) * prod(summed.values()))
+        term = self.prepared(term_in(reduction), prod(kept.values()) * prod(summed.values()))
         self._allocate(tensor)
         extents = {**kept, **summed}
         guide = tidied(main_offset(self.memory, term, extents), extents)
@@ -172,7 +173,13 @@ class Passes:
             self._combine(name, place, target[parts], parts, kept, {each: pieces, **late}, reducer)
 
     def _region(
-        self, nest: LoopNest, tiling: Tiling, into: Expr, slot: Expr, reducer: Reducer, threads: int
+        self,
+        nest: LoopNest,
+        tiling: Tiling,
+        into: Buffer,
+        slot: Expr,
+        reducer: Reducer,
+        threads: int,
     ) -> None:
         """Lanes run along the innermost dimension; if that is kept, its accumulators are in L1."""
         last, stages = nest.dims[-1], Stages(self.memory)

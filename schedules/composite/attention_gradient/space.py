@@ -7,7 +7,7 @@ from tilewright.problems.drivers.sdpa import Attention
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
 
@@ -27,13 +27,13 @@ class AttentionGradientSpace(Space):
         self.tasks, self.on_device = samples * self.kv_heads, machine.target.backend.on_device
 
     @knob
-    def heads(self, c: Config) -> Iterable[Value]:
+    def heads(self, c: Config) -> Iterable[str]:
         """With `apart`, each thread takes whole heads through every kernel, which suits many heads.
         With `together`, all threads share each kernel, over all heads at once."""
         return ["together"] if self.on_device else ["apart", "together"]
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The queries in one block. Scratch memory holds their scores against all the keys, so a
         smaller block stays in cache and a larger one makes faster products."""
         sizes = (128, 256, 512, 1024) if self.on_device else (32, 64, 96, 128, 192, 256)

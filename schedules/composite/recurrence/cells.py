@@ -39,7 +39,7 @@ class _Values:
         if name[0] not in "xzp":
             return (real(value) - self.src_zero_points) * self.src_scales
         scales = "projection_scales" if name[0] == "p" else f"scales{name[1:]}"
-        return real(value) * (self.src_scales * getattr(self, scales))
+        return real(value) * (self.src_scales * self.__getattr__(scales))
 
 
 class Steps:
@@ -51,14 +51,14 @@ class Steps:
         self._scales = {name: kernel.arguments[name] for name in names if name in kernel.arguments}
 
     def run(self, cell: Cell, views: Views, operands: Operands) -> None:
-        known: dict[str, Callable[[_Values], Expr]] = {}
+        known: Equations = {}
         region: list[Call] = []
         for entry in cell:
             if isinstance(entry, GateProduct):
                 self._share(self.kernel.run, region)
                 region = [self._product(*operands(entry))]
                 continue
-            known |= entry
+            known = {**known, **entry}
             if stored := [name for name in entry if name in views]:
                 cut = {
                     name: self._columns(view) for name, view in {**self._scales, **views}.items()

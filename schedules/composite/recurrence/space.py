@@ -5,7 +5,7 @@ from math import gcd, log2
 
 from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, packing_knob
 from tilewright.targets.machine import Machine
@@ -22,7 +22,7 @@ class RecurrenceSpace(Space):
         self.rnn, self.on_device = problem, machine.target.backend.on_device
 
     @packing_knob
-    def blocks(self, c: Config) -> Iterable[Value]:
+    def blocks(self, c: Config) -> Iterable[int]:
         """The number of equal blocks of columns in a time step. One thread takes a block through
         the product and its gates. With one block, all threads share the product and then the
         gates."""

@@ -1,5 +1,6 @@
 """The online softmax: what a task carries from one block of keys to the next, and its updates."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import inf
 
@@ -30,8 +31,8 @@ class OnlineSoftmax:
         self.rescale = own("rescale", (c.rows,))
         # Tasks that share a row's keys leave their state for a second parallel region to merge.
         state = loops.memory.allocate if c.splits > 1 else own
-        self.slot, slots = (t.task, t.count) if c.splits > 1 else (lang.index(0), 1)
-        rows = slots, round_up(c.m_block, loops.target.lanes)
+        self.slot = t.task if c.splits > 1 else lang.index(0)
+        rows = t.count if c.splits > 1 else 1, round_up(c.m_block, loops.target.lanes)
         self.row_max, self.row_sum = state("row_max", rows), state("row_sum", rows)
         self.sums = state("sums", (*rows, self._width))
 
@@ -85,7 +86,9 @@ class OnlineSoftmax:
         loops.output("result", [m, e], store, self._t.has_row(m.var, row_block))
         self._vectorize()
 
-    def _store(self, to: lang.Tensor, axes: list[lang.Axis], at: list[Expr], value: Expr) -> None:
+    def _store(
+        self, to: lang.Tensor, axes: list[lang.Axis], at: Sequence[Expr], value: Expr
+    ) -> None:
         self._loops.output(f"store_{to.name}", axes, self._loops.memory.store(to.name, at, value))
 
     def _vectorize(self, wide: lang.Axis | None = None) -> None:

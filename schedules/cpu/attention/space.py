@@ -36,7 +36,7 @@ class AttentionSpace(Space):
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
 
     @knob
-    def dot(self, c: Config) -> Iterable[Value]:
+    def dot(self, c: Config) -> Iterable[str]:
         """The MMA instruction of both products. Those for bf16 need a bf16 query, and unscaled
         keys and values that bf16 holds exactly. Everything else takes `fma`."""
         inputs = self.problem.inputs
@@ -50,17 +50,17 @@ class AttentionSpace(Space):
         return [n for n in narrow if MMAS[n].feature in self.machine.target.features][:1] or ["fma"]
 
     @knob
-    def key_vectors(self, c: Config) -> Iterable[Value]:
+    def key_vectors(self, c: Config) -> Iterable[int]:
         """The width, in vectors of keys, of the register tile that computes the logits."""
         return range(1, min(self._widest(c), ceil_div(self.keys, self.lanes)) + 1)
 
     @knob
-    def value_vectors(self, c: Config) -> Iterable[Value]:
+    def value_vectors(self, c: Config) -> Iterable[int]:
         """The width, in vectors of channels, of the register tile that sums the values."""
         return range(1, min(self._widest(c), ceil_div(self.width, self.lanes)) + 1)
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The queries in a strip, which is the height of both register tiles."""
         if MMAS[c.dot].uses_tiles:
             return [16, 32] if self.all_rows > 16 else [16]
@@ -71,7 +71,7 @@ class AttentionSpace(Space):
         return range(most if most == self.all_rows else most - most // 3, most + 1)
 
     @knob
-    def k_block(self, c: Config) -> Iterable[Value]:
+    def k_block(self, c: Config) -> Iterable[int]:
         """The keys in a block. The row max and the sums are rescaled once for each block, and
         a strip's logits for one block should fit in L1."""
         step = (
@@ -81,19 +81,19 @@ class AttentionSpace(Space):
         return [size for size in sizes if 64 <= size <= MOST_BLOCK_KEYS] or sizes[:1]
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """The threads that share the tasks."""
         return thread_counts(self.machine.threads, self.useful_threads)
 
     @knob
-    def m_block(self, c: Config) -> Iterable[Value]:
+    def m_block(self, c: Config) -> Iterable[int]:
         """The queries in a task. They share the cost of packing each block of keys and values,
         and their sums should fit in L2."""
         sizes = [n for n in even_blocks(self.all_rows, c.rows, c.threads) if n <= MOST_TASK_ROWS]
         return [size for size in sizes if size >= 32] or sizes[:1]
 
     @knob
-    def splits(self, c: Config) -> Iterable[Value]:
+    def splits(self, c: Config) -> Iterable[int]:
         """How many tasks share the keys of one block of queries, where queries alone would leave
         threads idle. A second parallel region then merges their results."""
         tasks, blocks = self._tasks(c), ceil_div(self.keys, c.k_block)
@@ -102,7 +102,7 @@ class AttentionSpace(Space):
         return sorted({min(blocks, n) for n in (1, 2, ceil_div(c.threads, tasks), c.threads)})
 
     @knob
-    def prefetch(self, c: Config) -> Iterable[Value]:
+    def prefetch(self, c: Config) -> Iterable[int]:
         """How many keys ahead to prefetch keys and values, or 0 for none. It applies to a task of
         one strip, which reads them in place."""
         return [0, 16, 32, 64] if c.m_block == c.rows else [0]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dsl import lang
+from tilewright.dsl.expr import index
 from tilewright.dsl.lang import Axis, Dim, Expr, Span, Tile, all_of, guarded, word_of
 from tilewright.schedules.cpu.conv.image import FEW_CHANNELS
 from tilewright.targets.sizes import ceil_div, round_up
@@ -56,7 +57,7 @@ class Patch(lang.ReadA):
         value = self._by_squares(axes, value) if self._channels_first else value
         held = self._patch = op.loops.stage("patch", axes, value)
 
-        *at, k = [*(axis.var for axis in task), *(i for part in parts for i in part.read)]
+        *at, k = [index(axis.var) for axis in task] + [i for part in parts for i in part.read]
         if t.row and op.merged:
             held = self._windows = self._spread(t, axes[:-1], along)
             at, k = [*at, t.mt.var, t.mi.var, t.row[0].var], op.k.index
@@ -90,7 +91,7 @@ class Patch(lang.ReadA):
     def _spread(self, t: Tile, lines: list[Axis], along: _Reach) -> lang.Stage:
         """Rows that overlapped would straddle cache lines, and end in another pixel's NaN."""
         op, patch, k = self.op, self._patch, self._run(t, 0)
-        value = patch({patch.axes[-1]: along.span.pixel(along.output, 0) * op.channels + k.var})
+        value = patch({patch.axes[-1]: along.output * along.span.steps[0] * op.channels + k.var})
         axes = [*lines, t.mt, t.mi, *t.row, k]
         return op.loops.stage("windows", axes, guarded(_below(k, op.k.bound), value))
 
@@ -116,7 +117,7 @@ class Patch(lang.ReadA):
     def _pixels(self, t: Tile, along: _Reach) -> _Part:
         """[phase of the stride][pixel][channel], so that a tile's rows follow each other."""
         op, (span, output, tap) = self.op, along
-        stride, offset = span.steps[0] or 1, span.pixel(0, tap)
+        stride, offset = span.steps[0] or 1, tap * span.steps[1]
         phase = Dim("phase", stride).whole()
         step = Dim("x", ceil_div(span.length, stride)).whole()
         channel, pixel = self._run(t, 0), step.var * stride + phase.var
@@ -130,11 +131,11 @@ class Patch(lang.ReadA):
     def _merged_pixels(self, t: Tile, along: _Reach) -> _Part:
         """One run of all the pixels' channels."""
         op, span, channels = self.op, along.span, self.op.channels
-        run = self._run(t, span.pixel(span.count - 1, 0) * channels)
+        run = self._run(t, (span.count - 1) * span.steps[0] * channels)
         pixel = run.var // channels
         return _Part(
             [run],
-            [span.pixel(along.output, 0) * channels + op.k.index],
+            [along.output * span.steps[0] * channels + op.k.index],
             span.reader(pixel) | {op.channel: run.var % channels},
             span.exists(pixel, ceil_div(run.dim.bound, channels)),
         )

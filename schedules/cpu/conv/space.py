@@ -35,23 +35,23 @@ class ConvSpace(GemmSpace):
             raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The pixels of one line in a register tile. With very few channels the most is lower,
         since each pixel's value then stays in a register for its next tap."""
         rows = list(GemmSpace.rows.values(self, c))
         if self.image.merged or not self._is_short(c):
             return rows
         most = (self.machine.target.registers - 1 - c.vectors) // (c.vectors + 1)
-        return [count for count in rows if int(count) <= most] or [most]
+        return [count for count in rows if count <= most] or [most]
 
     @knob
-    def wei(self, c: Config) -> Iterable[Value]:
+    def wei(self, c: Config) -> Iterable[str]:
         """How weights reach the inner loop: `packed` on each call if they vary, and otherwise read
         a `step` at a time from the panels that were packed when they were bound."""
         return ["packed" if self.variable_weights else "step"]
 
     @knob
-    def src(self, c: Config) -> Iterable[Value]:
+    def src(self, c: Config) -> Iterable[str]:
         """Whether src is read in `place`, skipping all its padding, or from a `patch`, which is a
         padded copy of the pixels that one task reads."""
         whole_groups = self.shape.src_along_depth and self.shape.depth % MMAS[c.dot].k_pack == 0
@@ -59,7 +59,7 @@ class ConvSpace(GemmSpace):
         return ["place", "patch"] if ready else ["patch"]
 
     @knob
-    def m_block(self, c: Config) -> Iterable[Value]:
+    def m_block(self, c: Config) -> Iterable[int]:
         """The pixels of a line in one task. It is all of them, unless lines are long or too few to
         share among the threads."""
         sizes = even_blocks(self.shape.rows, c.rows, c.threads)
@@ -72,32 +72,32 @@ class ConvSpace(GemmSpace):
         ]
 
     @knob
-    def order(self, c: Config) -> Iterable[Value]:
+    def order(self, c: Config) -> Iterable[str]:
         """Which loop of a task is the outer: over panels of `columns` (output channels), which
         keeps weights in the cache, or over `rows` (pixels), which keeps src there."""
         both = c.n_block > c.vectors * self.lanes(c) and "dst" not in self.transposed_images(c)
         return ["columns", "rows"] if both else ["columns"]
 
     @knob
-    def lookahead(self, c: Config) -> Iterable[Value]:
+    def lookahead(self, c: Config) -> Iterable[int]:
         """1 if the tiles that share a panel of weights prefetch the next into L2, or else 0."""
         return [0, 1] if self.streams(c) and c.order == "columns" else [0]
 
     @knob
-    def fetch_dst(self, c: Config) -> Iterable[Value]:
+    def fetch_dst(self, c: Config) -> Iterable[int]:
         """The cache level into which a tile of dst is prefetched while it is summed, or 0."""
         plain = self.image.phases == 1 and "dst" not in self.transposed_images(c)
         return GemmSpace.fetch_dst.values(self, c) if plain else [0]
 
     @knob
-    def line_block(self, c: Config) -> Iterable[Value]:
+    def line_block(self, c: Config) -> Iterable[int]:
         """The lines of dst in one task. More lines share more of a patch and of the weights, as
         long as the patch fits in L2."""
         sizes = even_blocks(self.image.lines, 1, c.threads)
         return [size for size in sizes if self._fits(c, size, c.m_block)] or [1]
 
     @knob
-    def skip(self, c: Config) -> Iterable[Value]:
+    def skip(self, c: Config) -> Iterable[str]:
         """Which padding is left out of the sum: only whole `lines` of it, or single `pixels` as
         well, which takes a copy of the inner loop for each tile at a border."""
         if c.src == "place":

@@ -22,44 +22,44 @@ class DepthwiseSpace(ConvSpace):
             raise UnsupportedError("its groups are too large to share a vector")
 
     @packing_knob
-    def dot(self, c: Config) -> Iterable[Value]:
+    def dot(self, c: Config) -> Iterable[str]:
         """The vector instruction that multiplies and adds, each lane with operands of its own."""
         return [dot.name for dot in self.shape.dots(self.machine.target) if self._takes(dot)]
 
     @packing_knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The width of a register tile, in vectors of channels."""
         return range(1, min(4, ceil_div(self.shape.columns, self.lanes(c))) + 1)
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The pixels of a register tile. Each has its sums, and loads that the next tap reuses."""
         most = max(1, (self.machine.target.registers - 4) // (2 * c.vectors))
         most = min(most, MOST_ROWS, self.shape.rows)
         return range(ceil_div(most, 3), most + 1)
 
     @knob
-    def src(self, c: Config) -> Iterable[Value]:
+    def src(self, c: Config) -> Iterable[str]:
         """It is always `place`: src is read where it lies, without a copy."""
         return ["place"]
 
     @knob
-    def unroll(self, c: Config) -> Iterable[Value]:
+    def unroll(self, c: Config) -> Iterable[int]:
         """It is always 1: a step of the inner loop takes one packed group of channels."""
         return [1]
 
     @knob
-    def skip(self, c: Config) -> Iterable[Value]:
+    def skip(self, c: Config) -> Iterable[str]:
         """It is always `pixels`: every tap that falls on padding is left out of the sum."""
         return ["pixels"]
 
     @knob
-    def k_block(self, c: Config) -> Iterable[Value]:
+    def k_block(self, c: Config) -> Iterable[int]:
         """It is always all the channels of a group, which are summed in one block."""
         return [round_up(self.shape.depth, MMAS[c.dot].k_pack)]
 
     @knob
-    def fetch_dst(self, c: Config) -> Iterable[Value]:
+    def fetch_dst(self, c: Config) -> Iterable[int]:
         """It is always 0: dst is not prefetched."""
         return [0]
 

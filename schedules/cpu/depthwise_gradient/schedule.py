@@ -24,7 +24,7 @@ def plan(space: DepthwiseGradientSpace, loops: lang.Loops, c: lang.Config) -> No
     a, b = copies.channels_last(loops, op.a), copies.channels_last(loops, op.b)
 
     # The sum runs over lines of pixels. The weights have channels, and rows of taps.
-    summed, kept = list(op.k.extents.items()), [(var, op.extents[var]) for var in op.at]
+    summed, kept = list(op.k.extents.items()), list(op.output_axes.items())
     parts = summed[:-1], summed[-1:], kept[:3], kept[3:-1], kept[-1:]
     roles = [lang.Axes(dict(part)) for part in parts]
     dims = [lang.Dim(name, role.size) for name, role in zip("lxcrk", roles, strict=True)]

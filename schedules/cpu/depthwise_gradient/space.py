@@ -7,7 +7,7 @@ from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace
 from tilewright.schedules.cpu.weight_gradient.space import SHORTEST_RUN, Windows
 from tilewright.schedules.space import knob
@@ -39,19 +39,19 @@ class DepthwiseGradientSpace(StreamingSpace):
         self.taps = ceil_div(layer.kernel[-1], ceil_div(layer.kernel[-1], MOST_TAPS))
 
     @knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The vectors of channels in a register tile. Each takes a register a tap, and one more."""
         fit = max(1, (self.machine.target.registers - 2) // (self.taps + 1))
         return range(1, min(fit, 6, ceil_div(self.channels, self.lanes)) + 1)
 
     @knob
-    def splits(self, c: Config) -> Iterable[Value]:
+    def splits(self, c: Config) -> Iterable[int]:
         """The runs of image lines that are summed apart, and added up in a last parallel region.
         The threads of one run share the channels."""
         return [n for n in range(1, min(c.threads, self.lines) + 1) if c.threads % n == 0]
 
     @knob
-    def band(self, c: Config) -> Iterable[Value]:
+    def band(self, c: Config) -> Iterable[int]:
         """The image lines that are summed in registers before the sums go to memory."""
         return sorted({min(1 << power, ceil_div(self.lines, c.splits)) for power in range(5)})
 

@@ -28,12 +28,12 @@ class StreamingSpace(Space):
                 raise UnsupportedError(f"a 4-bit {name} cannot have gaps between its elements")
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """How many threads share the work. Small problems get few, as waking one takes time."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 
     @knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """How many vector registers of elements one step of the inner loop takes.
 
         More of them hide the latency of long chains of arithmetic, and need more registers.

@@ -45,7 +45,7 @@ class GemmSpace(Space):
         return gemm_shape(problem)
 
     @packing_knob
-    def dot(self, c: Config) -> Iterable[Value]:
+    def dot(self, c: Config) -> Iterable[str]:
         """The multiply-add instruction. Slower ones are offered too where there are few rows or K
         is short, since they may save decoding or padding."""
         best, *others = self.shape.dots(self.machine.target)
@@ -54,7 +54,7 @@ class GemmSpace(Space):
         return [mma.name for mma in (best, *rivals)]
 
     @packing_knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The width of the register tile along N, in vectors, or in tile registers on AMX. A
         product with few rows needs a wide one to hide the instruction's latency."""
         widest = 4 if MMAS[c.dot].uses_tiles else 8 if self.shape.rows <= 4 else 6
@@ -62,7 +62,7 @@ class GemmSpace(Space):
         return range(1, min(widest, ceil_div(self.shape.columns, self.lanes(c))) + 1)
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The height of the register tile along M. Its `rows` x `vectors` accumulators must leave
         registers for the operands. On AMX it is a multiple of 16."""
         mma = MMAS[c.dot]
@@ -80,7 +80,7 @@ class GemmSpace(Space):
         return range(max(1, most // 2), most + 1)
 
     @knob
-    def wei(self, c: Config) -> Iterable[Value]:
+    def wei(self, c: Config) -> Iterable[str]:
         """Where weights take the instruction's form: in registers at each `step` along K, or in a
         `panel` of scratch memory that the tiles of a block share. Weights that change between calls
         may instead be `packed` whole, in a first pass of each call."""
@@ -94,7 +94,7 @@ class GemmSpace(Space):
         return ["panel", "packed"] if MMAS[c.dot].uses_tiles else [*reused, "step", "packed"]
 
     @knob
-    def src(self, c: Config) -> Iterable[Value]:
+    def src(self, c: Config) -> Iterable[str]:
         """Whether A is read in `place`, or each block of it is first put in the instruction's form
         in a contiguous `copy`, which pays when many columns reuse it."""
         mma = MMAS[c.dot]
@@ -104,7 +104,7 @@ class GemmSpace(Space):
         return ["place", "copy"]
 
     @knob
-    def unroll(self, c: Config) -> Iterable[Value]:
+    def unroll(self, c: Config) -> Iterable[int]:
         """The steps along K in one pass of the inner loop. A step is one packed K group, such as
         one f32 value, two of bf16 or four of int8."""
         mma = MMAS[c.dot]
@@ -115,7 +115,7 @@ class GemmSpace(Space):
         return [n for n in counts if self.shape.group % (n * mma.k_pack) == 0]
 
     @knob
-    def k_block(self, c: Config) -> Iterable[Value]:
+    def k_block(self, c: Config) -> Iterable[int]:
         """The length of a cache block along K. If it is less than K, the accumulators go to scratch
         memory between blocks, and the epilogue runs after the last."""
         step = self.shape.group or c.unroll * MMAS[c.dot].k_pack
@@ -124,17 +124,17 @@ class GemmSpace(Space):
         return deep or sizes[:1]
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """The threads that share the blocks of M and N. A small product is faster with few."""
         return thread_counts(self.machine.threads, self.instructions(c) / WORK_PER_THREAD)
 
     @knob
-    def n_block(self, c: Config) -> Iterable[Value]:
+    def n_block(self, c: Config) -> Iterable[int]:
         """The columns in one block, which is the work that a thread takes at a time."""
         return even_blocks(self.shape.columns, c.vectors * self.lanes(c), c.threads)
 
     @knob
-    def m_block(self, c: Config) -> Iterable[Value]:
+    def m_block(self, c: Config) -> Iterable[int]:
         """The rows in one block. Its scratch memory is kept within twice the L2 cache."""
         sizes = even_blocks(self.shape.rows, c.rows, c.threads)
         row = 4 * c.n_block * (c.k_block < self.shape.depth)
@@ -142,7 +142,7 @@ class GemmSpace(Space):
         return [size for size in sizes if size * row <= 2 * self.machine.l2] or sizes[-1:]
 
     @knob
-    def order(self, c: Config) -> Iterable[Value]:
+    def order(self, c: Config) -> Iterable[str]:
         """The outer loop of a block. With `columns`, a panel of B stays in cache while all rows
         pass it; with `rows`, a strip of A stays while all panels pass it."""
         both = c.m_block > c.rows and c.n_block > c.vectors * self.lanes(c)
@@ -150,12 +150,12 @@ class GemmSpace(Space):
         return ["columns", "rows"] if both and small else ["columns"]
 
     @knob
-    def prefetch(self, c: Config) -> Iterable[Value]:
+    def prefetch(self, c: Config) -> Iterable[int]:
         """How many bytes ahead the inner loop prefetches packed weights, or 0 for not at all."""
         return [0, 512, 1024, 2048, 4096] if self.streams(c) else [0]
 
     @knob
-    def lookahead(self, c: Config) -> Iterable[Value]:
+    def lookahead(self, c: Config) -> Iterable[int]:
         """With 1, the tiles that share a panel of B each prefetch a part of a later panel into
         L2."""
         shared = c.order == "columns" and c.m_block > c.rows
@@ -164,13 +164,13 @@ class GemmSpace(Space):
         return [0, 1] if ahead and shared else [0]
 
     @knob
-    def fetch_dst(self, c: Config) -> Iterable[Value]:
+    def fetch_dst(self, c: Config) -> Iterable[int]:
         """The cache level into which a tile's part of dst is prefetched while the tile is computed,
         or 0 for none."""
         return [0, 1, 2] if c.k_block >= self.shape.depth else [0]
 
     @knob
-    def passing(self, c: Config) -> Iterable[Value]:
+    def passing(self, c: Config) -> Iterable[str]:
         """On AMX, the operand that is loaded with the streaming hint, so that it does not evict the
         other from L1."""
         return ["none", "src", "wei"] if MMAS[c.dot].uses_tiles else ["none"]
@@ -241,7 +241,7 @@ class GemmSpace(Space):
         One that is slow on this target pays only by saving the decoding of 4-bit weights, or where
         a single row waits for memory anyway.
         """
-        mmas = [MMAS[str(name)] for name in self.dot.values(self, Config({}))]
+        mmas = [MMAS[name] for name in self.dot.values(self, Config({}))]
         pays = self.types[1].bits == 4 or (self.types[1].bits == 16 and self.rows_per_weight == 1)
         if not pays:
             mmas.sort(key=lambda mma: mma.slow_with in self.machine.target.features)

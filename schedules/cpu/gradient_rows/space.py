@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.rows.space import RowsSpace
 from tilewright.schedules.space import DelegatingSpace, knob
 from tilewright.targets.machine import Machine
@@ -29,7 +29,7 @@ class GradientRowsSpace(DelegatingSpace, delegate=RowsSpace):
         return forward
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[str]:
         """Always `whole`: one thread takes a row through every stage while it is in the cache.
 
         No value is costly enough to keep, and `gradient_passes` is the schedule that splits rows.

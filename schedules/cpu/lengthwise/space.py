@@ -6,7 +6,7 @@ from math import log2
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.shape import gemm_shape
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob
@@ -37,18 +37,18 @@ class LengthwiseSpace(Space):
         self.work = problem.operations / 2 / self.lanes
 
     @knob
-    def columns(self, c: Config) -> Iterable[Value]:
+    def columns(self, c: Config) -> Iterable[int]:
         """The columns of a register tile. Each has a vector of partial sums for every row."""
         return range(1, min(self.shape.columns, 8) + 1)
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The rows of a register tile. Its sums, a vector for each column and two more must fit."""
         most = (self.machine.target.registers - 2 - c.columns) // c.columns
         return range(1, max(1, min(most, self.shape.rows, 8)) + 1)
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """The threads that share the rows, or the columns if there are more of those."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.conv.image import FEW_CHANNELS, ImageShape
 from tilewright.schedules.cpu.conv.space import ConvSpace
 from tilewright.schedules.cpu.gemm.shape import GemmShape
@@ -32,7 +32,7 @@ class MergedSpace(ConvSpace):
         return shape
 
     @packing_knob
-    def dot(self, c: Config) -> Iterable[Value]:
+    def dot(self, c: Config) -> Iterable[str]:
         """The MMA instruction. Only the fastest is offered, since merging taps is for its sake."""
         return [self._dot.name]
 

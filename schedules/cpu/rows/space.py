@@ -12,7 +12,7 @@ from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace, reduces
 from tilewright.schedules.space import knob
 from tilewright.targets.limits import MOST_COLUMNS, longest_sum
@@ -67,7 +67,7 @@ class RowsSpace(StreamingSpace):
                 break
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[str]:
         """How the work on a row is divided.
 
         With `whole`, one thread takes a row through every stage while it is in the cache. `keep`
@@ -82,7 +82,7 @@ class RowsSpace(StreamingSpace):
         return ("keep", "whole", "split") if costly else ("whole", "split")
 
     @knob
-    def tile(self, c: Config) -> Iterable[Value]:
+    def tile(self, c: Config) -> Iterable[int]:
         """How many rows go through each stage together. They should fit in the cache.
 
         Where rows lie side by side in memory, the vectors run across them, so a tile has at least
@@ -97,7 +97,7 @@ class RowsSpace(StreamingSpace):
         return sorted(sizes or {min(least, most)})
 
     @knob
-    def prefetch(self, c: Config) -> Iterable[Value]:
+    def prefetch(self, c: Config) -> Iterable[int]:
         """The level of cache, 1 or 2, into which the next tile of rows is prefetched; 0 is none."""
         return (0,) if c.rows == "split" else (0, 1, 2)
 

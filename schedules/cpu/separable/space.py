@@ -15,7 +15,7 @@ from tilewright.targets.machine import Machine
 _PREFIXES = {GemmSpace: "", DepthwiseSpace: "dw_"}
 
 
-def _knob(kind: type[GemmSpace], name: str) -> Knob:
+def _knob(kind: type[GemmSpace], name: str) -> Knob[Value]:
     """A part's knob. The second part packs its few weights on each call."""
 
     @wraps(kind.knobs[name].values, assigned=["__doc__"])

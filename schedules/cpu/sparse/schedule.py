@@ -7,6 +7,7 @@ for each panel of wei, and each row:      for each panel of rows:
     result = epilogue(total)                  result = epilogue(totals)
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.dsl import lang
@@ -74,7 +75,7 @@ def _scatter(loops: Loops, op: SparseProduct, width: int) -> None:
     row = panel * width + m.index
     inside = row < rows if rows % width else None
 
-    def store(name: str, at: list[Expr], value: Expr, where: Expr | None = None) -> None:
+    def store(name: str, at: Sequence[Expr], value: Expr, where: Expr | None = None) -> None:
         lane = m.whole()
         stage = loops.output("result", [lane], memory.store(name, at, value), where)
         loops.plan().vectorize(stage, lane)

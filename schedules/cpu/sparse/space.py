@@ -5,7 +5,7 @@ from math import log2
 
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob, packing_knob
 from tilewright.targets.machine import Machine
@@ -27,14 +27,14 @@ class SparseSpace(Space):
         self.work = problem.operations / 2 / min(self.length, machine.target.lanes)
 
     @packing_knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The width in vectors of a panel of the dense operand. Each entry's index and value are
         loaded once for a panel, and the panel should fit in L2."""
         most = min(ceil_div(self.length, self.machine.target.lanes), 16)
         return range(1, min(most, self.machine.target.registers - 4) + 1)
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """The threads that share the panels and, if src is sparse, their rows."""
         return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
 

@@ -11,7 +11,7 @@ from tilewright.schedules.cpu.split_gemm.space import SplitGemmSpace
 
 def plan(space: SplitGemmSpace, loops: lang.Loops, c: lang.Config) -> None:
     op = lang.Contraction.of(loops.declaration)
-    runs, total = lang.rfactor(loops, op, c.splits, layout=op.at)
+    runs, total = lang.rfactor(loops, op, c.splits, layout=list(op.output_axes))
     gemm.plan(space, loops, c, runs)
 
     outer = lang.Axes({**op.batch.extents, **op.m.extents})

@@ -6,7 +6,7 @@ from math import lcm
 
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape
 from tilewright.schedules.cpu.gemm.space import GemmSpace
 from tilewright.schedules.space import packing_knob
@@ -38,7 +38,7 @@ class SplitGemmSpace(GemmSpace):
         return replace(s, batch=s.batch * self.runs, depth=s.depth // self.runs)
 
     @packing_knob
-    def splits(self, c: Config) -> Iterable[Value]:
+    def splits(self, c: Config) -> Iterable[int]:
         """The equal runs that K is cut into, one for each thread, or as near to that as divides K.
         A last parallel region adds up their partial sums."""
         return [self.runs]

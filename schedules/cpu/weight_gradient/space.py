@@ -15,7 +15,7 @@ from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.gemm.space import GemmSpace
-from tilewright.schedules.space import Knob, Space
+from tilewright.schedules.space import Knob, Space, knob
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div, round_up
 
@@ -56,18 +56,12 @@ class Windows:
         return cls(name, channels, run, prod(layer.kernel) * round_up(channels, run))
 
 
-def _of_gemm(name: str) -> Knob:
+def _of_gemm(name: str) -> Knob[Value]:
     @wraps(GemmSpace.knobs[name].values, assigned=["__doc__"])
     def values(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
         return GemmSpace.knobs[name].values(space.gemm(c), c)
 
     return Knob(values)
-
-
-def _splits(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
-    """The equal runs that the sum over pixels is cut into, so that threads can share it. A last
-    parallel region adds up their partial sums in order."""
-    return space.runs
 
 
 class WeightGradientSpace(Space):
@@ -76,10 +70,14 @@ class WeightGradientSpace(Space):
     name = "weight_gradient"
     drivers = ("backward.conv", "backward.deconv", "backward.ip")
     version = 1
-    knobs = {  # noqa: RUF012 - as in the base class
-        "splits": Knob(_splits),
-        **{name: _of_gemm(name) for name in GemmSpace.knobs},
-    }
+
+    @knob
+    def splits(self, c: Config) -> Iterable[int]:
+        """The equal runs that the sum over pixels is cut into, so that threads can share it. A last
+        parallel region adds up their partial sums in order."""
+        return self.runs
+
+    knobs = {"splits": splits} | {name: _of_gemm(name) for name in GemmSpace.knobs}
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)

@@ -5,7 +5,7 @@ from math import prod
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace
 from tilewright.schedules.space import knob
 from tilewright.targets.machine import Machine
@@ -36,12 +36,12 @@ class WindowSpace(StreamingSpace):
         *_, self.line, self.run = [1, 1, *(size for size in levels if size > 1)]
 
     @knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The width of a tile along dst's innermost dimension, in vector registers."""
         return [n for n in (1, 2, 4, 8) if n <= self.machine.target.registers // 4]
 
     @knob
-    def pixels(self, c: Config) -> Iterable[Value]:
+    def pixels(self, c: Config) -> Iterable[int]:
         """The height of a tile: how many neighbouring pixels are computed together.
 
         They share the loads of weights and of overlapping windows. Each has `vectors` accumulators,

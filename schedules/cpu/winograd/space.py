@@ -6,7 +6,7 @@ from math import log2, prod
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob, packing_knob
 from tilewright.targets.machine import Machine
@@ -35,51 +35,51 @@ class WinogradSpace(Space):
             raise UnsupportedError("Winograd would be no faster than direct convolution")
 
     @packing_knob
-    def tile(self, c: Config) -> Iterable[Value]:
+    def tile(self, c: Config) -> Iterable[int]:
         """The side of a tile of outputs. A larger one saves more products, but has more weights."""
         return [4, 2]
 
     @packing_knob
-    def vectors(self, c: Config) -> Iterable[Value]:
+    def vectors(self, c: Config) -> Iterable[int]:
         """The width of a register tile of the matmuls, in vectors of output channels."""
         return range(1, min(4, ceil_div(self.columns, self.lanes)) + 1)
 
     @knob
-    def rows(self, c: Config) -> Iterable[Value]:
+    def rows(self, c: Config) -> Iterable[int]:
         """The height of a register tile of the matmuls, in tiles of the image."""
         most = min((self.machine.target.registers - 1) // c.vectors - 1, MOST_ROWS, self.tiles(c))
         return range(ceil_div(most, 2), most + 1)
 
     @knob
-    def unroll(self, c: Config) -> Iterable[Value]:
+    def unroll(self, c: Config) -> Iterable[int]:
         """The input channels that one pass of the inner loop takes."""
         return [2, 1, 4]
 
     @knob
-    def threads(self, c: Config) -> Iterable[Value]:
+    def threads(self, c: Config) -> Iterable[int]:
         """The threads that share the tasks."""
         return thread_counts(self.machine.threads, self.direct / WORK_PER_THREAD / 2)
 
     @knob
-    def n_block(self, c: Config) -> Iterable[Value]:
+    def n_block(self, c: Config) -> Iterable[int]:
         """The output channels of one task. Tasks that share tiles each transform them again."""
         sizes = even_blocks(self.columns, c.vectors * self.lanes, c.threads)
         return [size for size in sizes if 2 * c.threads * size >= self.columns] or sizes[:1]
 
     @knob
-    def m_block(self, c: Config) -> Iterable[Value]:
+    def m_block(self, c: Config) -> Iterable[int]:
         """The image tiles of one task. Their transformed points must fit in twice the L2 cache."""
         sizes = even_blocks(self.tiles(c), c.rows, c.threads)
         most = 2 * self.machine.l2 // self._scratch(c, 1)
         return [size for size in sizes if size <= most] or sizes[-1:]
 
     @knob
-    def prefetch(self, c: Config) -> Iterable[Value]:
+    def prefetch(self, c: Config) -> Iterable[int]:
         """How many bytes ahead the inner loop prefetches packed weights, or 0 for none."""
         return [0, 1024, 4096]
 
     @knob
-    def lookahead(self, c: Config) -> Iterable[Value]:
+    def lookahead(self, c: Config) -> Iterable[int]:
         """1 if the tiles that share a panel of weights prefetch the next into L2, or else 0."""
         return [1, 0]
 
