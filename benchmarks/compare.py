@@ -69,16 +69,16 @@ class Contest:
     def run(self, problem: Problem) -> Row:
         match = query(self.db, problem, machine=self.machine, strict=True) if self.db else None
         tuned = match and match.config
-        image = compiler.build(
+        module = compiler.build(
             problem, self.machine, tuned or default_config(problem, self.machine)
         )
         sets = self._buffer_sets(problem)
         old_dst = sets[0][compared(problem)].copy()
         addresses = ({name: address(data) for name, data in each.items()} for each in sets)
-        timer = Executable(image, self.machine.threads).raw_timer(*addresses)
+        timer = Executable(module, self.machine.threads).raw_timer(*addresses)
         timer(1)
         result = values(problem.outputs[compared(problem)], sets[0][compared(problem)])
-        ours = Side("Tilewright", image.instructions, timer, lambda: result)
+        ours = Side("Tilewright", module.instructions, timer, lambda: result)
         peers = list(self._peers(problem, sets, ours, old_dst))
         seconds, *others = alternate([ours, *peers], self.budget, warm_up=not self.is_cold)
         names = (f"{peer.name} {peer.kernel}" for peer in peers)
@@ -89,7 +89,7 @@ class Contest:
             seconds,
             dict(zip(names, others, strict=True)),
             min(others) / seconds,
-            *self._rate(problem, image.instructions, seconds, len(sets)),
+            *self._rate(problem, module.instructions, seconds, len(sets)),
         )
 
     def _buffer_sets(self, problem: Problem) -> list[Buffers]:

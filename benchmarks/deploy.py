@@ -48,10 +48,10 @@ def size_and_loading(folder: Path) -> None:
 
 def call_from_c(folder: Path) -> None:
     [choice] = tw.export(TINY, folder, threads=1)
-    image = compiler.build(choice.problem, choice.machine, choice.config)
-    [phase] = image.run.phases
-    (folder / "bare.o").write_bytes(image.code)
-    macros = f"-DPHASE={phase.symbol}", f"-DARGUMENTS={','.join(image.run.arguments)}"
+    module = compiler.build(choice.problem, choice.machine, choice.config)
+    [region] = module.run.regions
+    (folder / "bare.o").write_bytes(module.code)
+    macros = f"-DREGION={region.symbol}", f"-DARGUMENTS={','.join(module.run.arguments)}"
     linked = folder / "bare.o", f"-I{folder}", f"-L{folder}", "-lbundle", f"-Wl,-rpath,{folder}"
     output("cc", "-O2", *macros, HERE / "deploy_call.c", *linked, "-o", folder / "call")
     through, bare = np.median(np.loadtxt(output(folder / "call").splitlines()), axis=0)

@@ -1,11 +1,11 @@
-/* Nanoseconds for a call of an 8x8 matmul through a bundle, and for its one phase called bare. */
+/* Nanoseconds for a call of an 8x8 matmul through a bundle, and for its one region called bare. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "bundle.h"
 
-void PHASE(void *const *, void *, void *, int64_t, int64_t);
+void REGION(void *const *, void *, void *, int64_t, int64_t);
 
 static double now(void) {
     struct timespec time;
@@ -25,7 +25,7 @@ int main(void) {
         for (int i = 0; i < CALLS; i++)
             if (bundle_run(kernel, arguments, weights, NULL)) return 1;
         double middle = now();
-        for (int i = 0; i < CALLS; i++) PHASE(bare, shared, own, 0, 1);
+        for (int i = 0; i < CALLS; i++) REGION(bare, shared, own, 0, 1);
         printf("%f %f\n", (middle - start) / CALLS, (now() - middle) / CALLS);
     }
     return 0;

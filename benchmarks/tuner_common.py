@@ -22,11 +22,11 @@ def logs_without(problems: Iterable[Problem], logs: Iterable[Path], folder: Path
 
 
 def retime(
-    measurer: Measurer, problem: Problem, configs: Iterable[Config], yardstick: Config | None = None
+    measurer: Measurer, problem: Problem, configs: Iterable[Config], baseline: Config | None = None
 ) -> dict[Config, float]:
-    """Speedups over a yardstick, by default the default config, timed afresh so that no config
+    """Speedups over a baseline, by default the default config, timed afresh so that no config
     keeps the luck that picked it."""
-    first = yardstick or default_config(problem, measurer.machine)
+    first = baseline or default_config(problem, measurer.machine)
     others, speedups = [c for c in dict.fromkeys(configs) if c != first], {first: 1.0}
     for start in range(0, len(others), _AT_ONCE):
         batch = Batch(problem, (first, *others[start : start + _AT_ONCE]), final=True)

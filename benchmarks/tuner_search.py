@@ -76,9 +76,9 @@ class Oracle:
     def trials(self, configs: list[Config]) -> list[Trial]:
         missing = [config for config in configs if config not in self.known]
         for start in range(0, len(missing), BATCH):
-            yardstick = self.default if self.default in self.known else None
+            baseline = self.default if self.default in self.known else None
             to_beat = max(merits(self.known.values()).values(), default=1)
-            batch = Batch(self.problem, tuple(missing[start : start + BATCH]), yardstick, to_beat)
+            batch = Batch(self.problem, tuple(missing[start : start + BATCH]), baseline, to_beat)
             for trial, roof in self.measurer.run(batch):
                 self.database.add(self.task, [trial], roof)
                 self.known[trial.config] = trial

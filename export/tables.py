@@ -34,7 +34,7 @@ def tables(
     """`spellings` has the user's own texts for each problem's."""
     modules = [part.module for plan in plans for variant in plan.variants for part in variant]
     routines = [routine for module in modules for routine in (module.run, module.pack) if routine]
-    symbols = dict.fromkeys(region.symbol for routine in routines for region in routine.phases)
+    symbols = dict.fromkeys(region.symbol for routine in routines for region in routine.regions)
     most = max(len(plan.arguments) for plan in plans) + len(_SLOTS) + 1
     return "\n".join(
         (
@@ -206,12 +206,12 @@ def _info(plan: ExportedKernel, part: KernelPart, packed: Packing, measured_here
 
 
 def _step(routine: Routine, names: list[str], offset: int) -> str:
-    regions = [_braces((region.symbol, region.threads)) for region in routine.phases]
+    regions = [_braces((region.symbol, region.threads)) for region in routine.regions]
     slots = [_SLOTS.get(name) or names.index(name) for name in routine.arguments]
     native = _struct(
-        phases=_array("tw_phase", regions),
-        phase_count=len(regions),
-        threads=max((region.threads for region in routine.phases), default=1),
+        regions=_array("tw_region", regions),
+        region_count=len(regions),
+        threads=max((region.threads for region in routine.regions), default=1),
         shared_bytes=routine.shared_bytes,
         own_bytes=routine.own_bytes,
     )

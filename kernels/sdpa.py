@@ -20,24 +20,24 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized, real
 from tilewright.dsl.expr.reductions import along
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 
 
-def causal_lag(problem: Attention, keys: Position) -> Position | int | None:
-    """Under a causal mask, query i sees keys up to i + lag."""
+def causal_offset(problem: AttentionProblem, keys: Position) -> Position | int | None:
+    """Under a causal mask, query i sees keys up to i + offset."""
     if problem.mask == "causal_bottom_right":
         return keys - problem.src.shape[2]
     return 0 if problem.mask == "causal_top_left" else None
 
 
-def scaled(problem: Attention, inputs: Mapping[str, Tensor], score: Expr) -> Expr:
+def scaled(problem: AttentionProblem, inputs: Mapping[str, Tensor], score: Expr) -> Expr:
     """Unlike the operator `*`, this keeps the score when the scale is 0."""
     given = "sm_scale" in inputs
     scale = read(inputs["sm_scale"], 0) if given else tirx.const(problem.scale, type_of(score))
     return tirx.Mul(score, cast(scale, type_of(score)))
 
 
-def declare(problem: Attention) -> Declaration:
+def declare(problem: AttentionProblem) -> Declaration:
     inputs = placeholders(problem)
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (*rows, head_size), keys = problem.src.shape, problem.keys.shape[3]
@@ -45,7 +45,7 @@ def declare(problem: Attention) -> Declaration:
     length = index(keys)
     if problem.variable_keys:
         length = index(tirx.min(read(inputs["key_length"], 0), keys))
-    lag, hidden = causal_lag(problem, length), tirx.const(-inf, "float32")
+    offset, hidden = causal_offset(problem, length), tirx.const(-inf, "float32")
 
     def product(at: Sequence[Expr], d: Sequence[Expr]) -> Expr:
         b, h, i, j = at
@@ -57,8 +57,8 @@ def declare(problem: Attention) -> Declaration:
         x = scaled(problem, inputs, read(scores, *at))
         if "mask" in inputs:
             x += real(broadcast(inputs["mask"], shape, at))
-        if lag is not None:
-            x = tirx.Select(at[3] <= at[2] + lag, x, hidden)
+        if offset is not None:
+            x = tirx.Select(at[3] <= at[2] + offset, x, hidden)
         return tirx.Select(at[3] < length, x, hidden) if problem.variable_keys else x
 
     row_max = along(shape, [3], logit, "peak", tirx.Max)

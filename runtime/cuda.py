@@ -38,24 +38,24 @@ class CudaKernel:
     a handle, by default PyTorch's current stream. Anything else is copied there and back.
     """
 
-    def __init__(self, image: CompiledModule, match: str = "given") -> None:
-        self.problem, self.target = image.problem.text, image.target.name
-        self.instructions, self.config, self.match = image.instructions, image.config, match
-        self.packed_bytes = image.packed_bytes
-        library = Library(image.code, "kernel")
-        self._run = Launcher(library, image.run)
-        self._pack = Launcher(library, image.pack) if image.pack else None
+    def __init__(self, module: CompiledModule, match: str = "given") -> None:
+        self.problem, self.target = module.problem.text, module.target.name
+        self.instructions, self.config, self.match = module.instructions, module.config, match
+        self.packed_bytes = module.packed_bytes
+        library = Library(module.code, "kernel")
+        self._run = Launcher(library, module.run)
+        self._pack = Launcher(library, module.pack) if module.pack else None
         self._constants = set(self._pack.names) - {PACKED} if self._pack else set()
-        self._arguments = {each["name"]: Argument(**each) for each in signature(image.problem)}
-        self._outputs = list(image.problem.outputs)
+        self._arguments = {each["name"]: Argument(**each) for each in signature(module.problem)}
+        self._outputs = list(module.problem.outputs)
         self._results = namedtuple("Outputs", self._outputs)  # type: ignore[misc]
-        self._in_place = getattr(image.problem, "inplace", False)
+        self._in_place = getattr(module.problem, "inplace", False)
         self._verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
-        self._kernel_lines = kernel_lines(image.problem) if self._verbose else ""
+        self._kernel_lines = kernel_lines(module.problem) if self._verbose else ""
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, DeviceMemory] = {}
         self._routes: dict[object, Route] = {}
-        steps = image.problem.steps if isinstance(image.problem, Network) else ()
+        steps = module.problem.steps if isinstance(module.problem, Network) else ()
         self._replays = len(steps) >= _LEAST_REPLAYED
         self._defaults: dict[int, dict[str, DeviceMemory]] = {}
         self._defaults_on(driver.current_device())  # Now, as a capture would not allow the copies.

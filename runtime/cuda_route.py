@@ -21,7 +21,7 @@ class Launcher:
 
     def __init__(self, library: Library, routine: Routine) -> None:
         self.names = routine.arguments[:-2]
-        self._library, self._function = library, library.symbols[routine.phases[0].symbol]
+        self._library, self._function = library, library.symbols[routine.regions[0].symbol]
         self._function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2
         self._table = struct.Struct("P" * len(routine.arguments)).pack
 

@@ -1,4 +1,4 @@
-"""An image linked and loaded into this process, on the runtime that bundles carry."""
+"""A module linked and loaded into this process, on the runtime that bundles carry."""
 
 import ctypes
 import dataclasses
@@ -31,49 +31,49 @@ from tilewright.targets.machine import Machine
 _VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
 
 
-def link(image: CompiledModule) -> CompiledModule:
-    """The image with its object code made a shared library."""
+def link(module: CompiledModule) -> CompiledModule:
+    """The module with its object code made a shared library."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "kernel.o").write_bytes(image.code)
+        (folder / "kernel.o").write_bytes(module.code)
         flags = "-shared", "-nostartfiles", "-Wl,-Bsymbolic,-z,noexecstack,--as-needed"
         toolchain.run("cc", *flags, "kernel.o", "-lm", "-ldl", "-o", "kernel.so", cwd=folder)
-        return dataclasses.replace(image, code=(folder / "kernel.so").read_bytes())
+        return dataclasses.replace(module, code=(folder / "kernel.so").read_bytes())
 
 
 class Executable:
-    """`kernel` calls the image and `timer` times it. It is unloaded once all three are dropped.
+    """`kernel` calls the module and `timer` times it. It is unloaded once all three are dropped.
 
-    `threads` is the size of the team, by default that of the widest phase. `match` says where the
-    config came from. A `linked` image has been through `link`.
+    `threads` is the size of the team, by default that of the widest region. `match` says where the
+    config came from. A `linked` module has been through `link`.
     """
 
     def __init__(
         self,
-        image: CompiledModule,
+        module: CompiledModule,
         threads: int | None = None,
         match: str = "given",
         linked: bool = False,
     ) -> None:
-        host.require(image.target)
-        self.image = image
-        library = Library((image if linked else link(image)).code, "kernel")
-        self._run = _Native(library, image.run, threads)
-        pack = _Native(library, image.pack, threads) if image.pack else None
+        host.require(module.target)
+        self.module = module
+        library = Library((module if linked else link(module)).code, "kernel")
+        self._run = _Native(library, module.run, threads)
+        pack = _Native(library, module.pack, threads) if module.pack else None
         about = {
-            "problem": image.problem.text,
-            "target": image.target.name,
-            "instructions": image.instructions,
-            "config": image.config,
+            "problem": module.problem.text,
+            "target": module.target.name,
+            "instructions": module.instructions,
+            "config": module.config,
             "match": match,
         }
         verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
-        fields = signature(image.problem, ROWS in image.run.arguments)
-        call = _logged(self._run.call, about, image.problem) if verbose else self._run.call
-        self._entry = EntryPoint(image.run.arguments, call)
-        self._pack = EntryPoint(image.pack.arguments, pack.call) if image.pack and pack else None
+        fields = signature(module.problem, ROWS in module.run.arguments)
+        call = _logged(self._run.call, about, module.problem) if verbose else self._run.call
+        self._entry = EntryPoint(module.run.arguments, call)
+        self._pack = EntryPoint(module.pack.arguments, pack.call) if module.pack and pack else None
         arguments = [Argument(**argument) for argument in fields]
-        self.kernel = Kernel(about, arguments, self._entry, self._pack, image.packed_bytes)
+        self.kernel = Kernel(about, arguments, self._entry, self._pack, module.packed_bytes)
 
     def timer(self, *argument_sets: Mapping[str, object]) -> Callable[[int], float]:
         """A function from a number of calls to the seconds that they take, in a C loop.
@@ -95,9 +95,9 @@ class Executable:
 
     def _table(self, given: Mapping[str, int]) -> tuple[bytes, object]:
         """The run routine's pointers after packing, and the new memory that they point to."""
-        own = {PACKED: lasting(self.image.packed_bytes)} if PACKED not in given else {}
+        own = {PACKED: lasting(self.module.packed_bytes)} if PACKED not in given else {}
         if ROWS in self._entry.names:
-            own[ROWS] = np.array(self.image.problem.inputs["src"].shape[-2], np.int64)
+            own[ROWS] = np.array(self.module.problem.inputs["src"].shape[-2], np.int64)
         addresses = {name: address(memory) for name, memory in own.items()} | dict(given)
         if self._pack:
             self._pack.call(self._pack.table(addresses))
@@ -115,14 +115,14 @@ class _Native:
     def __init__(self, library: Library, routine: Routine, threads: int | None) -> None:
         self._library = library
         words = []
-        for phase in routine.phases:
-            function = ctypes.cast(library.symbols[phase.symbol], c_void_p)
-            words += [function.value or 0, phase.threads]
-        self._phases = (c_size_t * len(words))(*words)
-        widest = max((phase.threads for phase in routine.phases), default=1)
+        for region in routine.regions:
+            function = ctypes.cast(library.symbols[region.symbol], c_void_p)
+            words += [function.value or 0, region.threads]
+        self._regions = (c_size_t * len(words))(*words)
+        widest = max((region.threads for region in routine.regions), default=1)
         self.routine = (c_size_t * 5)(
-            ctypes.addressof(self._phases),
-            len(routine.phases),
+            ctypes.addressof(self._regions),
+            len(routine.regions),
             widest,
             routine.shared_bytes,
             routine.own_bytes,

@@ -16,7 +16,7 @@ class ParallelRegion:
 
     It is called once for each `part` in [0, parts), in any order or at once, with any `parts`
     from 1 up; `threads` is the number that it was tuned for, and more gain nothing. All the
-    calls of one phase end before the next phase starts. It cannot fail and never allocates.
+    calls of one region end before the next starts. It cannot fail and never allocates.
     """
 
     symbol: str
@@ -25,14 +25,14 @@ class ParallelRegion:
 
 @dataclass(frozen=True)
 class Routine:
-    """Phases to run in order, over pointers to the named arguments.
+    """Parallel regions to run in order, over pointers to the named arguments.
 
     Scratch memory is 64-byte aligned and uninitialised: `shared_bytes` for the whole call, and
     `own_bytes` for each part that is running. An argument needs only its element's alignment.
     """
 
     arguments: tuple[str, ...]
-    phases: tuple[ParallelRegion, ...]
+    regions: tuple[ParallelRegion, ...]
     shared_bytes: int = 0
     own_bytes: int = 0
 
@@ -59,8 +59,8 @@ class CompiledModule:
         """What `restore` needs beside the code and what it was built from, ready for JSON."""
         return {
             "instructions": self.instructions,
-            "run": asdict(self.run),
-            "pack": self.pack and asdict(self.pack),
+            "run": _outline(self.run),
+            "pack": self.pack and _outline(self.pack),
             "packed_bytes": self.packed_bytes,
         }
 
@@ -73,6 +73,11 @@ class CompiledModule:
         return cls(problem, target, config, instructions, code, run, pack, packed_bytes)
 
 
+def _outline(routine: Routine) -> dict[str, object]:
+    """Bundles store the regions under the key "phases"."""
+    return {"phases" if key == "regions" else key: value for key, value in asdict(routine).items()}
+
+
 def _routine(fields: dict[str, Any]) -> Routine:
-    phases = tuple(ParallelRegion(**phase) for phase in fields["phases"])
-    return Routine(tuple(fields["arguments"]), phases, fields["shared_bytes"], fields["own_bytes"])
+    regions = tuple(ParallelRegion(**region) for region in fields["phases"])
+    return Routine(tuple(fields["arguments"]), regions, fields["shared_bytes"], fields["own_bytes"])

@@ -1,4 +1,4 @@
-"""Built images, kept on disk so that a second start needs no TVM."""
+"""Built modules, kept on disk so that a second start needs no TVM."""
 
 import json
 import os
@@ -37,9 +37,9 @@ def remembered(
     if stored := disk.read(key):
         outline, _, code = stored.partition(b"\n")
         return CompiledModule.restore(problem, machine.target, config, code, json.loads(outline))
-    image = build()
-    disk.write(key, json.dumps(image.outline()).encode() + b"\n" + image.code)
-    return image
+    module = build()
+    disk.write(key, json.dumps(module.outline()).encode() + b"\n" + module.code)
+    return module
 
 
 @cache

@@ -51,10 +51,6 @@ class Mma:
     aarch64: str = "{name} {c}.4s, {a}.4s, {b}.4s"
     """The assembly that measures its peak: {c} accumulates, and {t} is a temporary."""
 
-    @property
-    def feature(self) -> str | None:
-        return self.features[0] if self.features else None
-
     def runs_on(self, target: Target) -> bool:
         return not self.features or not target.features.isdisjoint(self.features)
 

@@ -44,7 +44,7 @@ class Station:
 
 # What runs on a Dask worker.
 
-_labs: dict[Setup, Measurer] = {}
+_measurers: dict[Setup, Measurer] = {}
 
 
 def _describe(setup: Setup) -> Station:
@@ -58,18 +58,18 @@ def _describe(setup: Setup) -> Station:
 
 
 def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
-    if setup not in _labs:
-        _labs[setup] = Measurer(setup)
+    if setup not in _measurers:
+        _measurers[setup] = Measurer(setup)
     try:
-        return list(_labs[setup].run(batch))
+        return list(_measurers[setup].run(batch))
     except BaseException:
-        _labs.pop(setup).close()
+        _measurers.pop(setup).close()
         raise
 
 
 def _release() -> None:
-    while _labs:
-        _labs.popitem()[1].close()
+    while _measurers:
+        _measurers.popitem()[1].close()
 
 
 # What runs on the coordinator.
@@ -112,7 +112,7 @@ class _Coordinator:
         self._session, self._database, self._client = session, database, client
         self._stations: dict[str, Station] = {}
         self._known: set[str] = set()
-        self._plans: dict[object, TaskScheduler] = {}
+        self._tasks: dict[object, TaskScheduler] = {}
         self._queued: dict[object, list[Batch]] = defaultdict(list)
         self._flights: dict[Any, _Flight] = {}
 
@@ -125,11 +125,11 @@ class _Coordinator:
                 if self._flights:
                     self._collect(progress)
                     active = time.monotonic()
-                elif self._plans and not any(self._queued.values()):
-                    return [result for plan in self._plans.values() for result in plan.results()]
+                elif self._tasks and not any(self._queued.values()):
+                    return [result for tasks in self._tasks.values() for result in tasks.results()]
                 elif time.monotonic() - active > WAIT_SECONDS:
                     kinds = [
-                        self._plans[kind].machine.model for kind, q in self._queued.items() if q
+                        self._tasks[kind].machine.model for kind, q in self._queued.items() if q
                     ]
                     raise TilewrightError(
                         f"the cluster has had no worker for {', '.join(kinds) or 'this target'}"
@@ -154,7 +154,7 @@ class _Coordinator:
             replies = self._client.run(_describe, setup, workers=joined, on_error="return")
             for address, reply in replies.items():
                 self._admit(address, reply)
-            if not self._plans and any(isinstance(r, InputError) for r in replies.values()):
+            if not self._tasks and any(isinstance(r, InputError) for r in replies.values()):
                 raise InputError(f"no worker can tune: {next(iter(replies.values()))}")
 
     def _admit(self, address: str, station: Station | Exception) -> None:
@@ -166,10 +166,12 @@ class _Coordinator:
             )
         else:
             self._stations[address] = station
-            if (kind := identity(station.machine)) not in self._plans:
-                plan = self._session.plan(self._database, station.machine, station.setup.workers())
-                self._plans[kind] = plan
-                for problem, reason in plan.refused.items():
+            if (kind := identity(station.machine)) not in self._tasks:
+                tasks = self._session.task_scheduler(
+                    self._database, station.machine, station.setup.workers()
+                )
+                self._tasks[kind] = tasks
+                for problem, reason in tasks.refused.items():
                     warnings.warn(
                         f"skipped {problem} on {station.machine.model}: {reason}", stacklevel=2
                     )
@@ -179,13 +181,13 @@ class _Coordinator:
             kind = identity(station.machine)
             if all(flight.station.site != station.site for flight in self._flights.values()):
                 queued = self._queued[kind]
-                if batch := queued.pop() if queued else self._plans[kind].next_batch():
+                if batch := queued.pop() if queued else self._tasks[kind].next_batch():
                     arguments = _run, station.setup, batch
                     future = self._client.submit(*arguments, workers=[address], pure=False)
                     self._flights[future] = _Flight(address, station, batch, time.monotonic())
         staffed = {identity(station.machine) for station in self._stations.values()}
-        for idle in self._plans.keys() - staffed:
-            if not self._queued[idle] and (batch := self._plans[idle].next_batch()):
+        for idle in self._tasks.keys() - staffed:
+            if not self._queued[idle] and (batch := self._tasks[idle].next_batch()):
                 self._queued[idle].append(batch)
 
     def _collect(self, progress: Progress) -> None:
@@ -205,11 +207,11 @@ class _Coordinator:
                 self._take_back(future)
                 continue
             del self._flights[future]
-            plan = self._plans[identity(flight.station.machine)]
+            tasks = self._tasks[identity(flight.station.machine)]
             for trial, roof in trials:
-                plan.record(flight.batch, trial, roof)
+                tasks.record(flight.batch, trial, roof)
                 progress.advance(flight.batch, trial)
-            plan.finish(flight.batch, time.monotonic() - flight.start)
+            tasks.finish(flight.batch, time.monotonic() - flight.start)
 
     def _take_back(self, future: Any) -> None:
         flight = self._flights.pop(future)

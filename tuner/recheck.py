@@ -30,10 +30,10 @@ def rechecked(database: Database) -> Iterator[tuple[Task, list[Trial]]]:
         if each.best and spaces_of(each.task) and _is_here(setup, each.task):
             work[setup][each.task.problem].append(each)
     for setup, problems in work.items():
-        with Measurer(setup) as lab:
+        with Measurer(setup) as measurer:
             for key, found in problems.items():
-                task, trials = Task(key, lab.machine, setup.objective), []
-                for trial, roof in lab.run(_finalists(task, found)):
+                task, trials = Task(key, measurer.machine, setup.objective), []
+                for trial, roof in measurer.run(_finalists(task, found)):
                     database.add(task, [trial], roof)
                     trials.append(trial)
                 yield task, trials

@@ -1,4 +1,4 @@
-"""One run of the tuner: the database, a plan for each machine, and the progress bar."""
+"""One run of the tuner: the database, a task scheduler for each machine, and the progress bar."""
 
 import sys
 import time
@@ -29,17 +29,17 @@ class Session:
 
     def run_here(self) -> list[Result]:
         with Database(self.db) as database, Measurer(self.setup) as measurer:
-            plan = self.plan(database, measurer.machine, self.setup.workers())
-            with Progress(self, plan.planned_trials) as progress:
-                while batch := plan.next_batch():
+            tasks = self.task_scheduler(database, measurer.machine, self.setup.workers())
+            with Progress(self, tasks.planned_trials) as progress:
+                while batch := tasks.next_batch():
                     start = time.monotonic()
                     for trial, roof in measurer.run(batch):
-                        plan.record(batch, trial, roof)
+                        tasks.record(batch, trial, roof)
                         progress.advance(batch, trial)
-                    plan.finish(batch, time.monotonic() - start)
-            return plan.results()
+                    tasks.finish(batch, time.monotonic() - start)
+            return tasks.results()
 
-    def plan(self, database: Database, machine: Machine, width: int) -> TaskScheduler:
+    def task_scheduler(self, database: Database, machine: Machine, width: int) -> TaskScheduler:
         priors = PriorRecords(database, self.logs)
         objective = self.setup.objective
         return TaskScheduler(

@@ -48,13 +48,13 @@ def export_lines(records: Records, keep: int | None = None) -> Iterator[str]:
 
 
 def sample(trials: Iterable[Trial], count: int) -> list[Trial]:
-    """The winner, the yardstick and the runners-up for a third; then the rest at even steps."""
+    """The winner, the baseline and the runners-up for a third; then the rest at even steps."""
     ranked = sorted(trials, key=lambda trial: trial.rank, reverse=True)
     ranked[1:] = sorted(ranked[1:], key=lambda trial: trial.speedup != 1)
     best = min(count, max(2, count // 3))
-    rest, room = ranked[best:], count - best
-    if len(rest) > room:
-        rest = [rest[i * len(rest) // room] for i in range(room)]
+    rest, budget = ranked[best:], count - best
+    if len(rest) > budget:
+        rest = [rest[i * len(rest) // budget] for i in range(budget)]
     return ranked[:best] + rest
 
 

@@ -130,12 +130,12 @@ class CompositeKernel:
     def modules(self) -> list[CompiledModule]:
         """Each kernel that it calls, once."""
         called = (call.module for call in _calls([*self.pack, *self.run]))
-        return list({module.run.phases[0].symbol: module for module in called}.values())
+        return list({module.run.regions[0].symbol: module for module in called}.values())
 
     def script(self) -> str:
         """The C that makes the calls, after a list of the kernels that it calls."""
         legend = "".join(
-            f"/* {m.run.phases[0].symbol}: {m.problem}, {m.config} */\n" for m in self.modules
+            f"/* {m.run.regions[0].symbol}: {m.problem}, {m.config} */\n" for m in self.modules
         )
         return legend + self._source("kernel")[0]
 
@@ -177,7 +177,7 @@ class CompositeKernel:
     def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
         routines = (r for m in self.modules for r in (m.run, m.pack) if r)
         text = _HEAD + '#include "workspace.h"\n' * self.machine.target.backend.on_device
-        text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.phases)
+        text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.regions)
         run = _Glue(self, self.run, f"{prefix}_run")
         if not self.pack:
             return text + run.text, run.routine, None
@@ -224,7 +224,7 @@ class _Glue:
         """The body and threads of each."""
         if isinstance(step, Call):
             return [
-                (self._shared_call(step, region), region.threads) for region in step.routine.phases
+                (self._shared_call(step, region), region.threads) for region in step.routine.regions
             ]
         return [(self._loop(step, "part", "parts"), step.threads)]
 
@@ -246,7 +246,7 @@ class _Glue:
         self._shared = max(self._shared, self._used[SHARED])
         self._own = max(self._own, own + step.routine.own_bytes)
         rest = f"{_table(step)}, own + {shared}, own + {own}, 0, 1"
-        return "".join(f"{region.symbol}({rest});\n" for region in step.routine.phases)
+        return "".join(f"{region.symbol}({rest});\n" for region in step.routine.regions)
 
     def _queued(self, steps: Sequence[Call | Each], beside: str, size: int) -> str:
         """The tensors between the calls are on the device of the argument `beside`."""
@@ -254,7 +254,7 @@ class _Glue:
         def queue(step: Call | Each) -> str:
             if isinstance(step, Each):
                 return _for(step.counter, 0, step.steps, "".join(map(queue, step.body)))
-            return f"if (!*status) {step.routine.phases[0].symbol}({_table(step)}, 0, 0, 0, 1);\n"
+            return f"if (!*status) {step.routine.regions[0].symbol}({_table(step)}, 0, 0, 0, 1);\n"
 
         stream, status, anchor = (f"arguments[{_slot(n)}]" for n in ("stream", "status", beside))
         return (

@@ -8,7 +8,7 @@ from tilewright.dsl.cpu.legality import CheckedPlan
 from tilewright.dsl.cpu.memory import Memory, Place, size_of
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.regions import Loop
-from tilewright.dsl.cpu.stages import Stages, Window
+from tilewright.dsl.cpu.stages import InferredStage, Stages
 from tilewright.dsl.expr import Expr, Var, index
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PER_THREAD, SHARED
@@ -42,12 +42,12 @@ class Builder(Stages):
         constants, and runs when they are bound.
         """
         memory, read = self.memory, {window for _, window, _ in self.reads}
-        for stage in self.stages:
-            if isinstance(stage, Window) and stage not in read:  # It is for later regions.
+        for stage in self.in_order:
+            if isinstance(stage, InferredStage) and stage not in read:  # It is for later regions.
                 scope = PER_THREAD if self.in_task else SHARED
                 memory.places[stage.buffer] = Place(scope, memory.used[scope])
                 memory.used[scope] += size_of(stage.buffer)
-        if all(map(self.is_private, self.stages)):
+        if all(map(self.is_private, self.in_order)):
             raise UnsupportedError("call result() before plan(), or another step that stores")
         plan, placements = (CheckedPlan if self.checked else Plan)(copy(self)), self._placements
         Stages.__init__(self, self.memory)

@@ -6,7 +6,7 @@ from functools import cached_property
 from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.dims import Axis, Dim, check
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stages import Stage, Window
+from tilewright.dsl.cpu.stages import InferredStage, Stage
 from tilewright.dsl.expr import (
     Expr,
     Tensor,
@@ -161,7 +161,7 @@ class DeclaredStages(Builder):
                     return None
                 return self._inlined(reader, element(tensor, at), axes)
             stage, own = self._staged[name]
-            if isinstance(stage, Window):
+            if isinstance(stage, InferredStage):
                 return stage.buffer[tuple(at)]
             check(
                 set(stage.held) <= set(axes) and all(map(lambda a, b: a.same_as(b), at, own)),
@@ -174,7 +174,7 @@ class DeclaredStages(Builder):
 
     def _unique(self, label: str) -> str:
         """TVM finds a stage by its name, and has one of its own called root."""
-        taken = label == "root" or any(stage.name == label for stage in self.stages)
+        taken = label == "root" or any(stage.name == label for stage in self.in_order)
         return self._unique(f"{label}_") if taken else label
 
     def _tensor(self, name: str) -> Tensor:

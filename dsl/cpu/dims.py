@@ -82,7 +82,7 @@ class Dim:
         for name, unit in zip(units, map(int, units.values()), strict=True):
             parent = axes[-1] if axes else None
             extent = parent.unit // unit if parent else -(-self.bound // unit)
-            axes.append(Axis(name, self, parent, unit, extent, is_edge=name == specialize))
+            axes.append(Axis(name, self, parent, unit, extent, is_specialized=name == specialize))
         return tuple(axes)
 
     def position(self, axes: Iterable["Axis"]) -> Expr:
@@ -101,7 +101,7 @@ class Axis:
     parent: "Axis | None"
     unit: int
     extent: int
-    is_edge: bool = False
+    is_specialized: bool = False
     grain: int = 1
     var: Var = field(init=False)
 
@@ -129,9 +129,9 @@ class Axis:
         return self.within(name, grain=self.unit)
 
     def inside(self, offset: Index = 0) -> Expr | None:
-        """Whether this position under an edge axis lies within the dimension; None if all do."""
-        edge, position = self, index(offset)
-        while not edge.is_edge:
-            assert edge.parent is not None, f"{self.name} does not lie under an edge axis"
-            edge, position = edge.parent, position + edge.var * edge.unit
-        return position < self.dim.rest if self.dim.remainders(edge.unit) else None
+        """Whether this position under a specialized axis is in the dimension; None if all are."""
+        axis, position = self, index(offset)
+        while not axis.is_specialized:
+            assert axis.parent is not None, f"{self.name} does not lie under a specialized axis"
+            axis, position = axis.parent, position + axis.var * axis.unit
+        return position < self.dim.rest if self.dim.remainders(axis.unit) else None

@@ -75,7 +75,9 @@ class _Trimmer:
         while isinstance(body := loops[-1].body, tirx.For) and body.kind == tirx.ForKind.PARALLEL:
             loops.append(body)
         axes = [self.plan.axis_of[loop.loop_var] for loop in loops]
-        assert not any(axis.parent or axis.is_edge for axis in axes), "only blocks run in parallel"
+        assert not any(axis.parent or axis.is_specialized for axis in axes), (
+            "only blocks run in parallel"
+        )
         extents = [(index(axis.dim.size) + axis.unit - 1) // axis.unit for axis in axes]
         tasks = prod(extents, start=index(1))
         count = constant_of(tasks)
@@ -102,14 +104,14 @@ class _Trimmer:
         left = index(axis.dim.size) if axis.parent is None else scope.left[axis.parent]
         if left is None or axis.grain == axis.extent > 1:
             return self.repeat(loop, axis, scope, loop.extent, None)
-        if axis.is_edge:
+        if axis.is_specialized:
             return self.peel(loop, axis, scope, left)
         steps = (left + axis.unit * axis.grain - 1) // (axis.unit * axis.grain) * axis.grain
         extent = steps if axis.parent is None else tirx.min(loop.extent, steps)
         return self.repeat(loop, axis, scope, extent, left)
 
     def peel(self, loop: tirx.For, axis: Axis, scope: _Scope, left: Expr) -> Stmt:
-        """The whole steps of an edge axis, then a copy of the body for each possible remainder."""
+        """The whole steps of a specialized axis, then a copy of the body for each remainder."""
         size, whole = axis.dim.size, simplify(tirx.min(loop.extent, left // axis.unit))
         inner = replace(scope, values=scope.values | {axis.dim.rest: index(axis.unit)})
         pieces = [self.repeat(loop, axis, inner, whole, None)]

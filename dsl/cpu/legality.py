@@ -16,7 +16,7 @@ from tilewright.dsl.cpu.bounds import Path
 from tilewright.dsl.cpu.dims import Axis, check
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.stages import Stage, Stages, Window
+from tilewright.dsl.cpu.stages import InferredStage, Stage, Stages
 from tilewright.dsl.expr import variable
 from tilewright.dsl.expr.operators import floats_in
 from tilewright.problems.errors import UnsupportedError
@@ -45,7 +45,7 @@ def _step(method: Callable[..., None]) -> Callable[..., None]:
             for value in given if name in ("axes", "stages") else [given]:
                 if name in ("stage", "stages", "producer", "consumer"):
                     check(
-                        value in plan.nest.stages,
+                        value in plan.stages.in_order,
                         f"{method.__name__} takes a stage of this plan as its {name}",
                     )
                     stage = value
@@ -75,7 +75,8 @@ def _step(method: Callable[..., None]) -> Callable[..., None]:
 
 def _described(value: object) -> str:
     if isinstance(value, Axis):
-        return f"{value.dim.index.name} {value.extent}x{value.unit} {value.is_edge} {value.name}"
+        steps = f"{value.extent}x{value.unit}"
+        return f"{value.dim.index.name} {steps} {value.is_specialized} {value.name}"
     return str(getattr(value, "name", value))
 
 
@@ -95,9 +96,9 @@ def _revised(intrinsic: TensorIntrinsic) -> TensorIntrinsic:
 class CheckedPlan(Plan):
     """`steps` describes all that was asked of it."""
 
-    def __init__(self, nest: Stages) -> None:
-        super().__init__(nest)
-        self.steps = [f"{s.name}({', '.join(map(_described, s.axes))})" for s in nest.stages]
+    def __init__(self, stages: Stages) -> None:
+        super().__init__(stages)
+        self.steps = [f"{s.name}({', '.join(map(_described, s.axes))})" for s in stages.in_order]
         self._marks: dict[tuple[Stage, Axis], str] = {}
         self._arranged: set[Stage] = set()
         self._in_registers: set[Stage] = set()
@@ -120,17 +121,17 @@ class CheckedPlan(Plan):
 
     @_step
     def compute_at(self, producer: Stage, consumer: Stage, axis: Axis) -> None:
-        stages = self.nest.stages
+        stages = self.stages.in_order
         check(
             producer.storage is not None and stages.index(producer) < stages.index(consumer),
             f"{consumer.name} does not read {producer.name}; compute_at takes the producer first",
         )
         check(
-            self.nest.is_private(producer),
+            self.stages.is_private(producer),
             f"nothing before this plan() reads {producer.name}; make it before its readers",
         )
         check(
-            isinstance(producer, Window) or producer not in self._arranged,
+            isinstance(producer, InferredStage) or producer not in self._arranged,
             f"compute_at makes the loops of {producer.name} anew; take it before the steps on them",
         )
         try:
@@ -144,7 +145,7 @@ class CheckedPlan(Plan):
     @_step
     def store_at(self, producer: Stage, consumer: Stage, axis: Axis | None = None) -> None:
         check(
-            isinstance(producer, Window),
+            isinstance(producer, InferredStage),
             f"{producer.name} does not slide, since no two steps read the same element of it; "
             "store_at takes a stage with axes of its own dims_of(name)",
         )
@@ -169,7 +170,7 @@ class CheckedPlan(Plan):
         for stage in stages:
             check(stage.storage is not None, f"{stage.name} is stored in memory, not in registers")
             check(
-                not isinstance(stage, Window),
+                not isinstance(stage, InferredStage),
                 f"{stage.name} has inferred bounds, so cannot stay in registers; "
                 "give it the axes of the stage that reads it",
             )
@@ -193,7 +194,7 @@ class CheckedPlan(Plan):
                 f"{name} is not the first axis of its split, so cannot be shared",
             )
             check(
-                not axis.is_edge,
+                not axis.is_specialized,
                 f"{name} has code of its own for its last step, so cannot be shared; "
                 f'name a second axis for that, as in split("tile", {name}={axis.unit}, '
                 f"tile={axis.unit}, ...)",
@@ -221,7 +222,7 @@ class CheckedPlan(Plan):
         for reason in self._misplaced():
             raise UnsupportedError(reason)
         self.placements  # noqa: B018 - it narrows the loops that are counted next
-        for stage in self.nest.stages:
+        for stage in self.stages.in_order:
             for reason in self._faults(stage):
                 raise UnsupportedError(reason)
         try:
@@ -243,7 +244,7 @@ class CheckedPlan(Plan):
     def _sharing(self, stage: Stage, axis: Axis) -> list[Stage]:
         """The stages within one of a stage's loops."""
         loop = self._schedule.get(self._loops[stage][axis])
-        theirs = ((other, self._loops[other].get(axis)) for other in self.nest.stages)
+        theirs = ((other, self._loops[other].get(axis)) for other in self.stages.in_order)
         return [other for other, own in theirs if own and self._schedule.get(own).same_as(loop)]
 
     def _kind(self, stage: Stage, axis: Axis) -> str | None:
@@ -257,11 +258,11 @@ class CheckedPlan(Plan):
 
     def _misplaced(self) -> Iterator[str]:
         """What is wrong with where the stages are."""
-        nest, memory = self.nest, self.nest.memory
-        if getattr(nest, "stored", None):
+        stages, memory = self.stages, self.stages.memory
+        if getattr(stages, "stored", None):
             for name in memory.problem.outputs.keys() - {at.base for at in memory.places.values()}:
                 yield f'nothing stores {name}; give it a stage by compute("{name}")'
-        storing = [stage for stage in nest.stages if not nest.is_private(stage)]
+        storing = [stage for stage in stages.in_order if not stages.is_private(stage)]
         alone = [stage.name for stage in storing if not self._is_parallel(self._path(stage)[:1])]
         if alone and len(alone) < len(storing):
             yield f"every thread would store {alone[0]}; parallelize it, or give it its own plan()"
@@ -269,8 +270,8 @@ class CheckedPlan(Plan):
             yield f"store_at needs a compute_at for {window.name}, at a loop further in"
         for window, (consumer, axis) in self._sites.items():
             site, name = self._path(consumer, axis), window.name
-            readers = [reader for reader, read, _ in nest.reads if read is window]
-            for stage in nest.stages:
+            readers = [reader for reader, read, _ in stages.reads if read is window]
+            for stage in stages.in_order:
                 shares = any(each.dim in window.dims for each in stage.axes)
                 if (
                     shares
@@ -325,7 +326,7 @@ class CheckedPlan(Plan):
                 )
         for axis in order:
             stages = self._sharing(stage, axis)
-            if kinds[axis] == "parallel" and all(map(self.nest.is_private, stages)):
+            if kinds[axis] == "parallel" and all(map(self.stages.is_private, stages)):
                 yield (
                     f"each thread has a {name} of its own, so {axis.name} cannot be shared there; "
                     f"compute_at the stage that reads {name}, and parallelize that one"
@@ -341,7 +342,9 @@ class CheckedPlan(Plan):
             if tuple(order[-len(axes) :]) != axes or any(kinds[axis] for axis in axes):
                 yield f"tensorize replaces {_names(axes)} of {name}; leave them plain and innermost"
             # A contraction pads its operands, also for the intrinsic that stores its sums.
-            is_padded = type(stage) not in (Stage, Window) or intrinsic not in self.intrinsics
+            is_padded = (
+                type(stage) not in (Stage, InferredStage) or intrinsic not in self.intrinsics
+            )
             for axis in () if is_padded else axes:
                 if axis.dim.remainders(axis.extent * axis.unit):
                     yield (

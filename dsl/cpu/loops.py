@@ -177,8 +177,10 @@ class Loops(DeclaredStages):
 
     def program(self) -> CpuProgram:
         """Not public. The regions, and any that outputs still need, as for their padding."""
-        if self.stages:
-            raise UnsupportedError(f"{self.stages[-1].name} is in no region; call plan() after it")
+        if self.in_order:
+            raise UnsupportedError(
+                f"{self.in_order[-1].name} is in no region; call plan() after it"
+            )
         run = [*self.run, *self._last, *finishing(self.memory, self._vector_config)]
         instructions = [*self.instructions, "vector" if run else "none"][0]
         return CpuProgram(self.target, self.memory, instructions, run, self.pack)

@@ -107,7 +107,7 @@ def _plain_loops(plan: Plan) -> Stmt:
     function = module["main"]
     marked = function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, keep)))
     body = s_tir.transform.LowerOpaqueBlock()(tvm.IRModule({"main": marked}))["main"].body
-    body = attach(body, plan.nest, plan.placements)
+    body = attach(body, plan.stages, plan.placements)
     single = {loop.loop_var for loop in find(body, tirx.For) if constant_of(loop.extent) == 1}
 
     def zero(var: Var, _: Mutator) -> Expr:

@@ -124,9 +124,9 @@ class Memory:
         self.specs[alias], self._arguments[alias] = spec, self.argument(name)
         return alias
 
-    def codes(self, name: str) -> Buffer:
+    def unpacked(self, name: str) -> Buffer:
         """Where a 4-bit output waits, an element a byte, since threads cannot share bytes."""
-        if (waiting := f"{name}_codes") not in self._arguments:
+        if (waiting := f"{name}_unpacked") not in self._arguments:
             self._arguments[waiting] = self.reserve(waiting, [self.specs[name].span], "uint8")
         return self._arguments[waiting]
 
@@ -159,7 +159,7 @@ class Memory:
         source = self.specs.get(copied[0].name) if copied else None
         is_copy = copied and source and source.type is type
         bits = self.bits(copied[0].name, copied[1]) if copied and is_copy else encode(type, value)
-        target = self.codes(name) if type.bits == 4 else self.argument(name)
+        target = self.unpacked(name) if type.bits == 4 else self.argument(name)
         return tirx.BufferStore(target, bits, [self.offset(name, at)])
 
 

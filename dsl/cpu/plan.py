@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 from tilewright.dsl.cpu.bounds import Path
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
-from tilewright.dsl.cpu.stages import Stage, Stages, Window
+from tilewright.dsl.cpu.stages import InferredStage, Stage, Stages
 from tilewright.dsl.cpu.windows import Placement, infer
 from tilewright.dsl.expr import Expr, Stmt, Var, expect, find, substitute, variables
 
@@ -20,8 +20,8 @@ _PREFETCH_LOCALITY = {1: 3, 2: 2}
 class Plan:
     """The schedule of one parallel region. Place a stage before marking its loops."""
 
-    def __init__(self, nest: Stages) -> None:
-        self.nest = nest
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
         self.threads = 1
         self.axis_of: dict[Var, Axis] = {}
         self.lanes: dict[Axis, int] = {}
@@ -30,12 +30,12 @@ class Plan:
         self.conditions: dict[Var, Expr] = {}
         self.interiors: dict[Var, range] = {}
         self.intrinsics: list[TensorIntrinsic] = []
-        self._schedule = s_tir.Schedule(nest.function(), enable_check=False)
-        self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in nest.stages}
+        self._schedule = s_tir.Schedule(stages.function(), enable_check=False)
+        self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in stages.in_order}
         self._loops = {stage: self._find_loops(block) for stage, block in self._blocks.items()}
         self.tensorized: dict[Stage, TensorIntrinsic] = {}
-        self._sites: dict[Window, tuple[Stage, Axis]] = {}
-        self._stores: dict[Window, tuple[Stage, Axis | None]] = {}
+        self._sites: dict[InferredStage, tuple[Stage, Axis]] = {}
+        self._stores: dict[InferredStage, tuple[Stage, Axis | None]] = {}
 
     def reorder(self, stage: Stage, *axes: Axis) -> None:
         """Nest these of a stage's loops in this order, outermost first."""
@@ -58,7 +58,7 @@ class Plan:
         for y: c[y] = p[y] + p[y + 2]    ->           for i in range(3): p[i] = ...
                                                       c[y] = p[0] + p[2]
         """
-        if isinstance(producer, Window):
+        if isinstance(producer, InferredStage):
             self._sites[producer] = consumer, axis
             return
         block = self._blocks[producer]
@@ -77,7 +77,7 @@ class Plan:
                 p[0:3] = ...             ->               p[(y + 2) % 4] = ...   # all 3 if yi == 0
                 c[y] = p[0] + p[2]                        c[y] = p[y % 4] + p[(y + 2) % 4]
         """
-        assert isinstance(producer, Window)
+        assert isinstance(producer, InferredStage)
         self._stores[producer] = consumer, axis
 
     def keep_in_registers(self, *stages: Stage) -> None:
@@ -129,7 +129,7 @@ class Plan:
         self.tensorized[stage] = intrinsic
         self.intrinsics.append(intrinsic)
         if intrinsic.store:
-            following = self.nest.stages[self.nest.stages.index(stage) + 1]
+            following = self.stages.in_order[self.stages.in_order.index(stage) + 1]
             self.tensorized[following] = intrinsic.store
 
     def prefetch(self, stage: Stage, axis: Axis, elements: Sequence[Expr], level: int = 1) -> None:
@@ -152,13 +152,13 @@ class Plan:
         stored = {
             w: len(self._path(s, axis)) if axis else 0 for w, (s, axis) in self._stores.items()
         }
-        return infer(self.nest, sites, stored) if sites else []
+        return infer(self.stages, sites, stored) if sites else []
 
     @cached_property
     def module(self) -> tvm.IRModule:
         """The scheduled IR. These last rewrites hide loops from every other step."""
         self.placements  # noqa: B018 - it looks at those loops
-        for stage in self.nest.stages:
+        for stage in self.stages.in_order:
             if stage.held and len(stage.held) < len(stage.axes):
                 self._split_off_start(stage)
         for stage, intrinsic in self.tensorized.items():
@@ -183,7 +183,7 @@ class Plan:
         outer = self._order(stage)
         outer = outer[: outer.index(axis) + 1]
         loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
-        return loops[axis.var], [substitute(self.nest.located(v, outer), loops) for v in values]
+        return loops[axis.var], [substitute(self.stages.located(v, outer), loops) for v in values]
 
     def _path(self, stage: Stage, axis: Axis | None = None) -> Path:
         """The loops around a stage, down to an axis, with those that a window is to be moved to."""
@@ -207,7 +207,7 @@ class Plan:
         nodes = [self._schedule.get(loop) for loop in loops]
         inner = self._schedule.get(block)
         realize = next(r for r in find(nodes[-1], s_tir.SBlockRealize) if r.block.same_as(inner))
-        axes = axes or [self.nest.axis_of[iterator.var] for iterator in inner.iter_vars]
+        axes = axes or [self.stages.axis_of[iterator.var] for iterator in inner.iter_vars]
         for axis, binding in zip(axes, realize.iter_values, strict=True):
             for var in variables(binding):
                 self.axis_of.setdefault(var, axis)

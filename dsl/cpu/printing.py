@@ -75,7 +75,7 @@ class _Printer:
         kind = "vectorized " if is_vector else _KINDS.get(tirx.ForKind(loop.kind), "")
         end = axis.dim.size if axis.parent is None else axis.steps * axis.unit
         steps = f"0, {end}, {axis.unit}" if axis.unit > 1 else end
-        note = "  # specialized tail" * bool(axis.is_edge and axis.dim.remainders(axis.unit))
+        note = "  # specialized tail" * bool(axis.is_specialized and axis.dim.remainders(axis.unit))
         return f"{kind}for {axis.name} in range({steps}):{note}"
 
     def head(self, loop: tirx.For) -> Iterator[str]:
@@ -92,7 +92,7 @@ class _Printer:
     def statement(self, block: s_tir.SBlock) -> str:
         """TVM adds suffixes to a block's name when it splits off a first value or tensorizes."""
         name = str(block.name_hint)
-        named = (stage for stage in self.plan.nest.stages if name.startswith(stage.name))
+        named = (stage for stage in self.plan.stages.in_order if name.startswith(stage.name))
         stage: Stage = max(named, key=lambda stage: len(stage.name))
         suffix, intrinsic = name.removeprefix(stage.name), self.plan.tensorized.get(stage)
         if suffix.startswith("_init"):

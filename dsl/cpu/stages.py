@@ -53,7 +53,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Stage):
+class InferredStage(Stage):
     """A stage over `dims` of its own, whose buffer has a tensor's shape and may be read anywhere.
 
     Lowering narrows both to the box that is read (`bounds.py`, `windows.py`).
@@ -74,9 +74,9 @@ class Stages:
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self.stages: list[Stage] = []
+        self.in_order: list[Stage] = []
         self.axis_of: dict[Var, Axis] = {}
-        self.reads: list[tuple[Stage, Window, Sequence[Expr]]] = []
+        self.reads: list[tuple[Stage, InferredStage, Sequence[Expr]]] = []
         self._loops: list[Stmt] = []
 
     def stage(
@@ -113,7 +113,7 @@ class Stages:
         """`name[dims] = value`, combined by the `reducer` along the axes of other dimensions."""
         held = tuple(axis for axis in axes if axis.dim in dims)
         whole = buffer([dim.bound for dim in dims], type_of(value), name)
-        stage = Window(name, tuple(axes), held, whole, tuple(dims))
+        stage = InferredStage(name, tuple(axes), held, whole, tuple(dims))
         if reducer:
             return self.reduce_into(stage, value, reducer)
         return self._add(stage, tirx.BufferStore(whole, value, list(stage().indices)))
@@ -158,7 +158,9 @@ class Stages:
     def function(self) -> tirx.PrimFunc:
         """Not public. All the stages as one schedulable function."""
         held = [
-            s.buffer for s in self.stages if s.storage is not None and not isinstance(s, Window)
+            s.buffer
+            for s in self.in_order
+            if s.storage is not None and not isinstance(s, InferredStage)
         ]
         body = tirx.stmt_seq(*self._loops)
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=held)
@@ -174,11 +176,11 @@ class Stages:
     ) -> Stage:
         own = {axis.var: tirx.Var(f"v{axis.name}", INDEX) for axis in stage.axes}
         self.axis_of |= {own[axis.var]: axis for axis in stage.axes}
-        if windows := {s.buffer: s for s in self.stages if isinstance(s, Window)}:
+        if windows := {s.buffer: s for s in self.in_order if isinstance(s, InferredStage)}:
             loads = (load for load in find(statement, ir.TensorLoad) if load.source in windows)
             self.reads += [(stage, windows[load.source], list(load.indices)) for load in loads]
         statement = substitute(self.located(statement, stage.axes), own)
-        earlier = {other.storage for other in self.stages}
+        earlier = {other.storage for other in self.in_order}
         reads = regions(
             load
             for load in find(statement, ir.TensorLoad)
@@ -193,7 +195,7 @@ class Stages:
         axes = [(own[axis.var], axis.extent, axis in reduced) for axis in stage.axes]
         start = start and substitute(start, own)
         self._loops.append(block(stage.name, axes, reads, writes, statement, start))
-        self.stages.append(stage)
+        self.in_order.append(stage)
         return stage
 
 

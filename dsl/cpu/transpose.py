@@ -95,7 +95,7 @@ class Transpose:
         return self._square.decoded(tirx.Select(tirx.const(True), held(moved), corner))
 
     def place(self, plan: Plan, consumer: Stage, axis: Axis) -> None:
-        memory = plan.nest.memory
+        memory = plan.stages.memory
         loads = find(memory.resolve(self._first), ir.TensorLoad)
         loads = [load for load in loads if load.source in memory.places]
         self._square.place(plan, consumer, axis, loads, AHEAD, stored=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.bounds import Bounds, Path
+from tilewright.dsl.cpu.bounds import BoundsInference, Path
 from tilewright.dsl.cpu.dims import check
 from tilewright.dsl.cpu.memory import LINE, buffer
-from tilewright.dsl.cpu.stages import Stages, Window
+from tilewright.dsl.cpu.stages import InferredStage, Stages
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -28,7 +28,7 @@ from tilewright.targets.sizes import round_up
 
 
 @dataclass(frozen=True)
-class Slide:
+class Sliding:
     """Along the dimension at `position`, the box of `extent` began at `before` a step ago."""
 
     position: int
@@ -41,11 +41,11 @@ class Slide:
 class Placement:
     """A window at the top of the last loop of its `site`, with its box's first element and size."""
 
-    window: Window
+    window: InferredStage
     site: Path
     lows: Sequence[Expr]
     extents: Sequence[int]
-    slide: Slide | None
+    slide: Sliding | None
 
     @property
     def shape(self) -> list[int]:
@@ -57,14 +57,14 @@ class Placement:
 
 
 def infer(
-    nest: Stages, sites: Mapping[Window, Path], stored: Mapping[Window, int]
+    stages: Stages, sites: Mapping[InferredStage, Path], stored: Mapping[InferredStage, int]
 ) -> list[Placement]:
     """Narrow each window's dimensions to what a step computes. Readers come first in the result.
 
     `stored` counts the loops that lie outside a window's storage, where that outlives a step.
     """
-    bounds, placements = Bounds(nest, sites), []
-    for window in sorted(sites, key=nest.stages.index, reverse=True):
+    bounds, placements = BoundsInference(stages, sites), []
+    for window in sorted(sites, key=stages.in_order.index, reverse=True):
         site, slide = sites[window], None
         box = bounds.box(window, site)
         lows, extents = [bounds.value(span.low) for span in box], [span.extent for span in box]
@@ -82,16 +82,16 @@ def infer(
                 "forwards, along one dimension; leave out store_at",
             )
             before, is_first = substitute(lows[d], {var: var - 1}), tirx.EQ(sum(run), index(0))
-            slide, sizes[d] = Slide(d, extents[d], before, is_first), min(step or 1, extents[d])
+            slide, sizes[d] = Sliding(d, extents[d], before, is_first), min(step or 1, extents[d])
         for dim, size in zip(window.dims, sizes, strict=True):
             dim.size = size
         placements.append(Placement(window, site, lows, extents, slide))
     return placements
 
 
-def attach(body: Stmt, nest: Stages, placements: Sequence[Placement]) -> Stmt:
+def attach(body: Stmt, stages: Stages, placements: Sequence[Placement]) -> Stmt:
     """The body has each window's loops at its top level, over a buffer of the whole tensor."""
-    dims = {axis.dim for stage in nest.stages for axis in stage.axes}
+    dims = {axis.dim for stage in stages.in_order for axis in stage.axes}
     unmoved = {dim.origin: index(0) for dim in dims if isinstance(dim.origin, tirx.Var)}
     for placement in placements:
         body = _attached(body, placement)
@@ -142,7 +142,7 @@ def _attached(body: Stmt, placement: Placement) -> Stmt:
     return tvm_ffi.structural_mutate(body, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
 
 
-def _new_part(loops: Stmt, slide: Slide, origin: Var, low: Expr, window: Window) -> Stmt:
+def _new_part(loops: Stmt, slide: Sliding, origin: Var, low: Expr, window: InferredStage) -> Stmt:
     """Run the loops as often as covers what the last step's box did not, up to this one's end."""
     size, extent = int(window.dims[slide.position].size), index(slide.extent)
     count, turn = tirx.Var("count", INDEX), tirx.Var("turn", INDEX)

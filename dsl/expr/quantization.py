@@ -12,14 +12,14 @@ def real(value: Expr) -> Expr:
 
 def dequantized(inputs: Mapping[str, Tensor], name: str) -> Tensor:
     """The values that an argument stands for. Without a scale, integers stay integers."""
-    codes = inputs[name]
+    quantized = inputs[name]
     scales, zeros = inputs.get(f"{name}_scales"), inputs.get(f"{name}_zero_points")
     if scales is None and zeros is None:
-        return codes
-    shape = shape_of(codes)
+        return quantized
+    shape = shape_of(quantized)
 
     def value(*at: Expr) -> Expr:
-        x = read(codes, *at)
+        x = read(quantized, *at)
         if zeros is not None:
             x = x - cast(broadcast(zeros, shape, at), type_of(x))
         return x if scales is None else real(x) * broadcast(scales, shape, at)

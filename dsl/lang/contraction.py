@@ -12,7 +12,7 @@ from tilewright.dsl.cpu.contraction.prefetch import (
 )
 from tilewright.dsl.cpu.contraction.reads import Read, ReadA, ReadB
 from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
-from tilewright.dsl.cpu.intrinsics.vector import lanewise_dot
+from tilewright.dsl.cpu.intrinsics.vector import lanewise_mma
 from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.partials import PartialSums, rfactor
@@ -46,7 +46,7 @@ __all__ = [
     "TiledContraction",
     "TiledConvolution",
     "conjuncts",
-    "lanewise_dot",
+    "lanewise_mma",
     "prefetch_next_panel",
     "prefetch_panel",
     "prefetch_result",

@@ -17,7 +17,7 @@ from tilewright.frontends.graph.tensor import (
     stored_as,
 )
 from tilewright.problems import descriptors, post_ops, tags, values
-from tilewright.problems.drivers.window import Window, extent
+from tilewright.problems.drivers.window import WindowShape, extent
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.problems.problem import Problem
@@ -349,7 +349,9 @@ def _spec(shape: Shape, type: DType, tag: str) -> TensorSpec:
     return TensorSpec(shape, type, layout)
 
 
-def _window(src: Tensor, kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes) -> Window:
+def _window(
+    src: Tensor, kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes
+) -> WindowShape:
     rank = len(kernel)
     strides, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     sides = [padding] * rank if isinstance(padding, int) else list(padding)
@@ -360,7 +362,7 @@ def _window(src: Tensor, kernel: Shape, stride: Sizes, padding: Padding, dilatio
     output = tuple((size + sum(pair) - covered) // step + 1 for size, pair, covered, step in axes)
     if min(output, default=0) < 1:
         raise InputError(f"a window of {list(kernel)} does not fit {src}")
-    return Window(src.shape[2:], output, kernel, strides, gaps, pairs)
+    return WindowShape(src.shape[2:], output, kernel, strides, gaps, pairs)
 
 
 def _quantizers(

@@ -103,15 +103,15 @@ def _attention(group: Group, operands: Specs) -> str:
 
 
 def _attributes(group: Group, operands: Specs) -> str:
-    chain = []
+    ops = []
     for position, tensor in enumerate(group.post_ops):
         if spec := operands.get(f"post_op{position}"):
-            chain.append(f"{tensor.options['alg']}:{spec.type}:{masks.of(spec.shape)}:{_tag(spec)}")
+            ops.append(f"{tensor.options['alg']}:{spec.type}:{masks.of(spec.shape)}:{_tag(spec)}")
         elif tensor.op == "cast":
-            chain.append(f"to_{tensor.type}")
+            ops.append(f"to_{tensor.type}")
         else:
-            chain.append(post_ops.write(tensor.options["post_op"]))
-    options = [f"--attr-post-ops={'+'.join(chain)}"]
+            ops.append(post_ops.write(tensor.options["post_op"]))
+    options = [f"--attr-post-ops={'+'.join(ops)}"]
     for kind, neutral in (("scales", 1), ("zero_points", 0)):
         entries = (
             f"{name}:{masks.of(spec.shape) or f'common:{neutral}'}:{spec.type}"

@@ -14,10 +14,10 @@ from tvm import tirx
 from tilewright.dsl.expr import Expr, Tensor, broadcast, compute, shape_of
 from tilewright.dsl.expr.reductions import along
 from tilewright.kernels.sdpa import scaled
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 
 
-def logits(problem: Attention, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def logits(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`last` has the last key that each query sees."""
     shape = shape_of(inputs["scores"])
 
@@ -33,7 +33,7 @@ def logits(problem: Attention, inputs: Mapping[str, Tensor]) -> dict[str, Tensor
     return {"logits": compute(shape, logit, "result")}
 
 
-def diff_scores(problem: Attention, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def diff_scores(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     p, diff_p = inputs["probabilities"], inputs["diff_probabilities"]
     shape = shape_of(p)
     mean = along(shape, [3], lambda *at: p(*at) * diff_p(*at), "mean")

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.kernels.reference.bounds import Array
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.rnn import Recurrent
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.primitive import Primitive
@@ -23,7 +23,7 @@ def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
             return structured(problem.forward, rng)
         case Grouped():
             return {"offsets": np.cumsum(problem.sizes)}
-        case Attention():  # Near the usual scale, but too far for a kernel to ignore.
+        case AttentionProblem():  # Near the usual scale, but too far for a kernel to ignore.
             return {"sm_scale": np.array([0.75 * problem.scale])}
         case Sparse():
             return _sparse(problem, rng)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.kernels.reference.attributes import dequantized
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
 
 # Kernels may round the probabilities to a 16-bit query's type, as matrix instructions need them:
@@ -18,14 +18,14 @@ _POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
 _SCORES_AT_ONCE = 1 << 20
 
 
-def hide_later_keys(problem: Attention, logits: Array, first: int) -> None:
+def hide_later_keys(problem: AttentionProblem, logits: Array, first: int) -> None:
     """Applies any causal mask to the rows of the queries from `first` on."""
     if problem.mask.startswith("causal"):
         offset = logits.shape[1] - problem.src.shape[2] if problem.mask.endswith("right") else 0
         logits[~np.tri(len(logits), logits.shape[1], first + offset, bool)] = -inf
 
 
-def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (samples, heads, queries, head_size), keys = query.shape, key.shape[3]
     mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))
@@ -52,7 +52,9 @@ def reference(problem: Attention, inputs: Mapping[str, Array]) -> dict[str, Boun
     return {"dst": Bounds.around(result, error)}
 
 
-def _attend(problem: Attention, logits: Array, slack: Array, v: Array) -> tuple[Array, Array]:
+def _attend(
+    problem: AttentionProblem, logits: Array, slack: Array, v: Array
+) -> tuple[Array, Array]:
     """The result for some rows, whose logits may be off by `slack`, and its error."""
     row_max, keys = logits.max(1, keepdims=True, initial=-inf), max(1, len(v))
     row_max[np.isneginf(row_max)] = 0

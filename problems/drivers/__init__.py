@@ -22,7 +22,7 @@ from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.reorder import Reorder
 from tilewright.problems.drivers.resampling import Resampling
 from tilewright.problems.drivers.rnn import Recurrent
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.drivers.shuffle import Shuffle
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.drivers.sum import Sum
@@ -31,7 +31,7 @@ from tilewright.problems.primitive import Primitive
 from tilewright.problems.problem import Problem
 
 _CLASSES: tuple[type[Primitive], ...] = (
-    *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, Attention),
+    *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, AttentionProblem),
     *(Eltwise, Binary, PRelu, Sum, Concat, Reorder, Shuffle, Pooling, Resampling, Reduction),
     *(Softmax, LayerNormalization, GroupNormalization, BatchNormalization),
     *(LocalResponseNormalization, Recurrent),

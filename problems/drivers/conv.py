@@ -56,7 +56,7 @@ class Convolution(Layer):
         if ic % groups or oc % groups:
             raise InputError(f"{groups} groups must divide both ic{ic} and oc{oc}")
         batch = options.batch(descriptors.size(found, "mb", 2, least=0))
-        geometry, types = window.Window.read(found, cls.driver), options.types("dt", 3)
+        geometry, types = window.WindowShape.read(found, cls.driver), options.types("dt", 3)
         filters = (groups, oc // groups, ic // groups) if "g" in found else (oc, ic)
         return cls(
             src=options.tensor("stag", (batch, ic, *geometry.input), types[0], any="axb"),
@@ -73,7 +73,7 @@ class Convolution(Layer):
 
     def write(self) -> tuple[dict[str, str], str]:
         (batch, ic, *input), (_, oc, *output) = self.src.shape, self.dst.shape
-        geometry = window.Window(
+        geometry = window.WindowShape(
             tuple(input), tuple(output), self.kernel, self.strides, self.dilations, self.padding
         )
         options = {"dir": "FWD_I", **self.common_options("axb")}

@@ -44,7 +44,7 @@ class Pooling(Primitive):
         options.direction()
         found = descriptors.pairs(descriptor, ("mb", "ic", *window.KEYS))
         outer = options.batch(descriptors.size(found, "mb", 2, 0)), descriptors.size(found, "ic")
-        w, types = window.Window.read(found, cls.driver), options.types("dt", 2)
+        w, types = window.WindowShape.read(found, cls.driver), options.types("dt", 2)
         alg = _ALGS[options.word("alg", _ALGS, prefix="pooling_")]
         for kernel, dilation, padding in zip(w.kernel, w.dilations, w.padding, strict=True):
             if alg == "avg_np" and max(padding) >= (extent := window.extent(kernel, dilation)):
@@ -61,7 +61,9 @@ class Pooling(Primitive):
 
     def write(self) -> tuple[dict[str, str], str]:
         src, dst = self.src.shape, self.dst.shape
-        w = window.Window(src[2:], dst[2:], self.kernel, self.strides, self.dilations, self.padding)
+        w = window.WindowShape(
+            src[2:], dst[2:], self.kernel, self.strides, self.dilations, self.padding
+        )
         options = {
             "dir": "FWD_I",
             "dt": types_text(self.src, self.dst),

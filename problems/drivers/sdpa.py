@@ -28,7 +28,7 @@ Scale = float | Literal["runtime"] | None
 
 
 @dataclass(frozen=True)
-class Attention(Primitive):
+class AttentionProblem(Primitive):
     """`softmax(query @ key * scale + mask) @ value`; a row that is wholly masked gives zeros.
 
     query (the field `src`) is [B, H, Sq, D], key [B, Hkv, D, Sk] and value [B, Hkv, Sk, Dv]. Head h

@@ -23,7 +23,7 @@ class _WrittenAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowShape:
     """An entry for each spatial axis. Dilation 1 has no gaps; right padding may be negative."""
 
     input: Shape

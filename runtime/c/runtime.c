@@ -87,7 +87,7 @@ __attribute__((constructor(101))) static void start_runtime(void) {
 /* ---- Threads ---- */
 
 typedef struct {
-    const tw_phase *phase;
+    const tw_region *region;
     void *const *arguments;
     char *shared, *own;
     size_t own_step;
@@ -96,13 +96,13 @@ typedef struct {
 
 static void run_part(void *opaque, int64_t part) {
     const work *w = opaque;
-    w->phase->function(w->arguments, w->shared, w->own + part * w->own_step, part, w->parts);
+    w->region->function(w->arguments, w->shared, w->own + part * w->own_step, part, w->parts);
 }
 
 static void run_on_pool(const tw_routine *routine, work w, const tw_team *team) {
-    for (int64_t i = 0; i < routine->phase_count; i++) {
-        w.phase = &routine->phases[i];
-        w.parts = least(w.phase->threads, team->threads);
+    for (int64_t i = 0; i < routine->region_count; i++) {
+        w.region = &routine->regions[i];
+        w.parts = least(w.region->threads, team->threads);
         if (w.parts == 1) run_part(&w, 0);
         else team->parallel_for(team->pool, run_part, &w, w.parts);
     }
@@ -112,20 +112,20 @@ static void run_on_pool(const tw_routine *routine, work w, const tw_team *team) 
    out, and the next full region, ours or PyTorch's, would pay to create them again. */
 static void run_on_openmp(const tw_routine *routine, work w, const tw_team *team) {
 #pragma omp parallel num_threads(team->threads) firstprivate(w, routine)
-    for (int64_t i = 0, part = omp_get_thread_num(); i < routine->phase_count; i++) {
+    for (int64_t i = 0, part = omp_get_thread_num(); i < routine->region_count; i++) {
         if (i) {
 #pragma omp barrier
         }
-        w.phase = &routine->phases[i];
-        w.parts = least(w.phase->threads, omp_get_num_threads());
+        w.region = &routine->regions[i];
+        w.parts = least(w.region->threads, omp_get_num_threads());
         if (part < w.parts) run_part(&w, part);
     }
 }
 
 static inline void run_serially(const tw_routine *routine, void *const *arguments, char *scratch) {
     char *own = scratch + round_up(routine->shared_bytes, LINE);
-    for (int64_t i = 0; i < routine->phase_count; i++)
-        routine->phases[i].function(arguments, scratch, own, 0, 1);
+    for (int64_t i = 0; i < routine->region_count; i++)
+        routine->regions[i].function(arguments, scratch, own, 0, 1);
 }
 
 static __attribute__((noinline)) int execute_large(const tw_routine *routine,

@@ -10,16 +10,16 @@
 #define TW_LINKAGE
 #endif
 
-/* Phases and routines are as deploy/image.py describes them. */
+/* Parallel regions and routines are as runtime/module.py describes them. */
 typedef struct {
     void (*function)(void *const *arguments, void *shared, void *own, int64_t part, int64_t parts);
     int64_t threads;
-} tw_phase;
+} tw_region;
 
 typedef struct {
-    const tw_phase *phases;
-    int64_t phase_count;
-    int64_t threads; /* of the widest phase */
+    const tw_region *regions;
+    int64_t region_count;
+    int64_t threads; /* of the widest region */
     size_t shared_bytes, own_bytes;
 } tw_routine;
 

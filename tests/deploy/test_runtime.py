@@ -1,4 +1,4 @@
-"""The C runtime, under phases written in C that report how they were called."""
+"""The C runtime, under regions written in C that report how they were called."""
 
 import gc
 import os
@@ -21,48 +21,48 @@ SOURCE = """
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
-#define PHASE(name) void name(float **a, float *shared, float *own, int64_t part, int64_t parts)
+#define REGION(name) void name(float **a, float *shared, float *own, int64_t part, int64_t parts)
 
-PHASE(stage) { for (int i = part; i < 64; i += parts) shared[i] = a[0][i]; }
-PHASE(reverse) {
+REGION(stage) { for (int i = part; i < 64; i += parts) shared[i] = a[0][i]; }
+REGION(reverse) {
     for (int i = part; i < 64; i += parts) {
         *(volatile float *)own = shared[63 - i];
         sched_yield();
         a[1][i] = *(volatile float *)own + ((uintptr_t)shared | (uintptr_t)own) % 64;
     }
 }
-PHASE(report) { a[1][part] = parts; }
-PHASE(count) { a[1][0] += 1; }
+REGION(report) { a[1][part] = parts; }
+REGION(count) { a[1][0] += 1; }
 """
 VALUES = np.arange(64, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    code = tmp_path_factory.mktemp("phases") / "phases.o"
+    code = tmp_path_factory.mktemp("regions") / "regions.o"
     command = ["cc", "-O1", "-fPIC", "-c", "-xc", "-", "-o", code]
     subprocess.run(command, input=SOURCE, text=True, check=True)
 
-    def load(*phases, threads=None, shared=256, own=4):
+    def load(*regions, threads=None, shared=256, own=4):
         run = Routine(
-            ("src", "dst"), tuple(ParallelRegion(*phase) for phase in phases), shared, own
+            ("src", "dst"), tuple(ParallelRegion(*region) for region in regions), shared, own
         )
         problem, config = parse("eltwise --alg=relu 64"), Config({"schedule": "test"})
-        image = CompiledModule(problem, host.best_target(), config, "", code.read_bytes(), run)
-        return Executable(image, threads)
+        module = CompiledModule(problem, host.best_target(), config, "", code.read_bytes(), run)
+        return Executable(module, threads)
 
     return load
 
 
 @pytest.mark.parametrize("widths", [(1, 1), (3, 3), (1, 4), (4, 2)])
 @pytest.mark.parametrize("shared", [256, 8000, 3 << 20])
-def test_phases_run_in_order_on_aligned_private_scratch(load, widths, shared):
+def test_regions_run_in_order_on_aligned_private_scratch(load, widths, shared):
     kernel = load(("stage", widths[0]), ("reverse", widths[1]), shared=shared).kernel
     np.testing.assert_array_equal(kernel(src=VALUES), VALUES[::-1])
 
 
 @pytest.mark.parametrize(("tuned", "team", "parts"), [(1, 4, 1), (3, 4, 3), (4, 2, 2)])
-def test_a_phase_has_no_more_parts_than_it_was_tuned_for(load, tuned, team, parts):
+def test_a_region_has_no_more_parts_than_it_was_tuned_for(load, tuned, team, parts):
     dst = load(("report", tuned), threads=team).kernel(src=VALUES, dst=np.zeros_like(VALUES))
     assert dst[:5].tolist() == [parts] * parts + [0] * (5 - parts)
 

@@ -60,14 +60,14 @@ def test_replays_of_a_first_call_are_right(torch, text, knobs):
     problem, machine = for_target(parse(text), "cuda"), machine_or_skip("cuda")
     spaces = spaces_for(problem, machine)
     space = next(s for s in spaces if s.name == knobs.get("schedule", s.name))
-    image = build(problem, machine, space.nearest({**space.default(), **knobs}))
-    library = Library(device_for(machine).link(image).linked, "kernel")
+    module = build(problem, machine, space.nearest({**space.default(), **knobs}))
+    library = Library(device_for(machine).link(module).linked, "kernel")
     cases = [Case(problem, seed) for seed in range(2)]
     memory = {n: torch.tensor(buffer.data, device="cuda") for n, buffer in cases[0].buffers.items()}
-    memory[PACKED] = torch.empty(image.packed_bytes, dtype=torch.uint8, device="cuda")
+    memory[PACKED] = torch.empty(module.packed_bytes, dtype=torch.uint8, device="cuda")
     addresses = {name: tensor.data_ptr() for name, tensor in memory.items()}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for routine in filter(None, (image.pack, image.run)):
+        for routine in filter(None, (module.pack, module.run)):
             Launcher(library, routine)(addresses, torch.cuda.current_stream().cuda_stream)
 
     def replay(case):

@@ -109,9 +109,9 @@ def test_empty_tensors(text):
 
 def test_a_single_long_row_is_shared_among_threads():
     problem, machine = parse("softmax 1x100000"), machine_or_skip(threads=2)
-    image = compiler.build(problem, machine, default_config(problem, machine))
-    assert sum(phase.threads == 2 for phase in image.run.phases) == 3
-    assert image.run.shared_bytes + image.run.own_bytes < 4096
+    module = compiler.build(problem, machine, default_config(problem, machine))
+    assert sum(region.threads == 2 for region in module.run.regions) == 3
+    assert module.run.shared_bytes + module.run.own_bytes < 4096
 
 
 def test_four_bits_with_gaps_are_refused():

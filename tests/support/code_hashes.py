@@ -78,16 +78,16 @@ def _code(program, config, target):
     if isinstance(program, CompositeKernel):  # Its kernels have hashes of their own.
         return _renumbered(program.script(), r"_part[0-9a-f]+").encode()
     if target in CPU_TARGETS:
-        image = program.compile(Config(config), "kernel")
-        return _loaded_sections(image.code) + repr(image.outline()).encode()
+        module = program.compile(Config(config), "kernel")
+        return _loaded_sections(module.code) + repr(module.outline()).encode()
 
     def device(source, _):
         names = "|".join(set(_DECLARED.findall(source)))
         return _renumbered(source, rf"\b(?:{names})\b").encode(), ""
 
     with mock.patch.multiple(nvcc, cubin=device, host_object=lambda c, grids: c.encode() + grids):
-        image = program.compile(Config(config), "kernel")
-    return image.code + repr(image.outline()).encode()
+        module = program.compile(Config(config), "kernel")
+    return module.code + repr(module.outline()).encode()
 
 
 def _renumbered(text, pattern):

@@ -57,7 +57,7 @@ def _faulty(fault, problem, machine, config):
     (folder / "f.c").write_text(f"void f(void **arguments) {{ {start} {KERNELS[fault]} }}")
     subprocess.run(["cc", "-c", "-fPIC", "f.c"], cwd=folder, check=True)
     run = Routine(("src", "wei", "dst"), (ParallelRegion("f", 1),))
-    image = CompiledModule(
+    module = CompiledModule(
         problem, machine.target, config, "fma", (folder / "f.o").read_bytes(), run
     )
-    return device_for(machine).link(image)
+    return device_for(machine).link(module)

@@ -105,29 +105,29 @@ def test_speedups_from_a_disturbed_spell_do_not_crowd_out_the_finalists(toy_spac
     assert search.finalists()[:2] == [search.default, list(search.trials)[5]]
 
 
-def run_plan(monkeypatch, weights, trials=None, seconds=None, database=None, roof=None, logs=()):
+def run_tasks(monkeypatch, weights, trials=None, seconds=None, database=None, roof=None, logs=()):
     """Each trial takes 0.1 s of a simulated clock. Gives the results, and the batches."""
     clock, batches = SimpleNamespace(now=0.0), []
     monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: clock.now))
     database = database or MemoryDatabase()
     weights = {parse(text): weight for text, weight in weights.items()}
     priors, budget = PriorRecords(database, logs), Budget.of(trials, seconds)
-    plan = TaskScheduler(weights, MACHINE, Objective(), database, priors, budget, 2, 0)
-    while batch := plan.next_batch():
+    tasks = TaskScheduler(weights, MACHINE, Objective(), database, priors, budget, 2, 0)
+    while batch := tasks.next_batch():
         batches.append(batch)
         space = Toy(batch.problem, MACHINE)
         for config in batch.configs:
             clock.now += 0.1
             stamp = database._rows("SELECT coalesce(max(measured), 0) + 1 FROM trials")[0][0]
             trial = trial_of(space, config, 1e-3, confirmed=batch.final, measured=stamp)
-            plan.record(batch, trial, roof)
-        plan.finish(batch, 0.1 * len(batch.configs))
-    return plan.results(), batches
+            tasks.record(batch, trial, roof)
+        tasks.finish(batch, 0.1 * len(batch.configs))
+    return tasks.results(), batches
 
 
 def test_time_goes_to_the_heavy_problem_and_is_kept(toy_spaces, monkeypatch):
     weights = {"matmul 20x64:64x64": 1, "matmul 27x64:64x64": 200}
-    (light, heavy), batches = run_plan(monkeypatch, weights, seconds=8)
+    (light, heavy), batches = run_tasks(monkeypatch, weights, seconds=8)
     assert heavy.trials > 3 * light.trials > 0
     assert 70 <= sum(len(batch.configs) for batch in batches) <= 82
     assert [batch.final for batch in batches[-3:]] == [False, True, True]
@@ -135,23 +135,23 @@ def test_time_goes_to_the_heavy_problem_and_is_kept(toy_spaces, monkeypatch):
 
 def test_a_rerun_resumes_and_a_finished_run_does_nothing(toy_spaces, monkeypatch):
     weights, database = {"matmul 20x64:64x64": 1}, MemoryDatabase()
-    [first], _ = run_plan(monkeypatch, weights, trials=10, database=database)
-    assert run_plan(monkeypatch, weights, trials=10, database=database) == ([first], [])
-    [second], batches = run_plan(monkeypatch, weights, trials=13, database=database)
+    [first], _ = run_tasks(monkeypatch, weights, trials=10, database=database)
+    assert run_tasks(monkeypatch, weights, trials=10, database=database) == ([first], [])
+    [second], batches = run_tasks(monkeypatch, weights, trials=13, database=database)
     assert (first.trials, second.trials, len(batches[0].configs)) == (10, 13, 3)
     assert first.config in batches[-1].configs
 
 
 @pytest.mark.parametrize("budget", [{"trials": 0}, {"seconds": 0}])
 def test_a_budget_of_zero_measures_the_default(toy_spaces, monkeypatch, budget):
-    [result], _ = run_plan(monkeypatch, {"matmul 20x64:64x64": 1}, **budget)
+    [result], _ = run_tasks(monkeypatch, {"matmul 20x64:64x64": 1}, **budget)
     assert (result.trials, result.speedup) == (1, 1)
 
 
 def test_with_no_budget_it_stops_at_the_limit_or_when_gains_dry_up(toy_spaces, monkeypatch):
     text = "matmul 20x64:64x64"
-    [dried], _ = run_plan(monkeypatch, {text: 1})
-    [limited], _ = run_plan(monkeypatch, {text: 1}, roof=Roof(parse(text).operations / 1e-3, 0))
+    [dried], _ = run_tasks(monkeypatch, {text: 1})
+    [limited], _ = run_tasks(monkeypatch, {text: 1}, roof=Roof(parse(text).operations / 1e-3, 0))
     assert limited.trials <= 2 and 32 < dried.trials < 200
 
 
@@ -159,7 +159,7 @@ def test_logs_guide_the_first_batch_but_are_never_taken_as_results(
     toy_spaces, monkeypatch, tmp_path
 ):
     weights, earlier = {"matmul 20x64:64x64": 1}, MemoryDatabase()
-    [known], _ = run_plan(monkeypatch, weights, trials=40, database=earlier)
+    [known], _ = run_tasks(monkeypatch, weights, trials=40, database=earlier)
     (tmp_path / "log.jsonl").write_text("\n".join(export_lines(earlier)))
-    [result], batches = run_plan(monkeypatch, weights, trials=3, logs=[tmp_path / "log.jsonl"])
+    [result], batches = run_tasks(monkeypatch, weights, trials=3, logs=[tmp_path / "log.jsonl"])
     assert result.trials == 3 and known.config in batches[0].configs

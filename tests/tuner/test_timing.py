@@ -35,7 +35,7 @@ def test_a_steady_kernel_gets_its_time(clock, seconds):
     assert clock.now < 0.08 + 10 * seconds
 
 
-def test_drift_cancels_against_the_yardstick(clock):
+def test_drift_cancels_against_the_baseline(clock):
     clock.slowdown = lambda now: 1 + now / 2
     for clock.now in (0.0, 10.0):
         found = timing.time_candidate(Kernel(clock, 1e-4), Kernel(clock, 1.1e-4), 1, False)
@@ -50,18 +50,18 @@ def test_a_slow_candidate_is_cut_short(clock):
 
 @pytest.mark.parametrize("seconds", [1e-4, 0.01])
 @pytest.mark.parametrize("slower", [1, 2])
-def test_no_stall_of_the_yardstick_makes_a_leader(clock, seconds, slower):
+def test_no_stall_of_the_baseline_makes_a_leader(clock, seconds, slower):
     for first, length in itertools.product(range(8), (1, 2)):
-        calls, yardstick = itertools.count(), Kernel(clock, seconds)
-        stalled, steady = range(first, first + length), yardstick.time
+        calls, baseline = itertools.count(), Kernel(clock, seconds)
+        stalled, steady = range(first, first + length), baseline.time
 
         def time(count, cold, calls=calls, stalled=stalled, steady=steady):
             stall = 0.1 * (next(calls) in stalled)
             clock.now += stall
             return steady(count, cold) + stall / count
 
-        yardstick.time = time
-        found = timing.time_candidate(Kernel(clock, slower * seconds), yardstick, 1, False)
+        baseline.time = time
+        found = timing.time_candidate(Kernel(clock, slower * seconds), baseline, 1, False)
         assert found.speedup == pytest.approx(1 / slower)
 
 
@@ -90,9 +90,9 @@ def test_noise_that_lasts_shows_in_the_spread(clock):
     assert found.spread > 0.2
 
 
-def test_finalists_are_timed_again_when_the_yardstick_is_slower_than_it_has_been(monkeypatch):
-    yardsticks = [2.0, 1.05, 0.5]
-    pool = SimpleNamespace(call=lambda _: [timing.Timing(yardsticks.pop(0), 1, 0)])
+def test_finalists_are_timed_again_when_the_baseline_is_slower_than_it_has_been(monkeypatch):
+    baselines = [2.0, 1.05, 0.5]
+    pool = SimpleNamespace(call=lambda _: [timing.Timing(baselines.pop(0), 1, 0)])
     monkeypatch.setattr(measurer, "Pool", lambda *_: pool)
     batch = measurer.Batch(parse("matmul 2x2:2x2"), (), final=True, usual_seconds=1)
     assert measurer.Measurer(measurer.Setup())._calm_timings(batch, [None])[0].seconds == 1.05

@@ -123,10 +123,10 @@ class GuardedBuffer:
 
 def blocks(shape: Shape, order: Sequence[int] | None = None) -> Iterator[Box]:
     """Small boxes that cover a shape, each as whole as it can be along the last of `order`."""
-    steps, room = list(shape), _BLOCK
+    steps, budget = list(shape), _BLOCK
     for dim in reversed(order or range(len(shape))):
-        steps[dim] = max(1, min(shape[dim], room))
-        room //= steps[dim]
+        steps[dim] = max(1, min(shape[dim], budget))
+        budget //= steps[dim]
     sides = (
         [slice(start, min(start + step, size)) for start in range(0, size, step)]
         for size, step in zip(shape, steps, strict=True)

@@ -42,10 +42,10 @@ def build(
 
     def checked() -> CompiledModule:
         try:
-            _check(image, machine)
+            _check(module, machine)
         except WrongResultError as error:
             raise WrongResultError(f"{problem} fails its check, with {config}: {error}") from None
-        return image
+        return module
 
     # LLVM ends the process when it meets an instruction that the target lacks.
     if problem.intrinsics and not machine.target.backend.on_device and _fatal_signal(built):
@@ -53,12 +53,12 @@ def build(
             f"LLVM cannot compile the intrinsics of {operator.name} for {machine.target}; "
             "check the feature, lanes and operands of each instruction"
         )
-    image = built()
+    module = built()
     if _runs_here(machine):
         module_cache.remembered(
             f"checked {revision(problem, machine, config)}", problem, machine, config, checked
         )
-    return image
+    return module
 
 
 def _runs_here(machine: Machine) -> bool:
@@ -68,14 +68,14 @@ def _runs_here(machine: Machine) -> bool:
         return False
 
 
-def _check(image: CompiledModule, machine: Machine) -> None:
+def _check(module: CompiledModule, machine: Machine) -> None:
     if machine.target.backend.on_device:
-        device, case = device_for(machine), Case(image.problem)
-        case.check(device.load(device.link(image), case).run)
+        device, case = device_for(machine), Case(module.problem)
+        case.check(device.load(device.link(module), case).run)
         return
-    case = Case(image.problem, guarded=True)
+    case = Case(module.problem, guarded=True)
     addresses = {name: buffer.address for name, buffer in case.buffers.items()}
-    executable = Executable(image)
+    executable = Executable(module)
 
     def run() -> None:
         executable.raw_timer(addresses)(1)

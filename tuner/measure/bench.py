@@ -44,23 +44,23 @@ def measure(
     binary, creation = result_of(
         RemoteCall(f"{JOBS}:creation", (problem, machine, config), BUILD_SECONDS)
     )
-    image, objective = binary.image, setup.objective
+    module, objective = binary.module, setup.objective
     error = result_of(setup.call("check", problem, binary, machine))
     [timing] = result_of(setup.call("final", problem, [binary], machine, objective, _EFFORT))
     roof: Roof = result_of(
-        setup.call("roof", problem, problem, machine, objective, image.instructions)
+        setup.call("roof", problem, problem, machine, objective, module.instructions)
     )
-    threads = max((phase.threads for phase in image.run.phases), default=0)
+    threads = max((region.threads for region in module.run.regions), default=0)
     share, limit = roofline.share(problem, roof, timing.seconds) or (None, "")
     return Measurement(
-        image.instructions,
+        module.instructions,
         timing.seconds,
         timing.spread,
         error,
         share,
         limit,
         creation,
-        len(image.code),
-        image.packed_bytes,
-        image.run.shared_bytes + threads * image.run.own_bytes,
+        len(module.code),
+        module.packed_bytes,
+        module.run.shared_bytes + threads * module.run.own_bytes,
     )

@@ -13,7 +13,7 @@ from tilewright.tuner.measure.device import LinkedKernel
 class CpuRunner:
     def __init__(self, machine: Machine, binary: LinkedKernel, case: Case) -> None:
         self._machine, self._case = machine, case
-        executable = Executable(replace(binary.image, code=binary.linked), linked=True)
+        executable = Executable(replace(binary.module, code=binary.linked), linked=True)
         addresses = {name: buffer.address for name, buffer in case.buffers.items()}
         self._timer = executable.raw_timer(addresses)
 
@@ -34,8 +34,8 @@ class CpuDevice:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
-    def link(self, image: CompiledModule) -> LinkedKernel:
-        return LinkedKernel(image, link(image).code)
+    def link(self, module: CompiledModule) -> LinkedKernel:
+        return LinkedKernel(module, link(module).code)
 
     def load(self, binary: LinkedKernel, case: Case) -> CpuRunner:
         return CpuRunner(self._machine, binary, case)

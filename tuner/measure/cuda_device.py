@@ -34,15 +34,15 @@ class CudaDevice:
         self._machine = machine
         self._mirrors: weakref.WeakKeyDictionary[Case, _Mirror] = weakref.WeakKeyDictionary()
 
-    def link(self, image: CompiledModule) -> LinkedKernel:
-        return LinkedKernel(image, link(image).code)
+    def link(self, module: CompiledModule) -> LinkedKernel:
+        return LinkedKernel(module, link(module).code)
 
     def load(self, binary: LinkedKernel, case: Case) -> "CudaRunner":
         library = Library(binary.linked, "kernel")
         with self._stream.turn():
             if case not in self._mirrors:
                 self._mirrors[case] = _Mirror(case, self._machine, self._stream)
-            return CudaRunner(binary.image, library, case, self._mirrors[case], self._stream)
+            return CudaRunner(binary.module, library, case, self._mirrors[case], self._stream)
 
     def peak(self, instructions: str) -> float:
         return 0.0
@@ -66,20 +66,20 @@ class CudaRunner:
 
     def __init__(
         self,
-        image: CompiledModule,
+        module: CompiledModule,
         library: Library,
         case: Case,
         mirror: "_Mirror",
         stream: "_Stream",
     ) -> None:
         self._case, self._mirror, self._stream = case, mirror, stream
-        self._run = Launcher(library, image.run)
-        self._packed = [DeviceMemory(image.packed_bytes, stream.device) for _ in mirror.addresses]
+        self._run = Launcher(library, module.run)
+        self._packed = [DeviceMemory(module.packed_bytes, stream.device) for _ in mirror.addresses]
         pairs = zip(mirror.addresses, self._packed, strict=True)
         self._sets = [addresses | {PACKED: packed.address} for addresses, packed in pairs]
-        if image.pack:
+        if module.pack:
             for addresses in self._sets:
-                Launcher(library, image.pack)(addresses, stream.handle)
+                Launcher(library, module.pack)(addresses, stream.handle)
 
     def run(self) -> None:
         memory, stream = self._mirror.copies[0], self._stream.handle

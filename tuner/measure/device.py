@@ -14,9 +14,9 @@ if TYPE_CHECKING:  # The coordinator passes binaries along without importing TVM
 
 @dataclass(frozen=True)
 class LinkedKernel:
-    """An image, with whatever is left of compiling it already done."""
+    """A module, with whatever is left of compiling it already done."""
 
-    image: CompiledModule
+    module: CompiledModule
     linked: bytes = b""
 
 
@@ -31,7 +31,7 @@ class Runner(Protocol):
 
 
 class Device(Protocol):
-    def link(self, image: CompiledModule) -> LinkedKernel:
+    def link(self, module: CompiledModule) -> LinkedKernel:
         """Finish compiling. Many workers do this at once, so it must not touch the hardware."""
 
     def load(self, binary: LinkedKernel, case: Case) -> Runner:

@@ -26,9 +26,9 @@ _device = lru_cache(device_for)
 
 
 def build(problem: Problem, machine: Machine, config: Config) -> LinkedKernel:
-    image = compiler.build(problem, machine, config)
+    module = compiler.build(problem, machine, config)
     try:
-        return _device(machine).link(image)
+        return _device(machine).link(module)
     except TilewrightError as error:  # No compiler, or no room: it would fail every candidate.
         raise OSError(str(error)) from None
 
@@ -45,16 +45,16 @@ def check(binary: LinkedKernel, machine: Machine) -> float:
 
 def trial(
     binary: LinkedKernel,
-    yardstick: LinkedKernel | None,
+    baseline: LinkedKernel | None,
     machine: Machine,
     objective: Objective,
     to_beat: float,
 ) -> tuple[float, Timing]:
     """The error and a quick timing of a candidate."""
     runner, error = _checked(binary, machine, objective)
-    if yardstick is None:
+    if baseline is None:
         return error, timing.time_finalists([runner], objective.cold_cache, effort=0.5)[0]
-    beside = _yardstick(yardstick, machine, objective)
+    beside = _baseline(baseline, machine, objective)
     return error, timing.time_candidate(runner, beside, to_beat, objective.cold_cache)
 
 
@@ -102,15 +102,15 @@ def _case(problem: Problem, machine: Machine) -> Case:
 
 
 def _load(binary: LinkedKernel, machine: Machine, objective: Objective) -> Runner:
-    case = _case(binary.image.problem, machine)
+    case = _case(binary.module.problem, machine)
     cases = [case, *(case.replica() for _ in range(objective.instances - 1))]
     runners = [_device(machine).load(binary, each) for each in cases]
     return MultiInstanceRunner(runners) if len(runners) > 1 else runners[0]
 
 
-_yardstick = lru_cache(maxsize=1)(_load)
+_baseline = lru_cache(maxsize=1)(_load)
 
 
 def _checked(binary: LinkedKernel, machine: Machine, objective: Objective) -> tuple[Runner, float]:
     runner = _load(binary, machine, objective)
-    return runner, _case(binary.image.problem, machine).check(runner.run)
+    return runner, _case(binary.module.problem, machine).check(runner.run)

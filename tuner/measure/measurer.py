@@ -70,7 +70,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Batch:
-    """Configs of one problem to try beside a yardstick; the first that works, if there is none.
+    """Configs of one problem to try beside a baseline; the first that works, if there is none.
 
     `to_beat` is the best speedup so far. A `final` batch is timed together, and with care: again,
     if its first config takes much longer than the `usual_seconds` that it has been seen to take.
@@ -78,7 +78,7 @@ class Batch:
 
     problem: Problem
     configs: tuple[Config, ...]
-    yardstick: Config | None = None
+    baseline: Config | None = None
     to_beat: float = 1.0
     final: bool = False
     usual_seconds: float = math.inf
@@ -100,26 +100,26 @@ class Measurer:
         self._pool.close()
 
     def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
-        """Each trial as it ends. The winner, and a first yardstick, come with their roof."""
-        problem, yardstick = batch.problem, batch.yardstick
-        built = self._build(problem, [*filter(None, [yardstick]), *batch.configs])
+        """Each trial as it ends. The winner, and a first baseline, come with their roof."""
+        problem, baseline = batch.problem, batch.baseline
+        built = self._build(problem, [*filter(None, [baseline]), *batch.configs])
         for config, result in built.items():
             if isinstance(result, Failure):
                 yield self._failed(problem, config, result), None
         binaries = {
             config: each for config, each in built.items() if isinstance(each, LinkedKernel)
         }
-        if yardstick is not None and yardstick not in binaries:
+        if baseline is not None and baseline not in binaries:
             return
         if batch.final:
             yield from self._final(batch, list(binaries.values()))
             return
-        beside = None if yardstick is None else binaries.pop(yardstick)
+        beside = None if baseline is None else binaries.pop(baseline)
         for binary in binaries.values():
             arguments = binary, beside, self.machine, self.setup.objective, batch.to_beat
             result = self._pool.call(self.setup.call("trial", problem, *arguments))
             if isinstance(result, Failure):
-                yield self._failed(problem, binary.image.config, result), None
+                yield self._failed(problem, binary.module.config, result), None
             else:
                 yield self._passed(binary, *result), None if beside else self._roof(binary)
                 beside = beside or binary
@@ -146,20 +146,20 @@ class Measurer:
     def _final(
         self, batch: Batch, binaries: list[LinkedKernel]
     ) -> Iterator[tuple[Trial, Roof | None]]:
-        """The first is the yardstick. Each is checked once more, alone, to know whom to blame."""
+        """The first is the baseline. Each is checked once more, alone, to know whom to blame."""
         problem, errors = batch.problem, {}
         for binary in binaries:
             result = self._pool.call(self.setup.call("check", problem, binary, self.machine))
             if not isinstance(result, Failure):
                 errors[binary] = result
                 continue
-            yield self._failed(problem, binary.image.config, result), None
+            yield self._failed(problem, binary.module.config, result), None
             if binary is binaries[0]:
                 return
         timings = self._calm_timings(batch, list(errors))
         if isinstance(timings, Failure):  # One of them fails only at times, so none may win.
             for binary in list(errors)[1:] or errors:
-                yield self._failed(problem, binary.image.config, timings), None
+                yield self._failed(problem, binary.module.config, timings), None
             return
         fastest = min(timings, key=lambda timing: timing.seconds)
         for (binary, error), timing in zip(errors.items(), timings, strict=True):
@@ -181,7 +181,7 @@ class Measurer:
         return min(attempts, key=lambda timings: timings[0].seconds)
 
     def _roof(self, binary: LinkedKernel) -> Roof | None:
-        problem, instructions = binary.image.problem, binary.image.instructions
+        problem, instructions = binary.module.problem, binary.module.instructions
         arguments = problem, self.machine, self.setup.objective, instructions
         roof = self._pool.call(self.setup.call("roof", problem, *arguments))
         return roof if isinstance(roof, Roof) else None
@@ -196,9 +196,9 @@ class Measurer:
 
     def _passed(self, binary: LinkedKernel, error: float, timing: Timing) -> Trial:
         return self._trial(
-            binary.image.problem,
-            binary.image.config,
-            instructions=binary.image.instructions,
+            binary.module.problem,
+            binary.module.config,
+            instructions=binary.module.instructions,
             seconds=float(f"{timing.seconds:.5g}"),
             speedup=float(f"{timing.speedup:.5g}"),
             spread=float(f"{timing.spread:.2g}"),

@@ -2,7 +2,7 @@
 
 Kernels take turns in rounds of a few milliseconds, within which a neighbour slows them all alike.
 So a speedup is the median of the rounds' ratios, and timing goes on until that is sure enough.
-Interference only ever adds time, so the yardstick's own time is the lower quartile of its samples.
+Interference only ever adds time, so the baseline's own time is the lower quartile of its samples.
 """
 
 import math
@@ -30,7 +30,7 @@ _SURE_AFTER = 6
 
 @dataclass(frozen=True)
 class Timing:
-    """`speedup` is over the yardstick, and `spread` the interquartile range over the median."""
+    """`speedup` is over the baseline, and `spread` the interquartile range over the median."""
 
     seconds: float
     speedup: float
@@ -56,26 +56,26 @@ class Samples:
             self._runner.time(1, self._cold)
         self.values.append(max(self._runner.time(self._calls, self._cold), 1e-10))
 
-    def speedup(self, yardstick: "Samples") -> tuple[float, float]:
+    def speedup(self, baseline: "Samples") -> tuple[float, float]:
         """The median ratio, and its doubt: a standard error, as a share of it."""
-        ratios = [theirs / ours for theirs, ours in zip(yardstick.values, self.values, strict=True)]
+        ratios = [theirs / ours for theirs, ours in zip(baseline.values, self.values, strict=True)]
         if len(ratios) < _SURE_AFTER:
-            return min(yardstick.values) / min(self.values), math.log(max(ratios) / min(ratios))
+            return min(baseline.values) / min(self.values), math.log(max(ratios) / min(ratios))
         return statistics.median(ratios), _spread(ratios) / math.sqrt(len(ratios))
 
-    def is_settled(self, yardstick: "Samples", to_beat: float, tolerance: float) -> bool:
+    def is_settled(self, baseline: "Samples", to_beat: float, tolerance: float) -> bool:
         """The further it is behind, the less its exact speedup matters."""
-        speedup, doubt = self.speedup(yardstick)
+        speedup, doubt = self.speedup(baseline)
         return doubt <= max(tolerance, math.log(to_beat / speedup) / 6)
 
-    def against(self, yardstick: "Samples") -> Timing:
-        speedup, _ = self.speedup(yardstick)
-        return Timing(_quartiles(yardstick.values)[0] / speedup, speedup, _spread(self.values))
+    def against(self, baseline: "Samples") -> Timing:
+        speedup, _ = self.speedup(baseline)
+        return Timing(_quartiles(baseline.values)[0] / speedup, speedup, _spread(self.values))
 
 
-def time_candidate(candidate: Runner, yardstick: Runner, to_beat: float, cold: bool) -> Timing:
+def time_candidate(candidate: Runner, baseline: Runner, to_beat: float, cold: bool) -> Timing:
     """A quick timing, cut short once the speedup is plainly below `to_beat`."""
-    ours, theirs = Samples(candidate, cold), Samples(yardstick, cold)
+    ours, theirs = Samples(candidate, cold), Samples(baseline, cold)
 
     def enough(seconds: float) -> bool:
         rounds, (speedup, _) = len(ours.values), ours.speedup(theirs)
@@ -89,19 +89,19 @@ def time_candidate(candidate: Runner, yardstick: Runner, to_beat: float, cold: b
 
 
 def time_finalists(runners: Sequence[Runner], cold: bool, effort: float = 1) -> list[Timing]:
-    """A careful timing of each. The first is the yardstick."""
+    """A careful timing of each. The first is the baseline."""
     samples = [Samples(runner, cold) for runner in runners]
-    yardstick, least = samples[0], effort * _FINALIST_SECONDS * len(runners)
+    baseline, least = samples[0], effort * _FINALIST_SECONDS * len(runners)
 
     def enough(seconds: float) -> bool:
-        if seconds < least or len(yardstick.values) < 5:
+        if seconds < least or len(baseline.values) < 5:
             return False
-        best = max(each.speedup(yardstick)[0] for each in samples)
-        settled = all(each.is_settled(yardstick, best, _FINALIST_DOUBT) for each in samples)
+        best = max(each.speedup(baseline)[0] for each in samples)
+        settled = all(each.is_settled(baseline, best, _FINALIST_DOUBT) for each in samples)
         return settled or seconds >= _PATIENCE * least
 
     _alternate(samples, enough)
-    return [each.against(yardstick) for each in samples]
+    return [each.against(baseline) for each in samples]
 
 
 def _alternate(samples: list[Samples], enough: Callable[[float], bool]) -> None:

@@ -43,13 +43,13 @@ class PriorRecords:
         ]
         tasks.sort(key=lambda found: found[2].machine.target != machine.target)
         lessons: dict[Hashable, Examples] = {}
-        room = _MOST_EXAMPLES
+        budget = _MOST_EXAMPLES
         for source, number, task in tasks:
-            if room > 0:
+            if budget > 0:
                 # A search replaces the database's trials of its task with its own, not the logs'.
                 key = task if source is self._sources[0] else ("logs", task)
                 lessons[key] = _examples(source, number, task, schedules)
-                room -= len(lessons[key])
+                budget -= len(lessons[key])
         model = CostModel()
         for name, examples in reversed(lessons.items()):
             model.learn(name, examples)
@@ -79,6 +79,6 @@ def _examples(source: Records, number: int, task: Task, schedules: set[str]) -> 
         return []
     trials = sample(source.trials(number), _EXAMPLES_A_TASK)
     trials = [trial for trial in trials if any(trial.config in space for space in spaces)]
-    yardstick = next((trial.config for trial in trials if trial.speedup == 1), None)
-    describe = Featurizer(spaces, task.objective, yardstick or spaces[0].default())
-    return [(describe(trial.config), trial.speedup or 0) for trial in trials]
+    baseline = next((trial.config for trial in trials if trial.speedup == 1), None)
+    featurize = Featurizer(spaces, task.objective, baseline or spaces[0].default())
+    return [(featurize(trial.config), trial.speedup or 0) for trial in trials]

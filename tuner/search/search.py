@@ -70,7 +70,7 @@ class Search:
         return max(self.working, key=lambda trial: trial.rank, default=None)
 
     @property
-    def yardstick(self) -> Trial | None:
+    def baseline(self) -> Trial | None:
         """The default config's trial, or if that failed, the first that passed."""
         trials = (self.trials.get(self.default), *self.trials.values())
         return next((trial for trial in trials if trial and trial.ok), None)
@@ -85,15 +85,15 @@ class Search:
         return count
 
     def finalists(self) -> list[Config]:
-        """The yardstick, the standing winners and their challengers; none if it is all settled."""
-        working, yardstick = self.working, self.yardstick
+        """The baseline, the standing winners and their challengers; none if it is all settled."""
+        working, baseline = self.working, self.baseline
         confirmed = [trial for trial in working if trial.confirmed]
         settled = max((trial.measured for trial in confirmed), default=-1)
         quick = [trial for trial in working if not trial.confirmed]
-        if not yardstick or (yardstick.confirmed and all(t.measured <= settled for t in quick)):
+        if not baseline or (baseline.confirmed and all(t.measured <= settled for t in quick)):
             return []
         luckiest = sorted(quick, key=lambda trial: -(trial.speedup or 0))[:1]
-        chosen = [yardstick, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
+        chosen = [baseline, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
         return list(dict.fromkeys(trial.config for trial in chosen))
 
     def propose(self, count: int) -> list[Config]:
@@ -195,17 +195,17 @@ class Search:
 
 
 def merits(trials: Iterable[Trial]) -> dict[Config, float]:
-    """The working trials' speedups, marked down if the yardstick beside them was unusually slow.
+    """The working trials' speedups, marked down if the baseline beside them was unusually slow.
 
     A neighbour does not slow all kernels alike, so the greatest speedups tend to be its doing.
     """
     timed = [(t, t.speedup, t.speedup * t.seconds) for t in trials if t.speedup and t.seconds]
-    usual = statistics.median_low([yardstick for *_, yardstick in timed] or [0])
+    usual = statistics.median_low([baseline for *_, baseline in timed] or [0])
     return {
         trial.config: speedup
-        if trial.confirmed or yardstick < _DISTURBED * usual
-        else speedup * math.sqrt(usual / yardstick)
-        for trial, speedup, yardstick in timed
+        if trial.confirmed or baseline < _DISTURBED * usual
+        else speedup * math.sqrt(usual / baseline)
+        for trial, speedup, baseline in timed
     }
 
 

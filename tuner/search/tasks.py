@@ -154,7 +154,7 @@ class TaskScheduler:
         self._out[batch.problem] -= 1
         for config in batch.configs:
             search.pending.pop(config, None)
-        if not batch.final and batch.yardstick is not None:
+        if not batch.final and batch.baseline is not None:
             self._cost[batch.problem] = seconds / len(batch.configs)
         if batch.final and search.winner and search.winner.confirmed:
             self._closed.add(batch.problem)
@@ -194,11 +194,11 @@ class TaskScheduler:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
         if size > 1 and not search.hints:
             search.hints = self._priors.hints(search.problem, self.machine)
-        yardstick = search.yardstick
+        baseline = search.baseline
         return Batch(
             search.problem,
             tuple(search.propose(size)),
-            yardstick.config if yardstick else None,
+            baseline.config if baseline else None,
             max(merits(search.trials.values()).values(), default=1),
         )
 
@@ -217,8 +217,8 @@ class TaskScheduler:
         return None
 
     def _is_ready(self, search: Search) -> bool:
-        """A second batch can be sent only once there is a yardstick to time it against."""
-        return not self._out[search.problem] or search.yardstick is not None
+        """A second batch can be sent only once there is a baseline to time it against."""
+        return not self._out[search.problem] or search.baseline is not None
 
     def _is_open(self, search: Search) -> bool:
         budget, tried = self._budget, search.trials.keys() | search.pending.keys()
@@ -228,7 +228,7 @@ class TaskScheduler:
             return False
         if budget.trials is not None and len(tried) >= budget.trials:
             return False
-        if search.yardstick is None:
+        if search.baseline is None:
             return len(tried) < _HOPELESS_AFTER
         if budget.patience is None:
             return True
@@ -251,8 +251,8 @@ class TaskScheduler:
         """For searching, once time is set aside to time the finalists."""
         total, reserved = self._budget.seconds or 0, 0.0
         for search in self._searches.values():
-            if (yardstick := search.yardstick) and search.problem not in self._closed:
-                reserved += len(search.finalists()) * (0.12 + 9 * (yardstick.seconds or 0))
+            if (baseline := search.baseline) and search.problem not in self._closed:
+                reserved += len(search.finalists()) * (0.12 + 9 * (baseline.seconds or 0))
         return total - self._budget.spent - reserved
 
     def _result(self, search: Search) -> Result:

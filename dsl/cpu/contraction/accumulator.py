@@ -13,8 +13,8 @@ from tilewright.dsl.cpu.contraction.reads import Read, ReadB
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.amx import TileGrid
 from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
-from tilewright.dsl.cpu.intrinsics.vector import vector_dot
-from tilewright.dsl.cpu.intrinsics.words import code_type, product, value_of
+from tilewright.dsl.cpu.intrinsics.vector import vector_mma
+from tilewright.dsl.cpu.intrinsics.words import element_type, product, value_of
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Expr, cast, guarded, index, type_of, variables
@@ -52,7 +52,7 @@ class Accumulator(Stage):
         """
         mma, t = self.op.mma, self.tile
         if not t.row:
-            return vector_dot(mma, mma.n)
+            return vector_mma(mma, mma.n)
         hint = "a" if streaming is self.a else "b" if streaming is self.b else "none"
         return TileGrid(mma, t.mi.extent, t.ni.extent, hint).multiply
 
@@ -148,6 +148,6 @@ class Accumulator(Stage):
         run, term = op.a.given_sums(length) or (1, value_of(op.a.type, op.a.value()))
         over = [*op.taps, groups.within("gk", run)]
         rows = [*(axis for axis in t.strip if axis is not t.ko), t.mi, *t.row]
-        term = guarded(op.b.inside, cast(term, code_type(op.mma.accumulator)))
+        term = guarded(op.b.inside, cast(term, element_type(op.mma.accumulator)))
         self._row_sums = op.loops.reduction("row_sums", [*rows, groups, *over], over, term)
         return self._row_sums({groups: group})

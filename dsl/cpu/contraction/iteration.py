@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.cpu.intrinsics.words import code_type
+from tilewright.dsl.cpu.intrinsics.words import element_type
 from tilewright.dsl.expr import Expr, Var, substitute, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.problems.errors import UnsupportedError
@@ -33,7 +33,7 @@ class IterationSpace:
     ) -> None:
         self.loops, self.memory, self.pattern = loops, loops.memory, pattern
         self.mma = mma.on(loops.target)
-        self.sum_type = code_type(mma.accumulator)
+        self.sum_type = element_type(mma.accumulator)
         loops.instructions.append(mma.name)
         summed = list(pattern.k.extents.items())
         tap_axes, k_axes = Axes(dict(summed[:taps])), Axes(dict(summed[taps:]))
@@ -126,7 +126,11 @@ def _levels(order: Sequence[Axis], dim: Dim, step: int, named: str) -> list[Axis
     axes = [axis for axis in order if isinstance(axis, Axis) and axis.dim is dim]
     name = dim.index.name
     chained = [axis.parent for axis in axes] == [None, *axes[:-1]]
-    if not (chained and [a.is_edge for a in axes] == [False, True, False] and axes[2].unit == step):
+    if not (
+        chained
+        and [a.is_specialized for a in axes] == [False, True, False]
+        and axes[2].unit == step
+    ):
         raise UnsupportedError(
             f"the order must have three axes of {name}, outermost first, as from "
             f'op.{name}.split("{name}t", {name}o=..., {name}t=..., {name}i={named})'

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
 from tilewright.dsl.cpu.dims import UNBOUNDED, Dim
-from tilewright.dsl.cpu.intrinsics.words import code_type
+from tilewright.dsl.cpu.intrinsics.words import element_type
 from tilewright.dsl.cpu.memory import Memory, buffer
 from tilewright.dsl.expr import (
     Expr,
@@ -48,7 +48,7 @@ class Operand:
         ):
             raise UnsupportedError(
                 f"a factor computed as {self.factor.quantized.ty} cannot be multiplied as"
-                f" {code_type(self.type)}; declare it over f32 arguments"
+                f" {element_type(self.type)}; declare it over f32 arguments"
             )
 
     @property
@@ -134,10 +134,10 @@ class Operand:
     def _encode(self, value: Expr, shift: int) -> Expr:
         if self.type == BF16:
             return round_to_bf16(cast(value, "float32"))
-        return cast(value + shift, code_type(self.type))
+        return cast(value + shift, element_type(self.type))
 
     def _has_kind(self, type: DType) -> bool:
-        return type is DType.BF16 if self.type == BF16 else carrier(type) == code_type(self.type)
+        return type is DType.BF16 if self.type == BF16 else carrier(type) == element_type(self.type)
 
     def _here(self, value: Expr) -> Expr:
         return substitute(value, self.at)

@@ -21,7 +21,7 @@ from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.intrinsics.nibbles import NIBBLES_TO_BF16, to_bf16_pair
 from tilewright.dsl.cpu.intrinsics.vector import word_transpose
-from tilewright.dsl.cpu.intrinsics.words import code_type, field_of, value_of, word_of, word_type
+from tilewright.dsl.cpu.intrinsics.words import element_type, field_of, value_of, word_of, word_type
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage, Stages
@@ -93,7 +93,9 @@ class PackedB:
         self._sums: Buffer | None = None
         if op.a.zero is not None:
             shape = [*panels, *self._kinds_of_sum(), width]
-            self._sums = op.memory.reserve("column_sums", shape, code_type(mma.accumulator), scope)
+            self._sums = op.memory.reserve(
+                "column_sums", shape, element_type(mma.accumulator), scope
+            )
 
     def _kinds_of_sum(self) -> list[int]:
         return [ceil_div(self.op.k.bound, self.op.group or self.op.k.bound)]

@@ -82,7 +82,7 @@ class TiledContraction(IterationSpace):
         """
         if a is not self.a and (not isinstance(a, Read) or isinstance(a, ReadB)):
             raise UnsupportedError("accumulate takes op.a first, or what a step made of it")
-        taken = any(stage.name == "acc" for stage in self.loops.stages)
+        taken = any(stage.name == "acc" for stage in self.loops.in_order)
         check(not taken, "a parallel region has one accumulate; call plan() before another")
         read = a if isinstance(a, Read) else ReadA(self)
         return Accumulator(self, Tile(self, order), read, self._read_b(b))

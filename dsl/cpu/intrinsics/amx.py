@@ -15,7 +15,7 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import llvm_helper
 from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
-from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of
+from tilewright.dsl.cpu.intrinsics.words import element_type, product, word_of
 from tilewright.dsl.cpu.memory import Buffer, buffer
 from tilewright.dsl.expr import Expr, Stmt, Store, cast, index, sequence
 from tilewright.targets.instructions import TILE_REGISTERS, Mma
@@ -88,7 +88,7 @@ class TileGrid:
 
     @property
     def _sums(self) -> BufferSpec:
-        return BufferSpec((SIDE, SIDE), code_type(self.mma.accumulator))
+        return BufferSpec((SIDE, SIDE), element_type(self.mma.accumulator))
 
     def _load(self, operand: str) -> str:
         return "tileloaddt164" if operand == self.streaming else "tileloadd64"
@@ -131,7 +131,7 @@ class TileGrid:
                 _run(mma.name, _register(number), a, b),
             )
 
-        left = BufferSpec((SIDE, SIDE * mma.k_pack), code_type(mma.a), "global")
+        left = BufferSpec((SIDE, SIDE * mma.k_pack), element_type(mma.a), "global")
         return TensorIntrinsic(
             self._name,
             [self._sums, left, BufferSpec((SIDE, SIDE), "int32", "global")],

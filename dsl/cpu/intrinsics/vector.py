@@ -6,7 +6,7 @@ from functools import cache
 from tvm import tirx
 
 from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
-from tilewright.dsl.cpu.intrinsics.words import code_type, product, word_of, word_type
+from tilewright.dsl.cpu.intrinsics.words import element_type, product, word_of, word_type
 from tilewright.dsl.cpu.math import fma
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.expr import Expr, Stmt, Store, index, vector_type
@@ -43,7 +43,7 @@ def _all(lanes: int) -> Expr:
 
 
 @cache
-def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
+def vector_mma(mma: Mma, lanes: int) -> TensorIntrinsic:
     """acc[lane] += a . b[lane], with one packed K group of A broadcast to every lane."""
 
     def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Store:
@@ -57,7 +57,7 @@ def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
 
     word = word_type(mma)
     operands = (
-        BufferSpec((lanes,), code_type(mma.accumulator)),
+        BufferSpec((lanes,), element_type(mma.accumulator)),
         BufferSpec((1,), word),
         BufferSpec((lanes,), word),
     )
@@ -65,7 +65,7 @@ def vector_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
 
 
 @cache
-def lanewise_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
+def lanewise_mma(mma: Mma, lanes: int) -> TensorIntrinsic:
     """acc[lane] += a[lane] . b[lane]."""
 
     def meaning(acc: Buffer, a: Buffer, b: Buffer, lane: Expr) -> Store:
@@ -77,7 +77,7 @@ def lanewise_dot(mma: Mma, lanes: int) -> TensorIntrinsic:
         added = _INSTRUCTIONS[mma.name](*(tirx.BufferLoad(held, every) for held in registers))
         return tirx.BufferStore(registers[0], added, every)
 
-    types = code_type(mma.accumulator), word_type(mma), word_type(mma)
+    types = element_type(mma.accumulator), word_type(mma), word_type(mma)
     operands = [BufferSpec((lanes,), type) for type in types]
     name = f"lanewise_{mma.name}_x{lanes}"
     return TensorIntrinsic(name, operands, {"lane": lanes}, meaning, lowering)
@@ -114,9 +114,9 @@ def word_transpose(mma: Mma, lanes: int) -> TensorIntrinsic:
         )
         return tirx.SeqStmt([*statements, *stores])
 
-    rows = BufferSpec((lanes, lanes * mma.k_pack), code_type(mma.b))
+    rows = BufferSpec((lanes, lanes * mma.k_pack), element_type(mma.b))
     return TensorIntrinsic(
-        f"transpose_{code_type(mma.b)}_x{lanes}",
+        f"transpose_{element_type(mma.b)}_x{lanes}",
         (BufferSpec((lanes, lanes), word), rows),
         {"word": lanes, "lane": lanes},
         meaning,

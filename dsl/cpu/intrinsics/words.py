@@ -12,12 +12,12 @@ from tilewright.dsl.expr import Expr, cast, index, type_of
 from tilewright.targets.instructions import BF16, Mma, OperandType
 
 
-def code_type(code: OperandType) -> str:
-    return "uint16" if code == BF16 else f"{code.kind}{code.bits}"
+def element_type(operand: OperandType) -> str:
+    return "uint16" if operand == BF16 else f"{operand.kind}{operand.bits}"
 
 
 def word_type(mma: Mma) -> str:
-    return "int32" if mma.k_pack > 1 else code_type(mma.a)
+    return "int32" if mma.k_pack > 1 else element_type(mma.a)
 
 
 def word_of(fields: Sequence[Expr], bits: int) -> Expr:
@@ -33,17 +33,17 @@ def field_of(word: Expr, shift: Expr | int, bits: int, signed: bool = False) -> 
     return (word << 32 - bits - shift) >> 32 - bits if signed else (word >> shift) & (1 << bits) - 1
 
 
-def word_at(source: Buffer, at: Sequence[Expr], depth: int) -> Expr:
-    """The word made of `depth` elements, from this one on, in a single load."""
-    if depth == 1:
+def word_at(source: Buffer, at: Sequence[Expr], k_pack: int) -> Expr:
+    """The word made of `k_pack` elements, from this one on, in a single load."""
+    if k_pack == 1:
         return tirx.BufferLoad(source, list(at))
-    run = tirx.Ramp(at[-1], index(1), depth)
+    run = tirx.Ramp(at[-1], index(1), k_pack)
     return tirx.reinterpret("int32", tirx.BufferLoad(source, [*at[:-1], run]))
 
 
-def value_of(code: OperandType, bits: Expr) -> Expr:
+def value_of(operand: OperandType, bits: Expr) -> Expr:
     """An operand's bits as a number of the accumulator's type."""
-    if code == BF16:
+    if operand == BF16:
         return bits_as("float32", cast(bits, "int32") << 16)
     return bits if type_of(bits).startswith("float") else cast(bits, "int32")
 
@@ -53,8 +53,10 @@ def product(mma: Mma, a: Expr, b: Expr) -> Expr:
     if mma.k_pack == 1:
         return a * b
 
-    def value(code: OperandType, word: Expr, at: int) -> Expr:
-        return value_of(code, field_of(word, at * code.bits, code.bits, code.kind == "int"))
+    def value(operand: OperandType, word: Expr, at: int) -> Expr:
+        return value_of(
+            operand, field_of(word, at * operand.bits, operand.bits, operand.kind == "int")
+        )
 
     terms = (value(mma.a, a, at) * value(mma.b, b, at) for at in range(mma.k_pack))
     return reduce(operator.add, terms)

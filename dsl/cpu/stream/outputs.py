@@ -35,7 +35,7 @@ def _padding(name: str, spec: TensorSpec) -> list[Assignment]:
 def _pairs(memory: Memory, name: str, spec: TensorSpec) -> Assignment:
     """Two values to a byte, from the scratch memory in which `Memory.store` gave each its own."""
     extents = variables_for([spec.nbytes])
-    (byte,), codes = extents, memory.codes(name)
-    high = guarded(tirx.LT(byte, index(spec.span // 2)), codes[2 * byte + 1])
+    (byte,), unpacked = extents, memory.unpacked(name)
+    high = guarded(tirx.LT(byte, index(spec.span // 2)), unpacked[2 * byte + 1])
     view = memory.view(name, TensorSpec.plain((spec.nbytes,), DType.U8))
-    return Assignment(view, [byte], cast(codes[2 * byte] | high << 4, "int32"), extents)
+    return Assignment(view, [byte], cast(unpacked[2 * byte] | high << 4, "int32"), extents)

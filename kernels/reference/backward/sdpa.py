@@ -8,17 +8,19 @@ import numpy as np
 from tilewright.kernels.reference.bounds import Array, Bounds, wide
 from tilewright.kernels.reference.noise import Noise, settled
 from tilewright.kernels.reference.sdpa import hide_later_keys
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.gradient import Gradient
 
 _SCORES_AT_ONCE = 1 << 20
 
 
-def reference(problem: Gradient[Attention], inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+def reference(
+    problem: Gradient[AttentionProblem], inputs: Mapping[str, Array]
+) -> dict[str, Bounds]:
     return settled(partial(_gradients, problem.forward, inputs), problem.attributes.fpmath)
 
 
-def _gradients(p: Attention, inputs: Mapping[str, Array], noise: Noise) -> dict[str, Array]:
+def _gradients(p: AttentionProblem, inputs: Mapping[str, Array], noise: Noise) -> dict[str, Array]:
     q, k, v, do = (wide(inputs[name]) for name in ("query", "key", "value", "diff_dst"))
     dq, dk, dv = map(np.zeros_like, (q, k, v))
     (samples, heads, queries, _), keys = q.shape, k.shape[3]

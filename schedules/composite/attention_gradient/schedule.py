@@ -15,7 +15,7 @@ from itertools import groupby
 
 from tilewright.dsl.lang import Call, Config, Each, Slice, View, cast, compute
 from tilewright.kernels.backward import sdpa
-from tilewright.kernels.sdpa import causal_lag
+from tilewright.kernels.sdpa import causal_offset
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import PER_THREAD, SHARED, Formula
@@ -52,7 +52,7 @@ class _Heads:
         self.dv = self._allocate((self.p.dst.shape[3], self.keys), DType.F32)
         types = DType.F32, DType.F32, self.p.src.type, self.p.src.type
         self.blocks = [self._allocate((rows, self.keys), type) for type in types]
-        self.offset, self.last = causal_lag(self.p, self.keys), None
+        self.offset, self.last = causal_offset(self.p, self.keys), None
         if (offset := self.offset) is not None:
             self.last = last = kernel.allocate((self.queries,), DType.S32)
             table = compute(last.shape, lambda i: cast(i + offset, "int32"), "last")

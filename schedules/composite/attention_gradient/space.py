@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import log2
 
-from tilewright.problems.drivers.sdpa import Attention
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
@@ -19,7 +19,7 @@ class AttentionGradientSpace(Space):
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
-        assert isinstance(problem, Gradient) and isinstance(problem.forward, Attention)
+        assert isinstance(problem, Gradient) and isinstance(problem.forward, AttentionProblem)
         self.forward = problem.forward
         if any(spec.layout.blocks or not spec.span for spec in problem.inputs.values()):
             raise UnsupportedError("backward attention takes no blocked layouts or empty tensors")

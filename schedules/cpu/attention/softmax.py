@@ -93,7 +93,7 @@ class OnlineSoftmax:
 
     def _vectorize(self, wide: lang.Axis | None = None) -> None:
         """Run the stages in turn, each along its last axis: two vectors at a time along `wide`."""
-        stages, p = self._loops.stages, self._loops.plan()
+        stages, p = self._loops.in_order, self._loops.plan()
         for stage in stages:
             last = stage.axes[-1]
             p.vectorize(stage, last, 2 * self._loops.target.lanes if last is wide else None)

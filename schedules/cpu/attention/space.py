@@ -9,7 +9,7 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob
-from tilewright.targets.instructions import MMAS
+from tilewright.targets.instructions import BF16, F32, MMAS
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
 
@@ -30,7 +30,7 @@ class AttentionSpace(Space):
         if any(spec.type is DType.F64 for spec in specs.values()):
             raise UnsupportedError("attention in f64 is not supported")
         samples, heads, queries, self.width = specs["dst"].shape
-        _, sets, self.depth, self.keys = specs["key"].shape
+        _, sets, self.head_size, self.keys = specs["key"].shape
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
@@ -44,10 +44,9 @@ class AttentionSpace(Space):
             inputs[n].type is DType.BF16 or inputs[n].type.bits <= 8 for n in ("key", "value")
         )
         plain = not any(name.endswith(("_scales", "_zero_points")) for name in inputs)
-        narrow = ["tdpbf16ps"] * (self.all_rows >= 16) + ["vdpbf16ps"]
-        if inputs["query"].type is not DType.BF16 or not exact or not plain:
-            narrow = []
-        return [n for n in narrow if MMAS[n].feature in self.machine.target.features][:1] or ["fma"]
+        types = (BF16, F32) if inputs["query"].type is DType.BF16 and exact and plain else (F32,)
+        usable = (mma for mma in MMAS.values() if mma.a in types and mma.m <= self.all_rows)
+        return [next(mma.name for mma in usable if mma.runs_on(self.machine.target))]
 
     @knob
     def key_vectors(self, c: Config) -> Iterable[int]:
@@ -138,7 +137,7 @@ class AttentionSpace(Space):
             "thread_share": c.threads / m.threads,
             "rows_in_l1": log2(4 * c.rows * c.k_block / m.l1),
             "column_block_in_l2": log2(c.k_block * self._key_bytes(c) / m.l2),
-            "result_block_in_l2": log2(4 * c.m_block * (self.width + self.depth) / m.l2),
+            "result_block_in_l2": log2(4 * c.m_block * (self.width + self.head_size) / m.l2),
             "panel_reuse": log2(c.m_block / c.rows),
         }
 
@@ -146,7 +145,7 @@ class AttentionSpace(Space):
         return 2 if MMAS[c.dot].uses_tiles else self.machine.target.registers // 5
 
     def _key_bytes(self, c: Config) -> int:
-        return (self.depth + self.width) * MMAS[c.dot].b.bits // 8
+        return (self.head_size + self.width) * MMAS[c.dot].b.bits // 8
 
     def _tasks(self, c: Config) -> int:
         return int(self.sets * ceil_div(self.all_rows, c.m_block))
@@ -154,6 +153,6 @@ class AttentionSpace(Space):
     def _cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, packing, and state beyond L2."""
         busiest = ceil_div(self._tasks(c) * c.splits, c.threads) * c.m_block / c.splits
-        spilled = 4 * c.m_block * (self.width + self.depth) > self.machine.l2 / 2
+        spilled = 4 * c.m_block * (self.width + self.head_size) > self.machine.l2 / 2
         overhead = 16 / c.m_block + 0.03 * spilled + 0.01 * c.splits
         return float(busiest * c.threads / (self.sets * self.all_rows) * (1 + overhead))

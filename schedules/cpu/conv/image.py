@@ -130,13 +130,13 @@ class ImageShape:
         return GemmShape(
             problem,
             batch=apart * pixels // max(rows, 1),
-            rows=rows,
-            columns=problem.dst.shape[1] // apart,
-            depth=self.channels * line,
+            m=rows,
+            n=problem.dst.shape[1] // apart,
+            k=self.channels * line,
             taps=prod(self.taps) // line,
             scale_group=groups["scale_group"],
             zero_group=groups["zero_group"],
-            src_along_depth=src.layout.strides[1] == 1 and not src.layout.blocks,
+            a_along_k=src.layout.strides[1] == 1 and not src.layout.blocks,
             is_flat=flat and not self.is_pointwise,
         )
 

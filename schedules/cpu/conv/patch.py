@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dsl import lang
-from tilewright.dsl.expr import index
 from tilewright.dsl.lang import Axis, Dim, Expr, Span, Tile, all_of, guarded, word_of
 from tilewright.schedules.cpu.conv.image import FEW_CHANNELS
 from tilewright.targets.sizes import ceil_div, round_up
@@ -57,7 +56,7 @@ class Patch(lang.ReadA):
         value = self._by_squares(axes, value) if self._channels_first else value
         held = self._patch = op.loops.stage("patch", axes, value)
 
-        *at, k = [index(axis.var) for axis in task] + [i for part in parts for i in part.read]
+        *at, k = [lang.index(axis.var) for axis in task] + [i for part in parts for i in part.read]
         if t.row and op.merged:
             held = self._windows = self._spread(t, axes[:-1], along)
             at, k = [*at, t.mt.var, t.mi.var, t.row[0].var], op.k.index

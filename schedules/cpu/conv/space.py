@@ -54,7 +54,7 @@ class ConvSpace(GemmSpace):
     def src(self, c: Config) -> Iterable[str]:
         """Whether src is read in `place`, skipping all its padding, or from a `patch`, which is a
         padded copy of the pixels that one task reads."""
-        whole_groups = self.shape.src_along_depth and self.shape.depth % MMAS[c.dot].k_pack == 0
+        whole_groups = self.shape.a_along_k and self.shape.k % MMAS[c.dot].k_pack == 0
         ready = self.src_is_operand(c) and whole_groups and self._skips_pixels(c)
         return ["place", "patch"] if ready else ["patch"]
 
@@ -62,11 +62,11 @@ class ConvSpace(GemmSpace):
     def m_block(self, c: Config) -> Iterable[int]:
         """The pixels of a line in one task. It is all of them, unless lines are long or too few to
         share among the threads."""
-        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
-        if c.src == "place" and self.image.border and self.shape.rows < 4 * LONG_LINE:
+        sizes = even_blocks(self.shape.m, c.rows, c.threads)
+        if c.src == "place" and self.image.border and self.shape.m < 4 * LONG_LINE:
             return sizes[:1]
         sizes = [size for size in sizes if self._fits(c, 1, size)] or sizes[-1:]
-        lines = self.shape.batch * ceil_div(self.shape.columns, c.n_block)
+        lines = self.shape.batch * ceil_div(self.shape.n, c.n_block)
         return [
             size for size in sizes if size >= LONG_LINE or size == sizes[0] or lines < 4 * c.threads
         ]
@@ -102,11 +102,11 @@ class ConvSpace(GemmSpace):
         well, which takes a copy of the inner loop for each tile at a border."""
         if c.src == "place":
             return ["pixels"]
-        gains = self.image.border and c.m_block >= self.shape.rows and self._skips_pixels(c)
+        gains = self.image.border and c.m_block >= self.shape.m and self._skips_pixels(c)
         return ["pixels", "lines"] if gains else ["lines"]
 
     def _is_short(self, c: Config) -> bool:
-        return not MMAS[c.dot].uses_tiles and self.shape.depth <= 4 * MMAS[c.dot].k_pack
+        return not MMAS[c.dot].uses_tiles and self.shape.k <= 4 * MMAS[c.dot].k_pack
 
     def _skips_pixels(self, c: Config) -> bool:
         """Whether the padding of a line lies in a few tiles, and the same for every task."""
@@ -120,34 +120,34 @@ class ConvSpace(GemmSpace):
 
     @property
     def rows_per_weight(self) -> int:
-        return self.shape.rows * self.image.lines
+        return self.shape.m * self.image.lines
 
     def compression(self, c: Config) -> int:
         return 1
 
     def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
-        image, dot = self.image, MMAS[c.dot]
+        image, mma = self.image, MMAS[c.dot]
         values = image.patch_pixels(lines, pixels) * image.channels
-        if image.merged and dot.uses_tiles:  # a window for each output
-            window = round_up(self.shape.depth, dot.k_pack * dot.k_groups)
+        if image.merged and mma.uses_tiles:  # a window for each output
+            window = round_up(self.shape.k, mma.k_pack * mma.k_groups)
             values = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
-        return values * dot.a.bits // 8
+        return values * mma.a.bits // 8
 
     def _fits(self, c: Config, lines: int, pixels: int) -> bool:
-        totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.depth)
+        totals = 4 * lines * pixels * c.n_block * (c.k_block < self.shape.k)
         return bool(
             self.patch_bytes(c, lines, pixels) * (c.src == "patch") + totals <= self.machine.l2
         )
 
     def balance(self, c: Config) -> float:
         s, lines = self.shape, self.image.lines
-        blocks = ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
+        blocks = ceil_div(s.m, c.m_block) * ceil_div(s.n, c.n_block)
         blocks *= s.batch // lines * ceil_div(lines, c.line_block)
-        task = c.line_block * min(c.m_block, s.rows) * min(c.n_block, s.columns)
-        return float(s.batch * s.rows * s.columns / c.threads / ceil_div(blocks, c.threads) / task)
+        task = c.line_block * min(c.m_block, s.m) * min(c.n_block, s.n)
+        return float(s.batch * s.m * s.n / c.threads / ceil_div(blocks, c.threads) / task)
 
     def default(self) -> Config:
-        start = {"dot": self.usual_dot()}
+        start = {"dot": self.usual_mma()}
         threads = max(1, int(self.instructions(self.nearest(start)) / WORK_PER_THREAD))
         first = self.nearest(start := start | {"threads": threads})
         tiles = [
@@ -167,26 +167,26 @@ class ConvSpace(GemmSpace):
 
     def preferences(self, c: Config) -> dict[str, Value]:
         """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
-        panel = c.vectors * self.lanes(c) * self.depth_bytes(c)
+        panel = c.vectors * self.lanes(c) * self.k_block_bytes(c)
         distant = self.weight_bytes > self.machine.l2 / 2
-        near = self.shape.columns * self.depth_bytes(c) <= self.machine.l1 / 2
+        near = self.shape.n * self.k_block_bytes(c) <= self.machine.l1 / 2
         overlap = self.image.merged or self._is_short(c)
         return {
             **(self.for_tiles(c, distant) if MMAS[c.dot].uses_tiles else {}),
             **({"passing": "none"} if near else {}),
             "unroll": 1 if overlap else 2,  # unrolled, overlapping rows would spill
-            "k_block": ceil_div(self.shape.depth, ceil_div(panel, self.machine.l2 * 5 // 8)),
-            "lookahead": int(self.shape.columns * self.depth_bytes(c) > self.machine.l2),
+            "k_block": ceil_div(self.shape.k, ceil_div(panel, self.machine.l2 * 5 // 8)),
+            "lookahead": int(self.shape.n * self.k_block_bytes(c) > self.machine.l2),
         }
 
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
         s, l2 = self.shape, self.machine.l2
-        pixels, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        pixels, columns = min(c.m_block, s.m), min(c.n_block, s.n)
         outputs, patch = c.line_block * pixels, self.patch_bytes(c, c.line_block, pixels)
-        column = s.taps * s.depth * MMAS[c.dot].a.bits / 8
+        column = s.taps * s.k * MMAS[c.dot].a.bits / 8
         copies = (8 if c.src == "patch" else 2) * patch / (outputs * columns * column)
-        weights = 2 / outputs if s.columns * column > l2 / 2 else 0.25 / outputs
+        weights = 2 / outputs if s.n * column > l2 / 2 else 0.25 / outputs
         return float((1 + copies + weights + 0.05 * patch / l2) / self.balance(c))
 
     def features(self, c: Config) -> dict[str, float]:
@@ -196,5 +196,5 @@ class ConvSpace(GemmSpace):
             "result_block_in_l2": log2(4 * outputs * c.n_block / l2),
             "weights_in_l2": log2(self.problem.inputs["wei"].nbytes / l2),
             "panel_reuse": log2(outputs / c.rows),
-            "skipped_share": (c.skip == "pixels") / self.shape.rows,
+            "skipped_share": (c.skip == "pixels") / self.shape.m,
         }

@@ -36,7 +36,7 @@ def plan(space: DepthwiseSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     p.parallelize(result, tasks, c.threads)
     p.keep_in_registers(acc)
     p.unroll(acc, mi, ni)
-    p.tensorize(acc, lang.lanewise_dot(mma, mma.n))
+    p.tensorize(acc, lang.lanewise_mma(mma, mma.n))
     op.skip_padding(p, acc, by_row=True)
     return p
 

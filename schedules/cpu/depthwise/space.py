@@ -24,18 +24,18 @@ class DepthwiseSpace(ConvSpace):
     @packing_knob
     def dot(self, c: Config) -> Iterable[str]:
         """The vector instruction that multiplies and adds, each lane with operands of its own."""
-        return [dot.name for dot in self.shape.dots(self.machine.target) if self._takes(dot)]
+        return [mma.name for mma in self.shape.mmas(self.machine.target) if self._takes(mma)]
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[int]:
         """The width of a register tile, in vectors of channels."""
-        return range(1, min(4, ceil_div(self.shape.columns, self.lanes(c))) + 1)
+        return range(1, min(4, ceil_div(self.shape.n, self.lanes(c))) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[int]:
         """The pixels of a register tile. Each has its sums, and loads that the next tap reuses."""
         most = max(1, (self.machine.target.registers - 4) // (2 * c.vectors))
-        most = min(most, MOST_ROWS, self.shape.rows)
+        most = min(most, MOST_ROWS, self.shape.m)
         return range(ceil_div(most, 3), most + 1)
 
     @knob
@@ -56,21 +56,21 @@ class DepthwiseSpace(ConvSpace):
     @knob
     def k_block(self, c: Config) -> Iterable[int]:
         """It is always all the channels of a group, which are summed in one block."""
-        return [round_up(self.shape.depth, MMAS[c.dot].k_pack)]
+        return [round_up(self.shape.k, MMAS[c.dot].k_pack)]
 
     @knob
     def fetch_dst(self, c: Config) -> Iterable[int]:
         """It is always 0: dst is not prefetched."""
         return [0]
 
-    def _takes(self, dot: Mma) -> bool:
+    def _takes(self, mma: Mma) -> bool:
         """Narrow values must lie as packed K groups, or be single, and need no sums of src."""
         src, wei = self.types
-        stored = src.bits == dot.a.bits and (src.is_integer or src is DType.BF16)
-        grouped = self.shape.depth == 1 or (stored and self.shape.depth % dot.k_pack == 0)
+        stored = src.bits == mma.a.bits and (src.is_integer or src is DType.BF16)
+        grouped = self.shape.k == 1 or (stored and self.shape.k % mma.k_pack == 0)
         centred = wei is not DType.U8 and "wei_zero_points" not in self.problem.inputs
-        return dot.k_pack == 1 or (
-            grouped and centred and wei is not DType.S4 and not dot.uses_tiles
+        return mma.k_pack == 1 or (
+            grouped and centred and wei is not DType.S4 and not mma.uses_tiles
         )
 
     def streams(self, c: Config) -> bool:
@@ -83,12 +83,11 @@ class DepthwiseSpace(ConvSpace):
     def preferences(self, c: Config) -> dict[str, Value]:
         return {"order": "rows"}
 
-    def _cycles(self, dot: Mma, rows: int, vectors: int) -> float:
+    def _cycles(self, mma: Mma, rows: int, vectors: int) -> float:
         """For one line of taps."""
         taps, stride = self.image.taps[-1], self.image.strides[-1]
-        latency = 6 if dot.name == "vdpbf16ps" else 4
         loads = vectors * (min(rows * taps, (rows - 1) * stride + taps) + taps)
-        return taps * max(rows * vectors / 2, latency) + loads / 2 + 2
+        return taps * max(rows * vectors / 2, mma.latency) + loads / 2 + 2
 
     def _block_cost(self, c: Config) -> float:
         """Imbalance; and a thread streams best through whole pixels and many lines."""

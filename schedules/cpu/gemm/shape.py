@@ -15,22 +15,22 @@ from tilewright.targets.target import Target
 
 @dataclass(frozen=True)
 class GemmShape:
-    """`batch` products of rows x depth by depth x columns, each summed over `taps` as well.
+    """`batch` products of m x k by k x n, each summed over `taps` as well.
 
-    `group` is the run of the depth over which all scales and zero points hold; 0 if over all.
+    `group` is the run of K over which all scales and zero points hold; 0 if over all.
     """
 
     problem: ContractionProblem
     batch: int
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
     taps: int = 1
     scale_group: int = 0
     zero_group: int = 0
-    src_along_depth: bool = True
-    wei_along_depth: bool = False
-    runtime_rows: bool = False
+    a_along_k: bool = True
+    b_along_k: bool = False
+    runtime_m: bool = False
     is_flat: bool = False
     """Whether the rows are a convolution's windows, copied one by one."""
 
@@ -39,7 +39,7 @@ class GemmShape:
         # What changes at every step is applied to the operands instead of the sums.
         return gcd(*(run for run in (self.scale_group, self.zero_group) if run != 1))
 
-    def dots(self, target: Target) -> list[Mma]:
+    def mmas(self, target: Target) -> list[Mma]:
         """The instructions that give the declared result, the fastest first."""
         p = self.problem
         groups = self.scale_group, self.zero_group
@@ -78,14 +78,14 @@ def _(problem: Matmul) -> GemmShape:
     return GemmShape(
         problem,
         batch=prod(batch) // (1 if runtime else shared or 1),
-        rows=rows * (1 if runtime else shared),
-        columns=columns,
-        depth=src.shape[-1],
+        m=rows * (1 if runtime else shared),
+        n=columns,
+        k=src.shape[-1],
         scale_group=groups["scale_group"],
         zero_group=groups["zero_group"],
-        src_along_depth=src.layout.strides[-1] == 1 and not src.layout.blocks,
-        wei_along_depth=wei.layout.strides[-2] == 1 < wei.layout.strides[-1],
-        runtime_rows=runtime,
+        a_along_k=src.layout.strides[-1] == 1 and not src.layout.blocks,
+        b_along_k=wei.layout.strides[-2] == 1 < wei.layout.strides[-1],
+        runtime_m=runtime,
     )
 
 
@@ -96,29 +96,29 @@ def _(problem: InnerProduct) -> GemmShape:
     return GemmShape(
         problem,
         batch=1,
-        rows=problem.dst.shape[0],
-        columns=problem.dst.shape[1],
-        depth=prod(problem.src.shape[1:]),
+        m=problem.dst.shape[0],
+        n=problem.dst.shape[1],
+        k=prod(problem.src.shape[1:]),
         scale_group=groups["scale_group"],
         zero_group=groups["zero_group"],
-        src_along_depth=problem.src.order[0] == 0 and not problem.src.layout.blocks,
-        wei_along_depth=problem.wei.order[0] == 0,
+        a_along_k=problem.src.order[0] == 0 and not problem.src.layout.blocks,
+        b_along_k=problem.wei.order[0] == 0,
     )
 
 
 @gemm_shape.register
 def _(problem: BatchReduceGemm) -> GemmShape:
-    blocks, _, depth = problem.src.shape
+    blocks, _, k = problem.src.shape
     groups = runs(problem, {"src": [0, 2], "wei": [0, 1]})
     return GemmShape(
         problem,
         batch=1,
-        rows=problem.dst.shape[0],
-        columns=problem.dst.shape[1],
-        depth=depth,
+        m=problem.dst.shape[0],
+        n=problem.dst.shape[1],
+        k=k,
         taps=blocks,
         scale_group=groups["scale_group"],
         zero_group=groups["zero_group"],
-        src_along_depth=problem.src.layout.strides[2] == 1 and not problem.src.layout.blocks,
-        wei_along_depth=problem.wei.layout.strides[1] == 1 < problem.wei.layout.strides[2],
+        a_along_k=problem.src.layout.strides[2] == 1 and not problem.src.layout.blocks,
+        b_along_k=problem.wei.layout.strides[1] == 1 < problem.wei.layout.strides[2],
     )

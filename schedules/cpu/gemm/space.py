@@ -36,9 +36,9 @@ class GemmSpace(Space):
         self.types = problem.src.type, problem.wei.type
         if not problem.operations:
             raise UnsupportedError("an empty product has nothing to sum")
-        if self.shape.is_flat and not self.shape.dots(machine.target)[0].uses_tiles:
+        if self.shape.is_flat and not self.shape.mmas(machine.target)[0].uses_tiles:
             raise UnsupportedError("only matrix instructions gain from copying every window")
-        if self.shape.runtime_rows and (problem.src.layout.blocks or problem.dst.layout.blocks):
+        if self.shape.runtime_m and (problem.src.layout.blocks or problem.dst.layout.blocks):
             raise UnsupportedError("a run-time M needs plain layouts for src and dst")
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
@@ -48,8 +48,8 @@ class GemmSpace(Space):
     def dot(self, c: Config) -> Iterable[str]:
         """The multiply-add instruction. Slower ones are offered too where there are few rows or K
         is short, since they may save decoding or padding."""
-        best, *others = self.shape.dots(self.machine.target)
-        few = (self.shape.rows <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
+        best, *others = self.shape.mmas(self.machine.target)
+        few = (self.shape.m <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
         rivals = [d for d in others if few and not d.temporaries]
         return [mma.name for mma in (best, *rivals)]
 
@@ -57,9 +57,9 @@ class GemmSpace(Space):
     def vectors(self, c: Config) -> Iterable[int]:
         """The width of the register tile along N, in vectors, or in tile registers on AMX. A
         product with few rows needs a wide one to hide the instruction's latency."""
-        widest = 4 if MMAS[c.dot].uses_tiles else 8 if self.shape.rows <= 4 else 6
+        widest = 4 if MMAS[c.dot].uses_tiles else 8 if self.shape.m <= 4 else 6
         widest = min(widest, self.machine.target.registers // 4)
-        return range(1, min(widest, ceil_div(self.shape.columns, self.lanes(c))) + 1)
+        return range(1, min(widest, ceil_div(self.shape.n, self.lanes(c))) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[int]:
@@ -68,15 +68,15 @@ class GemmSpace(Space):
         mma = MMAS[c.dot]
         if mma.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
-            if self.shape.runtime_rows:  # each remainder has code of its own
+            if self.shape.runtime_m:  # each remainder has code of its own
                 return [mma.m]
-            most = min(most, ceil_div(self.shape.rows, mma.m))
+            most = min(most, ceil_div(self.shape.m, mma.m))
             return [mma.m * tiles for tiles in range(1, most + 1)]
         spare = c.vectors + 1 + mma.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
-        if self.shape.runtime_rows:  # each remainder has code of its own
+        if self.shape.runtime_m:  # each remainder has code of its own
             return range(1, min(most, 8) + 1)
-        most = min(most, self.shape.rows)
+        most = min(most, self.shape.m)
         return range(max(1, most // 2), most + 1)
 
     @knob
@@ -84,7 +84,7 @@ class GemmSpace(Space):
         """Where weights take the instruction's form: in registers at each `step` along K, or in a
         `panel` of scratch memory that the tiles of a block share. Weights that change between calls
         may instead be `packed` whole, in a first pass of each call."""
-        reused = ["panel"] if self.shape.rows > c.rows else []
+        reused = ["panel"] if self.shape.m > c.rows else []
         if not self.variable_weights:
             if self.compression(c) == 1:
                 return ["step"]
@@ -98,7 +98,7 @@ class GemmSpace(Space):
         """Whether A is read in `place`, or each block of it is first put in the instruction's form
         in a contiguous `copy`, which pays when many columns reuse it."""
         mma = MMAS[c.dot]
-        whole_words = self.shape.src_along_depth and self.shape.depth % mma.k_pack == 0
+        whole_words = self.shape.a_along_k and self.shape.k % mma.k_pack == 0
         if mma.uses_tiles or (mma.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
             return ["copy"]
         return ["place", "copy"]
@@ -119,7 +119,7 @@ class GemmSpace(Space):
         """The length of a cache block along K. If it is less than K, the accumulators go to scratch
         memory between blocks, and the epilogue runs after the last."""
         step = self.shape.group or c.unroll * MMAS[c.dot].k_pack
-        sizes = even_blocks(self.shape.depth, step)
+        sizes = even_blocks(self.shape.k, step)
         deep = [size for size in sizes if size * self.shape.taps >= 128 * MMAS[c.dot].k_pack]
         return deep or sizes[:1]
 
@@ -131,14 +131,14 @@ class GemmSpace(Space):
     @knob
     def n_block(self, c: Config) -> Iterable[int]:
         """The columns in one block, which is the work that a thread takes at a time."""
-        return even_blocks(self.shape.columns, c.vectors * self.lanes(c), c.threads)
+        return even_blocks(self.shape.n, c.vectors * self.lanes(c), c.threads)
 
     @knob
     def m_block(self, c: Config) -> Iterable[int]:
         """The rows in one block. Its scratch memory is kept within twice the L2 cache."""
-        sizes = even_blocks(self.shape.rows, c.rows, c.threads)
-        row = 4 * c.n_block * (c.k_block < self.shape.depth)
-        row += self.depth_bytes(c) * (c.src == "copy")
+        sizes = even_blocks(self.shape.m, c.rows, c.threads)
+        row = 4 * c.n_block * (c.k_block < self.shape.k)
+        row += self.k_block_bytes(c) * (c.src == "copy")
         return [size for size in sizes if size * row <= 2 * self.machine.l2] or sizes[-1:]
 
     @knob
@@ -146,7 +146,7 @@ class GemmSpace(Space):
         """The outer loop of a block. With `columns`, a panel of B stays in cache while all rows
         pass it; with `rows`, a strip of A stays while all panels pass it."""
         both = c.m_block > c.rows and c.n_block > c.vectors * self.lanes(c)
-        small = c.wei != "panel" or c.n_block * self.depth_bytes(c) <= self.machine.l2
+        small = c.wei != "panel" or c.n_block * self.k_block_bytes(c) <= self.machine.l2
         return ["columns", "rows"] if both and small else ["columns"]
 
     @knob
@@ -159,15 +159,15 @@ class GemmSpace(Space):
         """With 1, the tiles that share a panel of B each prefetch a part of a later panel into
         L2."""
         shared = c.order == "columns" and c.m_block > c.rows
-        gathered = self.variable_weights and c.wei == "panel" and not self.shape.wei_along_depth
-        ahead = self.streams(c) or (gathered and c.k_block < self.shape.depth)
+        gathered = self.variable_weights and c.wei == "panel" and not self.shape.b_along_k
+        ahead = self.streams(c) or (gathered and c.k_block < self.shape.k)
         return [0, 1] if ahead and shared else [0]
 
     @knob
     def fetch_dst(self, c: Config) -> Iterable[int]:
         """The cache level into which a tile's part of dst is prefetched while the tile is computed,
         or 0 for none."""
-        return [0, 1, 2] if c.k_block >= self.shape.depth else [0]
+        return [0, 1, 2] if c.k_block >= self.shape.k else [0]
 
     @knob
     def passing(self, c: Config) -> Iterable[str]:
@@ -180,12 +180,12 @@ class GemmSpace(Space):
 
     @property
     def pack_threads(self) -> int:
-        words = self.shape.columns * self.shape.taps * self.shape.depth // 16
+        words = self.shape.n * self.shape.taps * self.shape.k // 16
         return max(1, min(self.machine.threads, words // WORK_PER_THREAD))
 
     @property
     def rows_per_weight(self) -> int:
-        return self.shape.rows
+        return self.shape.m
 
     @property
     def weight_bytes(self) -> int:
@@ -200,7 +200,7 @@ class GemmSpace(Space):
     def transposes(self, c: Config) -> bool:
         """Whether the call itself transposes weights that lie along K into panels."""
         square = self.shape.group % (self.lanes(c) * MMAS[c.dot].k_pack) == 0
-        return self.variable_weights and c.wei != "packed" and self.shape.wei_along_depth and square
+        return self.variable_weights and c.wei != "packed" and self.shape.b_along_k and square
 
     def src_is_operand(self, c: Config) -> bool:
         return _is(MMAS[c.dot], self.types[0])
@@ -211,31 +211,31 @@ class GemmSpace(Space):
 
     def streams(self, c: Config) -> bool:
         packed = not self.variable_weights or c.wei == "packed"
-        return packed and self.shape.columns * self.depth_bytes(c) > self.machine.l1
+        return packed and self.shape.n * self.k_block_bytes(c) > self.machine.l1
 
-    def depth_bytes(self, c: Config) -> int:
+    def k_block_bytes(self, c: Config) -> int:
         """One row or column of a block, as operands."""
         return int(c.k_block * self.shape.taps * MMAS[c.dot].a.bits // 8)
 
     def instructions(self, c: Config) -> float:
         """Vector multiply-adds, with a store counted as a few of them."""
         s, mma = self.shape, MMAS[c.dot]
-        vectors = s.batch * s.rows * ceil_div(s.columns, self.lanes(c))
-        return vectors * (s.taps * s.depth / mma.k_pack / (8 if mma.uses_tiles else 1) + 4)
+        vectors = s.batch * s.m * ceil_div(s.n, self.lanes(c))
+        return vectors * (s.taps * s.k / mma.k_pack / (8 if mma.uses_tiles else 1) + 4)
 
     def balance(self, c: Config) -> float:
         """The mean work of a thread over the greatest."""
         s = self.shape
-        blocks = s.batch * ceil_div(s.rows, c.m_block) * ceil_div(s.columns, c.n_block)
-        busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.rows) * min(c.n_block, s.columns)
-        return float(s.batch * s.rows * s.columns / c.threads / busiest)
+        blocks = s.batch * ceil_div(s.m, c.m_block) * ceil_div(s.n, c.n_block)
+        busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.m) * min(c.n_block, s.n)
+        return float(s.batch * s.m * s.n / c.threads / busiest)
 
     def leads(self) -> bool:
         """A flat convolution fills tiles that short lines would not, at the price of a copy."""
         line = self.shape.problem.dst.shape[-1]
-        return self.shape.is_flat and self.shape.columns >= 128 and round_up(line, 32) > 1.25 * line
+        return self.shape.is_flat and self.shape.n >= 128 and round_up(line, 32) > 1.25 * line
 
-    def usual_dot(self) -> Value:
+    def usual_mma(self) -> Value:
         """The fastest instruction, unless its tiles would be mostly padding.
 
         One that is slow on this target pays only by saving the decoding of 4-bit weights, or where
@@ -251,10 +251,10 @@ class GemmSpace(Space):
         return next((mma for mma in mmas if not (mma.uses_tiles and padded)), best).name
 
     def _fill(self, mma: Mma) -> float:
-        return self.shape.depth / round_up(self.shape.depth, mma.k_pack * mma.k_groups)
+        return self.shape.k / round_up(self.shape.k, mma.k_pack * mma.k_groups)
 
     def default(self) -> Config:
-        wanted: dict[str, Value] = {"dot": self.usual_dot(), "unroll": 2, "lookahead": 1}
+        wanted: dict[str, Value] = {"dot": self.usual_mma(), "unroll": 2, "lookahead": 1}
         # Weights that come from beyond L2 arrive no faster in a wider panel.
         distant = self.weight_bytes > self.machine.l2
         widest = 8 if not distant else 2 if MMAS[str(wanted["dot"])].uses_tiles else 4
@@ -266,31 +266,33 @@ class GemmSpace(Space):
         c = min(tiles, key=self._tile_cost)
         wanted |= {"vectors": c.vectors, "rows": c.rows}
         if self.compression(c) > 1 or self.variable_weights:
-            wanted["wei"] = "panel" if self.shape.rows > 3 * c.rows else "step"
-        if self.shape.rows <= 2 and self.transposes(c):  # each column is a stream of its own
+            wanted["wei"] = "panel" if self.shape.m > 3 * c.rows else "step"
+        if self.shape.m <= 2 and self.transposes(c):  # each column is a stream of its own
             wanted["vectors"] = 1
         unaided = self.machine.streams_unaided and self.compression(c) == 1
-        wanted["prefetch"] = 4096 if distant and self.shape.rows <= c.rows and not unaided else 0
-        wide = self.shape.columns > 4 * c.vectors * self.lanes(c)
-        if (wide and not self.src_is_operand(c)) or not self.shape.src_along_depth:
+        wanted["prefetch"] = 4096 if distant and self.shape.m <= c.rows and not unaided else 0
+        wide = self.shape.n > 4 * c.vectors * self.lanes(c)
+        if (wide and not self.src_is_operand(c)) or not self.shape.a_along_k:
             wanted["src"] = "copy"
         if self.weight_bytes <= self.shape.batch * 2 * self.machine.l1:  # so write whole rows
             wanted["order"] = "rows"
         if MMAS[c.dot].uses_tiles:
             wanted |= self.for_tiles(c, distant) | {"lookahead": int(not self.variable_weights)}
-        elif self.shape.depth <= 256 and self.shape.problem.dst.nbytes > self.machine.l2:
+        elif self.shape.k <= 256 and self.shape.problem.dst.nbytes > self.machine.l2:
             wanted["fetch_dst"] = 2
         c = self.nearest(wanted)
         # A panel takes a quarter of L2, which leaves room for the next one and for the rows.
-        panel = c.vectors * self.lanes(c) * self.depth_bytes(c) / c.k_block
-        reused = self.shape.rows > c.rows
-        depth = self.machine.l2 / 4 / panel if reused else self.shape.depth
-        if reused and not self.shape.src_along_depth:  # Its copy reads a line of every step.
-            depth = min(depth, 8192 // MMAS[c.dot].a.bits)
-        if MMAS[c.dot].uses_tiles and self.compression(c) > 2 and self.shape.rows <= 8:
-            depth = self.machine.l1 / 3 / panel  # Few rows would wait for what is decoded into L2.
-        blocks = ceil_div(self.shape.depth, max(1, int(depth)))
-        wanted["k_block"] = ceil_div(self.shape.depth, blocks)
+        panel = c.vectors * self.lanes(c) * self.k_block_bytes(c) / c.k_block
+        reused = self.shape.m > c.rows
+        k_block = self.machine.l2 / 4 / panel if reused else self.shape.k
+        if reused and not self.shape.a_along_k:  # Its copy reads a line of every step.
+            k_block = min(k_block, 8192 // MMAS[c.dot].a.bits)
+        if MMAS[c.dot].uses_tiles and self.compression(c) > 2 and self.shape.m <= 8:
+            k_block = (
+                self.machine.l1 / 3 / panel
+            )  # Few rows would wait for what is decoded into L2.
+        blocks = ceil_div(self.shape.k, max(1, int(k_block)))
+        wanted["k_block"] = ceil_div(self.shape.k, blocks)
         wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))
         c = self.nearest(wanted)
         splits = [
@@ -303,8 +305,8 @@ class GemmSpace(Space):
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
         """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
         from beyond L2, which lie in one run, are fetched ahead."""
-        strip = c.rows * self.shape.depth * self.shape.taps * MMAS[c.dot].a.bits // 8
-        stay = strip <= 1.5 * self.machine.l1 and (self.shape.rows > 4 * c.rows or not distant)
+        strip = c.rows * self.shape.k * self.shape.taps * MMAS[c.dot].a.bits // 8
+        stay = strip <= 1.5 * self.machine.l1 and (self.shape.m > 4 * c.rows or not distant)
         order, passing = ("rows", "wei") if stay else ("columns", "src")
         ahead = 0 if self._weights_stay() else 2048 if self.rows_per_weight > c.rows else 4096
         return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2}
@@ -316,20 +318,20 @@ class GemmSpace(Space):
     def _tile_cost(self, c: Config) -> float:
         """Cycles for one step along K over all tiles, on a core with two multiply-add units."""
         mma = MMAS[c.dot]
-        tall, short = divmod(ceil_div(self.shape.rows, mma.m), c.rows // mma.m)
-        wide, narrow = divmod(ceil_div(self.shape.columns, self.lanes(c)), c.vectors)
+        tall, short = divmod(ceil_div(self.shape.m, mma.m), c.rows // mma.m)
+        wide, narrow = divmod(ceil_div(self.shape.n, self.lanes(c)), c.vectors)
         heights, widths = ((c.rows // mma.m, tall), (short, 1)), ((c.vectors, wide), (narrow, 1))
         tiles = ((m * n, rows, vectors) for rows, m in heights for vectors, n in widths)
         cost = sum(count * self._cycles(mma, *tile) for count, *tile in tiles if all(tile))
         # Decoding in the loop keeps the packed words in registers too, and its constants.
-        decodes = self.compression(c) > 1 and not mma.uses_tiles and self.shape.rows <= 3 * c.rows
+        decodes = self.compression(c) > 1 and not mma.uses_tiles and self.shape.m <= 3 * c.rows
         spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
         # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
         crowds = self._rows_alias() and not mma.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
         return cost * (1.25 if spills or crowds else 1)
 
     def _rows_alias(self) -> bool:
-        return self.shape.depth * self.types[0].bits // 8 % 4096 == 0
+        return self.shape.k * self.types[0].bits // 8 % 4096 == 0
 
     def _cycles(self, mma: Mma, rows: int, vectors: int) -> float:
         sums, loads = rows * vectors, rows + vectors
@@ -340,23 +342,26 @@ class GemmSpace(Space):
     def _block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
         s = self.shape
-        rows, columns = min(c.m_block, s.rows), min(c.n_block, s.columns)
+        rows, columns = min(c.m_block, s.m), min(c.n_block, s.n)
         kept, other, tile = rows, columns, c.vectors * self.lanes(c)
         if c.order == "rows":
             kept, other, tile = columns, rows, c.rows
-        resident = kept * self.depth_bytes(c) <= self.machine.l2 / 2
+        resident = kept * self.k_block_bytes(c) <= self.machine.l2 / 2
         traffic = 2 / kept + 2 / (other if resident else tile)
         copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
         if MMAS[c.dot].uses_tiles and c.wei != "panel" and self._weights_stay():
             # Tiles wait for a copy of the rows, and less if it is still in L1.
-            traffic, copies = 0.25 / rows, 8 * copies + rows * self.depth_bytes(c) / self.machine.l2
+            traffic, copies = (
+                0.25 / rows,
+                8 * copies + rows * self.k_block_bytes(c) / self.machine.l2,
+            )
         return float(1 + traffic + copies) / self.balance(c)
 
     def features(self, c: Config) -> dict[str, float]:
         s, m, mma = self.shape, self.machine, MMAS[c.dot]
-        width, depth = c.vectors * self.lanes(c), self.depth_bytes(c)
+        width, k_bytes = c.vectors * self.lanes(c), self.k_block_bytes(c)
         sums = c.rows // mma.m * c.vectors
-        ideal = s.rows / mma.m * s.columns / self.lanes(c) / 2
+        ideal = s.m / mma.m * s.n / self.lanes(c) / 2
         return {
             "register_use": sums / (TILE_REGISTERS if mma.uses_tiles else m.target.registers),
             "loads_per_multiply": (c.rows // mma.m + c.vectors) / sums,
@@ -365,17 +370,17 @@ class GemmSpace(Space):
             "thread_balance": self.balance(c),
             "thread_share": c.threads / m.threads,
             "work_per_thread": log2(self.instructions(c) / c.threads),
-            "panel_in_l1": log2(width * depth / m.l1),
-            "rows_in_l1": log2(c.rows * depth / m.l1),
-            "row_block_in_l2": log2(c.m_block * depth / m.l2),
-            "column_block_in_l2": log2(c.n_block * depth / m.l2),
+            "panel_in_l1": log2(width * k_bytes / m.l1),
+            "rows_in_l1": log2(c.rows * k_bytes / m.l1),
+            "row_block_in_l2": log2(c.m_block * k_bytes / m.l2),
+            "column_block_in_l2": log2(c.n_block * k_bytes / m.l2),
             "result_block_in_l2": log2(4 * c.m_block * c.n_block / m.l2),
             "weights_in_l2": log2(self.weight_bytes / m.l2),
             "panel_reuse": log2(c.m_block / c.rows),
             "row_reuse": log2(c.n_block / width),
-            "depth_blocks": log2(ceil_div(s.depth, c.k_block)),
+            "depth_blocks": log2(ceil_div(s.k, c.k_block)),
             "row_aliasing": float(c.src == "place" and self._rows_alias()),
-            "tail_waste": round_up(s.columns, self.lanes(c)) / s.columns,
+            "tail_waste": round_up(s.n, self.lanes(c)) / s.n,
             "compression": self.compression(c),
         }
 

@@ -14,7 +14,7 @@ from tilewright.targets.sizes import ceil_div, round_up
 
 
 def plan(space: LengthwiseSpace, loops: lang.Loops, c: lang.Config) -> None:
-    op = loops.contraction(space.dot)
+    op = loops.contraction(space.mma)
     pattern, lanes = op.pattern, op.mma.n
     a = _values(op, pattern.a, op.at)
     b = _packed_b(op) if pattern.problem.constants else _values(op, pattern.b, op.at)

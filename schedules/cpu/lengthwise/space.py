@@ -25,27 +25,25 @@ class LengthwiseSpace(Space):
         super().__init__(problem, machine)
         assert isinstance(problem, ContractionProblem)
         s = self.shape = gemm_shape(problem)
-        self.dot = s.dots(machine.target)[-1]
-        self.lanes = machine.target.vector_bits // self.dot.accumulator.bits
-        along = s.src_along_depth and (
-            s.wei_along_depth or s.columns == 1 or not problem.variable_weights
-        )
-        narrow = s.columns <= self.lanes // 2 or (s.rows <= 4 and problem.variable_weights)
-        plain = not (s.scale_group or s.zero_group or s.runtime_rows)
-        if not (problem.operations and along and narrow and plain and s.depth >= 2 * self.lanes):
+        self.mma = s.mmas(machine.target)[-1]
+        self.lanes = machine.target.vector_bits // self.mma.accumulator.bits
+        along = s.a_along_k and (s.b_along_k or s.n == 1 or not problem.variable_weights)
+        narrow = s.n <= self.lanes // 2 or (s.m <= 4 and problem.variable_weights)
+        plain = not (s.scale_group or s.zero_group or s.runtime_m)
+        if not (problem.operations and along and narrow and plain and s.k >= 2 * self.lanes):
             raise UnsupportedError("only a few long dot products are taken lengthwise")
         self.work = problem.operations / 2 / self.lanes
 
     @knob
     def columns(self, c: Config) -> Iterable[int]:
         """The columns of a register tile. Each has a vector of partial sums for every row."""
-        return range(1, min(self.shape.columns, 8) + 1)
+        return range(1, min(self.shape.n, 8) + 1)
 
     @knob
     def rows(self, c: Config) -> Iterable[int]:
         """The rows of a register tile. Its sums, a vector for each column and two more must fit."""
         most = (self.machine.target.registers - 2 - c.columns) // c.columns
-        return range(1, max(1, min(most, self.shape.rows, 8)) + 1)
+        return range(1, max(1, min(most, self.shape.m, 8)) + 1)
 
     @knob
     def threads(self, c: Config) -> Iterable[int]:
@@ -54,13 +52,11 @@ class LengthwiseSpace(Space):
 
     def leads(self) -> bool:
         """An MMA instruction does `k_pack` products a lane, which makes up for some idle lanes."""
-        s, k_pack = self.shape, self.shape.dots(self.machine.target)[0].k_pack
-        return (
-            s.depth >= 4 * self.lanes and min(4 * s.columns / self.lanes, s.rows / 2) * k_pack <= 1
-        )
+        s, k_pack = self.shape, self.shape.mmas(self.machine.target)[0].k_pack
+        return s.k >= 4 * self.lanes and min(4 * s.n / self.lanes, s.m / 2) * k_pack <= 1
 
     def default(self) -> Config:
-        columns = 8 if self.shape.rows == 1 else 4
+        columns = 8 if self.shape.m == 1 else 4
         threads = max(1, int(self.work / WORK_PER_THREAD))
         return self.nearest({"columns": columns, "rows": 8, "threads": threads})
 

@@ -24,9 +24,9 @@ class MergedSpace(ConvSpace):
         self._usual = image = ImageShape.of(problem)
         self.image = replace(image, merging=True)
         shape = self.image.shape()
-        self._dot = dot = shape.dots(self.machine.target)[0]
-        in_line = image.dilations[-1] == 1 < image.taps[-1] and shape.src_along_depth
-        narrow = FEW_CHANNELS <= image.channels <= dot.k_pack * dot.k_groups // 2
+        self._mma = mma = shape.mmas(self.machine.target)[0]
+        in_line = image.dilations[-1] == 1 < image.taps[-1] and shape.a_along_k
+        narrow = FEW_CHANNELS <= image.channels <= mma.k_pack * mma.k_groups // 2
         if not (in_line and narrow) or image.merged:
             raise UnsupportedError("merging its taps would save no matrix instructions")
         return shape
@@ -34,9 +34,9 @@ class MergedSpace(ConvSpace):
     @packing_knob
     def dot(self, c: Config) -> Iterable[str]:
         """The MMA instruction. Only the fastest is offered, since merging taps is for its sake."""
-        return [self._dot.name]
+        return [self._mma.name]
 
     def leads(self) -> bool:
         """Groups of integers that share a vector are faster still."""
-        shared = self._usual.is_depthwise and self._dot.accumulator.kind == "int"
-        return not shared and self.shape.rows >= 4
+        shared = self._usual.is_depthwise and self._mma.accumulator.kind == "int"
+        return not shared and self.shape.m >= 4

@@ -26,16 +26,12 @@ class SplitGemmSpace(GemmSpace):
         given = *problem.attributes.scales, *problem.attributes.zero_points
         step = lcm(16, s.group or 1, *(size for each in given for size in each.groups))
         counts = range(2, self.machine.threads + 1)
-        fitting = [n for n in counts if s.depth % (n * step) == 0 and s.depth >= n * SHORTEST_RUN]
+        fitting = [n for n in counts if s.k % (n * step) == 0 and s.k >= n * SHORTEST_RUN]
         one_axis = problem.driver == "matmul" or len(problem.src.shape) == 2
-        if (
-            not (fitting and one_axis)
-            or s.runtime_rows
-            or s.batch * s.rows * s.columns > MOST_RESULTS
-        ):
+        if not (fitting and one_axis) or s.runtime_m or s.batch * s.m * s.n > MOST_RESULTS:
             raise UnsupportedError("only a long sum with few results is split among threads")
         self.runs = fitting[-1]
-        return replace(s, batch=s.batch * self.runs, depth=s.depth // self.runs)
+        return replace(s, batch=s.batch * self.runs, k=s.k // self.runs)
 
     @packing_knob
     def splits(self, c: Config) -> Iterable[int]:
@@ -45,11 +41,9 @@ class SplitGemmSpace(GemmSpace):
 
     def instructions(self, c: Config) -> float:
         """It takes eight sums to keep a core busy, and fewer are no sooner done."""
-        sums = self.shape.rows * ceil_div(self.shape.columns, self.lanes(c))
+        sums = self.shape.m * ceil_div(self.shape.n, self.lanes(c))
         return super().instructions(c) * max(1, 8 / sums)
 
     def leads(self) -> bool:
-        tiles = (
-            self.shape.batch // self.runs * -(-self.shape.rows // 32) * -(-self.shape.columns // 64)
-        )
+        tiles = self.shape.batch // self.runs * -(-self.shape.m // 32) * -(-self.shape.n // 64)
         return tiles < self.machine.threads

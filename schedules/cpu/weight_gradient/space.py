@@ -91,32 +91,32 @@ class WeightGradientSpace(Space):
         specs = dict(problem.inputs)
         self._b, (self._a,) = specs.pop(self.windows.name), specs.values()
         batch, channels, *size = self._a.shape
-        self.rows, self.depth = channels // self.groups, batch * prod(size)
-        self._results = self.groups * self.rows * self.windows.columns
-        most = min(self.depth // SHORTEST_RUN, MOST_PARTIAL_BYTES // 4 // self._results)
+        self.m, self.k = channels // self.groups, batch * prod(size)
+        self._results = self.groups * self.m * self.windows.columns
+        most = min(self.k // SHORTEST_RUN, MOST_PARTIAL_BYTES // 4 // self._results)
         counts = range(2, min(machine.threads, most) + 1)
-        self.runs = [1, *(count for count in counts if self.depth % count == 0)]
+        self.runs = [1, *(count for count in counts if self.k % count == 0)]
         self._gemms: dict[int, GemmSpace] = {}
 
     def gemm(self, c: Config) -> GemmSpace:
         """The space of a matmul with the same sizes, whose src lies along its rows."""
         if c.splits not in self._gemms:
-            batch, depth, columns = (
+            batch, k, columns = (
                 self.groups * c.splits,
-                self.depth // c.splits,
+                self.k // c.splits,
                 self.windows.columns,
             )
-            shape = batch, self.rows, depth
+            shape = batch, self.m, k
             src = TensorSpec(shape, self._a.type, Layout.dense(shape, (0, 2, 1)))
-            wei = TensorSpec.plain((batch, depth, columns), self._b.type)
-            dst = TensorSpec.plain((batch, self.rows, columns), DType.F32)
+            wei = TensorSpec.plain((batch, k, columns), self._b.type)
+            dst = TensorSpec.plain((batch, self.m, columns), DType.F32)
             product = Matmul(src, dst, wei, None, True, attributes=self.problem.attributes)
             self._gemms[c.splits] = GemmSpace(product, self.machine)
         return self._gemms[c.splits]
 
     def default(self) -> Config:
         """Threads share the pixels where that moves less memory than sharing the results."""
-        threads, operands = self.machine.threads, self.depth * min(self.rows, self.windows.channels)
+        threads, operands = self.machine.threads, self.k * min(self.m, self.windows.channels)
 
         def traffic(splits: int) -> float:
             sharers = ceil_div(threads, splits * self.groups)
