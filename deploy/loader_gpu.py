@@ -1,8 +1,7 @@
 """A kernel for a device, launched from Python."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
@@ -11,6 +10,7 @@ from tilewright.runtime.cuda import CudaKernel
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable import misses
 from tilewright.runtime.portable.kernel import Kernel
+from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.schedules.registry import for_target
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
@@ -20,9 +20,7 @@ def load_cuda(module: CompiledModule, machine: Machine, match: str) -> CudaKerne
     return CudaKernel(module, match)
 
 
-def gpu_kernel(
-    problem: Problem, manifest: Mapping[str, Any], library: bytes, strict: bool
-) -> Kernel:
+def gpu_kernel(problem: Problem, manifest: JsonObject, library: bytes, strict: bool) -> Kernel:
     problem = for_target(problem, manifest["targets"][0])
     entries = [entry for entry in manifest["kernels"] if entry["key"] == problem.key]
     if not entries:

@@ -23,7 +23,13 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.parser import tokens
 from tilewright.runtime.module_cache import COMPILER
 from tilewright.runtime.portable.bundle import Bundle
-from tilewright.runtime.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, identity
+from tilewright.runtime.portable.manifest import (
+    FORMAT,
+    FORMAT_FIELD,
+    MANIFEST,
+    JsonObject,
+    identity,
+)
 from tilewright.schedules.registry import for_target
 
 
@@ -67,7 +73,7 @@ def export(
     parts = [part for each in plans for variant in each.variants for part in variant]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        manifest: dict[str, Any] = {
+        manifest: JsonObject = {
             FORMAT_FIELD: FORMAT,
             "name": name,
             "compiler": COMPILER,
@@ -111,7 +117,7 @@ def _from_python(problem: Problem) -> list[object]:
     return [(spec.layout.blocks, spec.default) for spec in problem.inputs.values()]
 
 
-def _entry(kernel: ExportedKernel) -> dict[str, Any]:
+def _entry(kernel: ExportedKernel) -> JsonObject:
     variants = []
     for variant in kernel.variants:
         machine, packed = variant[0].choice.machine, packing(kernel, variant)

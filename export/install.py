@@ -13,11 +13,10 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from tilewright.deploy.files import copy_access
 from tilewright.problems.errors import InputError
-from tilewright.runtime.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, PENDING
+from tilewright.runtime.portable.manifest import FORMAT, FORMAT_FIELD, MANIFEST, PENDING, JsonObject
 
 _COPYING = f"{PENDING}-partial"
 _TOP_FILES = ("{}.h", "{}.pc", "{}Config.cmake", "lib{}.a", "lib{}.so")
@@ -63,12 +62,12 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def _manifest(folder: Path) -> JsonObject:
     """Empty if there is none."""
     if not (path := folder / MANIFEST).exists():
         return {}
     try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        manifest: JsonObject = json.loads(path.read_bytes())
         newer = manifest[FORMAT_FIELD] > FORMAT
         if any(file.is_absolute() or ".." in file.parts for file in _files(manifest)):
             raise ValueError
@@ -81,7 +80,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _files(manifest: dict[str, Any]) -> list[Path]:
+def _files(manifest: JsonObject) -> list[Path]:
     """A bundle's files but for its manifest and bytecode, in the order that they are installed."""
     if not manifest:
         return []

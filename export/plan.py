@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tqdm import tqdm
 
@@ -14,6 +13,7 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import ROWS
+from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import signature
 from tilewright.schedules.registry import default_config
 from tilewright.targets import host
@@ -90,7 +90,7 @@ class ExportedKernel:
         return ROWS in self.variants[0][0].module.run.arguments
 
     @property
-    def arguments(self) -> list[dict[str, Any]]:
+    def arguments(self) -> list[JsonObject]:
         return signature(self.problem, self.has_rows)
 
     @property

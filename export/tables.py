@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_lowercase
-from typing import Any
 
 from tilewright.deploy import ranges
 from tilewright.exporter.packing import Packing, packing
@@ -16,6 +15,7 @@ from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.module import Routine
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.kernel import ROWS
+from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import specs_of
 from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
@@ -133,7 +133,7 @@ def _leading(specs: Mapping[str, TensorSpec]) -> list[tuple[int, ...]]:
     ]
 
 
-def _argument(plan: ExportedKernel, fields: dict[str, Any]) -> str:
+def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
     argument, spec = Argument(**fields), specs_of(plan.problem)[fields["name"]]
     one, two = argument.with_rows(1).nbytes, argument.with_rows(2).nbytes
     shape, fallback = list(argument.shape), "0"

@@ -126,7 +126,7 @@ class CudaKernel:
             driver.call("cuStreamSynchronize", call.stream)
         return bound
 
-    def _returned(self, results: Sequence[Any]) -> Any:
+    def _returned(self, results: Sequence[Any]) -> object:
         return results[0] if len(results) == 1 else self._results(*results)
 
     def _packs(self, given: Mapping[str, object]) -> bool:
@@ -209,9 +209,9 @@ class _Call:
             raise InputError(f"stream is a {type(stream).__name__}; pass its handle, an integer")
         self.stream = self._usual if stream is None else stream
         self.addresses: dict[str, int] = {}
-        self._temporaries: list[Any] = []
+        self._temporaries: list[object] = []
         self._views: list[DeviceTensor] = []
-        self._copies: list[Callable[[], Any]] = []
+        self._copies: list[Callable[[], object]] = []
 
     def hold(self, name: str, memory: DeviceMemory) -> DeviceMemory:
         self._temporaries.append(memory)
@@ -242,7 +242,7 @@ class _Call:
             if argument.written:
                 self._copies.append(partial(value.copy_, on_host))
 
-    def output(self, argument: Argument, given: object) -> Any:
+    def output(self, argument: Argument, given: object) -> object:
         """What the call returns for an output: a new tensor beside the inputs, if none is given."""
         if given is not None:
             return given

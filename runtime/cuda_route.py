@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 from tilewright.problems.places import PACKED
 from tilewright.runtime.cuda_graph import CudaGraph, GraphCache
@@ -70,7 +69,7 @@ class Route:
         self._steps = [(x.launch, itemgetter(*map(names.index, x.names), 0)) for x in launchers]
         self._graphs = GraphCache[CudaGraph]() if replays else None
 
-    def __call__(self, given: Sequence[int]) -> list[Any]:
+    def __call__(self, given: Sequence[int]) -> list[object]:
         tensors = [allocate() for allocate in self._allocators]
         addresses = (*given, *[tensor.data_ptr() for tensor in tensors], *self._held)
         stream, graph = self._stream(self._device), None

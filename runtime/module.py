@@ -1,10 +1,11 @@
 """A compiled kernel as data: what the compiler hands to the runtime, the tuner and export."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Self
 
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
+from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.targets.target import Target
 
 
@@ -55,7 +56,7 @@ class CompiledModule:
     pack: Routine | None = None
     packed_bytes: int = 0
 
-    def outline(self) -> dict[str, Any]:
+    def outline(self) -> JsonObject:
         """What `restore` needs beside the code and what it was built from, ready for JSON."""
         return {
             "instructions": self.instructions,
@@ -66,7 +67,7 @@ class CompiledModule:
 
     @classmethod
     def restore(
-        cls, problem: Problem, target: Target, config: Config, code: bytes, outline: dict[str, Any]
+        cls, problem: Problem, target: Target, config: Config, code: bytes, outline: JsonObject
     ) -> Self:
         run, pack = _routine(outline["run"]), outline["pack"] and _routine(outline["pack"])
         instructions, packed_bytes = outline["instructions"], outline["packed_bytes"]
@@ -78,6 +79,6 @@ def _outline(routine: Routine) -> dict[str, object]:
     return {"phases" if key == "regions" else key: value for key, value in asdict(routine).items()}
 
 
-def _routine(fields: dict[str, Any]) -> Routine:
+def _routine(fields: JsonObject) -> Routine:
     regions = tuple(ParallelRegion(**region) for region in fields["phases"])
     return Routine(tuple(fields["arguments"]), regions, fields["shared_bytes"], fields["own_bytes"])

@@ -1,13 +1,13 @@
 """A problem's arguments as plain data, which is all that a bundle knows of them."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.runtime.portable.manifest import JsonObject
 
 _EXACT_SHAPES = ("src", "wei", "dst", "query", "key", "value", "diff_src", "diff_wei", "diff_dst")
 
@@ -18,9 +18,9 @@ def specs_of(problem: Problem) -> dict[str, TensorSpec]:
     return {**inputs, **problem.outputs}
 
 
-def signature(problem: Problem, any_rows: bool = False) -> list[dict[str, Any]]:
+def signature(problem: Problem, any_rows: bool = False) -> list[JsonObject]:
     """For each argument, the keywords of its `portable.argument.Argument`."""
-    fields: list[dict[str, Any]] = []
+    fields: list[JsonObject] = []
     for name, spec in specs_of(problem).items():
         strides, row_strides = _storage_strides(spec), None
         if any_rows and _follows_rows(problem, name, spec):

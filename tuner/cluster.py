@@ -75,7 +75,7 @@ def _release() -> None:
 # What runs on the coordinator.
 
 
-def run_on_cluster(session: Session, cluster: Any) -> list[Result]:
+def run_on_cluster(session: Session, cluster: object) -> list[Result]:
     with _client(cluster) as client, Database(session.db) as database:
         try:
             return _Coordinator(session, database, client).run()

@@ -19,6 +19,7 @@ from tilewright.deploy.database.records import (
 )
 from tilewright.deploy.database.writing import Database
 from tilewright.problems.errors import InputError
+from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import target_named
 
@@ -96,7 +97,7 @@ def _explained(error: Exception) -> str:
     return f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else str(error)
 
 
-def _context(task: Task) -> dict[str, Any]:
+def _context(task: Task) -> JsonObject:
     machine = task.machine
     context = {
         "problem": task.problem,

@@ -13,6 +13,7 @@ from tilewright.runtime.portable import manifest
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.kernel import PACKED, ROWS, EntryPoint, Kernel
 from tilewright.runtime.portable.library import Library
+from tilewright.runtime.portable.manifest import JsonObject
 
 _ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
 _ERRORS |= {9: UnsupportedError}
@@ -102,7 +103,7 @@ class Bundle:
             unpacked,
         )
 
-    def _caller(self, name: str, handle: c_void_p, options: Any) -> Callable[[bytes], None]:
+    def _caller(self, name: str, handle: c_void_p, options: object) -> Callable[[bytes], None]:
         """A C function over a table of the arguments and then the packed weights."""
         function, kernel = self._function(name), c_void_p.from_param(handle.value)
 
@@ -112,7 +113,7 @@ class Bundle:
 
         return call
 
-    def _function(self, name: str, result: Any = c_int) -> Any:
+    def _function(self, name: str, result: type | None = c_int) -> Any:
         function = self._library.symbols[f"{self._manifest['name']}_{name}"]
         function.restype = result
         return function
@@ -124,12 +125,12 @@ class Bundle:
 
 
 @lru_cache(maxsize=4096)
-def _pointer(word: bytes) -> Any:
+def _pointer(word: bytes) -> object:
     """Remembered, because making one takes as long as the call that it is for."""
     return c_void_p.from_param(int.from_bytes(word, "little"))
 
 
-def _had_no_probe(entry: dict[str, Any]) -> bool:
+def _had_no_probe(entry: JsonObject) -> bool:
     """Whether the self-check passes over a kernel, in a bundle whose manifest lists no package."""
     text, sizes = entry["problem"], (prod(each["shape"]) for each in entry["arguments"])
     indexed = " --encoding=" in text or " --grouped=" in text

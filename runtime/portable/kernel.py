@@ -150,7 +150,7 @@ class Kernel:
         converted = _convert(route, _with_outputs(route, given))
         return route.held | {name: memory for name, (memory, _) in converted.items()}
 
-    def _first_call(self, given: dict[str, object], layouts: object) -> Any:
+    def _first_call(self, given: dict[str, object], layouts: object) -> object:
         """The call that checks and converts everything."""
         given = self._with_entries({n: value for n, value in given.items() if value is not None})
         if any(self._arguments[name].matrix for name in given.keys() & self._arguments.keys()):
@@ -198,7 +198,7 @@ class Kernel:
         route.run = self._unpacked if packs and self._unpacked else self._run
         return route
 
-    def _with_entries(self, given: dict[str, object]) -> dict[str, Any]:
+    def _with_entries(self, given: dict[str, object]) -> dict[str, object]:
         return sparse.unpacked(self._arguments, given) if self._is_sparse else given
 
     def _rows(self, given: Mapping[str, object]) -> int:
@@ -215,7 +215,7 @@ class Kernel:
                 raise InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
 
 
-def _with_outputs(route: _Route, given: Mapping[str, object]) -> dict[str, Any]:
+def _with_outputs(route: _Route, given: Mapping[str, object]) -> dict[str, object]:
     new = Argument.empty_torch if route.gives_torch else Argument.empty
     return {**given, **{output.name: new(output) for output in route.new_outputs}}
 
@@ -259,7 +259,7 @@ def _addresses(memories: Mapping[str, Array]) -> dict[str, int]:
     return {name: address(memory) for name, memory in memories.items()}
 
 
-def _results(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Any]:
+def _results(names: Sequence[str]) -> Callable[[Mapping[str, object]], object]:
     """From a call's tensors to what it returns: one output bare, several as a named tuple."""
     pick = itemgetter(*names)
     if len(names) == 1:

@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.problems.errors import InputError
 
@@ -14,14 +14,16 @@ MANIFEST = "manifest.json"
 PENDING = ".tilewright-export"
 """The folder, within a bundle's, of the files that an export has yet to move into place."""
 
+JsonObject: TypeAlias = dict[str, Any]
 
-def identity(manifest: dict[str, Any]) -> int:
+
+def identity(manifest: JsonObject) -> int:
     """A checksum of all that is known before linking. The library holds it too."""
     described = {field: value for field, value in manifest.items() if field != "library"}
     return zlib.crc32(json.dumps(described, sort_keys=True).encode())
 
 
-def read(folder: str) -> tuple[dict[str, Any], bytes]:
+def read(folder: str) -> tuple[JsonObject, bytes]:
     """The manifest and the bytes of the shared library."""
     current, pending = os.path.join(folder, MANIFEST), os.path.join(folder, PENDING, MANIFEST)
     # An export moves the library in first. Its manifest is then pending, or has followed by now.
@@ -31,7 +33,7 @@ def read(folder: str) -> tuple[dict[str, Any], bytes]:
     return _read(folder, current)
 
 
-def _read(folder: str, path: str) -> tuple[dict[str, Any], bytes]:
+def _read(folder: str, path: str) -> tuple[JsonObject, bytes]:
     try:
         manifest = json.loads(_contents(path))
         if manifest[FORMAT_FIELD] > FORMAT:

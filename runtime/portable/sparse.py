@@ -11,7 +11,7 @@ from tilewright.runtime.portable.argument import Argument
 _PARTS = ("data", "indices", "indptr", "row", "col")
 
 
-def unpacked(arguments: Mapping[str, Argument], given: Mapping[str, Any]) -> dict[str, Any]:
+def unpacked(arguments: Mapping[str, Argument], given: Mapping[str, object]) -> dict[str, object]:
     """The tensors of a call, with the operand as its arrays and their count."""
     data = next(argument for argument in arguments.values() if argument.matrix)
     name, given = data.name.removesuffix("_data"), dict(given)

@@ -136,5 +136,5 @@ class _Carried:
 
 
 @cache
-def _python_api(name: str, result: Any, *more: type) -> Any:
+def _python_api(name: str, result: type | None, *more: type) -> Any:
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, *more)((name, ctypes.pythonapi))
