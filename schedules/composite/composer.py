@@ -15,7 +15,7 @@ from tilewright.dsl.lang import (
     compute,
     constant,
 )
-from tilewright.kernels.elementwise_op import Define, ElementwiseOp
+from tilewright.kernels.fragment import Define, ElementwiseOp
 from tilewright.problems.attributes import Attributes, Quantizer, SumOp
 from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.dtypes import DType

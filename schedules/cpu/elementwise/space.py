@@ -61,7 +61,7 @@ class ElementwiseSpace(StreamingSpace):
     name = "elementwise"
     drivers = (
         *("eltwise", "binary", "prelu", "sum", "concat", "shuffle", "reorder", "resampling"),
-        "elementwise_op",
+        "fragment",
         *("lnorm", "gnorm", "bnorm"),  # with their statistics given
         *("matmul", "ip", "brgemm", "conv", "deconv", "pool", "lrn"),  # when empty
     )

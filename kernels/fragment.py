@@ -13,7 +13,7 @@ Define = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 @dataclass(frozen=True)
 class ElementwiseOp(Listed):
-    driver = "elementwise_op"
+    driver = "fragment"
 
     define: Define = field(compare=False)
 
