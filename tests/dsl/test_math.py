@@ -12,7 +12,7 @@ from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.problems import parse
 from tilewright.problems.post_ops import ELTWISE
 from tilewright.runtime.executable import Executable
-from tilewright.schedules.cpu.elementwise import schedule as elementwise
+from tilewright.schedules import compiler
 from tilewright.schedules.registry import spaces_for
 
 TARGETS = ("avx2", "avx512", "neon")
@@ -39,7 +39,9 @@ def compiled(name, size, target):
     src = placeholders(problem)["src"]
     result = compute([size], lambda i: getattr(tirx, name)(src(i)), "result")
     (space,) = spaces_for(problem, machine_or_skip(target, 1))
-    program = elementwise.schedule(Declaration(problem, {"dst": result}), space, space.default())
+    program = compiler.schedule(
+        problem, space.machine, space.default(), Declaration(problem, {"dst": result})
+    )
     return Executable(program.compile(space.default(), "kernel"), 1).kernel
 
 

@@ -145,7 +145,7 @@ class _Block:
     def key_blocks(self, at: cuda.TileOrigin) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
         keys, split = self.c.columns, self.c.split
-        whole, end = self.length // keys, ceil_div(self.length, keys)
+        whole, end = self.length // keys, -(-self.length // keys)
         if self.causal_offset is not None:
             least, most = self.heads.positions(at.row, self.rows)
             whole = cuda.least(whole, (least + self.causal_offset + 1) // keys)
