@@ -31,11 +31,15 @@ from tilewright.schedules.cpu.weight_gradient.space import WeightGradientSpace
 from tilewright.schedules.cpu.window.space import WindowSpace
 from tilewright.schedules.cpu.winograd.space import WinogradSpace
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
+from tilewright.schedules.cuda.columns.space import ColumnsSpace
+from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.general.space import GeneralSpace
+from tilewright.schedules.cuda.gradient_rows.space import CudaGradientRowsSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
 from tilewright.schedules.cuda.rows.space import CudaRowsSpace
 from tilewright.schedules.cuda.tiled.space import TiledSpace
+from tilewright.schedules.cuda.transpose.space import TransposeSpace
 from tilewright.schedules.space import Space
 from tilewright.targets.backend import CPU, CUDA, backend_of
 from tilewright.targets.machine import Machine
@@ -68,7 +72,11 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         MixedSpace,
         CudaAttentionSpace,
         CudaRowsSpace,
+        CudaGradientRowsSpace,
+        ColumnsSpace,
+        TransposeSpace,
         TiledSpace,
+        CudaDepthwiseSpace,
         GeneralSpace,
         *_COMPOSITE,
     ),

@@ -50,9 +50,16 @@ class Grid(grid.Grid):
 
     maps: dict[TensorMap, Expr] = field(default_factory=dict)
 
-    def load(self, space: str, address: Expr, count: int = 1, type: str = "uint32") -> Registers:
-        words, vector = Registers(count, type), _vector(space, count)
-        ptx.run(f"ld.{vector} {ptx.group(0, count)}, [%{count}]", address, writes=list(words))
+    def load(
+        self, space: str, address: Expr, count: int = 1, type: str = "uint32", where: Expr = None
+    ) -> Registers:
+        words = Registers(count, type, None if where is None else 0)
+        text = f"ld.{_vector(space, count)} {ptx.group(0, count)}, [%{count}]"
+        if where is None:
+            ptx.run(text, address, writes=list(words))
+        else:
+            text = f"{{.reg .pred p; setp.ne.s32 p, %{count + 1}, 0; @p {text};}}"
+            ptx.run(text, address, cast(where, "int32"), updates=list(words))
         return words
 
     def store(self, space: str, address: Expr, words: Sequence[Expr]) -> None:

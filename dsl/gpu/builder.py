@@ -7,10 +7,11 @@ from typing import ClassVar, Generic, TypeVar
 
 import tvm_ffi
 
-from tilewright.dsl.expr import Tensor, is_argument, shape_of
+from tilewright.dsl.expr import INDEX, Tensor, is_argument, shape_of
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.gpu.evaluate import Evaluator
 from tilewright.dsl.gpu.grid import SCRATCH, GlobalTensor, Grid
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
@@ -18,6 +19,8 @@ from tilewright.runtime.config import Config
 from tilewright.targets.machine import Machine
 
 G = TypeVar("G", bound=Grid)
+
+STORED = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S32}
 
 _ALIGNMENT = 256
 # Below this, an index still fits 32 bits once it is rounded up to whole blocks or made bytes.
@@ -74,6 +77,11 @@ class Builder(Generic[G]):
         self.sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._largest = max(self._largest, spec.span)
         return place
+
+    def reserve(self, tensor: Tensor, constant: bool = False) -> GlobalTensor:
+        """`allocate` for a computed tensor. Once that is among the `places`, it is read there."""
+        spec = TensorSpec.plain(shape_of(tensor), STORED[str(tensor.dtype)])
+        return self.allocate(spec, constant)
 
     @contextmanager
     def launch(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.tirx.script.builder import ir as builder
 
@@ -17,6 +18,7 @@ from tilewright.dsl.expr import (
     cast,
     constant_of,
     find,
+    guarded,
     index,
     substitute,
     type_of,
@@ -64,6 +66,7 @@ class Evaluator:
     ) -> None:
         self.grid, self.index_type, self.place = grid, index_type, place
         self._vectors: dict[tuple[Expr, Var, int], list[Expr]] = {}
+        self._contiguous: dict[tuple[object, ...], bool] = {}
 
     def __call__(self, node: Expr, known: Known) -> Expr:
         if node in known:
@@ -103,17 +106,64 @@ class Evaluator:
 
     def _vector_reads(self, node: Expr, known: Known, var: Var, count: int) -> list[Expr]:
         if (node, var, count) not in self._vectors:
-            calls = find(node, ir.Call)
-            branches = (call for call in calls if called(call) == "if_then_else")
-            guarded = {call for branch in branches for call in find(branch, ir.Call)}
             self._vectors[node, var, count] = [
-                call
-                for call in dict.fromkeys(calls)
-                if call not in guarded and call not in known and (read := as_read(call))
-                if var in (used := variables(call)) and used <= known.keys()
-                if is_contiguous(self.place(read[0]).spec, read[1], var, count)
+                read
+                for read in _ready_reads([node], known)
+                if var in variables(read) and self._is_vector(read, var, count)
             ]
         return self._vectors[node, var, count]
+
+    def preload(
+        self, nodes: Sequence[Expr], each: Sequence[Known], var: Var, where: Expr = None
+    ) -> list[dict[Expr, Expr]]:
+        """Load into registers, here and now, all that some expressions read at known indices.
+
+            each = [{j: first + lane} for lane in range(4)]
+            each = evaluate.preload([x[j] * y[i, j]], each, j)      # loads x, as one vector
+            each = evaluate.preload([x[j] * y[i, j]], [lane | {i: row} for lane in each], j)
+
+        `each` has a `known` for each step of `var`, from a multiple of their number. They are
+        returned with the values that were loaded, and equal reads share one load. Unless `where`
+        holds, memory is not touched and every element is as if its bits were zeros.
+        """
+        lanes = [dict(known) for known in each]
+        reads = _ready_reads(nodes, each[0])
+        for i, read in enumerate(reads):
+            twins = [other for other in reads[:i] if _is_same_read(other, read)]
+            if twins:
+                values = [lane[twins[0]] for lane in lanes]
+            elif var not in variables(read):
+                values = [bind(guarded(where, self(read, each[0])))] * len(each)
+            elif self._is_vector(read, var, len(each)):
+                place = self.place(read.args[0])
+                offset = self.offset(place, list(read.args[1:]), each[0])
+                values = self._load(place, offset, len(each), where, in_order=True)
+            else:
+                values = [bind(guarded(where, self(read, known))) for known in each]
+            for lane, value in zip(lanes, values, strict=True):
+                lane[read] = value
+        return lanes
+
+    def store_lanes(
+        self,
+        place: GlobalTensor,
+        at: Sequence[Expr],
+        each: Sequence[Known],
+        var: Var,
+        values: Sequence[Expr],
+    ) -> None:
+        """Write a value at the index `at` for each step of `var`, as one vector if they adjoin."""
+        width = len(each) if self._is_contiguous(place, at, var, len(each)) else 1
+        for i in range(0, len(each), width):
+            self.store(place, bind(self.offset(place, at, each[i])), values[i : i + width])
+
+    def _is_vector(self, read: Expr, var: Var, count: int) -> bool:
+        return self._is_contiguous(self.place(read.args[0]), list(read.args[1:]), var, count)
+
+    def _is_contiguous(self, place: GlobalTensor, at: Sequence[Expr], var: Var, count: int) -> bool:
+        if (key := (place, *at, var, count)) not in self._contiguous:
+            self._contiguous[key] = is_contiguous(place.spec, at, var, count)
+        return self._contiguous[key]
 
     def store_output(
         self, op: Contraction, batch: Expr, row: Expr, column: Expr, total: Expr
@@ -141,16 +191,24 @@ class Evaluator:
             at = grid.address(place, offset + first * 32 // type.bits, carrier(type))
             grid.store("global", at, words[first : first + 4])
 
-    def _load(self, place: GlobalTensor, offset: Expr, count: int) -> list[Expr]:
+    def _load(
+        self,
+        place: GlobalTensor,
+        offset: Expr,
+        count: int,
+        where: Expr = None,
+        in_order: bool = False,
+    ) -> list[Expr]:
         type, bits = place.spec.type, count * place.spec.type.bits
-        if bits <= 64:  # As plain loads, which the compiler may merge and move.
-            loaded = bind(self._view(place, f"uint{bits}", count)[offset // count])
+        if bits <= (16 if in_order else 64):  # The compiler may merge and move plain loads.
+            loaded = bind(guarded(where, self._view(place, f"uint{bits}", count)[offset // count]))
             words = [loaded, loaded >> cast(32, "uint64")] if bits == 64 else [loaded]
         else:
-            words, offset = [], bind(offset // 2 if type.bits == 4 else offset)
+            offset = offset // 2 if type.bits == 4 else offset
+            words, offset = [], _displaced(offset) if in_order else bind(offset)
             for first in range(0, bits, VECTOR_BITS):
-                at = offset + first // max(8, type.bits)
-                words += self.grid.load("global", self.grid.address(place, at, carrier(type)), 4)
+                at = self.grid.address(place, offset + first // max(8, type.bits), carrier(type))
+                words += self.grid.load("global", at, min(4, bits // 32), where=where)
         return self.grid.unpack(type, words, count)
 
     def _view(self, place: GlobalTensor, type: str, count: int) -> Expr:
@@ -189,6 +247,32 @@ class Evaluator:
         if isinstance(node, tirx.Min | tirx.Max) and type_of(node).startswith("float"):
             return self.grid.extreme(isinstance(node, tirx.Max), a, b, keeps_nan=False)
         return type(node)(a, b)
+
+
+def _ready_reads(nodes: Sequence[Expr], known: Known) -> list[Expr]:
+    """The reads whose indices are known and whose values are not, but for those under a guard."""
+    calls = [call for node in nodes for call in find(node, ir.Call)]
+    branches = (call for call in calls if called(call) == "if_then_else")
+    hidden = {call for branch in branches for call in find(branch, ir.Call)}
+    return [
+        call
+        for call in dict.fromkeys(calls)
+        if call not in hidden and call not in known and as_read(call)
+        if variables(call) <= known.keys()
+    ]
+
+
+def _displaced(offset: Expr) -> Expr:
+    """With its constant term added in 64 bits, so that nearby loads share an address register."""
+    offset = sym.Analyzer().simplify(offset)
+    if isinstance(offset, tirx.Add | tirx.Sub) and isinstance(offset.b, tirx.IntImm):
+        return type(offset)(cast(offset.a, INDEX), index(offset.b.value))
+    return cast(offset, INDEX)
+
+
+def _is_same_read(a: Expr, b: Expr) -> bool:
+    same_indices = map(tvm_ffi.structural_equal, a.args[1:], b.args[1:])
+    return bool(a.args[0] == b.args[0]) and all(same_indices)
 
 
 def _sigmoid_power(divisor: Expr) -> Expr | None:

@@ -67,8 +67,13 @@ class Grid(ABC):
         return tirx.address_of(self.view(place, type)[offset])
 
     @abstractmethod
-    def load(self, space: str, address: Expr, count: int = 1, type: str = "uint32") -> Registers:
-        """Load 1, 2 or 4 values of 32 bits from an aligned address in `global` or `shared`."""
+    def load(
+        self, space: str, address: Expr, count: int = 1, type: str = "uint32", where: Expr = None
+    ) -> Registers:
+        """Load 1, 2 or 4 values of 32 bits from an aligned address in `global` or `shared`.
+
+        Unless the condition `where` holds, memory is not touched and the values are zeros.
+        """
 
     @abstractmethod
     def store(self, space: str, address: Expr, words: Sequence[Expr]) -> None:

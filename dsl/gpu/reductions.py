@@ -29,7 +29,7 @@ from tilewright.dsl.expr.reductions import extents_of
 from tilewright.dsl.gpu.builder import Builder, G
 from tilewright.dsl.gpu.evaluate import VECTOR_BITS, Evaluator, is_contiguous, offset_of
 from tilewright.dsl.gpu.grid import GlobalTensor
-from tilewright.dsl.gpu.statements import Registers, bind, when
+from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.patterns.contraction import Axes, factors_of
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import TensorSpec
@@ -193,8 +193,28 @@ class ThreadReduction:
         if team > 1:  # A combiner need not round alike with its operands swapped.
             self._set([grid.shuffle(x, grid.lane // team * team, xor=False) for x in self.values])
 
-    def _butterfly(self, lanes: int) -> None:
-        for bit in range(lanes.bit_length() - 1):
+    @staticmethod
+    def down_columns(reductions: Sequence["ThreadReduction"], width: int) -> None:
+        """Combine the results of the block's threads that lie a multiple of `width` apart, a power
+        of two, and leave them in its first `width` threads. The reductions share one barrier."""
+        grid = reductions[0]._evaluate.grid
+        for each in reductions:
+            each._butterfly(grid.warp_size, width)
+        if (apart := max(width, grid.warp_size)) == grid.threads:
+            return
+        slots = []
+        for each in reductions:
+            size = int(each._totals[0].type[-2:]) // 8
+            slots.append((grid.shared(size * grid.threads) + size * grid.thread, size))
+            grid.write_shared(slots[-1][0], each._totals[0])
+        grid.sync()
+        with when(grid.thread < width), loop(apart, grid.threads, apart, 4) as other:
+            for each, (slot, size) in zip(reductions, slots, strict=True):
+                grid.read_shared(slot + size * other, term := Registers(1, each._totals[0].type))
+                each.add([term[0]])
+
+    def _butterfly(self, lanes: int, apart: int = 1) -> None:
+        for bit in range(apart.bit_length() - 1, lanes.bit_length() - 1):
             self.add([self._evaluate.grid.shuffle(value, 1 << bit) for value in self.values])
 
     def _set(self, values: Sequence[Expr]) -> None:

@@ -24,10 +24,13 @@ from tilewright.dsl.gpu.partial_sums import PartialSums
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
+from tilewright.dsl.patterns.columns import Columns
+from tilewright.dsl.patterns.window import Stencil
 from tilewright.targets.sizes import ceil_div
 
 __all__ = [
     "WARPGROUP",
+    "Columns",
     "Descriptor",
     "Epilogue",
     "Evaluator",
@@ -42,6 +45,7 @@ __all__ = [
     "Pipeline",
     "PipelineState",
     "Registers",
+    "Stencil",
     "ThreadReduction",
     "TileOrigin",
     "TileScheduler",

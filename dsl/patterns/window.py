@@ -7,9 +7,12 @@ from tvm import ir, tirx
 
 from tilewright.dsl.expr import (
     Expr,
+    Tensor,
     Var,
     as_read,
     called,
+    cast,
+    compute,
     constant_of,
     element,
     find,
@@ -28,7 +31,8 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import analyzer_for, variables_for
 from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
-from tilewright.dsl.patterns.contraction import Contraction, Prepare
+from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor, Prepare
+from tilewright.dsl.patterns.matching import require
 from tilewright.problems.errors import UnsupportedError
 
 
@@ -141,6 +145,46 @@ class Borders:
 
     def position(self, kind: Expr) -> Expr:
         return tirx.Select(kind > self.first, kind + (self.last - self.first), kind)
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A convolution, channel by channel. The factor `a` moves along the `slides`.
+
+    The output's channel is made of the axes `channels`, such as a group and a channel in it, and
+    the last summed axis is the input `channel`. B is `table` at the indices `table_at`. The table
+    holds B as values of the sum's type, with the output's channels innermost, for a step to store.
+    """
+
+    slides: list[Slide]
+    channels: Axes
+    channel: Var
+    a: Factor
+    table: Tensor
+    table_at: list[Var]
+
+    @classmethod
+    def of(cls, op: Contraction) -> "Stencil":
+        """Recognise a contraction as a convolution, or refuse it."""
+        slides, own, b = slides_of(op), variables(op.at[1]), op.b.value()
+        arithmetic = map_reads(op.a.quantized, lambda t, _: tirx.const(0, str(t.dtype)))
+        unmoved = variables([arithmetic, op.a.zero, op.a.scale])
+        for s in slides:
+            along = {s.position: s.position + s.dilation, s.tap: s.tap - s.stride}
+            margins = (c.a - c.b for c in conjuncts(op.a.inside))
+            still = all(constant_of(simplify(substitute(m, along) - m)) == 0 for m in margins)
+            require(still and not unmoved & along.keys(), "A is the same for all that read a pixel")
+        channels = {var: n for var, n in op.extents.items() if var in own}
+        channels = dict(sorted(channels.items(), key=lambda c: -(stride_of(op.at[1], c[0]) or 0)))
+        others = {var: n for var, n in op.extents.items() if var in variables(b) - own}
+        axes = others | dict(op.k.extents) | channels
+
+        def weight(*at: Expr) -> Expr:
+            return substitute(cast(b, type_of(op.total)), dict(zip(axes, at, strict=True)))
+
+        table, channel = compute(list(axes.values()), weight, "weights"), list(op.k.extents)[-1]
+        a = op.a.moved({channel: index(0)}) if op.k.extents[channel] == 1 else op.a
+        return cls(slides, Axes(channels), channel, a, table, list(axes))
 
 
 def slides_of(op: Contraction) -> list[Slide]:

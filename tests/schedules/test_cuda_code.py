@@ -56,6 +56,10 @@ def test_default_configs_neither_spill_nor_serialize_wgmma(workload):
         ("gemm", ["wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix"]),
         ("mixed", ["wgmma.mma_async", "cp.async.bulk.tensor", "lop3"]),
         ("attention", ["wgmma.mma_async", "cp.async.bulk.tensor", "ex2.approx"]),
+        ("gradient_rows", ["ld.global.v4", "st.global.v4", "prefetch.global"]),
+        ("columns", ["ld.global.v4"]),
+        ("transpose", ["ld.global.v4", "st.global.v4", "ld.shared"]),
+        ("depthwise", ["@p ld.global.v2", "st.global.v2", "fma.rn.f32"]),
         ("rows", ["ld.global.v4", "st.global.v4", "shfl.sync"]),
     ],
 )
@@ -92,7 +96,8 @@ def test_an_older_gpu_stays_on_cuda_cores():
     ],
 )
 def test_what_tensor_cores_would_get_wrong_or_waste_stays_off_them(text):
-    assert {space.name for space in spaces_for(on_gpu(text), HOPPER)} <= {"tiled", "general"}
+    names = {space.name for space in spaces_for(on_gpu(text), HOPPER)}
+    assert names <= {"depthwise", "tiled", "general"}
 
 
 def test_dense_weights_keep_their_layout_in_the_key_and_quantized_ones_do_not():

@@ -65,15 +65,19 @@ CASES = [
     ("cpu.winograd", "conv --alg=wino mb1ic8oc8ih5kh3ph1"),
     ("composite.grouped", GROUPED, "gemm"),
     ("cuda.attention", f"sdpa --dt=bf16 {ATTENTION}"),
+    ("cuda.columns", "reduction --alg=sum 300x20:1x20"),
     ("cuda.custom", products((5, 16), (16, 16))),
+    ("cuda.depthwise", "conv g8mb1ic8oc8ih5kh3ph1"),
     ("cuda.gemm", "matmul --dt=bf16 64x64:64x64"),
     ("cuda.gemm", "conv --dt=bf16 mb1ic64oc64ih5kh3ph1"),
     ("cuda.gemm", GROUPED.replace("matmul", "matmul --dt=bf16")),
     ("cuda.general", GROUPED),
+    ("cuda.gradient_rows", "lnorm --dir=BWD_DW --flags=CH 3x20"),
     ("cuda.mixed", "matmul --dt=bf16:s8:bf16 --attr-fpmath=bf16:true 8x128:128x64"),
     ("cuda.rows", "softmax --axis=1 3x20"),
     ("cuda.tiled", "matmul 64x64:64x64"),
     ("cuda.tiled", "conv --dir=BWD_W mb8ic16oc16ih5kh3ph1"),
+    ("cuda.transpose", "reorder --stag=ab --dtag=ba 20x24"),
 ]
 
 

@@ -150,6 +150,58 @@ ROWS = [
     ("lnorm --dir=FWD_I --flags=GC 9x1", []),
 ]
 
+_LOOPS = [{"walk": "loop", "threads": 128}, {"walk": "prefetch", "team": 512}]
+
+GRADIENT_ROWS = [
+    ("lnorm --dir=BWD_DW --dt=bf16 --flags=CH 3x401x776", _LOOPS),
+    ("softmax --dir=BWD_D --sdt=f16 --ddt=f16 --axis=1 601x1000", _LOOPS),
+    ("softmax --dir=BWD_D --alg=LOGSOFTMAX --axis=2 5x7x17", [{"team": 2}]),
+    ("softmax --dir=BWD_D --stag=axb --dtag=axb 3x24x5x5", []),
+    ("lnorm --dir=BWD_DW --flags=CM --inplace=true 301x2050", _LOOPS[:1]),
+    ("lnorm --dir=BWD_DW --flags=GCH 77x13", [{"team": 1}]),
+    ("lnorm --dir=BWD_D --dt=f16 --flags=C 1x16384", []),
+]
+
+_STRIPS = [{"width": 128, "threads": 128, "parts": 1}, {"width": 8, "unroll": 2, "parts": 999}]
+
+COLUMNS = [
+    ("reduction --alg=sum 3001x332:1x332", _STRIPS),
+    ("reduction --alg=mean --sdt=bf16 --ddt=bf16 --attr-post-ops=sum 3x1501x72:3x1x72", _STRIPS),
+    ("reduction --alg=max --sdt=s8 --ddt=s32 70x5x31x3:1x5x1x3", _STRIPS[1:]),
+    ("reduction --alg=sum --sdt=s32 --ddt=f32 2000x40:1x40", []),
+    ("reduction --alg=norm_lp_sum --p=2 --stag=axb 9x20x3x7:1x20x3x1", []),
+    ("bnorm --dir=FWD_D --dt=f16 --tag=axb --flags=CHR mb3ic40ih23", []),
+    ("bnorm --dir=BWD_DW --tag=axb --flags=CH mb3ic19ih7", _STRIPS[1:]),
+    ("lnorm --dir=BWD_DW --flags=CH 70x8200", []),
+]
+
+_PATCHES = [{"rows": 32, "columns": 128, "threads": 512}]
+
+TRANSPOSE = [
+    ("reorder --sdt=bf16 --ddt=bf16 --stag=ab --dtag=ba 200x136", _PATCHES),
+    ("reorder --stag=abx --dtag=axb --attr-post-ops=sum 3x37x7x7", _PATCHES),
+    ("reorder --sdt=s4 --ddt=u8 --attr-scales=src:per_dim_1 --stag=axb --dtag=abx 2x24x5x12", []),
+    ("reorder --sdt=u8 --ddt=f16 --stag=abcd --dtag=dcba 18x3x5x8", []),
+]
+
+_TILES = [{"lanes": 2, "pixels": 4, "lines": 4}, {"lanes": 8, "pixels": 3, "lines": 1}]
+
+DEPTHWISE = [
+    ("conv --dt=f16 --attr-post-ops=relu g40mb3ic40ih13iw17oc40kh7kw7ph3pw3", _TILES),
+    ("conv --dt=bf16 --attr-post-ops=sum+mul:f32:per_oc g6mb2ic24ih9iw11oc24kh3kw3sh2sw2", _TILES),
+    ("conv --weights=variable g7mb2ic7ih17iw19oc7kh3kw2sh2sw3dh1dw2ph2pw0", _TILES[:1]),
+    ("conv --dt=f16 g3mb2ic24ih9oc24kh3ph1", _TILES[1:]),
+    ("conv --dt=f16 g8mb2ic8iw50oc16kw4pw3ow50", _TILES[1:]),
+    ("conv --dt=f16 g8mb2ic8id5ih6iw7oc8kd2kh3kw3pd0ph1pw1", _TILES[:1]),
+    ("conv --dt=f16 g4mb1ic4ih20oc4kh31ph15", _TILES[1:]),
+    ("conv --dt=f16 --stag=abx --dtag=axb mb2ic3ih21oc24kh3sh2ph1", _TILES[1:]),
+    (f"conv --dt=u8:s8:u8 {_QUANTIZED} g16mb2ic16ih9oc16kh3ph1", _TILES),
+    ("conv --dt=u8:s8:s32 --attr-zero-points=src:per_dim_1 g8mb2ic8ih9oc8kh3ph1", _TILES[:1]),
+    ("conv --dir=BWD_D --dt=f16 g24mb2ic24ih9oc24kh5ph2", _TILES[1:]),
+    ("conv --dir=BWD_D --dt=bf16 g12mb2ic12ih11oc24kh3sh2ph1", _TILES[:1]),
+    ("deconv --attr-post-ops=add:f32:per_tensor g8mb2ic8ih7oc8kh3sh2ph1", _TILES[:1]),
+]
+
 _SIDES = [{"rows": 128, "columns": 128, "depth": 8}]
 
 TILED = [
@@ -201,6 +253,10 @@ CASES = {
     "mixed": MIXED,
     "attention": ATTENTION,
     "rows": ROWS,
+    "gradient_rows": GRADIENT_ROWS,
+    "columns": COLUMNS,
+    "transpose": TRANSPOSE,
+    "depthwise": DEPTHWISE,
     "tiled": TILED,
     "general": GENERAL,
 }

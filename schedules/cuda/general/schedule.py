@@ -21,7 +21,7 @@ def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
     for tensor in tensors:
         if lang.is_reduction(tensor) and not windowed:
             loops.store_reduction(tensor, c.threads)
-        elif not lang.is_reduction(tensor) and _is_broadcast(tensor, tensors):
+        elif not lang.is_reduction(tensor) and is_broadcast(tensor, tensors):
             loops.store_values(tensor, c.threads)
     for name, tensor in declaration.outputs.items():
         loops.store_elements(tensor, loops.place(name), c.threads, c.vectors)
@@ -36,7 +36,7 @@ def _is_window(declaration: lang.Declaration, reductions: list[lang.Tensor]) -> 
     return terms <= _WINDOW_TERMS and prod(lang.shape(reductions[0])) >= outputs
 
 
-def _is_broadcast(tensor: lang.Tensor, tensors: list[lang.Tensor]) -> bool:
+def is_broadcast(tensor: lang.Tensor, tensors: list[lang.Tensor]) -> bool:
     """Whether a far larger tensor reads it, so that storing it costs less than inlining."""
     readers = (
         prod(lang.shape(other)) for other in tensors if tensor in list(other.op.input_tensors)

@@ -1,0 +1,116 @@
+"""The gradients of softmax and layer normalization, reading and writing each element once.
+
+for each of a team's rows:
+    load it into registers, take each reduction along it, and store diff_src
+    add its terms of the gradients of scale and shift to the thread's own columns
+combine the teams of a block, and then, in a second launch, the blocks
+"""
+
+from collections.abc import Mapping
+
+from tilewright.dsl import lang
+from tilewright.dsl.lang import Expr, cuda
+from tilewright.schedules.cuda.columns.schedule import combine_parts, store_totals
+from tilewright.schedules.cuda.gradient_rows.space import CudaGradientRowsSpace
+
+
+def plan(space: CudaGradientRowsSpace, loops: cuda.Loops, c: lang.Config) -> None:
+    data, *parameters = loops.declaration.outputs
+    op = lang.Rows(loops.declaration.only(data), "reductions", space.axis)
+    dst, along, team, teams = loops.place(data), op.at[space.axis], c.team, c.threads // c.team
+    rows = lang.Axes({op.at[d]: dst.spec.shape[d] for d in dst.spec.order if d != space.axis})
+    blocks = space.blocks(c)
+    passes = _down_columns(loops, op, parameters, blocks) if parameters else None
+    columns, rest, terms = passes or (None, None, [])
+    nodes = [op.result, *(statistic.value for statistic in op.values), *terms]
+
+    with loops.launch(blocks, c.threads, resident=space.resident(c), early=True) as grid:
+        evaluate, member = grid.evaluate, grid.thread % team
+        grid.admit_next()
+        grid.await_inputs()
+        own, sums = [], []  # For each of a thread's vectors: whether it exists, and its lanes.
+        for first in range(0, space.vectors, team):
+            exists = member + first < space.vectors if first + team > space.vectors else None
+            start = cuda.bind(cuda.least(member + first, space.vectors - 1) * space.lanes)
+            each = [{along: start + lane} for lane in range(space.lanes)]
+            own.append((exists, evaluate.preload(nodes, each, along)))
+            combiners = [one.combiner for one in columns.reductions] if columns else []
+            sums.append([[cuda.ThreadReduction(evaluate, x) for x in combiners] for _ in each])
+
+        block = lang.cast(grid.block, evaluate.index_type)
+        with cuda.loop(block * teams, rows.size, blocks * teams) as top:
+            row = top + grid.thread // team
+            is_row = row < rows.size if rows.size % teams else None
+            known = {v: cuda.bind(i) for v, i in rows.at(cuda.least(row, rows.size - 1)).items()}
+            (known,) = evaluate.preload(nodes, [known], along)
+            held = [
+                (exists, evaluate.preload(nodes, [lane | known for lane in each], along))
+                for exists, each in own
+            ]
+            if space.prefetches(c):
+                ahead = rows.at(cuda.bind(cuda.least(row + blocks * teams, rows.size - 1)))
+                for _, each in own:
+                    _prefetch(loops, grid, op, ahead | each[0])
+
+            for statistic in op.values:
+                assert statistic.reduction is not None
+                total = cuda.ThreadReduction(evaluate, statistic.reduction.combiner)
+                for exists, each in held:
+                    with cuda.when(exists):
+                        for lane in each:
+                            total.add([evaluate(statistic.value, lane | known)])
+                total.all_reduce(team)
+                known[statistic.var] = cuda.bind(total.values[0])
+
+            for (exists, each), vector in zip(held, sums, strict=True):
+                with cuda.when(lang.all_of([exists, is_row])):
+                    for lane, totals in zip(each, vector, strict=True):
+                        for total, term in zip(totals, terms, strict=True):
+                            total.add([evaluate(term, lane)])
+                    values = [cuda.bind(evaluate(op.result, lane | known)) for lane in each]
+                    evaluate.store_lanes(dst, op.at, each, along, values)
+            if len(op.values) == 1 and team > grid.warp_size:
+                grid.sync()  # The next row's reduction uses the same shared memory.
+
+        if columns:
+            every = [total for vector in sums for totals in vector for total in totals]
+            cuda.ThreadReduction.down_columns(every, team)
+            part, column = columns.at
+            for (exists, each), vector in zip(own, sums, strict=True):
+                with cuda.when(lang.all_of([exists, grid.thread < team])):
+                    lanes = [{part: block, column: lane[along]} for lane in each]
+                    results = [[total.values[0] for total in totals] for totals in vector]
+                    store_totals(grid, columns, column, lanes, results)
+    if rest:
+        combine_parts(loops, rest, *rest.kept)
+
+
+def _down_columns(
+    loops: cuda.Loops, op: lang.Rows, names: list[str], parts: int
+) -> tuple[cuda.Columns, cuda.Columns, list[Expr]]:
+    """The two passes that compute some outputs, and their terms at an element of a row."""
+    declared, (*rows, along) = loops.declaration.only(*names), op.at
+    reductions = list(filter(lang.is_reduction, declared.tensors()))
+    lang.require(reductions, f"{names[0]} is a reduction")
+    columns = cuda.Columns.of(declared, reductions[0], loops.places)
+    axes = {**columns.over, **columns.kept}
+    fits = list(axes.values()) == [*(op.rows[var] for var in rows), op.along[along]]
+    fits &= len(columns.kept) == 1 and list(columns.outputs) == names
+    lang.require(fits, f"{' and '.join(names)} each need only their own column, over all rows")
+    first, second = columns.rfactor(parts)
+    for one in first.reductions:
+        loops.places[one.tensor] = loops.reserve(one.tensor)
+    moved = dict(zip(axes, op.at, strict=True))
+    return first, second, [lang.substitute(one.term, moved) for one in columns.reductions]
+
+
+def _prefetch(
+    loops: cuda.Loops, grid: cuda.Grid, op: lang.Rows, known: Mapping[Expr, Expr]
+) -> None:
+    """Ask L2 for one element of each input that has the shape of the output."""
+    for name, spec in loops.problem.inputs.items():
+        if spec.shape == loops.place(op.output).spec.shape:
+            offset = grid.evaluate.offset(place := loops.place(name), op.at, known)
+            cuda.asm(
+                "prefetch.global.L2 [%0]", grid.address(place, offset, f"uint{spec.type.bits}")
+            )
