@@ -22,7 +22,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import summed
-from tilewright.dsl.gpu.builder import Builder, G
+from tilewright.dsl.gpu.builder import STORED, Builder, G
 from tilewright.dsl.gpu.evaluate import is_contiguous
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.heads import Heads
@@ -32,10 +32,7 @@ from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.matching import require
-from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Layout, TensorSpec
-
-_STORED = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S32}
 
 
 def _axes_of(tensor: Tensor) -> list[Var]:
@@ -127,7 +124,7 @@ class Loops(Builder[G]):
 
     def store_values(self, tensor: Tensor, threads: int = 256) -> None:
         """Add a launch that computes a tensor into scratch memory, for later ones to read."""
-        place = self.allocate(TensorSpec.plain(shape_of(tensor), _STORED[str(tensor.dtype)]))
+        place = self.allocate(TensorSpec.plain(shape_of(tensor), STORED[str(tensor.dtype)]))
         self.store_elements(tensor, place, threads)
         self.places[tensor] = place
 
@@ -144,7 +141,7 @@ class Loops(Builder[G]):
         order = reduction.in_memory_order(at)
         results = [tensor.op.output(i) for i in range(tensor.op.num_outputs)]
         for result in results:
-            spec = TensorSpec(shape, _STORED[str(result.dtype)], Layout.dense(shape, order))
+            spec = TensorSpec(shape, STORED[str(result.dtype)], Layout.dense(shape, order))
             self.places[result] = self.allocate(spec)
         if not (count := prod(shape)):
             return

@@ -148,6 +148,7 @@ ROWS = [
     ("lnorm --dir=FWD_D --dt=f16 --flags=CH 3x50x776", [{"team": 64, "threads": 512}]),
     ("lnorm --dir=FWD_I --dt=bf16 --flags=CM --inplace=true 9x4096", []),
     ("lnorm --dir=FWD_I --flags=GC 9x1", []),
+    ("lnorm 5x1", []),
 ]
 
 _LOOPS = [{"walk": "loop", "threads": 128}, {"walk": "prefetch", "team": 512}]
