@@ -3,29 +3,58 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from inspect import signature
+from types import CodeType
 from unittest.mock import patch
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, pgo
 
+_Function = Callable[..., object]
+
 _MOST_LEFT = 32
+_CAN_ISOLATE = "isolate_recompiles" in signature(torch.compile).parameters
+"""PyTorch 2.11, which GPU hosts still have, cannot."""
 
 
 @contextmanager
-def compiled_apart(
-    model: Callable[..., object], backend: Callable[..., object]
-) -> Iterator[Callable[..., object]]:
+def compiled_apart(model: _Function, backend: _Function) -> Iterator[_Function]:
     """The model for static shapes. Dynamo then forgets the traces, their count and their shapes."""
-    compiled = torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)
     with (
         patch.object(convert_frame, "FRAME_COMPILE_COUNTER", Counter()),
         patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+        (_isolated if _CAN_ISOLATE else _shared)(model, backend) as compiled,
     ):
-        try:
-            yield compiled
-        finally:
-            _forget(getattr(compiled, "dynamo_ctx", compiled)._isolate_recompiles_id)
+        yield compiled
+
+
+@contextmanager
+def _isolated(model: _Function, backend: _Function) -> Iterator[_Function]:
+    compiled = torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)
+    try:
+        yield compiled
+    finally:
+        _forget(getattr(compiled, "dynamo_ctx", compiled)._isolate_recompiles_id)
+
+
+@contextmanager
+def _shared(model: _Function, backend: _Function) -> Iterator[_Function]:
+    """Where traces cannot be counted apart, all those of a function that we traced are dropped."""
+
+    def traces() -> dict[CodeType, int]:
+        codes = filter(None, [each() for each in convert_frame.input_codes.seen])
+        return {code: len(eval_frame._debug_get_cache_entry_list(code)) for code in codes}
+
+    before = traces()
+    try:
+        with torch._dynamo.config.patch(recompile_limit=max(before.values(), default=0) + 256):
+            yield torch.compile(model, backend=backend, dynamic=False)
+    finally:
+        with convert_frame.compile_lock:
+            for code, count in traces().items():
+                if count > before.get(code, 0):
+                    eval_frame.reset_code(code)
 
 
 def _forget(region: int) -> None:

@@ -146,3 +146,13 @@ def test_a_mistake_in_the_options_is_no_refusal():
     fast = torch.compile(nn.Linear(8, 8), backend="tilewright", options={"target": "avx9"})
     with pytest.raises(tw.InputError, match="unknown target"):
         fast(torch.ones(4, 8))
+
+
+def test_explain_spends_no_recompiles_where_dynamo_cannot_isolate_them(monkeypatch):
+    monkeypatch.setattr("tilewright.frontends.pytorch.isolation._CAN_ISOLATE", False)
+
+    def scores(x):
+        return (x @ x.T).softmax(1)
+
+    assert all(tw.pytorch.explain(scores, torch.ones(n, 8)).workload for n in range(2, 13))
+    assert not torch._C._dynamo.eval_frame._debug_get_cache_entry_list(scores.__code__)
