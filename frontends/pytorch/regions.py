@@ -32,7 +32,9 @@ class Region:
         """The nodes that do work, without views and the like."""
         return [node for node in self.nodes if node.target not in FREE]
 
-    def problem(self, constants: Tensors, inputs: Tensors, winograd: bool, packs: bool) -> Problem:
+    def problem(
+        self, constants: Tensors, inputs: Tensors, winograd: bool, packs: bool = True
+    ) -> Problem:
         """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1...
 
         Unless it `packs` the constants, they are inputs, which kernels read in place if they can.
