@@ -13,7 +13,7 @@ from tilewright.runtime.config import Config, Value
 from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import Kernel
-from tilewright.schedules.registry import default_config, for_target, revision, space_of
+from tilewright.schedules.registry import default_config, for_target, space_of, steps_version
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 
@@ -39,7 +39,7 @@ def compile(
         chosen, match = found.config, found.kind
     else:
         chosen, match = default_config(problem, machine), "default"
-    module = _linked_image(problem, machine, chosen, revision(problem, machine, chosen))
+    module = _linked_module(problem, machine, chosen, steps_version(problem, machine, chosen))
     kernel: Kernel = machine.target.backend.load(module, machine, match)
     return kernel
 
@@ -59,12 +59,14 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
 
 
 @lru_cache(maxsize=256)
-def _linked_image(problem: Problem, machine: Machine, config: Config, edit: int) -> CompiledModule:
-    """`edit` keeps the revisions of a user's schedule apart."""
+def _linked_module(
+    problem: Problem, machine: Machine, config: Config, version: int
+) -> CompiledModule:
+    """`version` keeps the edits of a user's schedule apart."""
 
     def build() -> CompiledModule:
         return link(
             import_module("tilewright.tuner.check.first_build").build(problem, machine, config)
         )
 
-    return module_cache.remembered(f"linked {edit}", problem, machine, config, build)
+    return module_cache.remembered(f"linked {version}", problem, machine, config, build)

@@ -1,5 +1,6 @@
 """The lines of ONEDNN_VERBOSE and TILEWRIGHT_VERBOSE logs, wherever they stand in other output."""
 
+import os
 import re
 from collections import Counter
 from typing import Literal, NamedTuple
@@ -91,6 +92,11 @@ def translate(event: Event) -> str:
         error, reason = _REFUSALS[event.kind]
         raise error(reason)
     return event.record if event.kind in ("ours", "part") else onednn.problem_text(event.record)
+
+
+def is_verbose() -> bool:
+    """Whether calls are to be logged."""
+    return os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
 
 
 def kernel_lines(problem: Problem) -> str:

@@ -1,7 +1,6 @@
 """A loaded GPU kernel, called with tensors by name."""
 
 import copy
-import os
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.places import PACKED
-from tilewright.problems.verbose import kernel_lines
+from tilewright.problems.verbose import is_verbose, kernel_lines
 from tilewright.runtime.cuda_memory import DeviceMemory, DeviceTensor, device_of, on, view_of
 from tilewright.runtime.cuda_route import Launcher, Route
 from tilewright.runtime.module import CompiledModule
@@ -50,7 +49,7 @@ class CudaKernel:
         self._outputs = list(module.problem.outputs)
         self._results = namedtuple("Outputs", self._outputs)  # type: ignore[misc]
         self._in_place = getattr(module.problem, "inplace", False)
-        self._verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
+        self._verbose = is_verbose()
         self._kernel_lines = kernel_lines(module.problem) if self._verbose else ""
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, DeviceMemory] = {}

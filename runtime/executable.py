@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
-from tilewright.problems.verbose import kernel_lines
+from tilewright.problems.verbose import is_verbose, kernel_lines
 from tilewright.runtime import cache as disk
 from tilewright.runtime import toolchain
 from tilewright.runtime.module import CompiledModule, Routine
@@ -67,7 +67,7 @@ class Executable:
             "config": module.config,
             "match": match,
         }
-        verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
+        verbose = is_verbose()
         fields = signature(module.problem, ROWS in module.run.arguments)
         call = _logged(self._run.call, about, module.problem) if verbose else self._run.call
         self._entry = EntryPoint(module.run.arguments, call)

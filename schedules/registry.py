@@ -121,7 +121,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     return sorted(spaces, key=lambda space: not space.leads())
 
 
-def revision(problem: Problem, machine: Machine, config: Config) -> int:
+def steps_version(problem: Problem, machine: Machine, config: Config) -> int:
     """For a cache's key: a user's schedule is known by the steps that it takes now."""
     is_own = isinstance(problem, Custom)
     return space_of(problem, machine, config).version_of(config) if is_own else 0

@@ -219,10 +219,7 @@ class Loops(DeclaredStages):
             return wanted
         a, b = (f.type or (DType.S32 if f.is_integer else DType.F32) for f in (op.a, op.b))
         groups = op.run_of(op.a.scale, op.b.scale), op.run_of(op.a.zero, op.b.zero)
-        if None in (
-            op.a.type,
-            op.b.type,
-        ):  # A computed factor has no narrow form.
+        if None in (op.a.type, op.b.type):  # A computed factor has no narrow form.
             groups = groups[0], 1
         legal = mmas_for(self.target, a, b, op.problem.attributes.fpmath, *groups)
         if found := [mma for mma in legal if wanted in (None, mma.name)]:

@@ -1,6 +1,5 @@
 """Running a region: its kernels for each shape, and packed weights for as long as they are true."""
 
-import os
 import sys
 import time
 import weakref
@@ -16,6 +15,7 @@ from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.support import Tensors, is_dense
 from tilewright.frontends.pytorch.weights import Watch, watch
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.verbose import is_verbose
 from tilewright.runtime.cuda import CudaKernel
 from tilewright.runtime.cuda_route import Route
 from tilewright.runtime.portable.kernel import Kernel
@@ -78,7 +78,7 @@ class RegionRunner:
         self._device, self._may_pack = region.device, region.device.type == "cpu" or options.freeze
         self._built: dict[object, _Built | str] = {}
         self._packed: dict[object, _Packed] = {}
-        self._verbose = os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
+        self._verbose = is_verbose()
 
     def __call__(self, constants: Tensors, inputs: Tensors) -> Tensors:
         form = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs)

@@ -15,7 +15,7 @@ from tilewright.dsl.cuda import nvcc
 from tilewright.kernels.reference import custom
 from tilewright.problems.errors import InputError, TilewrightError
 from tilewright.schedules import compiler
-from tilewright.schedules.registry import default_config, revision, spaces_for
+from tilewright.schedules.registry import default_config, spaces_for, steps_version
 from tilewright.targets import host
 from tilewright.tuner.check.errors import WrongResultError
 
@@ -78,7 +78,7 @@ def test_each_back_end_takes_its_own_schedule():
 def test_the_revision_follows_the_code():
     def of(threads):
         problem = product(on_cuda(lambda loops: plain(loops, threads)))
-        return revision(problem, HOPPER, default_config(problem, HOPPER))
+        return steps_version(problem, HOPPER, default_config(problem, HOPPER))
 
     assert of(128) == of(128) != of(256)
 

@@ -45,7 +45,7 @@ def test_a_kernel_that_differs_from_its_reference_is_not_handed_over(tmp_path):
 def test_the_verdict_is_kept_with_the_code(monkeypatch):
     problem = mapping(lambda x: x + 7)
     tw.compile(problem)
-    compiler._linked_image.cache_clear()
+    compiler._linked_module.cache_clear()
     monkeypatch.delattr(first_build, "build")
     assert tw.compile(problem)(x=ONES)[0] == 8
 

@@ -15,7 +15,7 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules import compiler
-from tilewright.schedules.registry import revision, space_of
+from tilewright.schedules.registry import space_of, steps_version
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
@@ -56,7 +56,7 @@ def build(
     module = built()
     if _runs_here(machine):
         module_cache.remembered(
-            f"checked {revision(problem, machine, config)}", problem, machine, config, checked
+            f"checked {steps_version(problem, machine, config)}", problem, machine, config, checked
         )
     return module
 
