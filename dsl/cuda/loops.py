@@ -1,15 +1,16 @@
-"""What a CUDA schedule is given: the steps of any GPU, and those for Hopper's TMA and wgmma."""
+"""What a CUDA schedule is given: the steps of any GPU, and those for the tensor cores."""
 
 from tilewright.dsl.cuda.grid import Grid
 from tilewright.dsl.cuda.im2col import windowed
 from tilewright.dsl.cuda.operands import Operand, operand
 from tilewright.dsl.cuda.program import CudaProgram
+from tilewright.dsl.cuda.warp_mma import WarpMma
 from tilewright.dsl.cuda.wgmma import Wgmma
 from tilewright.dsl.gpu import loops
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.dtypes import DType
-from tilewright.problems.errors import InputError
-from tilewright.targets.cuda.hardware import capability, require_hopper
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.targets.cuda.hardware import capability, require_hopper, require_storable
 
 
 class Loops(loops.Loops[Grid]):
@@ -32,6 +33,17 @@ class Loops(loops.Loops[Grid]):
             raise InputError("an operand that is computed has no type, so name one, such as bf16")
         mma = Wgmma(DType(a), DType(b), n)
         self.instructions = self.instructions or f"wgmma.{mma.name}"
+        return mma
+
+    def mma(self, a: DType | str, b: DType | str) -> WarpMma:
+        """The instruction by which one warp multiplies operands of these types, on any GPU."""
+        require_storable(self.problem, self.machine)
+        mma = WarpMma(DType(a), DType(b))
+        if capability(self.machine) < mma.capability:
+            raise UnsupportedError(
+                f"mma.sync of {a} needs sm_{mma.capability} or later, not {self.machine.target}"
+            )
+        self.instructions = self.instructions or f"mma.sync.{mma.name}"
         return mma
 
     def operand(

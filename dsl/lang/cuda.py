@@ -1,5 +1,6 @@
 """The steps of a schedule for an NVIDIA GPU."""
 
+from tilewright.dsl.cuda.async_copy import AsyncOperand, AsyncPipeline
 from tilewright.dsl.cuda.cluster import cluster_reduce
 from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
 from tilewright.dsl.cuda.grid import WARPGROUP, Grid
@@ -16,6 +17,7 @@ from tilewright.dsl.cuda.pipeline import (
 from tilewright.dsl.cuda.ptx import run as asm
 from tilewright.dsl.cuda.ptx import value as asm_value
 from tilewright.dsl.cuda.tma import bulk_copy
+from tilewright.dsl.cuda.warp_mma import WarpMma, WarpTile
 from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
 from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
 from tilewright.dsl.gpu.groups import GroupedTileScheduler
@@ -30,6 +32,8 @@ from tilewright.targets.sizes import ceil_div
 
 __all__ = [
     "WARPGROUP",
+    "AsyncOperand",
+    "AsyncPipeline",
     "Columns",
     "Descriptor",
     "Epilogue",
@@ -50,7 +54,9 @@ __all__ = [
     "TileOrigin",
     "TileScheduler",
     "TmaPipeline",
+    "WarpMma",
     "WarpSpecialization",
+    "WarpTile",
     "Wgmma",
     "asm",
     "asm_value",
