@@ -15,10 +15,12 @@ from tilewright.dsl.expr import (
     guarded,
     index,
     read,
+    shape_of,
     type_of,
 )
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized, real
+from tilewright.dsl.expr.random import hashed
 from tilewright.dsl.expr.reductions import along
 from tilewright.problems.drivers.sdpa import AttentionProblem
 
@@ -37,8 +39,27 @@ def scaled(problem: AttentionProblem, inputs: Mapping[str, Tensor], score: Expr)
     return tirx.Mul(score, cast(scale, type_of(score)))
 
 
+def row_of(problem: AttentionProblem, at: Sequence[Expr]) -> Expr:
+    """A query's number among those of all samples and heads."""
+    _, heads, queries, _ = problem.src.shape
+    return (at[0] * heads + at[1]) * queries + at[2]
+
+
+def dropped(inputs: Mapping[str, Tensor], x: Expr, row: Expr, key: Expr) -> Expr:
+    """Under dropout, `x` times 0 or 1 / (1 - p), as is drawn for that row and key."""
+    if "dropout_seed" not in inputs:
+        return x
+    seed, offset, p = (read(inputs[f"dropout_{n}"], 0) for n in ("seed", "offset", "probability"))
+    is_kept = hashed(seed, offset, row, key) >= cast(p * 2.0**24, "int32")
+    return x * tirx.Select(is_kept, 1.0 / (1.0 - p), tirx.const(0, "float32"))
+
+
 def declare(problem: AttentionProblem) -> Declaration:
-    inputs = placeholders(problem)
+    return Declaration(problem, {"dst": attention(problem, placeholders(problem))[0]})
+
+
+def attention(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The result, and the probabilities before any dropout."""
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (*rows, head_size), keys = problem.src.shape, problem.keys.shape[3]
     shape, group = (*rows, keys), rows[1] // problem.keys.shape[1]
@@ -74,14 +95,16 @@ def declare(problem: AttentionProblem) -> Declaration:
     def weighted(at: Sequence[Expr], j: Sequence[Expr]) -> Expr:
         b, h, i, e = at
         in_use = j[0] < length if problem.variable_keys else None
-        return read(exponentials, b, h, i, *j) * guarded(
-            in_use, real(read(value, b, h // group, *j, e))
-        )
+        weight = dropped(inputs, read(exponentials, b, h, i, *j), row_of(problem, at), j[0])
+        return weight * guarded(in_use, real(read(value, b, h // group, *j, e)))
 
     sums = summed(problem.dst.shape, [keys], weighted, "sums")
 
-    def result(*at: Expr) -> Expr:
+    def normalized(x: Tensor, name: str) -> Tensor:
         # The row's maximum adds 1 to the total, unless the whole row is masked.
-        return read(sums, *at) / tirx.Max(tirx.const(1, "float32"), read(total, *at[:3], 0))
+        def share(*at: Expr) -> Expr:
+            return read(x, *at) / tirx.Max(tirx.const(1, "float32"), read(total, *at[:3], 0))
 
-    return Declaration(problem, {"dst": compute(problem.dst.shape, result, "result")})
+        return compute(shape_of(x), share, name)
+
+    return normalized(sums, "result"), normalized(exponentials, "probabilities")

@@ -34,7 +34,8 @@ class Gradient(Problem, Generic[P]):
         given = forward.attributes
         if given.post_ops or given.scales or given.zero_points:
             raise ConflictError(f"--dir={direction} takes no post-ops, scales or zero points")
-        if given != Attributes(fpmath=given.fpmath, acc_mode=given.acc_mode):
+        dropout = given.dropout if forward.driver == "sdpa" else None
+        if given != Attributes(fpmath=given.fpmath, acc_mode=given.acc_mode, dropout=dropout):
             raise UnsupportedError(
                 f"backward propagation ({direction}) takes only --attr-fpmath and --attr-acc-mode"
             )
@@ -45,7 +46,7 @@ class Gradient(Problem, Generic[P]):
         )
         for name, spec in {**gradient.inputs, **gradient.outputs}.items():
             discrete = spec.type.is_integer or spec.type.bits < 8
-            if discrete and forward.driver != "shuffle":
+            if discrete and forward.driver != "shuffle" and not name.startswith("dropout"):
                 raise ConflictError(f"--dir={direction} needs a float {name}, not {spec.type}")
         return gradient
 

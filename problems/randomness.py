@@ -1,10 +1,12 @@
-"""The text of the attributes that draw random numbers: dropout and stochastic rounding."""
+"""The attributes that draw random numbers: dropout and stochastic rounding."""
 
 from typing import Literal
 
 from tilewright.problems import values
 from tilewright.problems.attributes import Attributes, Dropout
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.tensor import TensorSpec
 
 _MOST_SEED = 2**53  # A default is kept as a float. An argument may be any int64.
 
@@ -17,6 +19,16 @@ def read_dropout(text: str) -> Dropout | None:
     if probability and not 0 < probability <= 1:
         raise InputError(f"a probability is from 0 to 1, not {share}")
     return Dropout(probability, _seed(seed), _seed(offset), tag or "any")
+
+
+def dropout_inputs(attributes: Attributes) -> dict[str, TensorSpec]:
+    if (dropout := attributes.dropout) is None:
+        return {}
+    return {
+        "dropout_probability": TensorSpec.plain((1,), DType.F32, dropout.probability),
+        "dropout_seed": TensorSpec.plain((1,), DType.S64, dropout.seed),
+        "dropout_offset": TensorSpec.plain((1,), DType.S64, dropout.offset),
+    }
 
 
 def read_rounding(text: str) -> int | Literal["runtime"] | None:

@@ -11,6 +11,7 @@ from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, UnsupportedError
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.problem import Problem
+from tilewright.problems.randomness import dropout_inputs
 from tilewright.problems.tensor import TensorSpec
 
 NARROW_FLOATS = (DType.BF16, DType.F16, DType.F8_E5M2, DType.F8_E4M3, DType.F4_E2M1)
@@ -21,7 +22,8 @@ _DRIVERS = ("matmul", "ip", "conv", "deconv", "eltwise", "softmax", "reorder")
 
 def is_staged(problem: Problem) -> bool:
     given = problem.attributes
-    return bool(given.dropout or given.rounding_seed is not None or computed_scales(given))
+    dropout = given.dropout and problem.driver != "sdpa"  # It drops its probabilities itself.
+    return bool(dropout or given.rounding_seed is not None or computed_scales(given))
 
 
 def computed_scales(attributes: Attributes) -> Quantizer | None:
@@ -74,10 +76,7 @@ class Staged(Problem):
         inputs, given = dict(self.whole.inputs), self.attributes
         if computed_scales(given):
             del inputs["dst_scales"]
-        if dropout := given.dropout:
-            inputs["dropout_probability"] = TensorSpec.plain((1,), DType.F32, dropout.probability)
-            inputs["dropout_seed"] = TensorSpec.plain((1,), DType.S64, dropout.seed)
-            inputs["dropout_offset"] = TensorSpec.plain((1,), DType.S64, dropout.offset)
+        inputs |= dropout_inputs(given)
         if (seed := given.rounding_seed) is not None:
             default = seed if isinstance(seed, int) else None
             inputs["rounding_seed"] = TensorSpec.plain((1,), DType.S64, default)

@@ -1,4 +1,4 @@
-"""Philox 4x32 with ten rounds (Salmon et al., 2011): a random number from a seed and a position."""
+"""Random numbers that are functions of a seed and a position."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,16 @@ from tilewright.dsl.expr import Expr, cast, let, type_of
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
+# The shifts and multipliers of SplitMix64's and MurmurHash3's finalizers.
+_FINALIZERS = {
+    "uint64": ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)),
+    "uint32": ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)),
+}
 
 
 def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
-    """In [0, 1), with 24 bits. The counter is (offset, position), less the two bits that pick one
-    of its four words. The seed and offset are uint64."""
+    """In [0, 1), with 24 bits, by Philox 4x32-10 (Salmon et al., 2011). The counter is (offset,
+    position), less the two bits that pick one of its four words. The seed and offset are uint64."""
 
     def word(value: int) -> Expr:
         return tirx.const(value % 2**32, "uint32")
@@ -43,3 +48,27 @@ def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
     pick = cast(position, "int32") & 3
     bits = rounds([*halves(offset), *halves(cast(position & -4, "uint64"))], 0)
     return cast(cast(bits >> 8, "int32"), "float32") * 2.0**-24
+
+
+def hashed(seed: Expr, offset: Expr, row: Expr, column: Expr) -> Expr:
+    """An int32 of 24 random bits, for an element of a matrix that is never stored.
+
+    It takes two multiplications an element, along rows or columns alike. Philox would take twenty.
+    """
+
+    def from_key(key: Expr) -> Expr:
+        low, high = (
+            cast(half & tirx.const(2**32 - 1, "uint64"), "uint32") for half in (key, key >> 32)
+        )
+        step = cast(column, "uint32") * tirx.const(_KEY_STEPS[0], "uint32")
+        return cast(_mixed((_mixed(cast(row, "uint32") ^ low) + step) ^ high) >> 8, "int32")
+
+    return let(_mixed(_mixed(seed) + offset + tirx.const(1, "uint64")), from_key)
+
+
+def _mixed(x: Expr) -> Expr:
+    type = type_of(x)
+    for shift, factor in _FINALIZERS[type]:
+        name = tirx.Var("x", type)
+        x = tirx.Let(name, x, (name ^ name >> shift) * tirx.const(factor, type))
+    return x

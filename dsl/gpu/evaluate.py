@@ -20,6 +20,7 @@ from tilewright.dsl.expr import (
     find,
     guarded,
     index,
+    map_reads,
     substitute,
     type_of,
     variables,
@@ -88,6 +89,10 @@ class Evaluator:
         if isinstance(node, ir.Call):
             return self._call(node, known)
         return self._binary(node, known)
+
+    def with_scalars(self, node: Expr) -> Expr:
+        """The expression, with what it reads at fixed indices loaded here, once."""
+        return map_reads(node, lambda t, at: None if variables(at) else bind(self(t(*at), {})))
 
     def lanes(self, node: Expr, known: Known, var: Var, count: int) -> list[dict[Expr, Expr]]:
         """Load as vectors what an expression reads at `count` steps of a variable.

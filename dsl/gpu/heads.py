@@ -21,7 +21,8 @@ class Heads:
 
     If logits are just scores times a positive constant, that is the `scale`. With a
     `causal_offset`, query i sees keys up to i plus that offset. With a `length`, only so many keys
-    are in use. A row is a query, of one head or of each head that shares the keys.
+    are in use. A row is a query, of one head or of each head that shares the keys. Under dropout,
+    `keep` multiplies each probability once it has been added to its row's total.
     """
 
     scores: Contraction
@@ -30,6 +31,7 @@ class Heads:
     causal_offset: Expr | None
     length: Expr | None
     queries: int
+    keep: Expr | None
 
     @classmethod
     def of(cls, attention: Attention, packed: bool) -> "Heads":
@@ -65,7 +67,8 @@ class Heads:
             by_group(op.normalized(mean)),
         )
         output = Contraction(problem, "dst", at, *roles, columns, keys, *factors, mean, result)
-        return cls(scores, output, _scale(logit, op.score), causal_offset, length, sizes[i])
+        keep = None if op.keep is None else by_group(op.keep)
+        return cls(scores, output, _scale(logit, op.score), causal_offset, length, sizes[i], keep)
 
     def position(self, row: Expr) -> Expr:
         """Which query of its head a row is."""

@@ -2,10 +2,10 @@
 
     score   = sum over d of query * key     logit       = f(score), or -inf where it is masked
     row max = max over j of logit           probability = exp(logit - max(lowest, row max))
-    total   = sum over j of probability     sum         = sum over j of probability * value
+    total   = sum over j of probability     sum         = sum over j of probability * keep * value
     dst     = result(sum, total)
 
-The operands, f and the result are free. Any other difference is refused.
+The operands, f, dropout's factor `keep` and the result are free. Any other difference is refused.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -48,7 +48,8 @@ class Attention:
 
     They are expressions in `at` (sample, head, query, channel), `d` and `j`, which read arguments
     only. `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of
-    neighbouring heads reads the same keys and values.
+    neighbouring heads reads the same keys and values. Under dropout, `keep` multiplies each
+    probability in the `sum`, but not in the `total`.
     """
 
     problem: Problem
@@ -65,6 +66,7 @@ class Attention:
     sum: Var
     total: Var
     result: Expr
+    keep: Expr | None = None
     maximum = tirx.Max
     """The greater of two logits, which also serves as the reducer of a row's."""
 
@@ -108,7 +110,11 @@ class Attention:
             same(power, cls.power(logit, row_max), extents), "a probability is exp(logit - row max)"
         )
         weighted = matched(weighted, tirx.Mul, what := f"{sums.name} adds up probability x value")
-        require(same(weighted.a, power, extents), what)
+        weight, keep = weighted.a, None
+        if "dropout_seed" in problem.inputs and isinstance(weight, tirx.Mul):
+            weight, keep = weight.a, weight.b
+            require(not {score, row_max} & variables(keep), "dropout ignores the scores")
+        require(same(weight, power, extents), what)
         operands, group = (product.a, product.b, weighted.b), extents[h] // sets
         op = cls(
             problem, extents, (b, h, i, e), d, j, group, *operands, score, logit, sum, total, result
@@ -117,7 +123,7 @@ class Attention:
         for name, operand in (("key", op.key), ("value", op.value)):
             require(op._is_shared(operand), f"the {name} is the same for all queries of a group")
         require(not {score, row_max} & variables(op.value), "no value depends on the scores")
-        return op
+        return replace(op, keep=keep)
 
     @staticmethod
     def power(logit: Expr, row_max: Expr) -> Expr:

@@ -88,7 +88,7 @@ def axes_of(p: Any) -> CutAxes:
             return CutAxes({"src": "_m", "wei": "__n", "dst": "mn", "bia": "mn"})
         case "grouped":
             return CutAxes({"src": "m", "wei": "__n", "dst": "mn", "bia": "_n"})
-        case "sdpa":
+        case "sdpa" if not p.attributes.dropout:
             letters = dict.fromkeys(("src", "query", "mask", "dst"), "bhq")
             letters |= dict.fromkeys(("key", "value"), "bh")
             return CutAxes(letters, coupled="q" * p.mask.startswith("causal"))

@@ -24,13 +24,13 @@ def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
         case Grouped():
             return {"offsets": np.cumsum(problem.sizes)}
         case AttentionProblem():  # Near the usual scale, but too far for a kernel to ignore.
-            return {"sm_scale": np.array([0.75 * problem.scale])}
+            return {"sm_scale": np.array([0.75 * problem.scale]), **_drawn(problem, rng)}
         case Sparse():
             return _sparse(problem, rng)
         case Recurrent():
             return _rnn(problem, rng)
         case Staged():
-            return _staged(problem, rng)
+            return _drawn(problem, rng)
     return _parameters(problem) if isinstance(problem, Primitive) else {}
 
 
@@ -74,7 +74,7 @@ def _rnn(problem: Recurrent, rng: np.random.Generator) -> dict[str, Array]:
     return made
 
 
-def _staged(problem: Staged, rng: np.random.Generator) -> dict[str, Array]:
+def _drawn(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
     made = {
         n: rng.integers(2**63, size=1) for n in ("dropout_seed", "dropout_offset", "rounding_seed")
     }

@@ -11,6 +11,7 @@ from tilewright.kernels.reference.attributes import dequantized
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
+from tilewright.problems.tensor import Shape
 
 # Kernels may round the probabilities to a 16-bit query's type, as matrix instructions need them:
 # by how much of themselves, and where they are denormal by how much of the greatest.
@@ -23,6 +24,37 @@ def hide_later_keys(problem: AttentionProblem, logits: Array, first: int) -> Non
     if problem.mask.startswith("causal"):
         offset = logits.shape[1] - problem.src.shape[2] if problem.mask.endswith("right") else 0
         logits[~np.tri(len(logits), logits.shape[1], first + offset, bool)] = -inf
+
+
+def dropout_factors(
+    problem: AttentionProblem,
+    inputs: Mapping[str, Array],
+    first: tuple[int, int, int],
+    shape: Shape,
+) -> Array | float:
+    """What multiplies the probabilities of some rows, from a sample, head and query on."""
+    if not problem.attributes.dropout:
+        return 1.0
+    seed, offset = (inputs[f"dropout_{name}"].astype(np.uint64) for name in ("seed", "offset"))
+    key = _split_mix(_split_mix(seed) + offset + np.uint64(1))
+    rows = np.arange(shape[0])[:, None] + np.ravel_multi_index(first, problem.src.shape[:3])
+    starts = _murmur(rows.astype(np.uint32) ^ key.astype(np.uint32))
+    steps = np.arange(shape[1], dtype=np.uint32) * np.uint32(0x9E3779B9)
+    drawn = _murmur((starts + steps) ^ (key >> 32).astype(np.uint32)) >> 8
+    share = wide(inputs["dropout_probability"])
+    return np.where(drawn >= np.trunc(share * 2**24), 1 / (1 - share), 0)
+
+
+def _split_mix(x: Array) -> Array:
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31
+
+
+def _murmur(x: Array) -> Array:
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
 
 
 def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
@@ -45,7 +77,9 @@ def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[st
                 logits += wide(mask[rows])
             hide_later_keys(problem, logits, first)
             sizes = np.abs(query[rows]) @ np.abs(k).max(1, keepdims=True, initial=0)
-            result[rows], error[rows] = _attend(problem, logits, sum_error(head_size) * sizes, v)
+            slack = sum_error(head_size) * sizes
+            factors = dropout_factors(problem, inputs, (b, h, first), logits.shape)
+            result[rows], error[rows] = _attend(problem, logits, slack, v, factors)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda head: fill(*head), np.ndindex(samples, heads)))
@@ -53,13 +87,14 @@ def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[st
 
 
 def _attend(
-    problem: AttentionProblem, logits: Array, slack: Array, v: Array
+    problem: AttentionProblem, logits: Array, slack: Array, v: Array, factors: Array | float
 ) -> tuple[Array, Array]:
     """The result for some rows, whose logits may be off by `slack`, and its error."""
     row_max, keys = logits.max(1, keepdims=True, initial=-inf), max(1, len(v))
     row_max[np.isneginf(row_max)] = 0
     probabilities = np.exp(np.subtract(logits, row_max, out=logits), out=logits)
     total = np.maximum(probabilities.sum(1, keepdims=True), 1)
+    probabilities *= factors
     result, size = probabilities @ v / total, probabilities @ np.abs(v) / total
     slack = slack + 4 * EPSILON * (np.abs(row_max) + 2 + log(keys)) + sum_error(keys)
     error = slack * (size + np.abs(result))

@@ -1,14 +1,16 @@
 """Scaled dot-product attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isclose, prod, sqrt
 from typing import Literal, Self
 
 from tilewright.problems import descriptors, masks
+from tilewright.problems.attributes import Dropout
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.options import Options, settings, tag_text, types_text
 from tilewright.problems.primitive import BOTH, DATA, Primitive
+from tilewright.problems.randomness import dropout_inputs
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.values import dims_text, quote, real, real_text
 
@@ -36,7 +38,7 @@ class AttentionProblem(Primitive):
     `i + Sk - Sq` under `causal_bottom_right`. The specs of key and value are `keys` and `values`.
     With `variable_keys`, the input `key_length`, kept within 0 and Sk, takes the place of Sk.
     The scale is `sm_scale`, or 1 / sqrt(D) if that is None, and multiplies the scores in f32.
-    If it is "runtime", the input `sm_scale` gives it.
+    If it is "runtime", the input `sm_scale` gives it. Dropout applies to the probabilities.
     """
 
     driver = "sdpa"
@@ -44,7 +46,7 @@ class AttentionProblem(Primitive):
         "dir=FWD_I dt=f32 qtag=abx ktag=abx vtag=abx dtag=abx mask=none mdt=f32 scale=library "
         "alg=softmax_accurate keys=all sm-scale="
     )
-    takes_scales = ("key", "value")
+    takes_scales = ("query", "key", "value")
     takes_zero_points = ("key", "value")
     takes_post_ops = False
     directions = (DATA, BOTH)
@@ -82,7 +84,17 @@ class AttentionProblem(Primitive):
         return _usual_scale(self.src.shape) if fixed is None or fixed == "runtime" else fixed
 
     def saved(self, direction: str) -> tuple[str, ...]:
-        return ("query", "key", "value", "mask", "sm_scale")
+        return ("query", "key", "value", "mask", "sm_scale", *dropout_inputs(self.attributes))
+
+    def validate(self) -> None:
+        super().validate()
+        if (dropout := self.attributes.dropout) and dropout.tag not in ("any", "undef"):
+            raise UnsupportedError(f"attention stores no dropout mask, so no tag {dropout.tag}")
+
+    def canonical(self) -> Self:
+        dropout = self.attributes.dropout and Dropout(0.5, 0, 0, "undef")
+        problem = super().canonical()
+        return replace(problem, attributes=replace(problem.attributes, dropout=dropout))
 
     def for_backward(self, options: Options, direction: str) -> Self:
         if self.variable_keys:
@@ -111,7 +123,7 @@ class AttentionProblem(Primitive):
             operands["key_length"] = TensorSpec.plain((1,), DType.S32)
         if self.sm_scale == "runtime":
             operands["sm_scale"] = TensorSpec.plain((1,), DType.F32)
-        return operands
+        return operands | dropout_inputs(self.attributes)
 
     @property
     def operations(self) -> int:

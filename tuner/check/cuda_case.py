@@ -84,7 +84,7 @@ def _cuts(problem: Any) -> Iterator[Cut]:
         yield dict.fromkeys(("wei", "dst", "bias"), (-1, _LINES))
         for dim in range(len(problem.dst.shape) - 2):
             yield dict.fromkeys(("src", "wei", "dst", "bias"), (dim, _SLICES))
-    elif problem.driver == "sdpa":
+    elif problem.driver == "sdpa" and not problem.attributes.dropout:
         heads = _SLICES * problem.src.shape[1] // problem.keys.shape[1]
         yield dict.fromkeys(("src", "dst", "keys", "values"), (0, _SLICES))
         yield {"src": (1, heads), "dst": (1, heads), "keys": (1, _SLICES), "values": (1, _SLICES)}

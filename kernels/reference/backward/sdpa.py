@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.kernels.reference.bounds import Array, Bounds, wide
 from tilewright.kernels.reference.noise import Noise, settled
-from tilewright.kernels.reference.sdpa import hide_later_keys
+from tilewright.kernels.reference.sdpa import dropout_factors, hide_later_keys
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.gradient import Gradient
 
@@ -33,10 +33,11 @@ def _gradients(p: AttentionProblem, inputs: Mapping[str, Array], noise: Noise) -
         hide_later_keys(p, x, block * step)
         powers = np.exp(x - np.nan_to_num(x.max(1, keepdims=True), neginf=0))
         share = noise.stored(powers / np.maximum(1, powers.sum(1, keepdims=True)), p.src.type)
-        diff = noise.product(do[rows], v[own].T)
+        factors = dropout_factors(p, inputs, (b, h, block * step), x.shape)
+        diff = noise.product(do[rows], v[own].T) * factors
         mean = noise.stored((share * diff).sum(1, keepdims=True))
         ds = noise.stored(share * (diff - mean) * scale, p.src.type)
         dq[rows] = noise.product(ds, k[own].T)
         dk[own] += noise.product(q[rows].T, ds)
-        dv[own] += noise.product(share.T, do[rows])
+        dv[own] += noise.product((share * factors).T, do[rows])
     return {"diff_query": dq, "diff_key": dk, "diff_value": dv}

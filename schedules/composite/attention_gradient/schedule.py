@@ -15,7 +15,7 @@ from itertools import groupby
 
 from tilewright.dsl.lang import Call, Config, Each, Slice, View, cast, compute
 from tilewright.kernels.backward import sdpa
-from tilewright.kernels.sdpa import causal_offset
+from tilewright.kernels.sdpa import causal_offset, row_of
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import PER_THREAD, SHARED, Formula
@@ -59,6 +59,13 @@ class _Heads:
             kernel.append(
                 kernel.elementwise("last key", {"last": last}, {}, lambda _: {"last": table})
             )
+        self.numbers = None
+        if self.p.attributes.dropout:
+            self.numbers = view = kernel.allocate((samples, heads, self.queries, 1), DType.S32)
+            numbers = compute(view.shape, lambda *at: cast(row_of(self.p, at), "int32"), "rows")
+            kernel.append(
+                kernel.elementwise("rows", {"rows": view}, {}, lambda _: {"rows": numbers})
+            )
 
     def start(self) -> Iterator[Call]:
         return (self.kernel.clear(sums, self.alone) for sums in (self.dk, self.dv))
@@ -83,7 +90,10 @@ class _Heads:
     def run(self, first: int, count: int, rows: int, keys: int) -> list[Call | Each]:
         kernel, alone, packing = self.kernel, self.alone, list[Call | Each]()
         queries = Slice(_BLOCK * rows + first, rows)
-        q, do, dq = (self._of_queries(n, queries) for n in ("query", "diff_dst", "diff_query"))
+        q, do, dq = (
+            self._of_queries(kernel.arguments[name], queries)
+            for name in ("query", "diff_dst", "diff_query")
+        )
         k, v = self._of_keys("key")[:, :, :, :keys], self._of_keys("value")[:, :, :keys]
         shape = (*self.outer, rows, keys)
         s, logits, p, ds = (View(b.at, TensorSpec.plain(shape, b.spec.type)) for b in self.blocks)
@@ -98,15 +108,25 @@ class _Heads:
         scale = {name: view for name, view in kernel.arguments.items() if name == "sm_scale"}
         masks = scale | ({"last": self.last[queries]} if self.last else {})
         if "mask" in kernel.arguments:
-            masks["mask"] = self._of_queries("mask", queries)[:, :, :, :keys]
+            masks["mask"] = self._of_queries(kernel.arguments["mask"], queries)[:, :, :, :keys]
         softmax = Softmax(logits.spec, p.spec, "softmax_inf_as_zero", 3)
         masked, differences = (partial(f, self.p) for f in (sdpa.logits, sdpa.diff_scores))
         both = {"probabilities": p, "diff_probabilities": s, **scale}
+        dropout = []
+        if self.numbers:
+            drawn = {n: view for n, view in kernel.arguments.items() if n.startswith("dropout")}
+            drawn |= {"probabilities": p, "rows": self._of_queries(self.numbers, queries)}
+            dropout = [kernel.elementwise("weights", {"weights": ds}, drawn, sdpa.weights, alone)]
+            both |= drawn
+        weights = ds if dropout else p
         block = [
             by_packed(s, q, k),
             kernel.elementwise("logits", {"logits": logits}, {"scores": s, **masks}, masked, alone),
             kernel.call(softmax, {"src": logits, "dst": p}, alone),
-            kernel.product(self.dv[:, :, :, :keys], do.transposed(), p, add=True, alone=alone),
+            *dropout,
+            kernel.product(
+                self.dv[:, :, :, :keys], do.transposed(), weights, add=True, alone=alone
+            ),
             by_packed(s, do, v.transposed()),
             kernel.elementwise("diff_scores", {"diff_scores": ds}, both, differences, alone),
             by_packed(dq, ds, k.transposed()),
@@ -123,9 +143,8 @@ class _Heads:
     def _of_keys(self, name: str) -> View:
         return self.kernel.arguments[name][self.sample, self.head]
 
-    def _of_queries(self, name: str, queries: Slice) -> View:
+    def _of_queries(self, whole: View, queries: Slice) -> View:
         """Those of one member of each group. A mask may be the same along any dimension."""
-        whole = self.kernel.arguments[name]
         heads = Slice(self.head.start * self.group + _MEMBER, self.head.size, self.group)
         cuts = zip((self.sample, heads, queries), whole.shape, strict=False)
         return whole[tuple(cut if size > 1 else Slice(0, 1) for cut, size in cuts)]

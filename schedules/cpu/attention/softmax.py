@@ -27,7 +27,7 @@ class OnlineSoftmax:
         strip = c.rows, c.k_block + 2 * loops.target.lanes
         self.queries = own("queries", (c.m_block, self._head_size), self.type)
         self.logits, rounded = own("logits", strip), own("probabilities", strip, self.type)
-        self.probabilities = self.logits if self.type is DType.F32 else rounded
+        self.probabilities = self.logits if self.type is DType.F32 and op.keep is None else rounded
         self.rescale = own("rescale", (c.rows,))
         # Tasks that share a row's keys leave their state for a second parallel region to merge.
         state = loops.memory.allocate if c.splits > 1 else own
@@ -63,7 +63,10 @@ class OnlineSoftmax:
         self._store(self.logits, [m, j], at, op.power(self.logits(*at), new_max()))
         block_sum = loops.reduction("block_sum", [m, j], [j], self.logits(*at))
         if self.probabilities is not self.logits:
-            self._store(self.probabilities, [m, j], at, self.logits(*at))
+            weight = self.logits(*at)
+            if op.keep is not None:
+                weight *= substitute(op.keep, t.key_at(j.var) | t.query_at(t.row(m.var)))
+            self._store(self.probabilities, [m, j], at, weight)
         self._store(self.rescale, [m], [m.var], op.power(self.row_max(*row), new_max()))
         self._store(self.row_sum, [m], row, self.row_sum(*row) * self.rescale(m.var) + block_sum())
         self._store(self.row_max, [m], row, new_max())

@@ -137,10 +137,8 @@ class _Block:
             self.length = cuda.bind(
                 cuda.greatest(lang.cast(evaluate(heads.length, {}), "int32"), 0)
             )
-        self.logit = lang.map_reads(
-            heads.scores.epilogue,
-            lambda tensor, at: None if lang.variables(at) else cuda.bind(evaluate(tensor(*at), {})),
-        )
+        self.logit = evaluate.with_scalars(heads.scores.epilogue)
+        self.keep = None if heads.keep is None else evaluate.with_scalars(heads.keep)
 
     def key_blocks(self, at: cuda.TileOrigin) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
@@ -246,6 +244,9 @@ class _Mainloop:
             if (seen := block.sees(n, *self.fragments.index(at, i))) is not None:
                 scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
         self.softmax.absorb(scores)
+        if block.keep is not None:
+            for i, keep in enumerate(self.fragments.values(block.keep, qk.total, scores, at)):
+                scores[i] *= keep
 
     def round_probabilities(self) -> None:
         """They become the A of the next product: four words for each 16 keys."""
