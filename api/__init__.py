@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
     from tilewright.problems.parser import parse
+    from tilewright.problems.sizes import Size as Size
     from tilewright.quantization import quantize as quantize
     from tilewright.tuner.tune import tune as tune
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Graph": "frontends.graph.builder",
     "InputError": "problems.errors",
+    "Size": "problems.sizes",
     "TilewrightError": "problems.errors",
     "UnsupportedError": "problems.errors",
     "attention": "constructors",

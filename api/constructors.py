@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilewright.problems import Problem, parse, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import least
 from tilewright.problems.typed import Sizes, per_axis, shape_from, type_from
 
 _ACTIVATIONS = {
@@ -41,7 +42,8 @@ def matmul(
     rank = max(len(first), len(second))
     shapes = ((1,) * (rank - len(shape)) + shape for shape in (first, second))
     options = _layer_options(dtype, bias, activation)
-    return parse(f"matmul {options} --bia_mask={1 << rank - 1} {values.dims_text(*shapes)}")
+    options += f" --bia_mask={1 << rank - 1} {values.size_option(first, second)}"
+    return parse(f"matmul {options} {values.dims_text(*shapes)}")
 
 
 def linear(
@@ -57,6 +59,7 @@ def linear(
     if inputs != depth:
         raise InputError(f"src has {inputs} features, but wei [{outputs}, {depth}] takes {depth}")
     options = _layer_options(dtype, bias, activation)
+    options += f" {values.size_option(src, wei)}"
     return parse(f"ip --dir=FWD_I {options} mb{rows}ic{inputs}oc{outputs}")
 
 
@@ -92,10 +95,11 @@ def conv(
     for a, i, k, s, p, d in zip(
         "dhw"[-len(sizes) :], sizes, kernel, strides, pads, dilations, strict=True
     ):
-        if (covered := (k - 1) * d + 1) > i + 2 * p:
+        if (covered := (k - 1) * d + 1) > least(i) + 2 * p:
             raise InputError(f"the kernel covers {covered}, but the padded input only {i + 2 * p}")
         descriptor += f"i{a}{i}k{a}{k}s{a}{s}p{a}{p}d{a}{d - 1}"
     tag, options = "axb" if channels_last else "abx", _layer_options(dtype, bias, activation)
+    options += f" {values.size_option(src, wei)}"
     return parse(f"conv --dir=FWD_I {options} --stag={tag} --dtag={tag} {descriptor}")
 
 
@@ -120,6 +124,7 @@ def attention(
     )
     mask = "causal_top_left" if is_causal else "none"
     options = f"--mask={mask} --sm-scale={'' if scale is None else values.real_text(scale)}"
+    options += f" {values.size_option(*shapes)}"
     return parse(f"sdpa --dt={type_from(dtype)} --ktag=abdc {options} {values.dims_text(*shapes)}")
 
 
@@ -127,7 +132,8 @@ def softmax(src: Sequence[int], dim: int = -1, *, dtype: object = "f32") -> Prob
     shape, type = shape_from("src", src), type_from(dtype)
     (axis,) = per_axis("dim", dim, 1, least=-len(shape))
     axis += len(shape) if axis < 0 else 0
-    return parse(f"softmax --sdt={type} --ddt={type} --axis={axis} {values.dims_text(shape)}")
+    options = f"--sdt={type} --ddt={type} --axis={axis} {values.size_option(shape)}"
+    return parse(f"softmax {options} {values.dims_text(shape)}")
 
 
 def layer_norm(src: Sequence[int], *, eps: float = 1e-5, dtype: object = "f32") -> Problem:
@@ -143,9 +149,8 @@ def rms_norm(src: Sequence[int], *, eps: float = 1e-6, dtype: object = "f32") ->
 def _normalization(flags: str, src: Sequence[int], eps: float, dtype: object) -> Problem:
     type, shape = type_from(dtype), values.dims_text(shape_from("src", src))
     number = values.real_text(values.real(str(eps)))
-    return parse(
-        f"lnorm --dir=FWD_I --dt={type} --ss_dt={type} --flags={flags} --eps={number} {shape}"
-    )
+    options = f"--flags={flags} --eps={number} {values.size_option(src)}"
+    return parse(f"lnorm --dir=FWD_I --dt={type} --ss_dt={type} {options} {shape}")
 
 
 def _layer_options(dtype: object, bias: bool, activation: str | None) -> str:

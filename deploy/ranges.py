@@ -24,11 +24,7 @@ def row_range(problem: Problem | str, first: int, last: int) -> list[Problem]:
     mask = 1 << len(problem.inputs["src"].shape) - 2
     template = fixed_text(family(problem)).replace(" ", f" --runtime_dims_masks={mask}:0 ", 1)
     between = (_STEP**n for n in range(last.bit_length()) if first < _STEP**n < last)
-    problems = [_at(template, rows) for rows in sorted({first, *between, last})]
-    # In one row, a value for each row looks like a common one, and a transpose like none.
-    if first == 1 and not _is_like(problems[0], two := _at(template, 2)):
-        problems[0] = two
-    return list(dict.fromkeys(problems))
+    return [_at(template, rows) for rows in sorted({first, *between, last})]
 
 
 def has_runtime_rows(problem: Problem) -> bool:
@@ -36,7 +32,7 @@ def has_runtime_rows(problem: Problem) -> bool:
 
 
 def nominal_rows(problem: Problem) -> int:
-    return problem.inputs["src"].shape[-2]
+    return problem.sample_point["rows"]
 
 
 def family(problem: Problem | str) -> str:
@@ -56,8 +52,3 @@ def last_rows(nominal: list[int]) -> list[int]:
 
 def _at(template: str, rows: int) -> Problem:
     return parse(template.replace(ANY_ROWS, str(rows)))
-
-
-def _is_like(one: Problem, two: Problem) -> bool:
-    others = (name for name in one.inputs if name not in ("src", "dst"))
-    return family(one) == family(two) and all(one.inputs[n] == two.inputs[n] for n in others)

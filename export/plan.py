@@ -12,7 +12,6 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
-from tilewright.runtime.portable.kernel import ROWS
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import signature
 from tilewright.schedules.registry import default_config
@@ -87,11 +86,11 @@ class ExportedKernel:
 
     @property
     def has_rows(self) -> bool:
-        return ROWS in self.variants[0][0].module.run.arguments
+        return bool(self.problem.ranges)
 
     @property
     def arguments(self) -> list[JsonObject]:
-        return signature(self.problem, self.has_rows)
+        return signature(self.problem)
 
     @property
     def packed(self) -> list[str]:
@@ -141,10 +140,6 @@ def plan(
         key: first_build.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
         for i, (key, choice) in enumerate(progress)
     }
-    for choice in distinct.values():
-        module = modules[_build_key(choice)]
-        if ranges.has_runtime_rows(choice.problem) and ROWS not in module.run.arguments:
-            raise UnsupportedError(f"{choice.problem} has no kernel with run-time rows")
     return [
         ExportedKernel(
             group, [[KernelPart(c, modules[_build_key(c)]) for c in variant] for variant in kernel]
@@ -165,9 +160,9 @@ def _groups(problems: Sequence[Problem]) -> list[list[Problem]]:
         if groups.get(key, {}).get(problem.text, problem).identity != problem.identity:
             raise InputError(f"two different graphs are called {problem.text!r}; name them apart")
         if ranges.has_runtime_rows(problem):
-            fields = signature(problem, any_rows=True)
-            sizes = [(f["strides"], f["row_strides"]) for f in fields]
-            key = True, f"{ranges.family(problem)} {sizes}"
+            key = True, f"{ranges.family(problem)} {[f['strides'] for f in signature(problem)]}"
+        elif problem.ranges:
+            raise UnsupportedError(f"{problem}: a bundle takes only --runtime_dims_masks")
         groups.setdefault(key, {})[problem.text] = problem
     return [
         sorted(group.values(), key=ranges.nominal_rows) if ranged else list(group.values())

@@ -42,6 +42,7 @@ class Probe:
 
 def probe(problem: Problem, on_gpu: bool = False) -> Probe | None:
     """None if the problem is too large, or if none of its results is finite."""
+    problem = problem.at(problem.sample_point)
     if isinstance(problem, Sparse):
         count = min(problem.count, _MOST_ENTRIES, _MOST_ELEMENTS // 8 // max(problem.matrix.shape))
         sparsity = 1 - count / prod(problem.matrix.shape)

@@ -14,13 +14,12 @@ from tilewright.problems.tensor import TensorSpec
 from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.module import Routine
 from tilewright.runtime.portable.argument import Argument
-from tilewright.runtime.portable.kernel import ROWS
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import specs_of
 from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
 _SLOTS = {PACKED: "SLOT_PACKED", "stream": "SLOT_STREAM", "status": "SLOT_STATUS"}
-_ANY_ROWS = -1
+_ANY_ROWS, ROWS = -1, "rows"
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 -_:=+.,*()")
 
 
@@ -135,9 +134,11 @@ def _leading(specs: Mapping[str, TensorSpec]) -> list[tuple[int, ...]]:
 
 def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
     argument, spec = Argument(**fields), specs_of(plan.problem)[fields["name"]]
-    one, two = argument.with_rows(1).nbytes, argument.with_rows(2).nbytes
+    none, one, two = (argument.at({ROWS: rows}) for rows in range(3))
+    growth = [a - b for a, b in zip(one.strides, none.strides, strict=True)]
+    one, two = one.nbytes, two.nbytes
     shape, fallback = list(argument.shape), "0"
-    if argument.row_strides is not None:
+    if argument.ranges:
         shape[-2] = _ANY_ROWS
     elif argument.default is not None and one and not plan.on_device:
         bits = argument.default if spec.type.bits > 4 else (argument.default & 15) * 0x11
@@ -148,8 +149,8 @@ def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
         type=_text(spec.type),
         rank=len(shape),
         shape=_array("int64_t", shape),
-        strides=_array("int64_t", argument.strides),
-        row_strides=_array("int64_t", argument.row_strides or [0] * len(shape)),
+        strides=_array("int64_t", none.strides),
+        row_strides=_array("int64_t", growth),
         bytes=2 * one - two,
         row_bytes=two - one,
         read=int(argument.read),

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, cast, compute, guarded, read, shape_of
+from tilewright.dsl.expr import Expr, cast, compute, guarded, index, read, shape_of
 from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.quantization import dequantized
 from tilewright.problems.drivers.concat import Concat
@@ -23,7 +23,7 @@ def declare(problem: Concat) -> Declaration:
             place = (*at[:axis], at[axis] - starts[first], *at[axis + 1 :])
             return cast(read(parts[first], *place), type)
         middle = (first + end) // 2
-        before = tirx.LT(at[axis], tirx.const(starts[middle], "int64"))
+        before = tirx.LT(at[axis], index(starts[middle]))
         return guarded(before, among(first, middle, at), among(middle, end, at))
 
     result = compute(problem.dst.shape, lambda *at: among(0, len(parts), at), "result")

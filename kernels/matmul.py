@@ -15,7 +15,7 @@ def declare(problem: Problem) -> Declaration:
     shape, terms = problem.outputs["dst"].shape, problem.inputs["src"].shape[-1]
 
     def element(matrices: Tensor, batch: Sequence[Expr], i: Expr, j: Expr) -> Expr:
-        own = (b if size > 1 else 0 for b, size in zip(batch, shape_of(matrices), strict=False))
+        own = (b if size != 1 else 0 for b, size in zip(batch, shape_of(matrices), strict=False))
         return read(matrices, *own, i, j)
 
     def product(at: Sequence[Expr], over: Sequence[Expr]) -> Expr:

@@ -49,16 +49,16 @@ def declare(problem: Normalization) -> Declaration:
             return compute(groups, lambda *at: inputs[name](*(at[d] for d in dims)), f"the_{name}")
 
         def member(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-            place = [i * members[d] if groups[d] > 1 else 0 for d, i in enumerate(at)]
+            place = [i * members[d] if groups[d] != 1 else 0 for d, i in enumerate(at)]
             for d, step in zip(pooled, k, strict=True):
                 place[d] += step
             return read(value, *place)
 
         total = reduced(groups, [members[d] for d in pooled], member, f"{name}_total")
-        return compute(groups, lambda *at: total(*at) / max(1, prod(members)), f"the_{name}")
+        return compute(groups, lambda *at: total(*at) / (prod(members) or 1), f"the_{name}")
 
     # Where channels share statistics, each gets a copy, so that they can lie side by side.
-    each = [shape[d] if count > 1 else count for d, count in enumerate(groups)]
+    each = [shape[d] if count != 1 else count for d, count in enumerate(groups)]
     statistics, centred = {}, compute(shape, src, "values")
     if "M" not in flags:
         mean = statistics["mean"] = statistic("mean", centred)
@@ -68,7 +68,7 @@ def declare(problem: Normalization) -> Declaration:
     variance = statistics["variance"] = statistic("variance", squares)
     eps = number(problem, inputs, "eps")
     inverse = compute(groups, lambda *at: 1.0 / tirx.sqrt(variance(*at) + eps), "inverse")
-    folds_scale = "C" in flags and groups[channel] > 1
+    folds_scale = "C" in flags and groups[channel] not in (0, 1)
 
     def gain(*at: Expr) -> Expr:
         y = broadcast(inverse, each, at)

@@ -7,12 +7,12 @@ from tilewright.problems import values
 from tilewright.problems.errors import InputError
 from tilewright.problems.tensor import Shape
 
-_PAIR = re.compile(r"([a-z]+)([0-9]{1,18}(?:\.[0-9]*)?(?:e[-+]?[0-9]{1,2})?)_?")
+_PAIR = re.compile(rf"([a-z]+)({values.SIZE}(?:\.[0-9]*)?(?:e[-+]?[0-9]{{1,2}})?)_?")
 
 
 def split_name(token: str) -> tuple[str, str]:
     """The sizes, and the name that follows the first `n` after them."""
-    match = re.fullmatch(r"([^n]*[0-9])_?n(.*)", token)
+    match = re.fullmatch(r"((?:[^n{]|\{[^{}]*\})*(?<=[0-9}]))_?n(.*)", token)
     return (match[1], match[2].strip('"')) if match else (token, "")
 
 
@@ -54,7 +54,7 @@ def size(found: Mapping[str, str], key: str, default: int | None = None, least: 
             raise InputError(f"{key} is missing")
         return default
     with values.context(key):
-        return values.integer(found[key], least)
+        return values.size(found[key], least)
 
 
 def axes(present: Collection[str]) -> str:

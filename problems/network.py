@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewright.problems import sizes
 from tilewright.problems.places import At
 from tilewright.problems.problem import Listed, Problem
 
@@ -40,6 +41,11 @@ class Network(Listed):
         """Each distinct problem that a call runs, and how often."""
         return Counter(step.problem for step in self.steps if not step.constant)
 
+    @cached_property
+    def ranges(self) -> Mapping[str, sizes.Range]:
+        inner = (sizes.named(r) for step in self.steps for r in step.problem.ranges.values())
+        return sizes.ranges_in([*map(sizes.named, super().ranges.values()), *inner])
+
     @property
     def text(self) -> str:
         return f"graph {self.label}"
@@ -47,4 +53,4 @@ class Network(Listed):
     @property
     def identity(self) -> object:
         steps = [(step.problem.identity, step.places, step.constant) for step in self.steps]
-        return self.text, self.arguments, self.results, steps
+        return self.text, self.arguments, self.results, steps, *self.ranges.values()

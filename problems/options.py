@@ -66,7 +66,7 @@ class Options:
 
     def batch(self, written: int) -> int:
         """The size of the first dimension, which `--mb` overrides."""
-        return self.read("mb", lambda text: values.integer(text or "0")) or written
+        return self.read("mb", lambda text: values.size(text or "0")) or written
 
     def tensor(
         self,

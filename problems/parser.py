@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from functools import partial
 from math import prod
 
-from tilewright.problems import descriptors, values
+from tilewright.problems import descriptors, sizes, values
 from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS, builtin
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options
@@ -77,8 +77,11 @@ class WrittenProblem:
         given = {name: value for name, value in self.settings.items() if value}
         options = Options({**driver.defaults, **given})
         build = partial(builtin.build, driver) if isinstance(driver, type) else driver.build
-        problem = build(options, *descriptors.split_name(self.token))
-        size = sum(spec.nbytes for spec in {**problem.inputs, **problem.outputs}.values())
+        with values.declaring(options.read("size", sizes.declared)):
+            problem = build(options, *descriptors.split_name(self.token))
+        problem.check_ranges()
+        specs = {**problem.inputs, **problem.outputs}.values()
+        size = sum(sizes.least(spec.nbytes) for spec in specs)
         if size > _MEMORY:
             raise ConflictError(
                 f"its tensors take {size / 2**30:.4g} GiB, "

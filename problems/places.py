@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tilewright.problems.sizes import fold
 from tilewright.problems.tensor import TensorSpec
 
 SHARED, PER_THREAD, PACKED = "shared scratch", "own scratch", "packed"
@@ -21,27 +22,37 @@ class Formula:
         return self.text
 
     def __add__(self, other: "Count") -> "Formula":
-        return Formula(f"({self} + {other})") if other else self
+        return Formula(f"({self} + {c_text(other)})") if other else self
 
     def __sub__(self, other: "Count") -> "Formula":
-        return Formula(f"({self} - {other})")
+        return Formula(f"({self} - {c_text(other)})")
 
     def __rsub__(self, other: int) -> "Formula":
-        return Formula(f"({other} - {self})")
+        return Formula(f"({c_text(other)} - {self})")
 
     def __mul__(self, other: "Count") -> "Formula":
-        return Formula(f"({self} * {other})")
+        return Formula(f"({self} * {c_text(other)})")
 
     def __floordiv__(self, other: int) -> "Formula":
-        return Formula(f"({self} / {other})")
+        return Formula(f"({self} / {c_text(other)})")
 
     def __mod__(self, other: int) -> "Formula":
-        return Formula(f"({self} % {other})")
+        return Formula(f"({self} % {c_text(other)})")
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 Count = int | Formula
+
+
+def c_text(count: Count) -> str:
+    """As C. A named size is the macro SIZE_name."""
+    forms = {"/": "FLOOR({}, {})", "max": "MOST({}, {})", "min": "LEAST({}, {})"}
+
+    def apply(name: str, a: object, b: object) -> str:
+        return forms.get(name, f"({{}} {name} {{}})").format(a, b)
+
+    return str(count if isinstance(count, Formula) else fold(count, "SIZE_{0.name}".format, apply))
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ def substituted(count: Count, values: Mapping[Formula, int]) -> Count:
     text = str(count)
     for counter, value in values.items():
         text = text.replace(counter.text, f"(int64_t){value}")
-    return count if isinstance(count, int) else Formula(text)
+    return Formula(text) if isinstance(count, Formula) else count
 
 
 def aligned(size: int) -> int:

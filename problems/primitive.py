@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from tilewright.problems import masks, post_ops, quantization, randomness, values
+from tilewright.problems import masks, post_ops, quantization, randomness, sizes, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
@@ -20,7 +20,7 @@ DATA, WEIGHTS, BOTH = "BWD_D", "BWD_W", "BWD_DW"
 ATTRIBUTE_OPTIONS = (
     *(kind.option for kind in KINDS),
     *("attr-post-ops", "attr-fpmath", "attr-acc-mode", "attr-scratchpad", "attr-deterministic"),
-    *("attr-rounding-mode", "attr-dropout"),
+    *("attr-rounding-mode", "attr-dropout", "size"),
 )
 _FPMATH = ("strict", "bf16", "f16", "tf32", "any")
 _ACC_MODES = ("strict", "relaxed", "any", "f32", "s32", "f16")
@@ -121,7 +121,7 @@ class Primitive(Problem):
     def text_with(self, changes: Mapping[str, str]) -> str:
         options, descriptor = self.write()
         options |= {"inplace": "true" if self.inplace else "", **self._attribute_options()}
-        options = {**changes, **options, **changes}
+        options = {**changes, "size": sizes.declaration(self.ranges), **options, **changes}
         flags = (f"--{name}={value}" for name, value in options.items() if value)
         return " ".join((self.spelling, *flags, descriptor))
 

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from math import prod
+from typing import Any, ClassVar, Self
 
+from tilewright.problems import sizes
 from tilewright.problems.attributes import Attributes
+from tilewright.problems.errors import ConflictError, UnsupportedError
 from tilewright.problems.tensor import TensorSpec
 
 
@@ -70,6 +73,51 @@ class Problem(ABC):
         """All about it that decides a kernel's code."""
         return self.text
 
+    @cached_property
+    def ranges(self) -> Mapping[str, sizes.Range]:
+        """The sizes that each call gives, by name. Native code takes a pointer to each."""
+        specs = (*self.inputs.values(), *self.outputs.values())
+        return sizes.ranges_in(n for spec in specs for n in (*spec.shape, *spec.layout.strides))
+
+    def check_ranges(self) -> None:
+        """Refuses sizes that no call could give."""
+        if not self.ranges:
+            return
+        if clash := self.ranges.keys() & {*self.inputs, *self.outputs}:
+            raise ConflictError(f"{min(clash)} names both a size and a tensor")
+        if len({each.at is None for each in self.ranges.values()}) > 1:
+            raise ConflictError("give a sample point, as in n=1:64@8, for every size or for none")
+        for name in self.constants:
+            if varying := sizes.ranges_in(self.inputs[name].shape):
+                raise UnsupportedError(
+                    f"{name} is a constant, which is packed once, so its shape cannot depend on "
+                    f"{min(varying)}; fix that size, or make it an input (--weights=variable)"
+                )
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it has ranges, and a sample point in them for which one config is to be made."""
+        return any(each.at is not None for each in self.ranges.values())
+
+    @property
+    def measures(self) -> tuple[int, ...]:
+        """What tells apart the calls that want different configs. The last is the work."""
+        specs = (*self.inputs.values(), *self.outputs.values())
+        return (self.operations or max((prod(s.shape) for s in specs), key=sizes.generic),)
+
+    def at(self, values: Mapping[str, int]) -> Self:
+        """The problem of one call: with these numbers, or other sizes, in place of named sizes."""
+        problem: Self = _mapped(self, values) if self.ranges else self
+        return problem
+
+    def near(self, point: Mapping[str, int]) -> Self:
+        """The part of this problem that has its sample point there."""
+        return self.at({n: sizes.named(r._replace(at=point[n])) for n, r in self.ranges.items()})
+
+    @property
+    def sample_point(self) -> dict[str, int]:
+        return {name: sizes.typical(sizes.named(each)) for name, each in self.ranges.items()}
+
     def in_place_weights(self) -> Self:
         """This problem under `--weights=variable`: no constants, and the weights keep their tag."""
         return self
@@ -106,3 +154,15 @@ class Listed(Problem):
     @property
     def key(self) -> str:
         return self.text
+
+
+def _mapped(value: Any, values: Mapping[str, int]) -> Any:
+    """Frozen data, with each size in it evaluated."""
+    if isinstance(value, sizes.Size):
+        return sizes.evaluated(value, values)
+    if type(value) is tuple:
+        return tuple(_mapped(item, values) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        compared = (each.name for each in fields(value) if each.compare)
+        return replace(value, **{name: _mapped(getattr(value, name), values) for name in compared})
+    return value

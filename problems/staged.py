@@ -48,12 +48,11 @@ class Staged(Problem):
         if given.rounding_seed is not None and type not in NARROW_FLOATS:
             raise ConflictError(f"stochastic rounding needs a float dst of 16 bits or less: {type}")
         unusual = any(isinstance(op, DepthwiseOp) for op in given.post_ops)
-        runtime, rank = getattr(whole, "runtime_dims_masks", (0,))[0], len(whole.dst.shape)
-        unusual |= bool(runtime and runtime >> rank - 2 & 1) or len(whole.outputs) > 1
+        unusual |= bool(whole.ranges) or len(whole.outputs) > 1
         if whole.driver not in _DRIVERS or unusual or type is DType.F64:
             raise UnsupportedError(
                 f"dropout, stochastic rounding and computed scales are for {', '.join(_DRIVERS)}, "
-                "without f64, a run-time M, compensation or the dw post-op"
+                "without f64, run-time sizes, compensation or the dw post-op"
             )
         return Staged(whole, attributes=given, inplace=whole.inplace, name=whole.name)
 

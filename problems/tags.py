@@ -11,6 +11,7 @@ from math import prod
 
 from tilewright.problems import values
 from tilewright.problems.errors import ConflictError, InputError
+from tilewright.problems.sizes import generic, least
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 _LETTERS = "abcdefghijkl"
@@ -32,13 +33,13 @@ def strided(text: str, shape: Shape) -> Layout:
     strides = values.dims(text)
     if len(strides) != len(shape):
         raise ConflictError(f"{values.dims_text(shape)} needs {len(shape)} strides, not {text}")
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    order = sorted(range(len(shape)), key=lambda dim: -generic(strides[dim]))
     extent, has_gaps = 1, False
     for dim in reversed(order):
-        if shape[dim] > 1 and 0 not in shape:
-            if strides[dim] < extent:
+        if shape[dim] != 1 and 0 not in shape:
+            if least(strides[dim] - extent) < 0:
                 raise ConflictError(f"strides {text} overlap on {values.dims_text(shape)}")
-            has_gaps |= strides[dim] > extent
+            has_gaps |= strides[dim] != extent
             extent = strides[dim] * shape[dim]
     return Layout(strides) if has_gaps else _dense(shape, order, ())
 
@@ -72,7 +73,7 @@ def plain_tag_of(spec: TensorSpec) -> str:
 
 def _dense(shape: Shape, order: Sequence[int], blocks: Blocks) -> Layout:
     rank = len(shape)
-    long = {d for d in range(rank) if shape[d] > prod(s for dim, s in blocks if dim == d)}
+    long = {d for d in range(rank) if generic(shape[d]) > prod(s for dim, s in blocks if dim == d)}
     wanted = [dim for dim in order if dim in long]
     if wanted != sorted(wanted):
         channels_last = [0, *range(2, rank), 1]

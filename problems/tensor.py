@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.problems.dtypes import DType
+from tilewright.problems.sizes import Size, generic
 
 Shape = tuple[int, ...]
 
@@ -34,7 +35,8 @@ class Layout:
         step = prod(size for _, size in blocks)
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim] = step
-            step *= max(1, -(-shape[dim] // prod(size for d, size in blocks if d == dim)))
+            count = -(-shape[dim] // prod(size for d, size in blocks if d == dim))
+            step *= count or 1
         return cls(tuple(strides), blocks)
 
     def block(self, dim: int) -> int:
@@ -70,10 +72,8 @@ class TensorSpec:
     @property
     def order(self) -> tuple[int, ...]:
         """Dimensions from outermost to innermost in memory."""
-        outer = self.outer_shape
-        return tuple(
-            sorted(range(len(outer)), key=lambda d: (-self.layout.strides[d], outer[d] <= 1))
-        )
+        outer, strides = self.outer_shape, list(map(generic, self.layout.strides))
+        return tuple(sorted(range(len(outer)), key=lambda d: (-strides[d], outer[d] in (0, 1))))
 
     @property
     def outer_shape(self) -> Shape:
@@ -93,7 +93,8 @@ class TensorSpec:
         if 0 in self.shape:
             return 0
         padded = (count * self.layout.block(d) for d, count in enumerate(self.outer_shape))
-        return int(self.layout.offset([size - 1 for size in padded])) + 1
+        last = self.layout.offset([size - 1 for size in padded])
+        return (last if isinstance(last, Size) else int(last)) + 1
 
     @property
     def nbytes(self) -> int:

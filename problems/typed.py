@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.problems import values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import Size, least
 from tilewright.problems.tensor import Shape
 
 Sizes = int | Sequence[int]
@@ -26,10 +27,10 @@ def type_from(dtype: object) -> DType:
 
 def shape_from(name: str, sizes: Sequence[int], rank: int | None = None) -> Shape:
     try:
-        shape = tuple(map(operator.index, sizes))
+        shape = tuple(n if isinstance(n, Size) else operator.index(n) for n in sizes)
     except TypeError:
         raise InputError(f"{name} must be a shape, such as (2, 3) or array.shape") from None
-    if not shape or min(shape) < 0 or rank not in (None, len(shape)):
+    if not shape or min(map(least, shape)) < 0 or rank not in (None, len(shape)):
         raise InputError(f"{name} must have {rank or 'some'} sizes, none negative: {list(shape)}")
     return shape
 

@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Final
 
+from tilewright.problems import sizes
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.tensor import Shape
@@ -13,6 +15,20 @@ from tilewright.problems.tensor import Shape
 MAX_RANK = 12
 RUNTIME: Final = "runtime"
 """Written in place of a number that every call must give."""
+SIZE = r"(?:[0-9]{1,18}|\{[^{}]{1,200}\})"
+"""A number, or between braces a size that is known only at run time."""
+
+_ranges: ContextVar[Mapping[str, sizes.Range]] = ContextVar("ranges")
+
+
+@contextmanager
+def declaring(ranges: Mapping[str, sizes.Range]) -> Iterator[None]:
+    """Within it, sizes may have these names."""
+    token = _ranges.set(ranges)
+    try:
+        yield
+    finally:
+        _ranges.reset(token)
 
 
 @contextmanager
@@ -33,6 +49,16 @@ def integer(text: str, least: int = 0) -> int:
     if not re.fullmatch(r"-?[0-9]{1,18}", text) or int(text) < least:
         raise InputError(f"{quote(text)} is not a whole number of at least {least}")
     return int(text)
+
+
+def size(text: str, least: int = 0) -> int:
+    """A whole number, or a size between braces."""
+    if not text.startswith("{"):
+        return integer(text, least)
+    found = sizes.read(text, _ranges.get({}))
+    if sizes.least(found) < least:
+        raise InputError(f"{text} can be {sizes.least(found)}, and must be at least {least}")
+    return found
 
 
 def real(text: str) -> float:
@@ -77,15 +103,21 @@ def dtype(text: str) -> DType:
 
 
 def dims(text: str) -> Shape:
-    if not re.fullmatch(r"[0-9]{1,18}(x[0-9]{1,18})*", text):
+    if not re.fullmatch(f"{SIZE}(x{SIZE})*", text):
         raise InputError(f"{quote(text)} is not a list of sizes such as 2x3x4")
-    if text.count("x") >= MAX_RANK:
+    if len(written := re.findall(SIZE, text)) > MAX_RANK:
         raise InputError(f"{quote(text)} has more than {MAX_RANK} dimensions")
-    return tuple(map(int, text.split("x")))
+    return tuple(map(size, written))
 
 
 def dims_text(*shapes: Iterable[int]) -> str:
     return ":".join("x".join(map(str, shape)) for shape in shapes)
+
+
+def size_option(*shapes: Iterable[object]) -> str:
+    """The option that declares the sizes in some shapes, or nothing if all are numbers."""
+    ranges = sizes.ranges_in(size for shape in shapes for size in shape)
+    return f"--size={sizes.declaration(ranges)}" if ranges else ""
 
 
 def fields(text: str, count: int, form: str, separator: str = ":") -> list[str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright.problems import sizes
 from tilewright.problems.places import PACKED
 from tilewright.problems.problem import Problem
 from tilewright.problems.verbose import is_verbose, kernel_lines
@@ -21,7 +22,7 @@ from tilewright.runtime import cache as disk
 from tilewright.runtime import toolchain
 from tilewright.runtime.module import CompiledModule, Routine
 from tilewright.runtime.portable.argument import Argument
-from tilewright.runtime.portable.kernel import ROWS, EntryPoint, Kernel
+from tilewright.runtime.portable.kernel import EntryPoint, Kernel
 from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.memory import address, lasting
 from tilewright.runtime.signature import signature
@@ -68,7 +69,7 @@ class Executable:
             "match": match,
         }
         verbose = is_verbose()
-        fields = signature(module.problem, ROWS in module.run.arguments)
+        fields = signature(module.problem)
         call = _logged(self._run.call, about, module.problem) if verbose else self._run.call
         self._entry = EntryPoint(module.run.arguments, call)
         self._pack = EntryPoint(module.pack.arguments, pack.call) if module.pack and pack else None
@@ -85,19 +86,25 @@ class Executable:
         sets = ({name: address(array) for name, array in each.items()} for each in memories)
         return _Timer(self._run, [self._table(addresses) for addresses in sets], memories)
 
-    def raw_timer(self, *address_sets: Mapping[str, int]) -> Callable[[int], float]:
+    def raw_timer(
+        self, *address_sets: Mapping[str, int], at: Mapping[str, int] | None = None
+    ) -> Callable[[int], float]:
         """`timer` over memory that the caller laid out and keeps alive, so one call is a plain run.
 
-        Every argument needs an address, except that `rows` defaults to the problem's own, and
-        `packed` to new memory. Constants are packed here either way.
+        Every argument needs an address, except that `packed` defaults to new memory. Constants are
+        packed here either way. The sizes are those `at` a point, by default the sample point.
         """
-        return _Timer(self._run, [self._table(addresses) for addresses in address_sets])
+        return _Timer(self._run, [self._table(addresses, at) for addresses in address_sets])
 
-    def _table(self, given: Mapping[str, int]) -> tuple[bytes, object]:
+    def _table(
+        self, given: Mapping[str, int], at: Mapping[str, int] | None = None
+    ) -> tuple[bytes, object]:
         """The run routine's pointers after packing, and the new memory that they point to."""
         own = {PACKED: lasting(self.module.packed_bytes)} if PACKED not in given else {}
-        if ROWS in self._entry.names:
-            own[ROWS] = np.array(self.module.problem.inputs["src"].shape[-2], np.int64)
+        own |= {
+            name: np.array(n, np.int64)
+            for name, n in (at or self.module.problem.sample_point).items()
+        }
         addresses = {name: address(memory) for name, memory in own.items()} | dict(given)
         if self._pack:
             self._pack.call(self._pack.table(addresses))
@@ -120,12 +127,13 @@ class _Native:
             words += [function.value or 0, region.threads]
         self._regions = (c_size_t * len(words))(*words)
         widest = max((region.threads for region in routine.regions), default=1)
-        self.routine = (c_size_t * 5)(
+        self._needs = (c_int64 * len(routine.needs))(*routine.needs)
+        self.routine = (c_size_t * 6)(
             ctypes.addressof(self._regions),
             len(routine.regions),
             widest,
-            routine.shared_bytes,
-            routine.own_bytes,
+            *map(sizes.least, (routine.shared_bytes, routine.own_bytes)),
+            ctypes.addressof(self._needs) if self._needs else 0,
         )
         self.team = (c_size_t * 3)(threads or widest)
         self._execute = _runtime().tw_execute
@@ -169,7 +177,8 @@ def _logged(
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    sources = [toolchain.RUNTIME / name for name in ("runtime.c", "timer.c", "runtime.h")]
+    names = "runtime.c", "timer.c", "runtime.h", "formula.h"
+    sources = [toolchain.RUNTIME / name for name in names]
     flags = (*toolchain.C_FLAGS, *toolchain.RUNTIME_LINK_FLAGS)
     key = repr((platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"), flags))
     key += "".join(path.read_text() for path in sources)

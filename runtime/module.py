@@ -3,10 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from tilewright.problems import sizes
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.targets.target import Target
+
+_COUNTS = ("shared_bytes", "own_bytes", "shares")
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,20 @@ class Routine:
 
     Scratch memory is 64-byte aligned and uninitialised: `shared_bytes` for the whole call, and
     `own_bytes` for each part that is running. An argument needs only its element's alignment.
+    These may be sizes, and so may `shares`: unless that is positive, one thread runs the call.
     """
 
     arguments: tuple[str, ...]
     regions: tuple[ParallelRegion, ...]
     shared_bytes: int = 0
     own_bytes: int = 0
+    shares: int = 1
+
+    @property
+    def needs(self) -> list[int]:
+        """The runtime's program for what depends on a call's sizes; empty if nothing does."""
+        counts = self.shared_bytes, self.own_bytes, self.shares
+        return sizes.postfix(counts, self.arguments) if sizes.ranges_in(counts) else []
 
 
 @dataclass(frozen=True)
@@ -69,16 +80,22 @@ class CompiledModule:
     def restore(
         cls, problem: Problem, target: Target, config: Config, code: bytes, outline: JsonObject
     ) -> Self:
-        run, pack = _routine(outline["run"]), outline["pack"] and _routine(outline["pack"])
+        run, pack = (outline[k] and _routine(outline[k], problem) for k in ("run", "pack"))
         instructions, packed_bytes = outline["instructions"], outline["packed_bytes"]
         return cls(problem, target, config, instructions, code, run, pack, packed_bytes)
 
 
 def _outline(routine: Routine) -> dict[str, object]:
     """Bundles store the regions under the key "phases"."""
-    return {"phases" if key == "regions" else key: value for key, value in asdict(routine).items()}
+    counts = {name: getattr(routine, name) for name in _COUNTS}
+    return {
+        "arguments": routine.arguments,
+        "phases": [asdict(region) for region in routine.regions],
+        **{name: str(n) if isinstance(n, sizes.Size) else n for name, n in counts.items()},
+    }
 
 
-def _routine(fields: JsonObject) -> Routine:
+def _routine(fields: JsonObject, problem: Problem) -> Routine:
     regions = tuple(ParallelRegion(**region) for region in fields["phases"])
-    return Routine(tuple(fields["arguments"]), regions, fields["shared_bytes"], fields["own_bytes"])
+    counts = {n: sizes.read(str(fields[n]), problem.ranges) for n in _COUNTS if n in fields}
+    return Routine(tuple(fields["arguments"]), regions, **counts)

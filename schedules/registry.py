@@ -6,12 +6,14 @@ from tilewright.problems.custom import Custom
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.integer_sums import refuse_overflow
 from tilewright.problems.mirrors import Mirror, mirror
+from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules import stock
 from tilewright.schedules.composite.attention_gradient.space import AttentionGradientSpace
 from tilewright.schedules.composite.models import model_of
 from tilewright.schedules.composite.network.space import NetworkSpace
+from tilewright.schedules.composite.range.space import RangeSpace
 from tilewright.schedules.composite.recurrence.space import RecurrenceSpace
 from tilewright.schedules.cpu.attention.space import AttentionSpace
 from tilewright.schedules.cpu.conv.space import ConvSpace
@@ -104,7 +106,9 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     """
     if isinstance(problem, Custom):
         return [stock.space_for(problem, machine)]
-    refuse_overflow(problem)
+    if problem.ranges and not problem.is_part and not isinstance(problem, Network):
+        return [RangeSpace(problem, machine, spaces_for)]
+    refuse_overflow(problem.at({name: each.high for name, each in problem.ranges.items()}))
     if found := mirror_of(problem, machine):
         problem = found.problem
     problem = model_of(problem, machine) or problem
@@ -112,13 +116,22 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     for kind in SPACES[machine.target.backend.name]:
         if problem.driver in kind.drivers:
             try:
-                spaces.append(kind(problem, machine))
+                spaces.append(_space(kind, problem, machine))
             except UnsupportedError as reason:
                 reasons.append(str(reason))
     if not spaces:
         why = "; ".join(dict.fromkeys(reasons))
         raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
     return sorted(spaces, key=lambda space: not space.leads())
+
+
+def _space(kind: type[Space], problem: Problem, machine: Machine) -> Space:
+    if not problem.is_part:
+        return kind(problem, machine)
+    space = kind(problem.at(problem.sample_point), machine)
+    space.ranged = problem
+    space.admit(problem)
+    return space
 
 
 def steps_version(problem: Problem, machine: Machine, config: Config) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ClassVar, Generic, TypeVar
 
+from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.targets.machine import Machine
@@ -40,6 +41,10 @@ class Space(ABC):
     Knobs are chosen in the order of their declaration, each among the values that the earlier
     choices leave, so every config is legal by construction. A constructor raises
     `UnsupportedError`, with the reason, for a problem that the schedule cannot take.
+
+    `problem` has only numbers. Where sizes are known only at run time, it is the sample point of
+    the `ranged` problem, whose code must be right at every size: a `plan` takes its extents from
+    the declaration, and only rules of thumb from the space.
     """
 
     name: ClassVar[str]
@@ -52,13 +57,23 @@ class Space(ABC):
         cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
-        self.problem = problem
+        self.problem = self.ranged = problem
+        self._pinned: Mapping[str, Value | None] = {}
         self.machine = machine
         self.version = type(self).version + problem.revision
 
     @abstractmethod
     def default(self) -> Config:
         """A good config, derived from the machine's description without running anything."""
+
+    def admit(self, ranged: Problem) -> None:
+        """Refuse, unless the schedule's code is right at every size of this problem's ranges."""
+        raise UnsupportedError(f"the schedule {self.name} needs fixed sizes")
+
+    def pin(self, knobs: Mapping[str, Value | None]) -> bool:
+        """Leave some knobs just one value each. False if they cannot have those values."""
+        self._pinned = knobs
+        return all(self.nearest({})[name] == value for name, value in knobs.items())
 
     def version_of(self, config: Config) -> int:
         """What a trial is recorded under. For a user's code, it follows every edit."""
@@ -76,7 +91,8 @@ class Space(ABC):
         """Build a config, asking `pick(knob, legal values)` for each knob in turn."""
         chosen: dict[str, Value] = {"schedule": self.name}
         for name, declared in self.knobs.items():
-            chosen[name] = pick(name, list(declared.values(self, Config(chosen))))
+            legal = list(declared.values(self, Config(chosen)))
+            chosen[name] = pick(name, [v for v in legal if v == self._pinned.get(name)] or legal)
         return Config(chosen)
 
     def sample(self, rng: random.Random) -> Config:

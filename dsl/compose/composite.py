@@ -5,11 +5,14 @@ calls become those of the whole, which one team of threads runs. On a GPU, the c
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 
 from tilewright.dsl.cuda import nvcc
+from tilewright.problems import sizes
 from tilewright.problems.places import (
     PACKED,
     PER_THREAD,
@@ -18,6 +21,7 @@ from tilewright.problems.places import (
     Count,
     Formula,
     aligned,
+    c_text,
     substituted,
 )
 from tilewright.problems.problem import Problem
@@ -30,6 +34,7 @@ _PARAMETERS = "void *const *arguments, char *shared, char *own, int64_t part, in
 _HEAD = """#include <stdint.h>
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
+#define FLOOR(a, b) ((a) / (b) - ((a) % (b) < 0))
 """
 
 
@@ -76,14 +81,44 @@ class Each:
     threads: int = 1
 
 
+@dataclass(frozen=True)
+class Switch:
+    """The first of the `calls` for which none of the `measures` is over its entry of `limits`.
+
+    A limit of None always holds. The last measure is the work, which decides whether threads wake.
+    """
+
+    measures: Sequence[int]
+    limits: Sequence[Sequence[int | None]]
+    calls: Sequence[Call]
+
+    def code(self, bodies: Iterable[str]) -> str:
+        """The C that runs the body for the call that is chosen."""
+        branches = []
+        for limits, body in zip(self.limits, bodies, strict=True):
+            pairs = zip(self.measures, limits, strict=True)
+            tests = (f"{c_text(size)} <= {limit}" for size, limit in pairs if limit is not None)
+            branches.append(f"if ({' && '.join(tests) or 1}) {{\n{body}}}")
+        return " else ".join(branches) + "\n"
+
+    @property
+    def shares(self) -> int:
+        """Positive unless the chosen call is sure to take one thread."""
+        floors, floor = [], 0
+        for limits, call in zip(self.limits, self.calls, strict=True):
+            floors += [floor] * any(region.threads > 1 for region in call.routine.regions)
+            floor = limits[-1] or 0
+        return self.measures[-1] - min(floors) if floors else 0
+
+
 def least(a: Count, b: Count) -> Formula:
     """The smaller of two counts, which may be known only during a call."""
-    return Formula(f"LEAST({a}, {b})")
+    return Formula(f"LEAST({c_text(a)}, {c_text(b)})")
 
 
 def most(a: Count, b: Count) -> Formula:
     """The greater of two counts, which may be known only during a call."""
-    return Formula(f"MOST({a}, {b})")
+    return Formula(f"MOST({c_text(a)}, {c_text(b)})")
 
 
 class CompositeKernel:
@@ -93,8 +128,8 @@ class CompositeKernel:
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
-        self.run: list[Call | Each] = []
-        self.pack: list[Call | Each] = []
+        self.run: list[Call | Each | Switch] = []
+        self.pack: list[Call | Each | Switch] = []
         self.used = {SHARED: 0, PER_THREAD: 0, PACKED: 0}
 
     def reserve(self, size: int, base: str = SHARED) -> At:
@@ -163,7 +198,7 @@ class CompositeKernel:
             # Another kernel in the same bundle may hold the same parts.
             self._tool("objcopy", "--wildcard", "-G", f"{prefix}_*", "composite.o", cwd=folder)
             code = (folder / "composite.o").read_bytes()
-        chief = max(modules, key=lambda module: module.problem.operations, default=None)
+        chief = max(modules, key=lambda m: sizes.typical(m.problem.operations), default=None)
         instructions, target = chief.instructions if chief else "none", self.machine.target
         return CompiledModule(
             self.problem, target, config, instructions, code, run, pack, self.used[PACKED]
@@ -188,7 +223,9 @@ class CompositeKernel:
 class _Glue:
     """The C `text` of one `routine`."""
 
-    def __init__(self, kernel: CompositeKernel, steps: Sequence[Call | Each], prefix: str) -> None:
+    def __init__(
+        self, kernel: CompositeKernel, steps: Sequence[Call | Each | Switch], prefix: str
+    ) -> None:
         calls, on_gpu = list(_calls(steps)), kernel.machine.target.backend.on_device
         places = (call.where.get(name) for call in calls for name in call.routine.arguments)
         bases = {place.base for place in places if isinstance(place, At)}
@@ -196,11 +233,13 @@ class _Glue:
         names = [*dict.fromkeys([*problem.inputs, *problem.outputs, PACKED])]
         read = "".join(str(call.where) for call in calls)
         names = [n for n in names if n in bases or f"[{_slot(n)}]" in read]
-        names += ["stream", "status"] * on_gpu
+        anchor = names[-1] if names else ""
+        names += [*problem.ranges, *["stream", "status"] * on_gpu]
+        self._sizes = {name: sizes.named(each) for name, each in problem.ranges.items()}
         self._shared = self._own = 0
         if on_gpu:
             bodies = [
-                (self._queued(steps, names[-3], kernel.used[SHARED] + kernel.used[PER_THREAD]), 1)
+                (self._queued(steps, anchor, kernel.used[SHARED] + kernel.used[PER_THREAD]), 1)
             ]
         else:
             bodies = [body for step in steps for body in self._regions(step)] or [("", 1)]
@@ -209,6 +248,7 @@ class _Glue:
         self.text = "".join(
             (
                 *(f"#define {slot} {i}\n" for slot, i in slots.items()),
+                *(f"#define SIZE_{n} (*(int64_t *)arguments[{_slot(n)}])\n" for n in self._sizes),
                 *(
                     f"void {region.symbol}({_PARAMETERS}) {{\n{body}}}\n"
                     for region, (body, _) in zip(regions, bodies, strict=True)
@@ -216,51 +256,73 @@ class _Glue:
                 *(f"#undef {slot}\n" for slot in slots),
             )
         )
-        self.routine = Routine(
-            tuple(names), tuple(regions), *(self._shared, self._own) * (not on_gpu)
-        )
+        scratch = (0, 0) if on_gpu else (self._shared, self._own)
+        shares = reduce(sizes.larger, dict.fromkeys(map(self._shares, steps)), 0)
+        self.routine = Routine(tuple(names), tuple(regions), *scratch, shares if self._sizes else 1)
 
-    def _regions(self, step: Call | Each) -> list[tuple[str, int]]:
+    def _shares(self, step: Call | Each | Switch) -> int:
+        if isinstance(step, Call):
+            threads = max(region.threads for region in step.routine.regions)
+            return self._here(step.routine.shares, step) if threads > 1 else 0
+        return step.shares if isinstance(step, Switch) else step.threads - 1
+
+    def _here(self, size: int, call: Call) -> int:
+        """A size of the kernel that is called, in terms of the sizes of this one."""
+        given = {n: v for n, v in call.where.items() if isinstance(v, int | sizes.Size)}
+        return sizes.evaluated(size, self._sizes | given)
+
+    def _regions(self, step: Call | Each | Switch) -> list[tuple[str, int]]:
         """The body and threads of each."""
         if isinstance(step, Call):
             return [
                 (self._shared_call(step, region), region.threads) for region in step.routine.regions
             ]
-        return [(self._loop(step, "part", "parts"), step.threads)]
+        if isinstance(step, Each):
+            return [(self._loop(step, "part", "parts"), step.threads)]
+        regions = []
+        for cases in zip_longest(*map(self._regions, step.calls), fillvalue=("", 1)):
+            bodies = (f"if (part >= (parts = LEAST(parts, {n}))) return;\n{b}" for b, n in cases)
+            regions.append((step.code(bodies), max(threads for _, threads in cases)))
+        return regions
 
     def _shared_call(self, call: Call, region: ParallelRegion) -> str:
         shared, own = self._used[SHARED], self._used[PER_THREAD]
-        self._shared = max(self._shared, shared + call.routine.shared_bytes)
-        self._own = max(self._own, own + call.routine.own_bytes)
-        return f"{region.symbol}({_table(call)}, shared + {shared}, own + {own}, part, parts);\n"
+        self._needs(call, shared + call.routine.shared_bytes, own + call.routine.own_bytes)
+        scratch = f"shared + {c_text(shared)}, own + {c_text(own)}"
+        return f"{region.symbol}({_table(call)}, {scratch}, part, parts);\n"
+
+    def _needs(self, call: Call, shared: int, own: int) -> None:
+        self._shared = sizes.larger(self._shared, self._here(shared, call))
+        self._own = sizes.larger(self._own, self._here(own, call))
 
     def _loop(self, loop: Each, part: int | str = 0, parts: int | str = 1) -> str:
-        first, end = (f"{loop.steps} * ({p}) / {parts}" for p in (part, f"{part} + 1"))
+        first, end = (f"{c_text(loop.steps)} * ({p}) / {parts}" for p in (part, f"{part} + 1"))
         return _for(loop.counter, first, end, "".join(map(self._alone, loop.body)))
 
     def _alone(self, step: Call | Each) -> str:
         if isinstance(step, Each):
             return self._loop(step)
         shared = self._used[PER_THREAD]
-        own = shared + aligned(step.routine.shared_bytes)
-        self._shared = max(self._shared, self._used[SHARED])
-        self._own = max(self._own, own + step.routine.own_bytes)
-        rest = f"{_table(step)}, own + {shared}, own + {own}, 0, 1"
+        own = shared + aligned(self._here(step.routine.shared_bytes, step))
+        self._needs(step, self._used[SHARED], own + step.routine.own_bytes)
+        rest = f"{_table(step)}, own + {c_text(shared)}, own + {c_text(own)}, 0, 1"
         return "".join(f"{region.symbol}({rest});\n" for region in step.routine.regions)
 
-    def _queued(self, steps: Sequence[Call | Each], beside: str, size: int) -> str:
+    def _queued(self, steps: Sequence[Call | Each | Switch], beside: str, size: int) -> str:
         """The tensors between the calls are on the device of the argument `beside`."""
 
-        def queue(step: Call | Each) -> str:
+        def queue(step: Call | Each | Switch) -> str:
             if isinstance(step, Each):
-                return _for(step.counter, 0, step.steps, "".join(map(queue, step.body)))
+                return _for(step.counter, 0, c_text(step.steps), "".join(map(queue, step.body)))
+            if isinstance(step, Switch):
+                return step.code(map(queue, step.calls))
             return f"if (!*status) {step.routine.regions[0].symbol}({_table(step)}, 0, 0, 0, 1);\n"
 
         stream, status, anchor = (f"arguments[{_slot(n)}]" for n in ("stream", "status", beside))
         return (
             f"if (part) return;\nint32_t *status = {status};\nWorkspace space = {{0}};\n"
-            f"*status = open_workspace(&space, {size}, {anchor}, {stream});\n"
-            f"shared = (char *)space.memory, own = shared + {self._used[SHARED]};\n"
+            f"*status = open_workspace(&space, {c_text(size)}, {anchor}, {stream});\n"
+            f"shared = (char *)space.memory, own = shared + {c_text(self._used[SHARED])};\n"
             f"{''.join(map(queue, steps))}close_workspace(&space, {stream});\n"
         )
 
@@ -272,11 +334,12 @@ def _slot(name: str) -> str:
 
 def _table(call: Call) -> str:
     def pointer(name: str) -> str:
-        place = call.where.get(name, At(name)) if name in ("stream", "status") else call.where[name]
+        passed_on = name in ("stream", "status", *call.module.problem.ranges)
+        place = call.where.get(name, At(name)) if passed_on else call.where[name]
         if not isinstance(place, At):
-            return f"&(int64_t){{{place}}}"
+            return f"&(int64_t){{{c_text(place)}}}"
         base = {SHARED: "shared", PER_THREAD: "own"}.get(place.base)
-        return f"{base or f'(char *)arguments[{_slot(place.base)}]'} + {place.offset}"
+        return f"{base or f'(char *)arguments[{_slot(place.base)}]'} + {c_text(place.offset)}"
 
     return f"(void *[]){{{', '.join([*map(pointer, call.routine.arguments), '0'])}}}"
 
@@ -285,6 +348,9 @@ def _for(counter: Formula, first: object, end: object, body: str) -> str:
     return f"for (int64_t {counter} = {first}; {counter} < {end}; {counter}++) {{\n{body}}}\n"
 
 
-def _calls(steps: Sequence[Call | Each]) -> Iterator[Call]:
+def _calls(steps: Sequence[Call | Each | Switch]) -> Iterator[Call]:
     for step in steps:
-        yield from [step] if isinstance(step, Call) else _calls(step.body)
+        if isinstance(step, Call):
+            yield step
+        else:
+            yield from _calls(step.body if isinstance(step, Each) else step.calls)

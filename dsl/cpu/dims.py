@@ -18,10 +18,11 @@ from numbers import Integral
 from tvm import tirx
 
 from tilewright.dsl.expr import INDEX, Expr, Index, Var, index
+from tilewright.problems import sizes
 from tilewright.problems.errors import UnsupportedError
 
-UNBOUNDED = 1 << 40
-"""What scheduling takes for the size of a dimension that is known only at run time."""
+UNBOUNDED = sizes.MOST
+"""What scheduling takes for the size of a dimension that nothing limits."""
 
 
 def check(condition: object, reason: str) -> None:
@@ -34,12 +35,13 @@ class Dim:
     """A dimension of `size` elements, which `whole` or `split` makes into loops.
 
     In an expression, `index` stands for the position along it, in whichever axes a stage has.
+    One that is known only at run time is at most `bound`, and `typical` at the sample point.
     """
 
-    def __init__(self, name: str, size: int | Var) -> None:
-        self.size: Index = size
-        self.multiple = 1
-        self.bound: int = size if isinstance(size, int) else UNBOUNDED
+    def __init__(self, name: str, size: int) -> None:
+        self.size: Index = index(size) if isinstance(size, sizes.Size) else size
+        self.multiple = gcd(*size.terms.values()) if isinstance(size, sizes.Size) else 1
+        self.bound, self.typical = min(sizes.greatest(size), UNBOUNDED), sizes.typical(size)
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
         self.origin: Expr = index(0)
@@ -53,7 +55,7 @@ class Dim:
         if isinstance(self.size, int):
             return [self.size % unit] if self.size % unit else []
         step = gcd(self.multiple, unit)
-        return range(step, unit, step)
+        return range(step, min(unit, self.bound + 1), step)
 
     def whole(self, grain: int = 1) -> "Axis":
         """One loop over all of the dimension, an element at a time."""

@@ -22,8 +22,6 @@ from tilewright.dsl.expr import (
     Expr,
     Store,
     Tensor,
-    Var,
-    expect,
     reads_in,
     shape_of,
     type_of,
@@ -60,18 +58,15 @@ class Loops(DeclaredStages):
         instruction: Mma | str | None = None,
         pattern: Contraction | None = None,
         taps: bool = False,
-        runtime_m: bool = False,
     ) -> TiledContraction:
         """The declaration's sum of products, on the named instruction or else on the fastest.
 
         Whatever else the declaration reduces is computed by passes before and after. With `taps`,
-        only the last summed axis is K. With `runtime_m`, each call gives the number of rows.
+        only the last summed axis is K.
         """
-        pattern, rows = pattern or self._recognised(), None
-        if runtime_m:
-            pattern, rows = pattern.along(expect(pattern.at[-2], Var)), self.memory.runtime_rows()
+        pattern = pattern or self._recognised()
         count = len(pattern.k.extents) - 1 if taps else 0
-        return TiledContraction(self, pattern, self._mma(instruction, pattern), count, rows)
+        return TiledContraction(self, pattern, self._mma(instruction, pattern), count)
 
     def convolution(
         self,

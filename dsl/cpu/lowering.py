@@ -25,7 +25,7 @@ from tilewright.dsl.expr import (
     find,
     index,
     sequence,
-    variables,
+    size_variables,
 )
 from tilewright.problems.places import PER_THREAD, SHARED
 from tilewright.targets.target import Target
@@ -47,8 +47,8 @@ class LoweredRegion:
             leave = [leave() for leave in dict.fromkeys(i.leave for i in intrinsics) if leave]
             body = sequence(*enter, vectorize(body, target.lanes), *leave)
             self._body = linearize(select_instructions(body, target, self._parts))
-        used = variables(self._body) if memory.symbols else set()
-        self._symbols = {var: name for var, name in memory.symbols.items() if var in used}
+        offsets = [index(at.offset) for at in self.storage.places.values() if at]
+        self._symbols = {var: var.name for var in size_variables([self._body, *offsets])}
 
     def _loops(self, step: Plan | Loop, part: Expr, parts: Expr) -> tuple[Stmt, int | None]:
         """The code of one part, and how many tasks there are, if that is a constant."""
@@ -74,13 +74,13 @@ class LoweredRegion:
         pointers = {n: tirx.reinterpret("handle", addresses[i]) for i, n in enumerate(arguments)}
         pointers |= {SHARED: shared, PER_THREAD: own}
         prologue = [_view(addresses, table, 0)]
+        for var, name in self._symbols.items():
+            cell = buffer([1], INDEX, name)
+            prologue += [_view(cell, pointers[name], 0), tirx.Bind(var, cell[0])]
         for held, at in self.storage.places.items():
             prologue.append(
                 _view(held, pointers[at.base], at.offset) if at else tirx.AllocBuffer(held)
             )
-        for var, name in self._symbols.items():
-            cell = buffer([1], INDEX, name)
-            prologue += [_view(cell, pointers[name], 0), tirx.Bind(var, cell[0])]
         parameters = [table, shared, own, self._part, self._parts]
         function = tirx.PrimFunc(parameters, sequence(*prologue, self._body))
         return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})

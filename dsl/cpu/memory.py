@@ -1,7 +1,7 @@
 """The memory that a kernel is given: its arguments, packed constants and shared scratch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
 
@@ -10,26 +10,25 @@ from tvm import DataType, te, tirx
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.expr import (
-    INDEX,
     Expr,
     Index,
     Store,
     Tensor,
     Tree,
-    Var,
     as_read,
     cast,
+    extent_of,
     index,
     map_reads,
     simplify,
 )
 from tilewright.dsl.expr.declaration import value_type
+from tilewright.dsl.expr.indices import recombined
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.runtime.signature import signature
 
 Buffer: TypeAlias = tirx.Buffer
 
@@ -44,8 +43,8 @@ def buffer(shape: Sequence[int], type: str, name: str, scope: str = "global") ->
 
 def size_of(held: Buffer) -> int:
     """Bytes, in whole cache lines."""
-    size = prod(int(extent) for extent in held.shape) * DataType(str(held.dtype)).itemsize
-    return int(-(-size // LINE) * LINE)
+    size = prod(map(extent_of, held.shape)) * int(DataType(str(held.dtype)).itemsize)
+    return -(-size // LINE) * LINE
 
 
 @dataclass(frozen=True)
@@ -64,22 +63,7 @@ class Memory:
         self.specs: dict[str, TensorSpec] = {**problem.inputs, **problem.outputs}
         self.places: dict[Buffer, Place] = {}
         self.used = {PACKED: 0, SHARED: 0, PER_THREAD: 0}
-        self.symbols: dict[Var, str] = {}
         self._arguments: dict[str, Buffer] = {}
-
-    def runtime_rows(self) -> Var:
-        """M as each call gives it, in the argument `rows`. The strides outside M grow with it."""
-        rows = tirx.Var("rows", INDEX)
-        self.symbols[rows] = "rows"
-        for argument in signature(self.problem, any_rows=True):
-            if argument["row_strides"]:
-                name, pairs = (
-                    argument["name"],
-                    zip(argument["strides"], argument["row_strides"], strict=True),
-                )
-                strides = tuple(fixed + rows * growing for fixed, growing in pairs)
-                self.specs[name] = replace(self.specs[name], layout=Layout(strides))
-        return rows
 
     def argument(self, name: str) -> Buffer:
         """All of an argument's storage, flat."""
@@ -132,7 +116,8 @@ class Memory:
 
     def offset(self, name: str, at: Sequence[Index]) -> Expr:
         """How many elements from a tensor's start its layout puts the element `at`."""
-        return simplify(self.specs[name].layout.offset(at))
+        offset = index(self.specs[name].layout.offset(at))
+        return simplify(recombined(offset) if self.problem.ranges else offset)
 
     def bits(self, name: str, at: Sequence[Expr]) -> Expr:
         """An element as it is stored."""

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tilewright.dsl.cpu.lowering import LoweredRegion
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.regions import Loop, plans_in
+from tilewright.problems import sizes
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule, ParallelRegion, Routine
@@ -81,5 +83,6 @@ class CpuProgram:
             functions[symbol] = region.function(symbol, arguments)
             regions.append(ParallelRegion(symbol, region.threads))
         shared = self.memory.used[SHARED] if SHARED in bases else 0
-        own = max(region.storage.own_bytes for region in lowered)
+        own = reduce(sizes.larger, (region.storage.own_bytes for region in lowered))
+        arguments += tuple(name for name in sizes.ranges_in([shared, own]) if name not in bases)
         return Routine(arguments, tuple(regions), shared, own)

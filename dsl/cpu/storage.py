@@ -15,6 +15,7 @@ from tilewright.dsl.expr import (
     Stmt,
     Store,
     Tree,
+    extent_of,
     find,
     index,
     simplify,
@@ -61,7 +62,7 @@ class Storage:
 
     def _flattened(self, held: Buffer) -> Buffer:
         if held not in self._flat:
-            size = int(held.shape[0]) * _strides(held)[0]
+            size = extent_of(held.shape[0]) * _strides(held)[0]
             if held.scope() == "local":  # registers are accessed whole, even by a ragged last row
                 row = int(held.shape[-1])
                 size += (1 << (row - 1).bit_length()) - row
@@ -74,7 +75,7 @@ class Storage:
 
 
 def _strides(held: Buffer) -> list[int]:
-    shape = [int(extent) for extent in held.shape]
+    shape = [extent_of(extent) for extent in held.shape]
     return [int(s) for s in held.strides] or [prod(shape[d + 1 :]) for d in range(len(shape))]
 
 

@@ -23,6 +23,7 @@ from tilewright.dsl.expr import (
     Store,
     Var,
     all_of,
+    analyzer_for,
     constant_of,
     find,
     index,
@@ -40,7 +41,7 @@ from tilewright.dsl.expr.reductions import identity_of, step_parts
 
 
 def vectorize(body: Stmt, lanes: int) -> Stmt:
-    analyzer = sym.Analyzer()
+    analyzer = analyzer_for({}, body)
 
     def visit(loop: tirx.For, mutator: Mutator) -> Stmt:
         if loop.kind == tirx.ForKind.VECTORIZED:
@@ -223,8 +224,10 @@ class _Widener:
     def uniform(self, source: Buffer, at: Expr, mask: Expr | None) -> Expr:
         """One element for all lanes. If no lane is on, it may not exist; element 0 always does."""
         if mask is not None and mask is not self.tail and source.scope() != "local":
-            bound, size = self.analyzer.const_int_bound(at), int(source.shape[0])
-            if bound.min_value < 0 or bound.max_value >= (1 if size == UNBOUNDED else size):
+            bound, size = self.analyzer.const_int_bound(at), constant_of(source.shape[0])
+            if bound.min_value < 0 or bound.max_value >= (
+                size if size and size != UNBOUNDED else 1
+            ):
                 at = tirx.Select(llvm("vector.reduce.or", "bool", mask), at, index(0))
         return tirx.BufferLoad(source, [at])
 

@@ -1,11 +1,14 @@
 """Building, reading and rewriting scalar expressions. Every index is 64 bits wide."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import TypeAlias, TypeGuard, TypeVar
 
 import tvm_ffi
 from tvm import ir, sym, te, tirx
+
+from tilewright.problems import sizes
+from tilewright.problems.sizes import Size
 
 Expr: TypeAlias = ir.Expr
 Stmt: TypeAlias = tirx.Stmt
@@ -27,8 +30,73 @@ TRANSCENDENTALS = ("erf", "exp", "log", "log1p", "tanh")
 
 
 def index(value: Index) -> Expr:
-    """A number or an integer expression as an index."""
+    """A number, a size or an integer expression as an index."""
+    if isinstance(value, Size):
+        return _size_index(value)
     return tirx.IntImm(INDEX, value) if isinstance(value, int) else cast(value, INDEX)
+
+
+_SIZES: dict[Var, Size] = {}
+"""The variable of each named size. Lowering reads its value from the argument of that name."""
+_ARITHMETIC = {tirx.Add: "+", tirx.Mul: "*", tirx.FloorDiv: "/", tirx.Max: "max", tirx.Min: "min"}
+
+
+@cache
+def _size_variable(declared: sizes.Range) -> Var:
+    var = tirx.Var(declared.name, INDEX)
+    _SIZES[var] = sizes.named(declared)
+    return var
+
+
+@cache
+def _size_index(size: Size) -> Expr:
+    nodes = {name: node for node, name in _ARITHMETIC.items()}
+    value: Expr = sizes.fold(size, _size_variable, lambda n, a, b: nodes[n](index(a), index(b)))
+    return value
+
+
+Size.as_index = _size_index
+
+
+def size_in(value: Index) -> int | None:
+    """The number or size that an index is, or None if it depends on anything else."""
+    if isinstance(value, int | Size | tirx.IntImm):
+        return int(value.value) if isinstance(value, tirx.IntImm) else value
+    if isinstance(value, tirx.Var):
+        return _SIZES.get(value)
+    if not _SIZES or not isinstance(value, (*_ARITHMETIC, tirx.Sub, tirx.FloorMod)):
+        return None
+    if (a := size_in(value.a)) is None or (b := size_in(value.b)) is None:
+        return None
+    if isinstance(value, tirx.FloorDiv | tirx.FloorMod) and isinstance(b, Size):
+        return None
+    if isinstance(value, tirx.Sub | tirx.FloorMod):
+        return a - b if isinstance(value, tirx.Sub) else a % b
+    size: int = sizes.OPERATIONS[_ARITHMETIC[type(value)]](a, b)
+    return size
+
+
+def extent_of(value: Index) -> int:
+    """The number or size that an extent is."""
+    size = size_in(value)
+    assert size is not None, f"{value} is no extent"
+    return size
+
+
+def size_variables(node: Node) -> dict[Var, Size]:
+    """The named sizes that occur in an expression, a statement or a list of them."""
+    return {var: _SIZES[var] for var in find(node, tirx.Var) if var in _SIZES} if _SIZES else {}
+
+
+def analyzer_for(extents: Mapping[Var, int], node: Node = ()) -> sym.Analyzer:
+    """One that knows each variable to lie in [0, its extent), and each size of `node` in range."""
+    analyzer = sym.Analyzer()
+    varying = [index(extent) for extent in extents.values() if isinstance(extent, Size)]
+    for var, size in size_variables([node, *varying]).items():
+        analyzer.update(var, sym.ConstIntBound(sizes.least(size), sizes.greatest(size)))
+    for var, extent in extents.items():
+        analyzer.bind(var, ir.Range(index(0), index(extent)))
+    return analyzer
 
 
 def variable(name: str, type: str = INDEX) -> Var:
@@ -56,6 +124,8 @@ def retyped(value: Expr, element: str) -> str:
 
 def cast(value: Expr | float, element: str) -> Expr:
     """A value, or a Python number, converted to an element type such as `float32` or `int32`."""
+    if isinstance(value, Size):
+        value = index(value)
     if isinstance(value, int | float):
         return tirx.const(value, element)
     type = retyped(value, element)
@@ -137,14 +207,14 @@ def read(tensor: Tensor, *at: Index) -> Expr:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(int(size) for size in tensor.shape)
+    return tuple(map(extent_of, tensor.shape))
 
 
 def broadcast(tensor: Tensor, shape: Sequence[int], at: Sequence[Expr]) -> Expr:
     """Read a tensor as if it had `shape`: each of its elements covers an equal group."""
-    sizes = zip(at, shape_of(tensor), shape, strict=True)
+    dims = zip(at, shape_of(tensor), shape, strict=True)
     return read(
-        tensor, *(0 if n == 1 else i if n == full else i // (full // n) for i, n, full in sizes)
+        tensor, *(0 if n == 1 else i if n == full else i // (full // n) for i, n, full in dims)
     )
 
 
@@ -207,8 +277,8 @@ def reads_in(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
 
 
 def variables(node: Node) -> set[Var]:
-    """The variables that occur in an expression, a statement or a list of them."""
-    return set(find(node, tirx.Var))
+    """The variables, other than sizes, in an expression, a statement or a list of them."""
+    return {var for var in find(node, tirx.Var) if var not in _SIZES}
 
 
 def operations_in(value: Expr) -> int:
@@ -250,13 +320,17 @@ def inline(value: Expr, keep: Callable[[Tensor], bool] = is_reduction) -> Expr:
 
 def simplify(value: Index, extents: Mapping[Var, int] | None = None) -> Expr:
     """Simplify an index, given that each variable lies in [0, its extent)."""
-    analyzer = sym.Analyzer()
-    for var, extent in (extents or {}).items():
-        analyzer.bind(var, ir.Range(index(0), index(extent)))
-    return analyzer.simplify(index(value))
+    value = index(value)
+    return analyzer_for(extents or {}, value).simplify(value)
 
 
 def stride_of(offset: Expr, var: Var) -> int | None:
     """How far an index moves when a variable grows by one, if that is constant."""
+    stride = sized_stride_of(offset, var)
+    return None if isinstance(stride, Size) else stride
+
+
+def sized_stride_of(offset: Expr, var: Var) -> int | None:
+    """The same, if that is a number or a size."""
     terms = sym.detect_linear_equation(offset, [var])
-    return constant_of(simplify(terms[0])) if len(terms) else None
+    return size_in(simplify(terms[0])) if len(terms) else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import tvm_ffi
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.expr import (
     INDEX,
@@ -12,6 +12,7 @@ from tilewright.dsl.expr import (
     Node,
     Tree,
     Var,
+    analyzer_for,
     as_read,
     constant_of,
     find,
@@ -19,8 +20,11 @@ from tilewright.dsl.expr import (
     is_call,
     map_reads,
     simplify,
+    size_in,
+    sized_stride_of,
     substitute,
 )
+from tilewright.problems.sizes import generic, greatest
 
 Extents = Mapping[Var, int]
 
@@ -36,17 +40,9 @@ def _is_index(node: Expr) -> bool:
     return isinstance(node.ty, ir.PrimType) and str(node.ty.dtype) == INDEX
 
 
-def analyzer_for(extents: Extents) -> sym.Analyzer:
-    """An analyzer which knows that each variable lies in [0, its extent)."""
-    analyzer = sym.Analyzer()
-    for var, extent in extents.items():
-        analyzer.bind(var, ir.Range(index(0), index(extent)))
-    return analyzer
-
-
 def tidied(node: Tree, extents: Extents) -> Tree:
     """Indices simplified, and the guards that the extents settle taken away."""
-    analyzer = analyzer_for(extents)
+    analyzer = analyzer_for(extents, node)
     node = substitute(node, {var: index(0) for var, extent in extents.items() if extent == 1})
 
     def arithmetic(node: Expr, mutator: Mutator) -> Expr:
@@ -76,7 +72,7 @@ def divisions(node: Node, extents: Extents) -> Iterator[tuple[Var, int]]:
     """Each variable that is itself divided, and by what."""
     for division in find(node, (tirx.FloorDiv, tirx.FloorMod)):
         by = constant_of(division.b)
-        if isinstance(division.a, tirx.Var) and by and by < extents.get(division.a, 0):
+        if isinstance(division.a, tirx.Var) and by and by < greatest(extents.get(division.a, 0)):
             yield division.a, by
 
 
@@ -97,5 +93,31 @@ def indices_in(node: Node) -> list[Expr]:
 def step_of(offset: Expr, var: Var) -> int:
     """How far the first step of a variable moves an offset; very far if a table decides that."""
     moved = substitute(offset, {var: index(1)}) - substitute(offset, {var: index(0)})
-    step = constant_of(simplify(moved))
-    return 1 << 62 if step is None else abs(step)
+    step = size_in(simplify(moved))
+    step = sized_stride_of(offset, var) if step is None else step
+    return 1 << 400 if step is None else abs(generic(step))
+
+
+def recombined(offset: Expr) -> Expr:
+    """`x // n * n + x % n` as `x`, which TVM misses if n is a size, or a stride holds one."""
+    while True:
+        for rest in find(offset, tirx.FloorMod):
+            whole = tirx.FloorDiv(rest.a, rest.b)
+            q, r = tirx.Var("q", INDEX), tirx.Var("r", INDEX)
+            named = _replaced(offset, [(rest, r), (whole, q)])
+            step, outer = sized_stride_of(named, r), sized_stride_of(named, q)
+            by = size_in(rest.b)
+            if step and by and outer == step * by:
+                offset = substitute(named, {q: index(0), r: rest.a})
+                break
+        else:
+            return offset
+
+
+def _replaced(node: Expr, pairs: Sequence[tuple[Expr, Var]]) -> Expr:
+    def visit(division: Expr, mutator: Mutator) -> Expr:
+        found = (var for value, var in pairs if ir.prim.expr_deep_equal(division, value))
+        var = next(found, None)
+        return mutator.default_mutate(division) if var is None else var
+
+    return tvm_ffi.structural_mutate(node, ((tirx.FloorDiv, tirx.FloorMod), visit))

@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 
 from tvm import ir, te, tirx
 
-from tilewright.dsl.expr import Expr, Tensor, Var, compute, expect, is_binary, reduce_axis, type_of
+from tilewright.dsl.expr import (
+    Expr,
+    Tensor,
+    Var,
+    compute,
+    expect,
+    extent_of,
+    is_binary,
+    reduce_axis,
+    type_of,
+)
 from tilewright.dsl.expr.extremes import extreme_of, minimum
 
 Reducer = Callable[[Expr, Expr], Expr]
@@ -71,4 +81,4 @@ def reducer_of(reduction: Expr) -> Reducer:
 
 def extents_of(reduction: Expr) -> dict[Var, int]:
     """The variables that a `Reduce` runs over."""
-    return {axis.var: int(axis.dom.extent) for axis in expect(reduction, tirx.Reduce).axis}
+    return {axis.var: extent_of(axis.dom.extent) for axis in expect(reduction, tirx.Reduce).axis}

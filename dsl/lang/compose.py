@@ -1,6 +1,6 @@
 """Kernels that call other kernels."""
 
-from tilewright.dsl.compose.composite import Call, CompositeKernel, Each, least, most
+from tilewright.dsl.compose.composite import Call, CompositeKernel, Each, Switch, least, most
 from tilewright.dsl.compose.views import Slice, View
 from tilewright.dsl.patterns.grouped import one_group
 from tilewright.dsl.program import Program
@@ -13,6 +13,7 @@ __all__ = [
     "Formula",
     "Program",
     "Slice",
+    "Switch",
     "View",
     "least",
     "most",

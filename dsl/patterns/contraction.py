@@ -168,12 +168,6 @@ class Contraction:
         a, b = self.a.moved(values), self.b.moved(values)
         return replace(self, at=at, a=a, b=b, epilogue=epilogue, where=where)
 
-    def along(self, row: Var) -> "Contraction":
-        """The same with this one axis for its rows, whatever its extent, and the rest as batch."""
-        others = {**self.batch.extents, **self.m.extents}
-        extent = others.pop(row)
-        return replace(self, batch=Axes(others), m=Axes({row: extent}))
-
     def run_of(self, *values: Expr | None) -> int:
         """Over how many steps of the summed axis all the values stay the same; 0 if over all."""
         return gcd(*(_run(value, self.k) for value in values if value is not None))
@@ -235,7 +229,7 @@ def _recognised(
     epilogue = map_reads(value, lambda tensor, _: total if tensor == sums else None)
     extents, pairs, where = _split_axes(sizes, sum_at)
     if pairs:
-        ranges = {var: extent for var, extent in extents.items() if extent > 1}
+        ranges = {var: extent for var, extent in extents.items() if extent != 1}
         sum_at = [simplify(substitute(i, pairs), ranges) for i in sum_at]
     at, epilogue = [pairs.get(var, var) for var in sizes], substitute(epilogue, pairs)
     k = Axes(extents_of(sums.op.body[0]))

@@ -13,6 +13,7 @@ from tilewright.dsl.expr import (
     Var,
     element,
     expect,
+    extent_of,
     index,
     inline,
     is_call,
@@ -86,7 +87,7 @@ def term_of(
     node = expect(element(reduction, at), tirx.Reduce)
     name, extents = reduction.name, list(over.values())
     require(reducer_of(node) is reducer, f"{name} combines its terms by {reducer.__name__}")
-    ranges = [(int(axis.dom.min), int(axis.dom.extent)) for axis in node.axis]
+    ranges = [(int(axis.dom.min), extent_of(axis.dom.extent)) for axis in node.axis]
     require(ranges == [(0, n) for n in extents], f"{name} runs over {extents} steps")
     steps = {axis.var: var for axis, var in zip(node.axis, over, strict=True)}
     return inline(substitute(node.source[0], steps))

@@ -79,8 +79,12 @@ class Rows:
             shape, lengths = shape_of(first[0]), list(extents_of(first[0].op.body[0]).values())
         else:
             raise refusal(f"a reduction has the rank of {self.output}")
-        self.rows, self.along = variables_for(shape), variables_for([n for n in lengths if n > 1])
-        box = [size / n for n, size in zip(shape, shape_of(dst), strict=True) if size != n]
+        self.rows, self.along = (
+            variables_for(shape),
+            variables_for([n for n in lengths if n not in (0, 1)]),
+        )
+        pairs = [(n, size) for n, size in zip(shape, shape_of(dst), strict=True) if size != n]
+        box = [None if size % n else size // n for n, size in pairs]
         require(box in ([], list(self.along.values())), "reductions run along whole rows")
         self._shape, self.per_row, steps = shape, not box, iter(self.along)
         self.at = [
@@ -122,17 +126,22 @@ class Rows:
         require(per_row or not is_reduction(tensor), same_rows)
         value = element(tensor, self._place(tensor))
         if is_reduction(tensor):
-            reduction, over = value, {var: n for var, n in extents_of(value).items() if n > 1}
+            reduction, over = (
+                value,
+                {var: n for var, n in extents_of(value).items() if n not in (0, 1)},
+            )
             require(list(over.values()) == list(self.along.values()), same_rows)
             moved = dict.fromkeys(extents_of(value), index(0))
             value = substitute(term_in(value), moved | dict(zip(over, self.along, strict=True)))
         return RowValue(self._vars[tensor], self._named(tensor.name, value), per_row, reduction)
 
     def _saved(self, tensor: Tensor) -> tuple[list[Expr], Expr]:
-        rows = [var for var, size in self.rows.items() if size > 1]
-        fits = [size for size in shape_of(tensor) if size > 1] == [self.rows[var] for var in rows]
+        rows = [var for var, size in self.rows.items() if size not in (0, 1)]
+        fits = [size for size in shape_of(tensor) if size not in (0, 1)] == [
+            self.rows[var] for var in rows
+        ]
         require(fits, f"{tensor.name} has one element for each row")
-        at = [rows.pop(0) if size > 1 else index(0) for size in shape_of(tensor)]
+        at = [rows.pop(0) if size not in (0, 1) else index(0) for size in shape_of(tensor)]
         return at, self._named(tensor.name, tensor(*at))
 
     def _named(self, reader: str, value: Expr) -> Expr:

@@ -9,6 +9,7 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     Var,
+    analyzer_for,
     as_read,
     called,
     cast,
@@ -29,7 +30,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
-from tilewright.dsl.expr.indices import analyzer_for, variables_for
+from tilewright.dsl.expr.indices import variables_for
 from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor, Prepare
 from tilewright.dsl.patterns.matching import require

@@ -16,7 +16,7 @@ from tilewright.frontends.graph.tensor import (
     reshaped,
     stored_as,
 )
-from tilewright.problems import descriptors, post_ops, tags, values
+from tilewright.problems import descriptors, post_ops, sizes, tags, values
 from tilewright.problems.drivers.window import WindowShape, extent
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
@@ -125,8 +125,8 @@ class Graph:
         dilation: Sizes = 1,
     ) -> Tensor:
         """`max`, or an average that counts the padding (`avg_p`) or does not (`avg_np`)."""
-        sizes = per_axis("kernel", kernel, len(_tensor(src).shape) - 2, least=1)
-        window = _window(src, sizes, stride or sizes, padding, dilation)
+        taps = per_axis("kernel", kernel, len(_tensor(src).shape) - 2, least=1)
+        window = _window(src, taps, stride or taps, padding, dilation)
         shape = (*src.shape[:2], *window.output)
         return made("pool", shape, src.type, {"src": src}, window=window, alg=_word(alg))
 
@@ -262,7 +262,7 @@ class Graph:
 
     def reshape(self, src: Tensor, shape: Sequence[int]) -> Tensor:
         """One size may be -1."""
-        rest = prod(_tensor(src).shape) // max(1, -prod(shape))
+        rest = prod(_tensor(src).shape) // (-prod(shape) or 1) if -1 in shape else 0
         return reshaped(src, shape_from("shape", [rest if size == -1 else size for size in shape]))
 
     def permute(self, src: Tensor, dims: Sequence[int]) -> Tensor:
@@ -277,10 +277,12 @@ class Graph:
 
     def slice(self, src: Tensor, dim: int, start: int | None, end: int | None) -> Tensor:
         axis = _axis(_tensor(src), dim)
-        if not (kept := range(src.shape[axis])[start:end]):
+        size = src.shape[axis]
+        first, last = _position(start or 0, size), size if end is None else _position(end, size)
+        if sizes.greatest(last - first) <= 0:
             raise InputError(f"{start}:{end} leaves nothing of dimension {axis} of {src}")
-        shape = (*src.shape[:axis], len(kept), *src.shape[axis + 1 :])
-        return made("slice", shape, src.type, {"src": src}, axis=axis, start=kept.start)
+        shape = (*src.shape[:axis], sizes.larger(last - first, 0), *src.shape[axis + 1 :])
+        return made("slice", shape, src.type, {"src": src}, axis=axis, start=first)
 
     def concat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         first, axis = tensors[0], _axis(_tensor(tensors[0]), dim)
@@ -343,6 +345,11 @@ def _axis(tensor: Tensor, dim: int) -> int:
     return dim % len(tensor.shape)
 
 
+def _position(index: int, size: int) -> int:
+    """An end of a slice, counted from the start and within the dimension."""
+    return sizes.larger(index + size, 0) if index < 0 else sizes.smaller(index, size)
+
+
 def _spec(shape: Shape, type: DType, tag: str) -> TensorSpec:
     if (layout := tags.layout(tag, shape)).blocks:
         raise InputError(f"a graph's arguments have plain layouts, not {tag}")
@@ -360,7 +367,7 @@ def _window(
     pairs = tuple((a, b) for a, b in (per_axis("padding", side, 2, 0) for side in sides))
     axes = zip(src.shape[2:], pairs, map(extent, kernel, gaps), strides, strict=True)
     output = tuple((size + sum(pair) - covered) // step + 1 for size, pair, covered, step in axes)
-    if min(output, default=0) < 1:
+    if min(map(sizes.least, output), default=0) < 1:
         raise InputError(f"a window of {list(kernel)} does not fit {src}")
     return WindowShape(src.shape[2:], output, kernel, strides, gaps, pairs)
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from tilewright.problems.places import PACKED, SHARED, At, aligned
+from tilewright.problems.sizes import Size, generic, larger
 
 
 @dataclass(eq=False)
@@ -23,7 +25,8 @@ def place(buffers: Sequence[Allocation]) -> tuple[int, int]:
     """Gives the bytes of scratch memory and of constants. The largest goes first, lowest."""
     spans: dict[Allocation, range] = {}
     kept = 0
-    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+    varying = [buffer for buffer in buffers if isinstance(buffer.size, Size)]
+    for buffer in sorted((b for b in buffers if b not in varying), key=lambda b: -b.size):
         size, start = aligned(buffer.size), 0
         if buffer.constant:
             buffer.at, kept = At(PACKED, kept), kept + size
@@ -33,4 +36,19 @@ def place(buffers: Sequence[Allocation]) -> tuple[int, int]:
             if start + size > span.start:
                 start = max(start, span.stop)
         buffer.at, spans[buffer] = At(SHARED, start), range(start, start + size)
-    return max((span.stop for span in spans.values()), default=0), kept
+    return _in_slots(varying, max((span.stop for span in spans.values()), default=0)), kept
+
+
+def _in_slots(buffers: Sequence[Allocation], start: int) -> int:
+    """Those of run-time sizes take turns in slots, each as long as its longest. Gives the end."""
+    slots: list[list[Allocation]] = []
+    for buffer in sorted(buffers, key=lambda buffer: -generic(buffer.size)):
+        free = (slot for slot in slots if not any(map(buffer.lives_beside, slot)))
+        if (slot := next(free, None)) is None:
+            slots.append(slot := [])
+        slot.append(buffer)
+    for slot in slots:
+        for buffer in slot:
+            buffer.at = At(SHARED, start)
+        start += aligned(reduce(larger, dict.fromkeys(buffer.size for buffer in slot)))
+    return start

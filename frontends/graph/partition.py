@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 from tilewright.frontends.graph import texts
 from tilewright.frontends.graph.fusion import Group, groups
 from tilewright.frontends.graph.memory import Allocation, place
@@ -15,7 +12,7 @@ from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
-from tilewright.problems.tensor import Layout, TensorSpec
+from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,9 @@ def partition(
     )
     arguments = tuple((key, tensor.options["spec"]) for key, tensor in inputs.items())
     constants = tuple(key for key, tensor in inputs.items() if tensor.constant)
-    return Network(name, arguments, results, constants, tuple(placed), shared, kept)
+    network = Network(name, arguments, results, constants, tuple(placed), shared, kept)
+    network.check_ranges()
+    return network
 
 
 class _Steps:
@@ -100,19 +99,33 @@ class _Steps:
         return self._copies[stored, spec]
 
     def _view(self, view: Tensor, source: _Stored) -> _Stored:
+        strides: Shape | None
         strides, offset = source.spec.layout.strides, source.offset
         if view.op == "permute":
             strides = tuple(strides[dim] for dim in view.options["order"])
         elif view.op == "slice":
             offset += view.options["start"] * strides[view.options["axis"]] * view.type.bits // 8
-        else:
-            outline = as_strided(np.empty(1, np.uint8), source.spec.shape, strides)
-            try:
-                strides = outline.reshape(view.shape, copy=False).strides
-            except ValueError:
-                plain = TensorSpec.plain(source.spec.shape, view.type)
-                return self._view(view, self._as(source, plain))
+        elif (strides := _regrouped(source.spec, view.shape)) is None:
+            plain = TensorSpec.plain(source.spec.shape, view.type)
+            return self._view(view, self._as(source, plain))
         return _Stored(source.buffer, TensorSpec(view.shape, view.type, Layout(strides)), offset)
+
+
+def _regrouped(spec: TensorSpec, shape: Shape) -> Shape | None:
+    """The strides with which the same memory has another shape, if there are any."""
+    runs: list[tuple[int, int]] = []  # Innermost first, each as its length and its stride.
+    for size, stride in zip(spec.shape[::-1], spec.layout.strides[::-1], strict=True):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0] * size, runs[-1][1]
+        elif size != 1:
+            runs.append((size, stride))
+    strides, taken, (length, step) = [], 1, runs.pop(0) if runs else (1, 1)
+    for size in reversed(shape):
+        if taken == length and size != 1 and runs:
+            taken, (length, step) = 1, runs.pop(0)
+        strides.append(step * taken)
+        taken *= size
+    return None if runs else tuple(reversed(strides))
 
 
 def _lie_alike(a: TensorSpec, b: TensorSpec) -> bool:

@@ -8,22 +8,24 @@ from tilewright.problems.drivers.sdpa import MASK_BUFFERS
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.options import strides_text
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import generic
 from tilewright.problems.tensor import TensorSpec
-from tilewright.problems.values import dims_text, real_text
+from tilewright.problems.values import dims_text, real_text, size_option
 
 Specs = Mapping[str, TensorSpec]
 
 
 def problem_for(group: Group, operands: Specs) -> Problem:
     options, descriptor = _primitive(group, operands)
-    return parse(f"{options} {_attributes(group, operands)} {descriptor}")
+    ranges = size_option(group.result.shape, *(spec.shape for spec in operands.values()))
+    return parse(f"{options} {ranges} {_attributes(group, operands)} {descriptor}")
 
 
 def copy(src: TensorSpec, dst: TensorSpec) -> Problem:
     """A reorder into a dense layout, from one that may have gaps."""
     strides = strides_text(src, dst)
     layout = f"--strides={strides}" if strides else f"--stag={_tag(src)}"
-    types = f"--sdt={src.type} --ddt={dst.type}"
+    types = f"--sdt={src.type} --ddt={dst.type} {size_option(src.shape, src.layout.strides)}"
     return parse(f"reorder {types} {layout} --dtag={_tag(dst)} {dims_text(src.shape)}")
 
 
@@ -63,7 +65,7 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
             options = f"--alg={op.alg} --alpha={real_text(op.alpha)} --beta={real_text(op.beta)}"
             return f"eltwise --dir=FWD_I --dt={src.type} --tag={_tag(src)} {options}", shape
         case "binary" | "concat":
-            largest = max(sources, key=lambda spec: spec.span)
+            largest = max(sources, key=lambda spec: generic(spec.span))
             options = f"--alg={o['alg']}" if "alg" in o else f"--axis={o['axis']}"
             options += f" --sdt={types} --ddt={result} --stag={_tag(*sources)}"
             shapes = dims_text(*(spec.shape for spec in sources))

@@ -1,5 +1,6 @@
 #define _GNU_SOURCE
 #include "runtime.h"
+#include "formula.h"
 
 #include <dlfcn.h>
 #include <omp.h>
@@ -55,6 +56,16 @@ static void give_back(block *borrowed) {
 /* Threads' scratch lies a page apart, so that one's prefetcher leaves the next one's alone. */
 static size_t spaced(size_t bytes, int64_t parts) {
     return parts > 1 ? round_up(bytes, PAGE) : round_up(bytes, LINE);
+}
+
+TW_LINKAGE tw_routine tw_sized(const tw_routine *routine, void *const *arguments) {
+    const int64_t *program = routine->needs, beyond_memory = INT64_C(1) << 50;
+    tw_routine sized = *routine;
+    if (!program) return sized;
+    sized.shared_bytes = least(tw_evaluate(&program, arguments), beyond_memory);
+    sized.own_bytes = least(tw_evaluate(&program, arguments), beyond_memory);
+    if (tw_evaluate(&program, arguments) <= 0) sized.threads = 1;
+    return sized;
 }
 
 TW_LINKAGE size_t tw_scratch_size(const tw_routine *routine, int64_t threads) {
@@ -152,6 +163,8 @@ static __attribute__((noinline)) int execute_large(const tw_routine *routine,
 
 TW_LINKAGE int tw_execute(const tw_routine *routine, void *const *arguments, const tw_team *team,
                           void *scratch) {
+    tw_routine sized;
+    if (routine->needs) sized = tw_sized(routine, arguments), routine = &sized;
     if (routine->threads > 1 || routine->shared_bytes + routine->own_bytes > STACK_SCRATCH - LINE)
         return execute_large(routine, arguments, team, scratch);
     _Alignas(LINE) char small[STACK_SCRATCH];

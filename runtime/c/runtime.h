@@ -21,6 +21,8 @@ typedef struct {
     int64_t region_count;
     int64_t threads; /* of the widest region */
     size_t shared_bytes, own_bytes;
+    /* If set, formulas for those two, and for whether threads share the call (formula.h). */
+    const int64_t *needs;
 } tw_routine;
 
 /* The caller's thread pool: runs task(work, part) for each part in [0, parts), then returns. */
@@ -32,6 +34,9 @@ typedef struct {
     tw_parallel_for parallel_for; /* NULL for OpenMP */
     void *pool;
 } tw_team;
+
+/* The routine as it is for the sizes among these arguments. */
+TW_LINKAGE tw_routine tw_sized(const tw_routine *routine, void *const *arguments);
 
 TW_LINKAGE size_t tw_scratch_size(const tw_routine *routine, int64_t threads);
 

@@ -1,11 +1,12 @@
 """One argument of a kernel: what may be passed for it, and how that becomes its memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from tilewright.problems import sizes
 from tilewright.problems.errors import InputError
 from tilewright.runtime.portable.memory import LINE, Array, address
 from tilewright.runtime.portable.tensors import CARRIERS, FOUR_BIT, new_torch, numpy_type, to_numpy
@@ -17,8 +18,8 @@ class Argument:
     """A tensor as the caller sees it, so a blocked one has the shape of its physical array.
 
     `type` is NumPy's name and `strides` count elements. `default` is the bit pattern that fills
-    an argument left out. A `loose` shape may differ by dimensions of size 1. `row_strides`, of an
-    argument whose second-to-last dimension is set at run time, are added to `strides` for each row.
+    an argument left out. A `loose` shape may differ by dimensions of size 1. With `ranges`,
+    as `--size` declares them, the shape and strides may spell sizes, and `at` gives one call's.
     The output may be the very memory of an `in_place` input. Blocks may leave it `padded`.
     One that lists the entries of a sparse `matrix`, of that shape, has any length and no `nbytes`.
     """
@@ -27,38 +28,43 @@ class Argument:
         self,
         name: str,
         type: str,
-        shape: Sequence[int],
-        strides: Sequence[int],
+        shape: Sequence[int | str],
+        strides: Sequence[int | str],
         read: bool = True,
         written: bool = False,
         default: int | None = None,
         loose: bool = False,
-        row_strides: Sequence[int] | None = None,
+        ranges: str = "",
         in_place: bool = False,
         padded: bool = False,
         matrix: Sequence[int] = (),
     ) -> None:
-        self.name, self.type, self.shape, self.strides = name, type, tuple(shape), tuple(strides)
+        self.name, self.type, self.ranges = name, type, sizes.declared(ranges) if ranges else {}
+        self.shape, self.strides = (
+            tuple(sizes.read(n, self.ranges) if isinstance(n, str) else n for n in each)
+            for each in (shape, strides)
+        )
         self.read, self.written, self.default, self.loose = read, written, default, loose
-        self.row_strides, self.in_place = row_strides, in_place
+        self.in_place, self._padded = in_place, padded
         self.dtype = numpy_type(type)
         self.four_bit = type in FOUR_BIT
         self._zeroed = padded or self.four_bit
         self._itemsize = self.dtype.itemsize
-        self._byte_strides = tuple(stride * self._itemsize for stride in strides)
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self._byte_strides = tuple(stride * self._itemsize for stride in self.strides)
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         self._span = 0 if 0 in shape else last + 1
         self.nbytes = (self._span + 1) // 2 if self.four_bit else self._span * self._itemsize
         self.matrix = tuple(matrix)
         if matrix:
             self.nbytes = 0
 
-    def with_rows(self, rows: int) -> "Argument":
-        if self.row_strides is None:
+    def at(self, values: Mapping[str, int]) -> "Argument":
+        if not self.ranges:
             return self
-        shape = (*self.shape[:-2], rows, self.shape[-1])
-        strides = [a + b * rows for a, b in zip(self.strides, self.row_strides, strict=True)]
-        flags = self.read, self.written, self.default, self.loose
+        shape, strides = (
+            [sizes.evaluated(n, values) for n in x] for x in (self.shape, self.strides)
+        )
+        flags = self.read, self.written, self.default, self.loose, "", self.in_place, self._padded
         return Argument(self.name, self.type, shape, strides, *flags)
 
     def memory(self, value: object) -> tuple[Array, Array | None]:

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
 from tilewright.runtime.portable import manifest
 from tilewright.runtime.portable.argument import Argument
-from tilewright.runtime.portable.kernel import PACKED, ROWS, EntryPoint, Kernel
+from tilewright.runtime.portable.kernel import PACKED, EntryPoint, Kernel
 from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.manifest import JsonObject
 
@@ -86,9 +86,9 @@ class Bundle:
 
         arguments = [
             Argument(**{**fields, "default": defaults.get(fields["name"], fields["default"])})
-            for fields in entry["arguments"]
+            for fields in map(manifest.argument, entry["arguments"])
         ]
-        names = [argument.name for argument in arguments] + [ROWS] * bool(entry["rows"])
+        names = [argument.name for argument in arguments] + ["rows"] * bool(entry["rows"])
         options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
         run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
         unpacked = EntryPoint([*names, None], run)

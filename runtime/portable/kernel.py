@@ -14,10 +14,10 @@ from tilewright.problems.errors import InputError
 from tilewright.runtime.portable import sparse
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.memory import LINE, Array, address, duplicate, lasting
+from tilewright.runtime.portable.solving import solve
 from tilewright.runtime.portable.tensors import describe_torch, is_torch, mark_written
 
 PACKED = "packed"
-ROWS = "rows"
 
 _MOST_ROUTES = 4096
 _kept = threading.local()
@@ -86,7 +86,8 @@ class Kernel:
         self._results = _results(self._outputs)
         self._constants = set(filter(None, pack.names)) - {PACKED} if pack else set()
         self._bound: frozenset[str] = frozenset()
-        self._held = _defaults([a for a in arguments if a.row_strides is None])
+        self._held = _defaults([a for a in arguments if not a.ranges])
+        self._ranges = {name: r for a in arguments for name, r in a.ranges.items()}
         self._routes: dict[object, _Route] = {}
         self._is_sparse = any(argument.matrix for argument in arguments)
 
@@ -128,7 +129,7 @@ class Kernel:
         bound._held = held = dict(self._held)
         for name, value in constants.items():
             argument = self._arguments[name]
-            if argument.written or argument.row_strides is not None:
+            if argument.written or argument.ranges:
                 raise InputError(f"{name} cannot be bound: it changes with each call")
             held[name] = argument.memory(value)[0]
         if self._pack and self._constants & constants.keys() and self._constants <= held.keys():
@@ -155,6 +156,7 @@ class Kernel:
         given = self._with_entries({n: value for n, value in given.items() if value is not None})
         if any(self._arguments[name].matrix for name in given.keys() & self._arguments.keys()):
             layouts = None  # Indices are checked in every call.
+        layouts = layouts if self._ranges.keys().isdisjoint(given) else None
         route = self._route(given)
         converted = _convert(route, given := _with_outputs(route, given))
         memories = {name: memory for name, (memory, _) in converted.items()}
@@ -171,13 +173,14 @@ class Kernel:
         return self._results(given)
 
     def _route(self, given: Mapping[str, object]) -> _Route:
-        self._check_names(given)
         arguments, held = self._arguments, self._held
-        if varying := [a for a in arguments.values() if a.row_strides is not None]:
-            rows = self._rows(given)
-            sized = {argument.name: argument.with_rows(rows) for argument in varying}
-            arguments = arguments | sized
-            held = held | _defaults(list(sized.values())) | {ROWS: np.array(rows, np.int64)}
+        self._check_names({name: v for name, v in given.items() if name not in self._ranges})
+        if self._ranges:
+            values = solve(self._ranges, arguments, given)
+            sized = {name: a.at(values) for name, a in arguments.items() if a.ranges}
+            counts = {name: np.array(value, np.int64) for name, value in values.items()}
+            arguments, held = arguments | sized, held | _defaults(list(sized.values())) | counts
+            given = {name: value for name, value in given.items() if name not in values}
         needed = [a for a in arguments.values() if a.read and a.name not in self._bound]
         if missing := [a for a in needed if a.name not in given and a.name not in held]:
             listed = ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing)
@@ -201,12 +204,6 @@ class Kernel:
     def _with_entries(self, given: dict[str, object]) -> dict[str, object]:
         return sparse.unpacked(self._arguments, given) if self._is_sparse else given
 
-    def _rows(self, given: Mapping[str, object]) -> int:
-        shape: Sequence[int] = getattr(given.get("src"), "shape", ())
-        if len(shape) != (rank := len(self._arguments["src"].shape)):
-            raise InputError(f"src must be an array of {rank} dimensions: it gives the row count")
-        return shape[-2]
-
     def _check_names(self, given: Mapping[str, object]) -> None:
         for name in given:
             if name in self._bound:
@@ -221,7 +218,7 @@ def _with_outputs(route: _Route, given: Mapping[str, object]) -> dict[str, objec
 
 
 def _convert(route: _Route, tensors: Mapping[str, object]) -> dict[str, tuple[Array, Array | None]]:
-    return {name: route.arguments[name].memory(value) for name, value in tensors.items()}
+    return {n: route.arguments[n].memory(v) for n, v in tensors.items() if n in route.arguments}
 
 
 def _launch(route: _Route, addresses: dict[str, int], packed_bytes: int) -> None:

@@ -6,6 +6,7 @@ import zlib
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from tilewright.problems import sizes
 from tilewright.problems.errors import InputError
 
 FORMAT = 1
@@ -21,6 +22,17 @@ def identity(manifest: JsonObject) -> int:
     """A checksum of all that is known before linking. The library holds it too."""
     described = {field: value for field, value in manifest.items() if field != "library"}
     return zlib.crc32(json.dumps(described, sort_keys=True).encode())
+
+
+def argument(fields: JsonObject) -> JsonObject:
+    """An argument's fields as they are today. Format 1 had `row_strides` for its run-time rows."""
+    fields = dict(fields)
+    if growth := fields.pop("row_strides", None):
+        pairs = zip(fields["strides"], growth, strict=True)
+        fields["shape"] = [*fields["shape"][:-2], "rows", fields["shape"][-1]]
+        fields["strides"] = [f"{fixed}+{step}*rows" for fixed, step in pairs]
+        fields["ranges"] = f"rows=0:{sizes.MOST}"
+    return fields
 
 
 def read(folder: str) -> tuple[JsonObject, bytes]:

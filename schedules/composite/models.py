@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilewright.problems.attributes import Quantizer
 from tilewright.problems.drivers.grouped import Grouped
-from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.drivers.matmul import Matmul, any_rows
 from tilewright.problems.problem import Problem
 from tilewright.problems.staged import Staged
 from tilewright.problems.tensor import Layout, TensorSpec
@@ -21,7 +21,7 @@ def model_of(problem: Problem, machine: Machine) -> Problem | None:
 
 def _one_group(p: Grouped) -> Matmul:
     """It takes any number of rows, and is blocked for those of a typical row's group."""
-    rows = max(2, sum(size * size for size in p.sizes) // sum(p.sizes))
+    rows = any_rows(max(2, sum(size * size for size in p.sizes) // sum(p.sizes)))
 
     def own(quantizers: tuple[Quantizer, ...]) -> tuple[Quantizer, ...]:
         return tuple(replace(q, mask=q.mask >> 1) if q.argument == "wei" else q for q in quantizers)

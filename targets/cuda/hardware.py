@@ -48,10 +48,6 @@ def owners(columns: int, split: int) -> int:
 
 def require_storable(problem: Problem, machine: Machine) -> None:
     """Refuse what no GPU schedule takes."""
-    if (masks := getattr(problem, "runtime_dims_masks", None)) and (
-        masks[0] >> len(problem.inputs["src"].shape) - 2 & 1
-    ):
-        raise UnsupportedError("a number of rows set at run time is not supported on cuda")
     for name, spec in problem.outputs.items():
         if spec.type.bits == 4 or spec.type is DType.E8M0:
             raise UnsupportedError(f"a {name} of {spec.type} is not supported on cuda")

@@ -7,7 +7,7 @@ import pytest
 from support.emulation import emulated
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
-from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.schedules.registry import default_config, for_target, spaces_for
 from tilewright.targets import host
 from tilewright.targets.target import CPU_TARGETS
 
@@ -73,3 +73,39 @@ def _check(case, machine, config):
     except Exception as error:
         error.add_note(f"{case.problem} on {machine.target} with {config}")
         raise
+
+
+def assert_right_at_sizes(text, points=None, target="host", config=None, threads=None):
+    """Check one kernel of a problem with ranges at each point: by default, `points_of` it."""
+    from tilewright.schedules.compiler import build
+    from tilewright.tuner.check.case import Case
+    from tilewright.tuner.measure.device import device_for
+
+    problem, machine = for_target(parse(text), target), _machine(target, threads)
+    assert parse(problem.text) == problem
+    device, config = device_for(machine), config or default_config(problem, machine)
+    with emulated(machine.target.name):
+        linked = device.link(build(problem, machine, config))
+        for point in points or points_of(problem):
+            case = Case(problem, guarded=True, sizes=point)
+            try:
+                case.check(device.load(linked, case).run)
+            except Exception as error:
+                error.add_note(f"{problem} at {point} on {machine.target} with {config}")
+                raise
+
+
+def points_of(problem, count=4, seed=0):
+    """Each size at 0, 1 and both ends of its range, beside random others; then random points."""
+    ranges, rng = parse(problem).ranges, random.Random(seed)
+
+    def anywhere():
+        return {name: rng.randint(each.low, each.high) for name, each in ranges.items()}
+
+    ends = [
+        anywhere() | {name: value}
+        for name, each in ranges.items()
+        for value in sorted({each.low, max(each.low, min(1, each.high)), each.high})
+    ]
+    lowest = {name: max(each.low, min(1, each.high)) for name, each in ranges.items()}
+    return [*ends, lowest, *(anywhere() for _ in range(count))]

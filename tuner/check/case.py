@@ -32,6 +32,7 @@ class Case:
     """Inputs are seeded, read-only, and have NaN in their gaps; `inputs` replaces some of them.
 
     If `guarded`, every buffer ends at an unmapped page, and so is aligned only to its element.
+    A problem with ranges is taken at these `sizes`, by default its sample point.
     A large problem is compared in pieces. Their expectations are kept while the case stays within
     twice its tensors plus `_KEPT_BYTES`, and the rest are computed again for each check.
     """
@@ -42,8 +43,10 @@ class Case:
         seed: int = 0,
         guarded: bool = False,
         inputs: Mapping[str, ArrayLike] | None = None,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
-        given = inputs or {}
+        given, self.sizes = inputs or {}, {**problem.sample_point, **(sizes or {})}
+        problem = problem.at(self.sizes)
         if unknown := given.keys() - problem.inputs.keys():
             raise InputError(f"no input named {min(unknown)}; use {', '.join(problem.inputs)}")
         self.problem = problem

@@ -15,7 +15,7 @@ class CpuRunner:
         self._machine, self._case = machine, case
         executable = Executable(replace(binary.module, code=binary.linked), linked=True)
         addresses = {name: buffer.address for name, buffer in case.buffers.items()}
-        self._timer = executable.raw_timer(addresses)
+        self._timer = executable.raw_timer(addresses, at=case.sizes)
 
     def run(self) -> None:
         self._timer(1)

@@ -8,7 +8,7 @@ from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.intrinsics.words import element_type
-from tilewright.dsl.expr import Expr, Var, substitute, variables
+from tilewright.dsl.expr import Expr, substitute, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.problems.errors import UnsupportedError
 from tilewright.targets.instructions import Mma
@@ -29,7 +29,6 @@ class IterationSpace:
         pattern: Contraction,
         mma: Mma,
         taps: int = 0,
-        runtime_m: Var | None = None,
     ) -> None:
         self.loops, self.memory, self.pattern = loops, loops.memory, pattern
         self.mma = mma.on(loops.target)
@@ -38,14 +37,13 @@ class IterationSpace:
         summed = list(pattern.k.extents.items())
         tap_axes, k_axes = Axes(dict(summed[:taps])), Axes(dict(summed[taps:]))
         self.batch = Dim("batch", pattern.batch.size).whole()
-        self.m = Dim("m", pattern.m.size if runtime_m is None else runtime_m)
+        self.m = Dim("m", pattern.m.size)
         self.n = Dim("n", pattern.n.size)
         self.k = Dim("k", k_axes.size)
         self.taps = [Dim(f"t{i}", size).whole() for i, size in enumerate(tap_axes.extents.values())]
-        rows = dict.fromkeys(pattern.m.extents, self.m.index)
         self.at = {
             **pattern.batch.at(self.batch.dim.index),
-            **(pattern.m.at(self.m.index) if runtime_m is None else rows),
+            **pattern.m.at(self.m.index),
             **pattern.n.at(self.n.index),
             **k_axes.at(self.k.index),
             **{var: tap.dim.index for var, tap in zip(tap_axes.extents, self.taps, strict=True)},

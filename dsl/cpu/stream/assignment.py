@@ -20,13 +20,15 @@ from tilewright.dsl.expr import (
     Store,
     Var,
     all_of,
-    constant_of,
     find,
     is_call,
+    size_in,
+    sized_stride_of,
     stride_of,
     substitute,
 )
 from tilewright.dsl.expr.indices import Extents, divisions, tidied
+from tilewright.problems.sizes import Size, least, typical
 
 LEAST_SHARE = 2048
 """Elements that are worth giving to a thread which is already awake."""
@@ -47,7 +49,7 @@ class VectorConfig:
         return self.lanes * self.vectors
 
     def threads_for(self, elements: int) -> int:
-        return max(1, min(self.threads, elements // LEAST_SHARE))
+        return max(1, min(self.threads, typical(elements) // LEAST_SHARE))
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,11 @@ def _cuts(store: Store, extents: Extents) -> Iterator[tuple[Var, int]]:
     for call in find(store, ir.Call):
         if is_call(call, "if_then_else") and isinstance(test := call.args[0], tirx.LT):
             for var in extents:
-                past = constant_of(tidied(test.b - test.a + var, extents))
-                if past and 0 < past < extents[var]:
+                past = size_in(tidied(test.b - test.a + var, extents)) or 0
+                if all(part and least(part) >= 0 for part in (past, extents[var] - past)):
                     yield var, past
     for var, by in divisions(store, extents):
-        if extents[var] % by and by > 2:
+        if not isinstance(extents[var], Size) and extents[var] % by and by > 2:
             yield var, extents[var] // by * by
 
 
@@ -125,7 +127,7 @@ def _crossing(store: Store, along: Dim, across: Dim) -> list[Load]:
         if across.bound > NARROW_STRIDE
         and load.ty.dtype.bits <= 32
         and stride_of(load.indices[0], across.index) == 1
-        and (stride_of(load.indices[0], along.index) or 0) > NARROW_STRIDE
+        and typical(sized_stride_of(load.indices[0], along.index) or 0) > NARROW_STRIDE
         and not any(is_call(call, "if_then_else") for call in find(store, ir.Call))
     ]
 

@@ -15,7 +15,16 @@ from typing import Any
 from tvm import tirx
 
 from tilewright.dsl.cpu.dims import Axis, Dim
-from tilewright.dsl.expr import INDEX, Expr, Node, Var, index, stride_of, substitute
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Node,
+    Var,
+    index,
+    sized_stride_of,
+    stride_of,
+    substitute,
+)
 from tilewright.dsl.expr.indices import Extents, divisions, indices_in, step_of, tidied
 from tilewright.targets.sizes import ceil_div
 
@@ -89,8 +98,8 @@ def _next_split(guide: Expr, nodes: Sequence[Node], extents: Extents) -> tuple[V
 
 
 def _continues(offset: Expr, outer: Var, inner: Var, extent: int) -> bool:
-    step = stride_of(offset, inner)
-    return step is not None and stride_of(offset, outer) == step * extent
+    step = sized_stride_of(offset, inner)
+    return step is not None and sized_stride_of(offset, outer) == step * extent
 
 
 def block_sizes(
@@ -106,13 +115,16 @@ def block_sizes(
     blocks, tasks = {}, 1
     for dim in dims:
         step = steps.get(dim, 1)
-        count = ceil_div(dim.bound, step)
+        size = max(1, dim.typical)
+        count = ceil_div(size, step)
         wanted = 1 if tasks >= TASKS_PER_THREAD * threads else threads // gcd(tasks, threads)
+        if not isinstance(dim.size, int) and threads > 1:  # Other sizes must share out well too.
+            wanted = ceil_div(2 * TASKS_PER_THREAD * threads, tasks)
         if count % wanted and count < TASKS_PER_THREAD * wanted and dim is not dims[-1]:
             wanted = count
-        wanted *= ceil_div(dim.bound, wanted * (longest or {}).get(dim, dim.bound))
+        wanted *= ceil_div(size, wanted * (longest or {}).get(dim, size))
         blocks[dim] = ceil_div(count, wanted) * step
-        tasks *= ceil_div(dim.bound, blocks[dim])
+        tasks *= ceil_div(size, blocks[dim])
     return blocks
 
 

@@ -34,6 +34,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.places import SHARED
+from tilewright.problems.sizes import generic, typical
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.targets.limits import MOST_COLUMNS, longest_sum
 
@@ -54,7 +55,7 @@ def main_offset(memory: Memory, value: Expr, extents: Extents) -> Expr:
 
     def weight(found: tuple[Tensor, list[Expr]]) -> tuple[int, int]:
         moving = {var for i in found[1] for var in variables(i)}
-        return prod(extents.get(var, 1) for var in moving), prod(shape_of(found[0]))
+        return generic(prod(extents.get(v, 1) for v in moving)), generic(prod(shape_of(found[0])))
 
     reads = [(tensor, at) for tensor, at in reads_in(value) if tensor.name in memory.specs]
     if not reads:
@@ -69,7 +70,8 @@ class Passes:
     def __init__(self, memory: Memory, config: VectorConfig) -> None:
         self.memory, self.config = memory, config
         self.plans: list[Plan] = []
-        self._order = memory_order(max(memory.specs.values(), key=lambda spec: prod(spec.shape)))
+        largest = max(memory.specs.values(), key=lambda spec: generic(prod(spec.shape)))
+        self._order = memory_order(largest)
 
     def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan]:
         assignments = []
@@ -85,7 +87,7 @@ class Passes:
         """A value that is computed `uses` times, over arguments and what passes have stored."""
 
         def is_stored(tensor: Tensor) -> bool:
-            small = prod(shape_of(tensor)) * TABLE_REUSE <= uses
+            small = typical(prod(shape_of(tensor))) * TABLE_REUSE <= typical(uses)
             return is_reduction(tensor) or (small and not _is_view(tensor))
 
         value, tables = inline(value, is_stored), {}

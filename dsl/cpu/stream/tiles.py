@@ -7,8 +7,7 @@ from tvm import ir, tirx
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
-from tilewright.dsl.expr import Expr, Stmt, find, stride_of, substitute, variables
-from tilewright.dsl.expr.indices import analyzer_for
+from tilewright.dsl.expr import Expr, Stmt, analyzer_for, find, stride_of, substitute, variables
 
 
 def peel_borders(

@@ -73,5 +73,9 @@ class ElementwiseSpace(StreamingSpace):
         if problem.operations or reduces(problem) or slides:
             raise UnsupportedError("a reduction is not elementwise")
 
+    def admit(self, ranged: Problem) -> None:
+        if ranged.operations or ranged.driver in ("pool", "lrn", "resampling", "shuffle"):
+            super().admit(ranged)
+
     def default(self) -> Config:
         return self.nearest(self.usual())

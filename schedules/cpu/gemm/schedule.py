@@ -16,7 +16,7 @@ def plan(
     space: GemmSpace, loops: lang.Loops, c: lang.Config, pattern: lang.Contraction | None = None
 ) -> lang.Plan:
     """Another schedule may give the `pattern` that it has made of its own declaration."""
-    op = loops.contraction(MMAS[c.dot], pattern, space.shape.taps > 1, space.shape.runtime_m)
+    op = loops.contraction(MMAS[c.dot], pattern, space.shape.taps > 1)
     mma = op.mma
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)

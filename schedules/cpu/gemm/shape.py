@@ -30,7 +30,6 @@ class GemmShape:
     zero_group: int = 0
     a_along_k: bool = True
     b_along_k: bool = False
-    runtime_m: bool = False
     is_flat: bool = False
     """Whether the rows are a convolution's windows, copied one by one."""
 
@@ -74,18 +73,16 @@ def _(problem: Matmul) -> GemmShape:
     groups = runs(problem, {"src": [-1], "wei": [-2]})
     # Batches that share their weights are just more rows.
     shared = prod(size for size, own in zip(batch, wei.shape, strict=False) if own == 1)
-    runtime = bool(problem.runtime_dims_masks[0] >> len(batch) & 1)
     return GemmShape(
         problem,
-        batch=prod(batch) // (1 if runtime else shared or 1),
-        m=rows * (1 if runtime else shared),
+        batch=prod(batch) // (shared or 1),
+        m=rows * shared,
         n=columns,
         k=src.shape[-1],
         scale_group=groups["scale_group"],
         zero_group=groups["zero_group"],
         a_along_k=src.layout.strides[-1] == 1 and not src.layout.blocks,
         b_along_k=wei.layout.strides[-2] == 1 < wei.layout.strides[-1],
-        runtime_m=runtime,
     )
 
 

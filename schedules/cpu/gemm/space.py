@@ -7,6 +7,7 @@ from typing import ClassVar
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape
 from tilewright.schedules.space import Space, knob, packing_knob
@@ -38,7 +39,13 @@ class GemmSpace(Space):
             raise UnsupportedError("an empty product has nothing to sum")
         if self.shape.is_flat and not self.shape.mmas(machine.target)[0].uses_tiles:
             raise UnsupportedError("only matrix instructions gain from copying every window")
-        if self.shape.runtime_m and (problem.src.layout.blocks or problem.dst.layout.blocks):
+
+    def admit(self, ranged: Problem) -> None:
+        if ranged.driver not in ("matmul", "ip"):
+            super().admit(ranged)
+        if ranges_in(ranged.inputs["wei"].shape[-2 if ranged.driver == "matmul" else 0 :]):
+            raise UnsupportedError("N and K must be fixed")
+        if ranged.inputs["src"].layout.blocks or ranged.outputs["dst"].layout.blocks:
             raise UnsupportedError("a run-time M needs plain layouts for src and dst")
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
@@ -68,13 +75,13 @@ class GemmSpace(Space):
         mma = MMAS[c.dot]
         if mma.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
-            if self.shape.runtime_m:  # each remainder has code of its own
+            if self.ranged.ranges:  # each remainder has code of its own
                 return [mma.m]
             most = min(most, ceil_div(self.shape.m, mma.m))
             return [mma.m * tiles for tiles in range(1, most + 1)]
         spare = c.vectors + 1 + mma.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
-        if self.shape.runtime_m:  # each remainder has code of its own
+        if self.ranged.ranges:  # each remainder has code of its own
             return range(1, min(most, 8) + 1)
         most = min(most, self.shape.m)
         return range(max(1, most // 2), most + 1)

@@ -29,7 +29,7 @@ class LengthwiseSpace(Space):
         self.lanes = machine.target.vector_bits // self.mma.accumulator.bits
         along = s.a_along_k and (s.b_along_k or s.n == 1 or not problem.variable_weights)
         narrow = s.n <= self.lanes // 2 or (s.m <= 4 and problem.variable_weights)
-        plain = not (s.scale_group or s.zero_group or s.runtime_m)
+        plain = not (s.scale_group or s.zero_group)
         if not (problem.operations and along and narrow and plain and s.k >= 2 * self.lanes):
             raise UnsupportedError("only a few long dot products are taken lengthwise")
         self.work = problem.operations / 2 / self.lanes

@@ -12,6 +12,7 @@ from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace, reduces
 from tilewright.schedules.space import knob
@@ -65,6 +66,10 @@ class RowsSpace(StreamingSpace):
             self.run *= size if self.side_by_side else min(size, row[dim])
             if 1 < row[dim] < size:
                 break
+
+    def admit(self, ranged: Problem) -> None:
+        if ranges_in(_row_shape(ranged)) or not self.count:
+            super().admit(ranged)
 
     @knob
     def rows(self, c: Config) -> Iterable[str]:
