@@ -134,9 +134,9 @@ def _leading(specs: Mapping[str, TensorSpec]) -> list[tuple[int, ...]]:
 
 def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
     argument, spec = Argument(**fields), specs_of(plan.problem)[fields["name"]]
-    none, one, two = (argument.at({ROWS: rows}) for rows in range(3))
-    growth = [a - b for a, b in zip(one.strides, none.strides, strict=True)]
-    one, two = one.nbytes, two.nbytes
+    none, single, double = (argument.at({ROWS: rows}) for rows in range(3))
+    growth = [a - b for a, b in zip(single.strides, none.strides, strict=True)]
+    one, two = single.nbytes, double.nbytes
     shape, fallback = list(argument.shape), "0"
     if argument.ranges:
         shape[-2] = _ANY_ROWS

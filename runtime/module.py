@@ -88,6 +88,8 @@ class CompiledModule:
 def _outline(routine: Routine) -> dict[str, object]:
     """Bundles store the regions under the key "phases"."""
     counts = {name: getattr(routine, name) for name in _COUNTS}
+    if routine.shares == 1:
+        del counts["shares"]
     return {
         "arguments": routine.arguments,
         "phases": [asdict(region) for region in routine.regions],

@@ -18,7 +18,7 @@ Load: TypeAlias = ir.TensorLoad
 Store: TypeAlias = tirx.BufferStore
 Index: TypeAlias = Expr | int
 Mutator: TypeAlias = tvm_ffi.StructuralMutator
-Node: TypeAlias = Expr | Stmt | Sequence["Node"]
+Node: TypeAlias = Expr | Stmt | Sequence["Node | None"]
 Tree = TypeVar("Tree", Expr, Store, Stmt, list[Expr], list[Expr | None])
 """What a rewrite takes and gives back. A variable may come back as any other expression."""
 Position = TypeVar("Position", int, Expr)
@@ -64,7 +64,7 @@ def size_in(value: Index) -> int | None:
         return int(value.value) if isinstance(value, tirx.IntImm) else value
     if isinstance(value, tirx.Var):
         return _SIZES.get(value)
-    if not _SIZES or not isinstance(value, (*_ARITHMETIC, tirx.Sub, tirx.FloorMod)):
+    if not (_SIZES and is_binary(value) and type(value) in (*_ARITHMETIC, tirx.Sub, tirx.FloorMod)):
         return None
     if (a := size_in(value.a)) is None or (b := size_in(value.b)) is None:
         return None

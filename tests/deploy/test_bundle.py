@@ -103,10 +103,10 @@ def test_a_range_serves_any_number_of_rows(bundle):
 
 def test_the_parts_of_a_range():
     def rows(text, first, last):
-        return [problem.inputs["src"].shape[-2] for problem in tw.row_range(text, first, last)]
+        return [problem.sample_point["rows"] for problem in tw.row_range(text, first, last)]
 
     assert rows(TINY, 1, 2048) == [1, 4, 16, 64, 256, 1024, 2048]
-    assert rows("matmul --attr-post-ops=add:f32:7 3x6x8:1x8x8", 1, 10) == [2, 4, 10]
+    assert rows("matmul --attr-post-ops=add:f32:7 3x6x8:1x8x8", 1, 10) == [1, 4, 10]
     with pytest.raises(tw.InputError, match="not a range"):
         tw.row_range(TINY, 9, 3)
 

@@ -11,7 +11,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.dsl.lang import Call, Each, Expr, Slice, Tensor, View, broadcast, compute, real
+from tilewright.dsl.lang import (
+    Call,
+    Each,
+    Expr,
+    Slice,
+    Switch,
+    Tensor,
+    View,
+    broadcast,
+    compute,
+    real,
+)
 from tilewright.kernels.rnn_cells import Cell, Equations, GateProduct
 from tilewright.problems.dtypes import DType
 from tilewright.problems.places import PACKED, Count, Formula
@@ -119,7 +130,7 @@ class Steps:
         size = width // self.blocks
         return view[(*(slice(None) for _ in outer), Slice(self._block * size, size))]
 
-    def _share(self, steps: list[Call | Each], calls: Sequence[Call]) -> None:
+    def _share(self, steps: list[Call | Each | Switch], calls: Sequence[Call]) -> None:
         if isinstance(self._block, Formula) and calls:
             threads = min(self.blocks, self.kernel.machine.threads)
             steps.append(Each(self._block, self.blocks, calls, threads))

@@ -9,7 +9,7 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape
 from tilewright.schedules.cpu.gemm.space import GemmSpace
-from tilewright.schedules.space import packing_knob
+from tilewright.schedules.space import Space, packing_knob
 from tilewright.targets.sizes import ceil_div
 
 SHORTEST_RUN = 512
@@ -28,10 +28,12 @@ class SplitGemmSpace(GemmSpace):
         counts = range(2, self.machine.threads + 1)
         fitting = [n for n in counts if s.k % (n * step) == 0 and s.k >= n * SHORTEST_RUN]
         one_axis = problem.driver == "matmul" or len(problem.src.shape) == 2
-        if not (fitting and one_axis) or s.runtime_m or s.batch * s.m * s.n > MOST_RESULTS:
+        if not (fitting and one_axis) or s.batch * s.m * s.n > MOST_RESULTS:
             raise UnsupportedError("only a long sum with few results is split among threads")
         self.runs = fitting[-1]
         return replace(s, batch=s.batch * self.runs, k=s.k // self.runs)
+
+    admit = Space.admit
 
     @packing_knob
     def splits(self, c: Config) -> Iterable[int]:
