@@ -92,7 +92,7 @@ def _outline(routine: Routine) -> dict[str, object]:
         del counts["shares"]
     return {
         "arguments": routine.arguments,
-        "phases": [asdict(region) for region in routine.regions],
+        "phases": tuple(map(asdict, routine.regions)),
         **{name: str(n) if isinstance(n, sizes.Size) else n for name, n in counts.items()},
     }
 

@@ -34,8 +34,8 @@ _PARAMETERS = "void *const *arguments, char *shared, char *own, int64_t part, in
 _HEAD = """#include <stdint.h>
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
-#define FLOOR(a, b) ((a) / (b) - ((a) % (b) < 0))
 """
+_FLOOR = "#define FLOOR(a, b) ((a) / (b) - ((a) % (b) < 0))\n"
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,8 @@ class CompositeKernel:
 
     def _source(self, prefix: str) -> tuple[str, Routine, Routine | None]:
         routines = (r for m in self.modules for r in (m.run, m.pack) if r)
-        text = _HEAD + '#include "workspace.h"\n' * self.machine.target.backend.on_device
+        text = _HEAD + _FLOOR * bool(self.problem.ranges)
+        text += '#include "workspace.h"\n' * self.machine.target.backend.on_device
         text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.regions)
         run = _Glue(self, self.run, f"{prefix}_run")
         if not self.pack:

@@ -178,7 +178,7 @@ def test_run_time_rows():
     for rows in (0, 1, 7, 24, 70):
         src = np.resize(A, (rows, 24))
         np.testing.assert_array_equal(layer(src=src, post_op0=src), src @ W + src)
-    with pytest.raises(tw.InputError, match="0 of post_op0 is 24, .* 0 of src makes rows 7"):
+    with pytest.raises(tw.InputError, match=r"0 of post_op0 is 24, .* 0 of src makes rows 7"):
         layer(src=A[:7], post_op0=A)
 
 

@@ -14,8 +14,8 @@ from tilewright.tuner.check.inputs import random_input
 INT4 = "matmul --dt=f32:s4:f32 --attr-fpmath=strict:true"
 
 
-def argument(text, name, **options):
-    fields = signature(parse(text), **options)
+def argument(text, name):
+    fields = signature(parse(text))
     return Argument(**next(each for each in fields if each["name"] == name))
 
 
@@ -83,7 +83,7 @@ def test_bf16_may_come_as_its_bits():
 def test_run_time_rows_give_the_layout_of_that_many(options):
     text = f"matmul {options} --runtime_dims_masks=2:0 3x{{}}x8:1x8x5"
     for name in ("src", "dst"):
-        sized = argument(text.format("--size=m=0:99 2x{m}"), name).at({"m": 13})
+        sized = argument(text.format(8), name).at({"rows": 13})
         wanted = argument(text.format(13), name)
         assert (sized.shape, sized.strides) == (wanted.shape, wanted.strides)
-    assert argument(text.format(8), "wei", any_rows=True).with_rows(13).shape == (1, 8, 5)
+    assert argument(text.format(8), "wei").at({"rows": 13}).shape == (1, 8, 5)
