@@ -3,35 +3,60 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from importlib import import_module
+from typing import overload
 
 from tilewright.deploy.database.records import FilePath
 from tilewright.deploy.lookup import tuned
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError
+from tilewright.problems.model import Model
 from tilewright.runtime import module_cache
 from tilewright.runtime.config import Config, Value
 from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import Kernel
+from tilewright.runtime.portable.model import CompiledModel
 from tilewright.schedules.registry import default_config, for_target, space_of, steps_version
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 
 
+@overload
 def compile(
     problem: Problem | str,
+    db: FilePath | None = ...,
+    target: str = ...,
+    threads: int | None = ...,
+    config: Mapping[str, Value] | None = ...,
+    objective: str | None = ...,
+) -> Kernel: ...
+@overload
+def compile(
+    problem: Model,
+    db: FilePath | None = ...,
+    target: str = ...,
+    threads: int | None = ...,
+    config: Mapping[str, Value] | None = ...,
+    objective: str | None = ...,
+) -> CompiledModel: ...
+def compile(
+    problem: Problem | str | Model,
     db: FilePath | None = None,
     target: str = "host",
     threads: int | None = None,
     config: Mapping[str, Value] | None = None,
     objective: str | None = None,
-) -> Kernel:
+) -> Kernel | CompiledModel:
     """A kernel with this machine's winner in `db`, or else the default config.
 
     `config` forces one instead. Knobs that it leaves out stay as near their defaults as is legal.
     `objective` picks among the records of several.
     A user's own operator is checked against its reference when it is first built.
+    A model comes back with its weights bound, and takes its own input names.
     """
+    if isinstance(problem, Model):
+        whole = compile(problem.network, db, target, threads, config, objective)
+        return CompiledModel(whole.bind(**problem.weights), problem.inputs, problem.outputs)
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = _completed(problem, machine, config), "given"

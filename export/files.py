@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.problems import errors, sizes
+from tilewright.problems import errors, ports, sizes
 from tilewright.runtime import portable, toolchain
 from tilewright.runtime.portable.manifest import FORMAT
 
@@ -79,7 +79,7 @@ def write_packages(folder: Path, name: str) -> list[str]:
     imports = re.compile(r"^from tilewright\.(?:runtime\.portable|problems)\.?", re.MULTILINE)
     sources = (
         *sorted(Path(portable.__file__).parent.glob("*.py")),
-        *(Path(str(m.__file__)) for m in (errors, sizes)),
+        *(Path(str(m.__file__)) for m in (errors, ports, sizes)),
     )
     modules = {path.name: imports.sub("from .", path.read_text()) for path in sources}
     inner = f"_{zlib.crc32(repr(modules).encode()):08x}"
