@@ -88,7 +88,7 @@ class Dim:
         return tuple(axes)
 
     def position(self, axes: Iterable["Axis"]) -> Expr:
-        return sum((axis.var * axis.unit for axis in axes if axis.dim is self), self.origin)
+        return sum((axis.start for axis in axes if axis.dim is self), self.origin)
 
 
 @dataclass(eq=False)
@@ -106,6 +106,8 @@ class Axis:
     is_specialized: bool = False
     grain: int = 1
     var: Var = field(init=False)
+    evened: tuple[Var, int] | None = None
+    """Not public. After `even`: where the current step starts, and what that is a multiple of."""
 
     def __post_init__(self) -> None:
         self.var = tirx.Var(self.name, INDEX)
@@ -115,6 +117,24 @@ class Axis:
         """The most steps that it takes, which is below `extent` if the dimension was narrowed."""
         size = self.dim.size
         return min(self.extent, -(-size // self.unit)) if isinstance(size, int) else self.extent
+
+    @property
+    def start(self) -> Expr:
+        """How many elements its current step lies from the start of its parent's."""
+        return self.evened[0] if self.evened else self.var * self.unit
+
+    def even(self, tile: "Axis") -> None:
+        """Let the steps of this outermost axis differ by at most a step of `tile`, its child.
+
+        That matters for a dimension whose size is known only at run time, and changes no other.
+        No step grows beyond its `unit`, and there are as many as share out evenly among threads.
+        Use it before any stage has the axis, and take positions from `start` or `Dim.index`.
+
+        for mo in range(0, m, 96):    ->    for mo in range(count):     # 100 rows: 54 and 46
+        """
+        check(self.parent is None and tile.parent is self, "even takes an outermost axis's child")
+        if not isinstance(self.dim.size, int):
+            self.evened = tirx.Var(f"{self.name}_start", INDEX), tile.unit
 
     def within(self, name: str, unit: int = 1, grain: int = 1) -> "Axis":
         """Another way to walk through one step of this axis."""

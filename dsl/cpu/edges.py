@@ -7,7 +7,7 @@ for mt in range(33):                for mt in range(32):
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from math import prod
+from math import gcd, prod
 
 import tvm_ffi
 from tvm import tirx
@@ -79,6 +79,12 @@ class _Trimmer:
             "only blocks run in parallel"
         )
         extents = [(index(axis.dim.size) + axis.unit - 1) // axis.unit for axis in axes]
+        fixed = prod(constant_of(extent) or 1 for extent in extents)
+        spare = self.plan.threads // gcd(self.plan.threads, fixed)
+        for position, axis in enumerate(axes):
+            if axis.evened:
+                blocks = (extents[position] + spare - 1) // spare * spare
+                extents[position] = tirx.min(blocks, _tiles(axis))
         tasks = prod(extents, start=index(1))
         count = constant_of(tasks)
         self.tasks = count and self.tasks and max(count, self.tasks)
@@ -86,12 +92,14 @@ class _Trimmer:
         bindings = []
         for position, (loop, axis) in enumerate(zip(loops, axes, strict=True)):
             value = index(0)
-            if axis.extent > 1:
+            if axis.extent > 1 or axis.evened:
                 value = tirx.Var(axis.name, INDEX)
                 inner = prod(extents[position + 1 :], start=index(1))
                 step = tirx.truncmod(tirx.truncdiv(task, inner), extents[position])
                 bindings.append(tirx.Bind(value, step))
             scope = self.enter(loop, axis, scope, value, index(axis.dim.size))
+            if axis.evened:
+                scope = _evened(axis, value, extents[position], scope, bindings)
         body = sequence(*bindings, self.visit(loops[-1].body, scope))
         if count == 1:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
@@ -118,7 +126,8 @@ class _Trimmer:
         for rest in axis.dim.remainders(axis.unit):
             values = scope.values | {loop.loop_var: whole, axis.dim.rest: index(rest)}
             tail = self.visit(loop.body, _Scope(values, scope.left | {axis: index(rest)}))
-            here = tirx.all(left < axis.unit * axis.extent, index(size) % axis.unit == rest)
+            last = left if axis.parent and axis.parent.evened else index(size)
+            here = tirx.all(left < axis.unit * axis.extent, last % axis.unit == rest)
             if constant_of(here) != 0:
                 pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
         return sequence(*pieces)
@@ -162,6 +171,25 @@ class _Trimmer:
         values = scope.values | {loop.loop_var: value}
         if axis is None:
             return _Scope(values, scope.left)
-        is_ragged = axis.dim.remainders(axis.unit)
+        if axis.evened:  # Unless threads share them, its steps are as they were split.
+            values[axis.evened[0]] = value * axis.unit
+        is_ragged = axis.dim.remainders(axis.unit) or axis.evened
         inside = left - value * axis.unit if left is not None and is_ragged else None
         return _Scope(values, scope.left | {axis: inside})
+
+
+def _tiles(axis: Axis) -> Expr:
+    assert axis.evened
+    return (index(axis.dim.size) + axis.evened[1] - 1) // axis.evened[1]
+
+
+def _evened(axis: Axis, step: Expr, steps: Expr, scope: _Scope, bindings: list[Stmt]) -> _Scope:
+    """The scope within one of so many nearly equal steps. Adds the names that it needs."""
+    assert axis.evened
+    (symbol, tile), start, length = axis.evened, tirx.Var("start", INDEX), tirx.Var("length", INDEX)
+    first, end = (
+        tirx.truncdiv(_tiles(axis) * i + steps - 1, steps) * tile for i in (step, step + 1)
+    )
+    span = tirx.max(tirx.min(tirx.min(end, index(axis.dim.size)) - start, axis.unit), 0)
+    bindings += [tirx.Bind(start, first), tirx.Bind(length, span)]
+    return _Scope(scope.values | {symbol: start}, scope.left | {axis: length})

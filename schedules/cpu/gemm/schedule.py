@@ -21,6 +21,7 @@ def plan(
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
     ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=c.unroll * mma.k_pack, ki=mma.k)
+    mo.even(mt)
     outer, inner = (nt, mt) if c.order == "columns" else (mt, nt)
 
     b: lang.Source = op.b

@@ -1,8 +1,10 @@
 """The knobs of the batch-reduce GEMM schedule, and the config that it has untuned."""
 
-from collections.abc import Iterable
-from math import lcm, log2
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import replace
+from math import gcd, lcm, log2
+from typing import ClassVar, Self
 
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
@@ -17,6 +19,9 @@ from tilewright.targets.sizes import ceil_div, even_blocks, round_up, thread_cou
 
 MOST_ROWS = 16
 """Beyond this, a tile's row addresses no longer fit the general registers and addressing modes."""
+
+MANY_ROWS = 1536
+"""Where M is known only at run time, blocks are chosen as for so many rows."""
 
 WORK_PER_THREAD = 6000
 """The instructions that a second thread must take over to pay for waking it, about 1 us."""
@@ -75,13 +80,13 @@ class GemmSpace(Space):
         mma = MMAS[c.dot]
         if mma.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
-            if self.ranged.ranges:  # each remainder has code of its own
+            if self.rows_vary:  # each remainder has code of its own
                 return [mma.m]
             most = min(most, ceil_div(self.shape.m, mma.m))
             return [mma.m * tiles for tiles in range(1, most + 1)]
         spare = c.vectors + 1 + mma.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
-        if self.ranged.ranges:  # each remainder has code of its own
+        if self.rows_vary:  # each remainder has code of its own
             return range(1, min(most, 8) + 1)
         most = min(most, self.shape.m)
         return range(max(1, most // 2), most + 1)
@@ -142,8 +147,11 @@ class GemmSpace(Space):
 
     @knob
     def m_block(self, c: Config) -> Iterable[int]:
-        """The rows in one block. Its scratch memory is kept within twice the L2 cache."""
+        """The rows in one block, or the most if M is known only at run time. Its scratch memory is
+        kept within twice the L2 cache."""
         sizes = even_blocks(self.shape.m, c.rows, c.threads)
+        if self.rows_vary:
+            sizes = sorted({*sizes, *even_blocks(MANY_ROWS, c.rows), c.rows}, reverse=True)
         row = 4 * c.n_block * (c.k_block < self.shape.k)
         row += self.k_block_bytes(c) * (c.src == "copy")
         return [size for size in sizes if size * row <= 2 * self.machine.l2] or sizes[-1:]
@@ -184,6 +192,11 @@ class GemmSpace(Space):
 
     def lanes(self, c: Config) -> int:
         return self.machine.target.vector_bits // MMAS[c.dot].accumulator.bits
+
+    @property
+    def rows_vary(self) -> bool:
+        """Whether M is known only at run time, when each call evens out its blocks."""
+        return self.ranged.driver in ("matmul", "ip") and bool(self.ranged.ranges)
 
     @property
     def pack_threads(self) -> int:
@@ -233,8 +246,12 @@ class GemmSpace(Space):
     def balance(self, c: Config) -> float:
         """The mean work of a thread over the greatest."""
         s = self.shape
-        blocks = s.batch * ceil_div(s.m, c.m_block) * ceil_div(s.n, c.n_block)
-        busiest = ceil_div(blocks, c.threads) * min(c.m_block, s.m) * min(c.n_block, s.n)
+        across, rows = s.batch * ceil_div(s.n, c.n_block), c.m_block
+        if self.rows_vary:
+            down = round_up(ceil_div(s.m, rows), c.threads // gcd(c.threads, across))
+            rows = round_up(ceil_div(s.m, down), c.rows)
+        blocks = across * ceil_div(s.m, rows)
+        busiest = ceil_div(blocks, c.threads) * min(rows, s.m) * min(c.n_block, s.n)
         return float(s.batch * s.m * s.n / c.threads / busiest)
 
     def leads(self) -> bool:
@@ -261,6 +278,32 @@ class GemmSpace(Space):
         return self.shape.k / round_up(self.shape.k, mma.k_pack * mma.k_groups)
 
     def default(self) -> Config:
+        return self._for_range() if self.rows_vary else self._for_shape()
+
+    def _for_range(self) -> Config:
+        """Few configs serve all sizes: one for a single tile of rows, and one for any more.
+
+        Weights that are decoded, or come from beyond L2, have a third for a few tiles.
+        """
+        many = self._with_rows(MANY_ROWS)._for_shape()
+        useful = int(self.instructions(many) / WORK_PER_THREAD)
+        threads = self.nearest({**many, "threads": useful}).threads
+        far = many.wei == "panel" or self.weight_bytes > self.machine.l2
+        counts = (many.rows, *[max(32, 2 * many.rows)] * far)
+        rows = next((n for n in counts if self.shape.m <= n), MANY_ROWS)
+        some = self._with_rows(min(rows, 3 * many.rows))
+        c = self._with_rows(rows)._for_shape(threads, lambda c: some.balance(c) ** 0.25)
+        few = {"m_block": min(c.m_block, round_up(rows, c.rows)), "threads": threads}
+        return self.nearest({**c, **few})
+
+    def _with_rows(self, rows: int) -> Self:
+        space = copy(self)
+        space.shape = replace(self.shape, m=rows)
+        return space
+
+    def _for_shape(
+        self, threads: int | None = None, merit: Callable[[Config], float] = lambda _: 1
+    ) -> Config:
         wanted: dict[str, Value] = {"dot": self.usual_mma(), "unroll": 2, "lookahead": 1}
         # Weights that come from beyond L2 arrive no faster in a wider panel.
         distant = self.weight_bytes > self.machine.l2
@@ -300,14 +343,14 @@ class GemmSpace(Space):
             )  # Few rows would wait for what is decoded into L2.
         blocks = ceil_div(self.shape.k, max(1, int(k_block)))
         wanted["k_block"] = ceil_div(self.shape.k, blocks)
-        wanted["threads"] = max(1, int(self.instructions(c) / WORK_PER_THREAD))
+        wanted["threads"] = threads or max(1, int(self.instructions(c) / WORK_PER_THREAD))
         c = self.nearest(wanted)
         splits = [
             self.nearest(wanted | {"n_block": columns, "m_block": rows})
             for columns in self.n_block.values(self, c)
             for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
         ]
-        return min(splits, key=self._block_cost)
+        return min(splits, key=lambda c: self._block_cost(c) / merit(c))
 
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
         """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
