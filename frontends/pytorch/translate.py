@@ -12,6 +12,7 @@ from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, stored_as
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import ranges_in
 from tilewright.problems.typed import type_from
 
 aten = torch.ops.aten
@@ -51,6 +52,8 @@ def translated(graph: Graph, node: Node, value: Callable[[Node], object]) -> Any
         return args[0]
     if isinstance(node.target, torch._ops.OpOverload):
         args, kwargs = _by_schema(node.target, args, kwargs)
+    if node.target in POINTWISE:
+        _require(not ranges_in(args), "arithmetic with a run-time size")
     rule = LAYERS.get(node.target) or POINTWISE.get(node.target) or FREE[node.target]
     result, traced = rule(graph, *args, **kwargs), node.meta["val"]
     traced = traced[0] if isinstance(traced, tuple | list) else traced
@@ -202,7 +205,12 @@ def _layer_norm(
     eps: float,
 ) -> Tensor:
     _require(len(shape) == 1, "a norm over several dimensions")
-    return g.layer_norm(x, scale, shift, eps=eps)
+    return g.reshape(g.layer_norm(as_rows(g, x), scale, shift, eps=eps), x.shape)
+
+
+def as_rows(g: Graph, x: Tensor) -> Tensor:
+    """A matrix if it has run-time sizes, so that one kernel serves whichever of them vary."""
+    return g.reshape(x, (-1, x.shape[-1])) if ranges_in(x.shape) else x
 
 
 # ---- Pointwise ----
@@ -337,7 +345,7 @@ def _unsqueeze(g: Graph, x: Tensor, dim: int) -> Tensor:
 @_rule(FREE, aten.squeeze.dim)
 def _squeeze(g: Graph, x: Tensor, dim: int) -> Tensor:
     axis = dim % len(x.shape)
-    return g.reshape(x, [size for d, size in enumerate(x.shape) if d != axis or size > 1])
+    return g.reshape(x, [size for d, size in enumerate(x.shape) if d != axis or size != 1])
 
 
 @_rule(FREE, aten.slice.Tensor)
