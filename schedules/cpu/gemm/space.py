@@ -345,12 +345,19 @@ class GemmSpace(Space):
         wanted["k_block"] = ceil_div(self.shape.k, blocks)
         wanted["threads"] = threads or max(1, int(self.instructions(c) / WORK_PER_THREAD))
         c = self.nearest(wanted)
-        splits = [
-            self.nearest(wanted | {"n_block": columns, "m_block": rows})
+
+        def split(columns: Value, rows: Value) -> Config:
+            blocks = Config({**c, "n_block": columns, "m_block": rows})
+            orders = (o for o in self.order.values(self, blocks) if o == wanted.get("order"))
+            return Config({**blocks, "order": next(orders, "columns")})
+
+        splits = (
+            split(columns, rows)
             for columns in self.n_block.values(self, c)
             for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
-        ]
-        return min(splits, key=lambda c: self._block_cost(c) / merit(c))
+        )
+        best = min(splits, key=lambda c: self._block_cost(c) / merit(c))
+        return self.nearest(wanted | {"n_block": best.n_block, "m_block": best.m_block})
 
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
         """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
