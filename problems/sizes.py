@@ -190,6 +190,11 @@ def greatest(size: int) -> int:
     return -least(-size)
 
 
+def factor(size: int) -> int:
+    """The greatest number that is known to divide it."""
+    return gcd(*_terms(size).values())
+
+
 def larger(a: int, b: int) -> int:
     """The greater of two sizes."""
     return a if least(a - b) >= 0 else b if least(b - a) >= 0 else _applied("max", a, b)

@@ -12,10 +12,11 @@ from tilewright.problems.network import Network
 from tilewright.problems.places import PACKED
 from tilewright.problems.verbose import is_verbose, kernel_lines
 from tilewright.runtime.cuda_memory import DeviceMemory, DeviceTensor, device_of, on, view_of
-from tilewright.runtime.cuda_route import Launcher, Route
+from tilewright.runtime.cuda_route import Launcher, Route, SizeValues
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.library import Library
+from tilewright.runtime.portable.solving import solve
 from tilewright.runtime.portable.tensors import (
     CARRIERS,
     FOUR_BIT,
@@ -28,6 +29,9 @@ from tilewright.targets.cuda import driver
 
 _LEAST_REPLAYED = 3
 """Fewer steps are launched as soon one by one as in a CUDA graph."""
+_MOST_ROUTES = 1024
+
+_Arguments = Mapping[str, Argument]
 
 
 class CudaKernel:
@@ -44,7 +48,8 @@ class CudaKernel:
         library = Library(module.code, "kernel")
         self._run = Launcher(library, module.run)
         self._pack = Launcher(library, module.pack) if module.pack else None
-        self._constants = set(self._pack.names) - {PACKED} if self._pack else set()
+        self._ranges = module.problem.ranges
+        self._constants = set(self._pack.names) - {PACKED, *self._ranges} if self._pack else set()
         self._arguments = {each["name"]: Argument(**each) for each in signature(module.problem)}
         self._outputs = list(module.problem.outputs)
         self._results = namedtuple("Outputs", self._outputs)  # type: ignore[misc]
@@ -53,7 +58,7 @@ class CudaKernel:
         self._kernel_lines = kernel_lines(module.problem) if self._verbose else ""
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, DeviceMemory] = {}
-        self._routes: dict[object, Route] = {}
+        self._routes: dict[object, tuple[Route, _Arguments]] = {}
         steps = module.problem.steps if isinstance(module.problem, Network) else ()
         self._replays = len(steps) >= _LEAST_REPLAYED
         self._defaults: dict[int, dict[str, DeviceMemory]] = {}
@@ -66,23 +71,25 @@ class CudaKernel:
         if positional:
             raise InputError(f"pass arguments by name: {', '.join(self._arguments)}")
         layouts, addresses = _describe(given)
-        if stream is None and (route := self._routes.get(layouts)):
+        if stream is None and (known := self._routes.get(layouts)):
+            route, arguments = known
             if given.keys().isdisjoint(self._outputs):
                 return self._returned(route(addresses))
-            if not any(self._overlaps(dict(zip(given, addresses, strict=True)))):
+            if not any(self._overlaps(arguments, dict(zip(given, addresses, strict=True)))):
                 new = iter(route(addresses))
                 mark_written(map(given.get, self._outputs))
                 return self._returned(
                     [given[n] if n in given else next(new) for n in self._outputs]
                 )
-        call = self._prepare(given, stream)
-        needed = (a for a in self._arguments.values() if a.read and a.name not in self._bound)
+        call = self._prepare(given, stream, self._sizes(given))
+        arguments = call.arguments
+        needed = (a for a in arguments.values() if a.read and a.name not in self._bound)
         if missing := [a for a in needed if a.name not in call.addresses]:
             raise InputError(
                 "missing " + ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing)
             )
-        results = [call.output(self._arguments[name], given.get(name)) for name in self._outputs]
-        for output, other in self._overlaps(call.addresses):
+        results = [call.output(arguments[name], given.get(name)) for name in self._outputs]
+        for output, other in self._overlaps(arguments, call.addresses):
             # Kernels write while they still read, so they get a copy of any input under an output.
             if other.written:
                 raise InputError(f"the outputs {output} and {other.name} overlap")
@@ -98,19 +105,29 @@ class CudaKernel:
             sys.stderr.write(
                 f"{self._kernel_lines}tilewright_verbose,{self.problem} # {self._about()}\n"
             )
-        elif layouts and addresses == [call.addresses[name] for name in given]:
-            self._routes.setdefault(layouts, self._route(given, call.device))
+        elif layouts and layouts not in self._routes:
+            pairs = zip(given, addresses, strict=True)
+            if all(name in self._ranges or at == call.addresses[name] for name, at in pairs):
+                if len(self._routes) >= _MOST_ROUTES:
+                    self._routes.clear()
+                self._routes[layouts] = self._route(given, call), arguments
         return self._returned(results)
 
     def route(self, given: Mapping[str, object]) -> Route | None:
-        """Not public. After a call that used such tensors in place, that call without checks."""
-        return self._routes.get(_describe(given)[0])
+        """Not public. After a call that used such tensors in place, that call without checks.
+
+        It serves only these sizes, and ignores the address for one that is given by name.
+        """
+        return self._routes.get(_describe(given)[0], (None,))[0]
 
     def bind(self, stream: int | None = None, **constants: object) -> "CudaKernel":
         """A kernel that keeps its own copy of these inputs, packed once if they are weights."""
-        if written := [name for name in constants if name in self._outputs]:
-            raise InputError(f"{written[0]} cannot be bound: it changes with each call")
-        call, bound = self._prepare(constants, stream), copy.copy(self)
+        changing = {*self._outputs, *self._ranges}
+        changing |= {name for name, argument in self._arguments.items() if argument.ranges}
+        if wrong := [name for name in constants if name in changing]:
+            raise InputError(f"{wrong[0]} cannot be bound: it changes with each call")
+        least = {name: each.low for name, each in self._ranges.items()}
+        call, bound = self._prepare(constants, stream, least), copy.copy(self)
         bound._bound, bound._held = self._bound | constants.keys(), dict(self._held)
         bound._routes, kept = {}, set(constants)
         if self._pack and self._constants & kept and self._constants <= call.addresses.keys():
@@ -131,54 +148,79 @@ class CudaKernel:
     def _packs(self, given: Mapping[str, object]) -> bool:
         return PACKED not in self._held or not self._constants.isdisjoint(given)
 
-    def _route(self, given: Mapping[str, object], device: int) -> Route:
+    def _route(self, given: Mapping[str, object], call: "_Call") -> Route:
         pack = self._pack if self._packs(given) else None
-        held = {name: m.address for name, m in (self._defaults_on(device) | self._held).items()}
-        new = [self._arguments[name] for name in self._outputs if name not in given]
+        held = {name: memory.address for name, memory in call.held.items()} | call.sizes.addresses
+        names = ["" if name in self._ranges else name for name in given]
+        new = [call.arguments[name] for name in self._outputs if name not in given]
         launchers, size = ([pack, self._run], self.packed_bytes) if pack else ([self._run], None)
-        return Route(device, launchers, list(given), held, new, size, self._replays)
+        owners = call.held, call.sizes
+        return Route(call.device, launchers, names, held, new, size, self._replays, owners)
+
+    def _sizes(self, given: Mapping[str, object]) -> dict[str, int]:
+        present = {name: value for name, value in given.items() if value is not None}
+        return solve(self._ranges, self._arguments, present) if self._ranges else {}
 
     def _about(self) -> str:
         return f"{self.target} {self.instructions} {self.config} match={self.match}"
 
-    def _prepare(self, given: Mapping[str, object], stream: int | None) -> "_Call":
+    def _prepare(
+        self, given: Mapping[str, object], stream: int | None, values: Mapping[str, int]
+    ) -> "_Call":
+        given = {name: value for name, value in given.items() if name not in values}
         for name in given:
             if name in self._bound:
                 raise InputError(f"{name} is already bound; bind the original kernel to change it")
             if name not in self._arguments:
                 raise InputError(f"unknown argument {name!r}; use {', '.join(self._arguments)}")
-        call = _Call(given, self._held, stream)
-        for name, memory in (self._defaults_on(call.device) | self._held).items():
-            call.addresses[name] = memory.address
+        call = _Call(given, self._held, stream, SizeValues(values))
+        call.arguments = {name: argument.at(values) for name, argument in self._arguments.items()}
+        call.held = self._defaults_on(call.device) | self._held
+        for name, argument in self._arguments.items():
+            if argument.ranges and argument.default is not None and given.get(name) is None:
+                call.held[name] = call.hold(name, _filled(call.arguments[name], call.device))
+        call.addresses |= {name: memory.address for name, memory in call.held.items()}
         for name, value in given.items():
             if value is not None:
-                call.take(self._arguments[name], value)
+                call.take(call.arguments[name], value)
         return call
 
     def _defaults_on(self, device: int) -> dict[str, DeviceMemory]:
         if device not in self._defaults:
             optional = (a for a in self._arguments.values() if a.default is not None)
-            self._defaults[device] = {
-                a.name: DeviceMemory(a.nbytes, device).upload(a.filled()) for a in optional
-            }
+            self._defaults[device] = {a.name: _filled(a, device) for a in optional if not a.ranges}
         return self._defaults[device]
 
-    def _overlaps(self, addresses: Mapping[str, int]) -> Iterator[tuple[str, Argument]]:
+    def _overlaps(
+        self, arguments: _Arguments, addresses: Mapping[str, int]
+    ) -> Iterator[tuple[str, Argument]]:
         """Each output with another argument under it, unless the two are meant to be one."""
         for output in filter(addresses.__contains__, self._outputs):
-            start, size = addresses[output], self._arguments[output].nbytes
-            for name, other in self._arguments.items():
+            start, size = addresses[output], arguments[output].nbytes
+            for name, other in arguments.items():
                 at = addresses.get(name)
                 meant = self._in_place and at == start and name in ("src", "src0")
                 if at and -other.nbytes < at - start < size and name != output and not meant:
                     yield output, other
 
 
+def _filled(argument: Argument, device: int) -> DeviceMemory:
+    return DeviceMemory(argument.nbytes, device).upload(argument.filled())
+
+
 def _describe(given: Mapping[str, Any]) -> tuple[tuple[object, ...], list[int]]:
-    """All that checks look at, and the addresses; both empty unless every tensor is PyTorch's."""
-    layouts, addresses = [], []
+    """All that checks look at, and the addresses; both empty unless every tensor is PyTorch's.
+
+    An integer, such as a size, counts by its value and has a token address.
+    """
+    layouts: list[object] = []
+    addresses = []
     try:
         for name, t in given.items():
+            if type(t) is int:
+                layouts.append((name, t))
+                addresses.append(1)
+                continue
             layouts.append((name, t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()))
             addresses.append(t.data_ptr())
     except (AttributeError, RuntimeError):
@@ -189,8 +231,17 @@ def _describe(given: Mapping[str, Any]) -> tuple[tuple[object, ...], list[int]]:
 class _Call:
     """The device addresses of one call's arguments, with the memory and copies that they need."""
 
+    arguments: _Arguments
+    """Those of the kernel, at the call's `sizes`."""
+    held: dict[str, DeviceMemory]
+    """What is bound, and defaults."""
+
     def __init__(
-        self, given: Mapping[str, object], held: Mapping[str, DeviceMemory], stream: int | None
+        self,
+        given: Mapping[str, object],
+        held: Mapping[str, DeviceMemory],
+        stream: int | None,
+        sizes: SizeValues,
     ) -> None:
         self._devices = {name: device_of(value) for name, value in given.items()}
         found = {name: at for name, at in self._devices.items() if at is not None}
@@ -207,7 +258,7 @@ class _Call:
         if stream is not None and type(stream) is not int:
             raise InputError(f"stream is a {type(stream).__name__}; pass its handle, an integer")
         self.stream = self._usual if stream is None else stream
-        self.addresses: dict[str, int] = {}
+        self.sizes, self.addresses = sizes, dict(sizes.addresses)
         self._temporaries: list[object] = []
         self._views: list[DeviceTensor] = []
         self._copies: list[Callable[[], object]] = []

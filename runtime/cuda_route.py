@@ -7,12 +7,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 
+from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
 from tilewright.runtime.cuda_graph import CudaGraph, GraphCache
 from tilewright.runtime.module import Routine
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.library import Library
 from tilewright.targets.cuda import driver
+
+_TOO_LARGE = 1 << 20  # as in launcher.h
+
+
+class SizeValues:
+    """One call's sizes in the host's memory, where a routine reads them while it is called."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        self._cells = {name: ctypes.c_int64(value) for name, value in values.items()}
+        self.addresses = {name: ctypes.addressof(cell) for name, cell in self._cells.items()}
 
 
 class Launcher:
@@ -31,6 +42,11 @@ class Launcher:
         """The addresses are in the order of `names`."""
         status = ctypes.c_int32()
         self._function(self._table(*addresses, stream, ctypes.addressof(status)), None, None, 0, 1)
+        if status.value == _TOO_LARGE:
+            raise InputError(
+                "the call is too large: a dimension or a launch's blocks must stay below 2^31 and, "
+                "for one part of a range, a tensor's elements below 2^30"
+            )
         if status:
             driver.check(status.value, "launching the kernel")
 
@@ -40,7 +56,7 @@ class Route:
 
     It takes the addresses of the `given` arguments, and returns the `new` outputs. If it `replays`,
     addresses that recur, as those of PyTorch's allocator do, get a CUDA graph. That holds no
-    values, so each call reads what its tensors hold then.
+    values, so each call reads what its tensors hold then. It keeps the `owners` of what is `held`.
     """
 
     def __init__(
@@ -52,9 +68,11 @@ class Route:
         new: Sequence[Argument],
         packed_bytes: int | None,
         replays: bool,
+        owners: object,
     ) -> None:
         torch = sys.modules["torch"]
         self._device, self._held, self._outputs = device, list(held.values()), len(new)
+        self._owners = owners
         self._stream = torch._C._cuda_getCurrentRawStream
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
         specs = {each.name: (each.shape, each.strides, each.type) for each in new}

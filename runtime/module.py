@@ -9,7 +9,9 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.targets.target import Target
 
-_COUNTS = ("shared_bytes", "own_bytes", "shares")
+NARROW_LIMIT = 1 << 30
+"""Below this, an index still fits 32 bits once it is rounded up to whole blocks or made bytes."""
+_COUNTS = ("shared_bytes", "own_bytes", "shares", "narrow_extent")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Routine:
     Scratch memory is 64-byte aligned and uninitialised: `shared_bytes` for the whole call, and
     `own_bytes` for each part that is running. An argument needs only its element's alignment.
     These may be sizes, and so may `shares`: unless that is positive, one thread runs the call.
+    A GPU's routine refuses a call in which its `narrow_extent` reaches `NARROW_LIMIT`.
     """
 
     arguments: tuple[str, ...]
@@ -41,6 +44,7 @@ class Routine:
     shared_bytes: int = 0
     own_bytes: int = 0
     shares: int = 1
+    narrow_extent: int = 0
 
     @property
     def needs(self) -> list[int]:
@@ -90,6 +94,8 @@ def _outline(routine: Routine) -> dict[str, object]:
     counts = {name: getattr(routine, name) for name in _COUNTS}
     if routine.shares == 1:
         del counts["shares"]
+    if not routine.narrow_extent:
+        del counts["narrow_extent"]
     return {
         "arguments": routine.arguments,
         "phases": tuple(map(asdict, routine.regions)),

@@ -137,6 +137,11 @@ class Grid(grid.Grid):
             self.aligned.add(map.place.base)
         return tirx.address_of(self.maps[map])
 
+    def _quotient(self, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+        text = "shr.s32 s, %1, 31; xor.b32 q, %1, s; shl.b32 q, q, 1; mul.hi.u32 q, q, %2;"
+        text = f"{{.reg .b32 s, q; {text} shr.u32 q, q, %3; xor.b32 %0, q, s;}}"
+        return ptx.value("int32", text, x, multiplier, shift)
+
     def _shared_address(self, pointer: Expr) -> Expr:
         text = "{.reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a;}"
         return ptx.value("int32", text, pointer)

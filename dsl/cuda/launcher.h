@@ -6,10 +6,15 @@
 #include <pthread.h>
 #include <stdint.h>
 
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+#define FLOOR(a, b) ((a) / (b) - ((a) % (b) < 0))
+
 enum { MAX_DEVICES = 64, VECTOR_BYTES = 16 };
+enum { TOO_LARGE = 1 << 20 }; /* beside the driver's errors: the sizes overflow an index */
 
 typedef struct {
-    size_t bytes;
+    int64_t bytes; /* none, unless positive */
     int aligned; /* is accessed in vectors, so is copied if it does not start on one */
     int written;
 } Argument;
@@ -30,16 +35,24 @@ typedef struct {
 } Map;
 
 typedef struct {
+    int64_t size;
+    enum { VALUE, MULTIPLIER, SHIFT } form; /* the last two stand in for a division by the size */
+} Scalar;
+
+typedef struct {
     const char* name;
-    unsigned blocks, threads, cluster, shared_bytes;
+    int64_t blocks;
+    unsigned threads, cluster, shared_bytes;
     int persistent; /* takes any number of clusters, and gets no more than fit at once */
     int overlaps;   /* may start before the grid ahead of it ends, and waits by itself */
     int address_count, map_count;
     const Address* addresses;
     const Map* maps;
+    int scalar_count;
+    const Scalar* scalars;
     struct {
         CUfunction function;
-        unsigned blocks;
+        int64_t most_blocks;
     } on[MAX_DEVICES];
 } Grid;
 
@@ -48,7 +61,7 @@ typedef struct {
     int argument_count, grid_count;
     const Argument* arguments;
     Grid* grids;
-    size_t scratch_bytes;
+    int64_t scratch_bytes;
     CUcontext contexts[MAX_DEVICES]; /* set once the routine is loaded there */
 } Routine;
 
@@ -106,17 +119,17 @@ static CUresult load_grid(Grid* grid, CUmodule module, int device) {
     TRY(driver.cuModuleGetFunction(&function, module, grid->name));
     TRY(driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                   grid->shared_bytes));
-    unsigned blocks = grid->blocks;
+    int64_t most_blocks = INT64_MAX;
     if (grid->persistent) {
         CUlaunchAttribute attributes[2];
-        CUlaunchConfig config = configure(grid, blocks, attributes);
+        CUlaunchConfig config = configure(grid, grid->cluster << 10, attributes);
         config.numAttrs += grid->cluster == 1; /* the query needs a cluster size, even of 1 */
         int clusters;
         TRY(driver.cuOccupancyMaxActiveClusters(&clusters, function, &config));
-        if (clusters * grid->cluster < blocks) blocks = clusters * grid->cluster;
+        most_blocks = clusters * grid->cluster;
     }
     grid->on[device].function = function;
-    grid->on[device].blocks = blocks;
+    grid->on[device].most_blocks = most_blocks;
     return CUDA_SUCCESS;
 }
 
@@ -130,11 +143,22 @@ static CUresult keep_scratch(size_t bytes, int device) {
     return driver.cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &wanted);
 }
 
+static CUresult take_scratch(CUdeviceptr* memory, size_t bytes, int device, CUstream stream) {
+    static _Atomic size_t most[MAX_DEVICES];
+    TRY(driver.cuMemAllocAsync(memory, bytes, stream));
+    if (bytes <= most[device]) return CUDA_SUCCESS;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    CUresult status = keep_scratch(most[device] = bytes, device);
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    return status;
+}
+
 static CUresult load_grids(Routine* routine, int device) {
     CUmodule module; /* never unloaded: a captured graph may outlive its kernel */
     TRY(driver.cuModuleLoadData(&module, routine->cubin));
     for (int i = 0; i < routine->grid_count; i++) TRY(load_grid(&routine->grids[i], module, device));
-    return routine->scratch_bytes ? keep_scratch(routine->scratch_bytes, device) : CUDA_SUCCESS;
+    return CUDA_SUCCESS;
 }
 
 static CUresult load(Routine* routine, int device) {
@@ -153,6 +177,10 @@ static CUresult load(Routine* routine, int device) {
 
 static CUresult encode(CUtensorMap* encoded, const Map* map, const CUdeviceptr* bases) {
     void* address = (void*)(bases[map->address.argument] + map->address.offset);
+    for (int i = 0; i < map->rank; i++) {
+        if (map->sizes[i] > INT32_MAX) return TOO_LARGE;
+        if (!map->sizes[i]) return *encoded = (CUtensorMap){0}, CUDA_SUCCESS; /* is never used */
+    }
     if (map->windowed)
         return driver.cuTensorMapEncodeIm2col(
             encoded, map->type, map->rank, address, map->sizes, map->strides, map->lower,
@@ -164,10 +192,23 @@ static CUresult encode(CUtensorMap* encoded, const Map* map, const CUdeviceptr* 
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-static CUresult launch(const Grid* grid, const CUdeviceptr* bases, int device, CUstream stream) {
+/* For 0 <= x < 2^31, x / size is x * multiplier >> 31 + shift (Granlund and Montgomery). */
+static int64_t value_of(Scalar scalar) {
+    int64_t divisor = scalar.size < 1 ? 1 : scalar.size > INT32_MAX ? INT32_MAX : scalar.size;
+    int shift = 63 - __builtin_clzll(2 * divisor - 1);
+    if (scalar.form == MULTIPLIER) return ((INT64_C(1) << (31 + shift)) + divisor - 1) / divisor;
+    return scalar.form == SHIFT ? shift : scalar.size;
+}
+
+static CUresult launch(const Grid* loaded, const Grid* grid, const CUdeviceptr* bases, int device,
+                       CUstream stream) {
+    int64_t blocks = loaded->on[device].most_blocks, scalars[grid->scalar_count + 1];
+    if (grid->blocks < blocks) blocks = grid->blocks;
+    if (blocks <= 0) return CUDA_SUCCESS;
+    if (blocks > INT32_MAX) return TOO_LARGE;
     CUdeviceptr addresses[grid->address_count + 1]; /* an array may not be empty */
     _Alignas(128) CUtensorMap maps[grid->map_count + 1];
-    void* parameters[grid->address_count + grid->map_count + 1];
+    void* parameters[grid->address_count + grid->map_count + grid->scalar_count + 1];
     for (int i = 0; i < grid->address_count; i++) {
         addresses[i] = bases[grid->addresses[i].argument] + grid->addresses[i].offset;
         parameters[i] = &addresses[i];
@@ -176,27 +217,31 @@ static CUresult launch(const Grid* grid, const CUdeviceptr* bases, int device, C
         TRY(encode(&maps[i], &grid->maps[i], bases));
         parameters[grid->address_count + i] = &maps[i];
     }
+    for (int i = 0; i < grid->scalar_count; i++) {
+        scalars[i] = value_of(grid->scalars[i]); /* a parameter of 32 bits takes the first half */
+        parameters[grid->address_count + grid->map_count + i] = &scalars[i];
+    }
     CUlaunchAttribute attributes[2];
-    CUlaunchConfig config = configure(grid, grid->on[device].blocks, attributes);
+    CUlaunchConfig config = configure(grid, blocks, attributes);
     config.hStream = stream;
-    return driver.cuLaunchKernelEx(&config, grid->on[device].function, parameters, 0);
+    return driver.cuLaunchKernelEx(&config, loaded->on[device].function, parameters, 0);
 }
 
 /* Points `bases` at scratch memory and at copies of unaligned arguments, and launches the grids. */
-static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdeviceptr* bases,
-                        int device, CUstream stream) {
+static CUresult enqueue(const Routine* loaded, const Routine* routine, const CUdeviceptr* given,
+                        CUdeviceptr* bases, int device, CUstream stream) {
     const Argument* arguments = routine->arguments;
     int count = routine->argument_count;
     for (int i = 0; i < count; i++) {
-        if (arguments[i].aligned && given[i] % VECTOR_BYTES) {
+        if (arguments[i].aligned && arguments[i].bytes > 0 && given[i] % VECTOR_BYTES) {
             TRY(driver.cuMemAllocAsync(&bases[i], arguments[i].bytes, stream));
             TRY(driver.cuMemcpyDtoDAsync(bases[i], given[i], arguments[i].bytes, stream));
         }
     }
-    if (routine->scratch_bytes)
-        TRY(driver.cuMemAllocAsync(&bases[count], routine->scratch_bytes, stream));
+    if (routine->scratch_bytes > 0)
+        TRY(take_scratch(&bases[count], routine->scratch_bytes, device, stream));
     for (int i = 0; i < routine->grid_count; i++)
-        TRY(launch(&routine->grids[i], bases, device, stream));
+        TRY(launch(&loaded->grids[i], &routine->grids[i], bases, device, stream));
     for (int i = 0; i < count; i++)
         if (arguments[i].written && bases[i] != given[i])
             TRY(driver.cuMemcpyDtoDAsync(given[i], bases[i], arguments[i].bytes, stream));
@@ -204,7 +249,7 @@ static CUresult enqueue(const Routine* routine, const CUdeviceptr* given, CUdevi
 }
 
 /* Memory that a graph allocates is on no device until the graph runs. While one is being captured,
- * such memory belongs to the current context. */
+ * such memory belongs to the current context. So does an empty tensor, which has no address. */
 static CUresult find_device(CUdeviceptr memory, CUstream stream, int* device) {
     pthread_once(&driver_once, open_driver);
     TRY(driver_status);
@@ -212,7 +257,7 @@ static CUresult find_device(CUdeviceptr memory, CUstream stream, int* device) {
         driver.cuPointerGetAttribute(device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, memory);
     if (unknown) {
         CUstreamCaptureStatus capture;
-        if (driver.cuStreamIsCapturing(stream, &capture) || !capture) return unknown;
+        if (memory && (driver.cuStreamIsCapturing(stream, &capture) || !capture)) return unknown;
         TRY(driver.cuCtxGetDevice(device));
     }
     return *device < MAX_DEVICES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
@@ -221,29 +266,35 @@ static CUresult find_device(CUdeviceptr memory, CUstream stream, int* device) {
 /* The first output that has any memory tells the device. */
 static int first_output(const Routine* routine) {
     for (int i = 0; i < routine->argument_count; i++)
-        if (routine->arguments[i].written && routine->arguments[i].bytes) return i;
+        if (routine->arguments[i].written && routine->arguments[i].bytes > 0) return i;
     return 0;
 }
 
-/* `arguments` holds the routine's device pointers, then the stream. */
-static CUresult run(Routine* routine, void* const* arguments) {
-    int count = routine->argument_count, device;
-    if (!routine->grid_count) return CUDA_SUCCESS;
+/* Runs what is `loaded` with the numbers of `routine`, a table like it for one call's sizes. */
+static CUresult run_as(Routine* loaded, const Routine* routine, void* const* arguments,
+                       CUstream stream) {
+    int count = routine->argument_count, device, is_empty = 1;
+    for (int i = 0; i < routine->grid_count; i++) is_empty &= routine->grids[i].blocks <= 0;
+    if (is_empty) return CUDA_SUCCESS;
     CUdeviceptr given[count + 1], bases[count + 1]; /* the last is scratch memory */
     for (int i = 0; i <= count; i++) bases[i] = given[i] = i < count ? (CUdeviceptr)arguments[i] : 0;
-    CUstream stream = arguments[count];
 
     TRY(find_device(given[first_output(routine)], stream, &device));
     pthread_mutex_lock(&loading);
-    CUresult status = load(routine, device);
+    CUresult status = load(loaded, device);
     pthread_mutex_unlock(&loading);
     TRY(status);
 
-    CUcontext context = routine->contexts[device];
+    CUcontext context = loaded->contexts[device];
     TRY(driver.cuCtxPushCurrent(context));
-    status = enqueue(routine, given, bases, device, stream);
+    status = enqueue(loaded, routine, given, bases, device, stream);
     for (int i = 0; i <= count; i++)
         if (bases[i] && bases[i] != given[i]) driver.cuMemFreeAsync(bases[i], stream);
     driver.cuCtxPopCurrent(&context);
     return status;
+}
+
+/* `arguments` holds the routine's device pointers, then the stream. */
+static CUresult run(Routine* routine, void* const* arguments) {
+    return run_as(routine, routine, arguments, arguments[routine->argument_count]);
 }

@@ -7,7 +7,7 @@ from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.script.builder import ir as builder
 
 from tilewright.dsl.expr import Expr
-from tilewright.dsl.gpu.statements import Registers
+from tilewright.dsl.gpu.statements import Registers, as_operand
 
 _OPERANDS = {
     "float32": ("float", "f"),
@@ -30,7 +30,7 @@ def run(
     `updates`, which are all elements of `Registers`, and then the `inputs`.
     """
     results = [("=", each) for each in writes] + [("+", each) for each in updates]
-    operands = [*results, *(("", each) for each in inputs)]
+    operands = [*results, *(("", as_operand(each)) for each in inputs)]
     parameters, constraints = _declare([(mode, _type(each)) for mode, each in operands])
     outs, ins = ", ".join(constraints[: len(results)]), ", ".join(constraints[len(results) :])
     body = f'asm volatile("{_ended(text)}" : {outs} : {ins} : "memory");'
@@ -39,6 +39,7 @@ def run(
 
 def value(type: str, text: str, *inputs: Expr) -> Expr:
     """The result, of that type, of PTX without side effects. It is %0, and inputs are %1 onward."""
+    inputs = tuple(map(as_operand, inputs))
     parameters, constraints = _declare([("", _type(each)) for each in inputs])
     c_type, letter = _OPERANDS[type]
     body = (

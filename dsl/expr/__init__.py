@@ -1,6 +1,8 @@
 """Building, reading and rewriting scalar expressions. Every index is 64 bits wide."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, reduce
 from typing import TypeAlias, TypeGuard, TypeVar
 
@@ -55,7 +57,25 @@ def _size_index(size: Size) -> Expr:
     return value
 
 
-Size.as_index = _size_index
+_NARROW: ContextVar[float] = ContextVar("narrow", default=0)
+
+
+@contextmanager
+def narrow_sizes(below: float) -> Iterator[None]:
+    """Within, a size that is always `below` so much has 32 bits when it meets an expression."""
+    token = _NARROW.set(below)
+    try:
+        yield
+    finally:
+        _NARROW.reset(token)
+
+
+def _size_operand(size: Size) -> Expr:
+    below = _NARROW.get()
+    return cast(size, "int32" if below and sizes.greatest(size) < below else INDEX)
+
+
+Size.as_index = _size_operand
 
 
 def size_in(value: Index) -> int | None:
@@ -64,6 +84,8 @@ def size_in(value: Index) -> int | None:
         return int(value.value) if isinstance(value, tirx.IntImm) else value
     if isinstance(value, tirx.Var):
         return _SIZES.get(value)
+    if isinstance(value, tirx.Cast) and _SIZES and type_of(value) in ("int32", INDEX):
+        return size_in(value.value)
     if not (_SIZES and is_binary(value) and type(value) in (*_ARITHMETIC, tirx.Sub, tirx.FloorMod)):
         return None
     if (a := size_in(value.a)) is None or (b := size_in(value.b)) is None:

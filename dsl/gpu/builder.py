@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from math import prod
 from typing import ClassVar, Generic, TypeVar
 
@@ -11,11 +12,13 @@ from tilewright.dsl.expr import INDEX, Tensor, is_argument, shape_of
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.gpu.evaluate import Evaluator
 from tilewright.dsl.gpu.grid import SCRATCH, GlobalTensor, Grid
+from tilewright.problems import sizes
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.places import PACKED
 from tilewright.problems.tensor import TensorSpec
 from tilewright.runtime.config import Config
+from tilewright.runtime.module import NARROW_LIMIT
 from tilewright.targets.machine import Machine
 
 G = TypeVar("G", bound=Grid)
@@ -23,14 +26,13 @@ G = TypeVar("G", bound=Grid)
 STORED = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S32}
 
 _ALIGNMENT = 256
-# Below this, an index still fits 32 bits once it is rounded up to whole blocks or made bytes.
-_NARROW_LIMIT = 1 << 30
 
 
 class Builder(Generic[G]):
     """`run` has the launches of each call, and `pack` those that run once, when weights are bound.
 
     `places` has each argument by name, and each computed tensor that a launch stores.
+    Indices have 32 bits if they fit at the sample point, unless the config says `index_bits=64`.
     """
 
     grid_type: type[G]
@@ -45,10 +47,10 @@ class Builder(Generic[G]):
         self.pack: list[G] = []
         self.run: list[G] = []
         self.sizes = {PACKED: 0, SCRATCH: 0}
-        self._largest = max(
-            *(spec.span for spec in specs.values()),
-            *(prod(shape_of(tensor)) for tensor in declaration.tensors()),
-        )
+        extents = [spec.span for spec in specs.values()]
+        extents += [prod(shape_of(tensor)) for tensor in declaration.tensors()]
+        self._largest = reduce(sizes.larger, dict.fromkeys(extents))
+        self._is_wide = c.get("index_bits") == 64
         self._is_open = False
 
     @property
@@ -75,7 +77,7 @@ class Builder(Generic[G]):
         base = PACKED if constant else SCRATCH
         place = GlobalTensor(base, spec, self.sizes[base])
         self.sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self._largest = max(self._largest, spec.span)
+        self._largest = sizes.larger(self._largest, spec.span)
         return place
 
     def reserve(self, tensor: Tensor, constant: bool = False) -> GlobalTensor:
@@ -103,7 +105,8 @@ class Builder(Generic[G]):
         a multiprocessor. A `persistent` launch is cut down to the blocks that fit at once. An
         `early` one begins while the launch before it still runs, so each thread must call
         `grid.await_inputs()` before it touches device memory. One that is for `packing` reads only
-        constants, and runs when they are bound.
+        constants, and runs when they are bound. `blocks` may be a size, and where that is 0
+        nothing is launched.
         """
         if self._is_open:
             raise InputError("this step adds a launch, so it must come before `with launch()`")
@@ -112,7 +115,7 @@ class Builder(Generic[G]):
                 f"a block has whole warps of {self.grid_type.warp_size} threads, and at most "
                 f"{self.max_threads} threads, not {threads}"
             )
-        if not 0 < cluster <= self.max_cluster or blocks % cluster or blocks < 1:
+        if not 0 < cluster <= self.max_cluster or blocks % cluster or sizes.greatest(blocks) < 1:
             raise UnsupportedError(
                 f"a launch has one or more whole clusters, of at most {self.max_cluster} blocks on "
                 f"{self.machine.target}, not {blocks} blocks in clusters of {cluster}"
@@ -135,7 +138,11 @@ class Builder(Generic[G]):
         (self.pack if packing else self.run).append(grid)
 
     def _evaluator(self, grid: Grid) -> Evaluator:
-        return Evaluator(grid, self.place, "int32" if self._largest < _NARROW_LIMIT else "int64")
+        if self._is_wide or sizes.typical(self._largest) >= NARROW_LIMIT:
+            return Evaluator(grid, self.place, INDEX)
+        if sizes.greatest(self._largest) >= NARROW_LIMIT:
+            grid.narrow_extent = self._largest
+        return Evaluator(grid, self.place, "int32")
 
     def steps(self) -> list[str]:
         """A description of all that has been asked for, which changes if the code does."""

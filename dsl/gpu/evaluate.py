@@ -21,6 +21,7 @@ from tilewright.dsl.expr import (
     guarded,
     index,
     map_reads,
+    narrow_sizes,
     substitute,
     type_of,
     variables,
@@ -39,7 +40,8 @@ LOG2_E = math.log2(math.e)
 
 
 def offset_of(spec: TensorSpec, at: Sequence[Expr]) -> Expr:
-    return index(spec.layout.offset(at))
+    with narrow_sizes(0):
+        return index(spec.layout.offset(at))
 
 
 def is_contiguous(spec: TensorSpec, at: Sequence[Expr], var: Var, lanes: int) -> bool:

@@ -4,22 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING, ClassVar
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.expr import Expr, Stmt
+from tilewright.dsl.expr import Expr, Stmt, narrow_sizes
+from tilewright.dsl.gpu.scalars import Scalar, with_scalars
 from tilewright.dsl.gpu.statements import Registers, bind
+from tilewright.problems import sizes
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.module import NARROW_LIMIT
 
 if TYPE_CHECKING:
     from tilewright.dsl.gpu.evaluate import Evaluator
 
 SCRATCH = "scratch"
+_MOST_BLOCKS, _MOST_BYTES = (1 << 31) - 1, 1 << 62
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a function that the host launches
 
 
@@ -54,6 +59,8 @@ class Grid(ABC):
     aligned: set[str] = field(default_factory=set, repr=False)
     missing: dict[object, str] = field(default_factory=dict)  # calls that the schedule must make
     evaluate: "Evaluator" = field(init=False, repr=False)
+    narrow_extent: int = field(default=0, repr=False)  # a size that each call has to check
+    scalars: dict[Scalar, Expr] = field(default_factory=dict, repr=False)
 
     def shared(self, size: int, alignment: int = 16) -> Expr:
         """Allocate `size` bytes of the block's shared memory, and return their address."""
@@ -132,6 +139,10 @@ class Grid(ABC):
         """Load one register of 32 or 64 bits from shared memory."""
 
     @abstractmethod
+    def _quotient(self, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+        """The floor of `x * multiplier / 2 ** (31 + shift)`, where the multiplier is unsigned."""
+
+    @abstractmethod
     def _shared_address(self, pointer: Expr) -> Expr: ...
 
     def _prologue(self) -> list[Expr]:
@@ -141,11 +152,13 @@ class Grid(ABC):
     @contextmanager
     def trace(self, evaluator: Callable[["Grid"], "Evaluator"]) -> Iterator[None]:
         """Make the statements written within the body of `function`."""
+        self.evaluate, blocks = evaluator(self), min(sizes.greatest(self.blocks), _MOST_BLOCKS)
         self._views: dict[tuple[GlobalTensor, str], Expr] = {}
         with (
+            narrow_sizes(inf if self.evaluate.index_type == "int32" else NARROW_LIMIT),
             IRBuilder() as module,
             builder.prim_func(),
-            builder.launch_thread("blockIdx.x", self.blocks) as self.block,
+            builder.launch_thread("blockIdx.x", blocks) as self.block,
             builder.launch_thread("threadIdx.x", self.threads) as self.thread,
         ):
             memory = builder.alloc_buffer(0, "uint8", scope="shared.dyn", align=1024, layout=None)
@@ -153,7 +166,6 @@ class Grid(ABC):
             self.lane = bind(self.thread % self.warp_size)
             # Through a shuffle, the compiler knows that a warp agrees on it.
             self.warp = bind(self.shuffle(self.thread // self.warp_size, 0, xor=False))
-            self.evaluate = evaluator(self)
             yield
             if self.missing:
                 raise InputError(f"the launch ends without {next(iter(self.missing.values()))}")
@@ -166,14 +178,16 @@ class Grid(ABC):
             "tirx.launch_bounds_min_blocks_per_sm": self.resident,
         }
         body: Stmt = tirx.SeqStmt([*views, prologue.get().body, module.get().body])
-        self.function = tirx.PrimFunc([*self.pointers.values(), *more], body).with_attr(attributes)
+        body, self.scalars = with_scalars(body, self._quotient)
+        parameters = [*self.pointers.values(), *more, *self.scalars.values()]
+        self.function = tirx.PrimFunc(parameters, body).with_attr(attributes)
 
     def view(self, place: GlobalTensor, type: str) -> Expr:
         """A flat buffer over a tensor's memory."""
         if place not in self.pointers:
             self.pointers[place] = tirx.Var(place.base, builder.handle("uint8").ty)
         if (place, type) not in self._views:
-            size = tirx.const(place.spec.nbytes, "int64")
+            size = tirx.const(min(sizes.greatest(place.spec.nbytes), _MOST_BYTES), "int64")
             self._views[place, type] = tirx.decl_buffer(size, type, place.base, layout=None)
         return self._views[place, type]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from math import gcd, prod
+from math import gcd, inf, prod
 
 from tvm import ir, te, tirx
 
@@ -12,7 +12,6 @@ from tilewright.dsl.expr import (
     Var,
     as_read,
     cast,
-    constant_of,
     element,
     find,
     index,
@@ -20,6 +19,7 @@ from tilewright.dsl.expr import (
     is_reduction,
     map_reads,
     simplify,
+    size_in,
     substitute,
     type_of,
     unflatten,
@@ -32,6 +32,7 @@ from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.patterns.contraction import Axes, factors_of
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import factor, generic, typical
 from tilewright.problems.tensor import TensorSpec
 
 _THREADS_PER_PROCESSOR = 2048
@@ -90,7 +91,7 @@ def largest_read(
 ) -> tuple[TensorSpec, list[Expr]] | None:
     reads = (read for call in find(node, ir.Call) if (read := as_read(call)))
     located = [(place(tensor).spec, at) for tensor, at in reads]
-    return max(located, key=lambda each: each[0].nbytes, default=None)
+    return max(located, key=lambda each: generic(each[0].nbytes), default=None)
 
 
 def first_step(place: Callable[[Tensor], GlobalTensor], node: Expr, var: Var) -> int:
@@ -101,13 +102,13 @@ def first_step(place: Callable[[Tensor], GlobalTensor], node: Expr, var: Var) ->
     offset = offset_of(*main)
     origin = dict.fromkeys(variables(offset), index(0))
     moved = substitute(offset, origin | {var: index(1)}) - substitute(offset, origin)
-    return abs(constant_of(simplify(moved)) or 0)
+    return abs(generic(size_in(simplify(moved)) or 0))
 
 
 def widest(loops: Builder[G], node: Expr, *also: TensorSpec) -> int:
     """How many lanes fill a vector of the largest tensor that an expression reads."""
     specs = [*(largest_read(loops.place, node) or ())[:1], *also]
-    largest = max(specs, key=lambda spec: spec.nbytes, default=None)
+    largest = max(specs, key=lambda spec: generic(spec.nbytes), default=None)
     return VECTOR_BITS // max(8, largest.type.bits) if largest else 1
 
 
@@ -120,9 +121,11 @@ class GridReduction:
         self.terms = [expanded(loops, term) for term in terms_of(node)]
         main, extents = largest_read(loops.place, self.terms[0]), extents_of(node)
         order = [list(extents)[i] for i in self.in_memory_order(list(extents))]
-        self._extents = {var: extents[var] for var in sorted(order, key=lambda v: extents[v] > 1)}
+        self._extents = {
+            var: extents[var] for var in sorted(order, key=lambda v: extents[v] not in (0, 1))
+        }
         self._along = list(self._extents)[-1]
-        self.lanes = gcd(extents[self._along], widest(loops, self.terms[0]))
+        self.lanes = gcd(factor(extents[self._along]), widest(loops, self.terms[0]))
         while self.lanes > 1 and not (main and is_contiguous(*main, self._along, self.lanes)):
             self.lanes //= 2
         self._extents[self._along] //= self.lanes
@@ -130,14 +133,15 @@ class GridReduction:
 
     def in_memory_order(self, axes: Sequence[Var]) -> list[int]:
         """Positions of the axes, from the one that moves furthest in the largest tensor read."""
-        return sorted(range(len(axes)), key=lambda i: -(self._stride(axes[i]) or 1 << 62))
+        return sorted(range(len(axes)), key=lambda i: -(self._stride(axes[i]) or inf))
 
     def team_size(self, count: int, threads: int) -> int:
         """Enough threads for each of `count` results to fill the GPU and, where the terms lie
         side by side, to read whole cache lines."""
-        filling = self._loops.machine.threads * _THREADS_PER_PROCESSOR // count
+        filling = self._loops.machine.threads * _THREADS_PER_PROCESSOR // max(typical(count), 1)
         least = _THREADS_PER_LINE if self._stride(self._along) == 1 else 1
-        return 1 << max(min(max(filling, least), self.steps // 2, threads), 1).bit_length() - 1
+        most = min(typical(self.steps) // 2, threads)
+        return 1 << max(min(max(filling, least), most), 1).bit_length() - 1
 
     def load(
         self, evaluate: Evaluator, known: dict[Expr, Expr], step: Expr

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from tvm import tirx
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.expr import Expr, cast, type_of
+from tilewright.dsl.expr import INDEX, Expr, cast, type_of
+from tilewright.problems.sizes import Size
 
 
 def word(bits: int) -> Expr:
@@ -17,12 +18,17 @@ def word(bits: int) -> Expr:
     return tirx.const(bits, "uint32")
 
 
+def as_operand(value: Expr) -> Expr:
+    """A size as an expression, and anything else as it is."""
+    return Size.as_index(value) if isinstance(value, Size) else value
+
+
 def bind(value: Expr) -> Expr:
     """Compute a value at this point of the thread's code, once, and return its name.
 
     An expression that is not bound is computed again wherever it is used.
     """
-    if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
+    if isinstance(value, int | Size | tirx.Var | tirx.IntImm | tirx.FloatImm):
         return value
     return builder.Bind(value)
 
@@ -46,6 +52,9 @@ def loop(start: Expr, stop: Expr, step: Expr = None, unroll: int = 1) -> Iterato
 
     with loop(0, n) as i: ...    ->  for (int i = 0; i < n; ++i) { ... }
     """
+    start, stop, step = map(as_operand, (start, stop, step))
+    if len({type_of(x) for x in (start, stop, step) if hasattr(x, "ty")}) > 1:
+        start, stop, step = (x if x is None else cast(x, INDEX) for x in (start, stop, step))
     with builder.serial(start, stop, step=step, unroll=unroll > 1 and unroll) as index:
         yield index
 

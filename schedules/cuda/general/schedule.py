@@ -8,6 +8,7 @@ from math import prod
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
+from tilewright.problems.sizes import Size, generic, typical
 from tilewright.schedules.space import Space
 
 _WINDOW_TERMS = 49
@@ -33,12 +34,15 @@ def _is_window(declaration: lang.Declaration, reductions: list[lang.Tensor]) -> 
         return False
     outputs = sum(prod(lang.shape(tensor)) for tensor in declaration.outputs.values())
     terms = prod(lang.extents_of(reductions[0].op.body[0]).values())
-    return terms <= _WINDOW_TERMS and prod(lang.shape(reductions[0])) >= outputs
+    short = not isinstance(terms, Size) and terms <= _WINDOW_TERMS
+    return short and generic(prod(lang.shape(reductions[0]))) >= generic(outputs)
 
 
 def is_broadcast(tensor: lang.Tensor, tensors: list[lang.Tensor]) -> bool:
     """Whether a far larger tensor reads it, so that storing it costs less than inlining."""
-    readers = (
-        prod(lang.shape(other)) for other in tensors if tensor in list(other.op.input_tensors)
-    )
-    return max(readers, default=0) >= max(_REUSE * prod(lang.shape(tensor)), _WORTH_A_GRID)
+    readers = (_elements(other) for other in tensors if tensor in list(other.op.input_tensors))
+    return max(readers, default=0) >= max(_REUSE * _elements(tensor), _WORTH_A_GRID)
+
+
+def _elements(tensor: lang.Tensor) -> int:
+    return typical(prod(lang.shape(tensor)))
