@@ -122,6 +122,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if not spaces:
         why = "; ".join(dict.fromkeys(reasons))
         raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
+    spaces = [each for each in spaces if not any(isinstance(s, each.rivals) for s in spaces)]
     return sorted(spaces, key=lambda space: not space.leads())
 
 

@@ -52,6 +52,8 @@ class Space(ABC):
     version: int
     """Raised whenever the same config comes to mean other code, which makes records stale."""
     knobs: ClassVar[dict[str, Knob[Value]]] = {}
+    rivals: tuple[type["Space"], ...] = ()
+    """Far faster schedules. Where one of them takes the problem, this is left out."""
 
     def __init_subclass__(cls) -> None:
         cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}

@@ -106,7 +106,7 @@ def _grid(grid: Grid, bases: Sequence[str]) -> tuple[_Field, ...]:
         )
     return (
         f'"{grid.name}"',
-        *(grid.blocks, grid.threads, grid.cluster, grid.shared_bytes),
+        *(grid.blocks * grid.wanted, grid.threads, grid.cluster, grid.shared_bytes),
         *(grid.persistent, grid.overlaps, len(grid.pointers), len(grid.maps)),
         _Array("const Address", [_address(place, bases) for place in grid.pointers]),
         _Array("const Map", [_map(map, bases) for map in grid.maps]),

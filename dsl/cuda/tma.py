@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid, TensorMap
-from tilewright.dsl.expr import Expr, cast
+from tilewright.dsl.expr import Expr, all_of, cast
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.statements import bind, select, when
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import Size, generic, larger, typical
 from tilewright.targets.cuda.hardware import LINE
 from tilewright.targets.sizes import ceil_div
 
@@ -80,8 +81,10 @@ class Matrix:
             or len(across) + len(down) > 2
             or across[0][1] != 1
             or len(outer) > _BATCH_DIMENSIONS
-            or any(stride <= 0 or stride * bits // 8 % _STRIDE_BYTES for _, stride in strided)
-            or any(size >= _MAX_SIZE for size, _ in across + strided)
+            or any(
+                generic(stride) <= 0 or stride * bits // 8 % _STRIDE_BYTES for _, stride in strided
+            )
+            or any(typical(size) >= _MAX_SIZE for size, _ in across + strided)
         ):
             return None
         return cls(place, across[0][0], down[0], tuple(outer))
@@ -124,7 +127,13 @@ class Matrix:
                 f"TMA loads a multiple of 8 lines of a tile, and at most {_MAX_BOX}, for each "
                 f"block that shares it; this tile has {tile.lines} for {multicast.count}"
             )
-        if trimmed:
+        if trimmed and isinstance(total, Size):  # Each call gives the last box its own height.
+            whole = line + lines <= total
+            boxes = {
+                lines: whole,
+                larger(total % lines, 1): all_of([line < total, line + lines > total]),
+            }
+        elif trimmed:
             boxes = {lines: line + lines <= total} if total >= lines else {}
             boxes |= {total % lines: line == total // lines * lines} if total % lines else {}
         if end is not None:
@@ -142,7 +151,7 @@ class Matrix:
     def store(self, grid: Grid, address: Expr, lines: int, width: int, at: Sequence[Expr]) -> None:
         """Start writing one box, as a part of the bulk group that is committed next."""
         coordinates = self._coordinates(at)
-        rank = len(coordinates)
+        rank, coordinates = len(coordinates), _narrow(coordinates)
         text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
         operands = f"[%0, {ptx.group(2, rank)}], [%1]"
         ptx.run(
@@ -176,7 +185,7 @@ def fetch(
     text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global"
     text += f"{'.im2col' if taps else ''}.mbarrier::complete_tx::bytes"
     operands = f"[%0], [%1, {ptx.group(3, rank)}], [%2]"
-    values = [target, grid.descriptor(map), barrier, *coordinates]
+    values = [target, grid.descriptor(map), barrier, *_narrow(coordinates)]
     if taps:
         operands += f", {ptx.group(len(values), len(taps))}"
         values += [cast(tap, "uint16") for tap in taps]
@@ -193,12 +202,18 @@ def bulk_copy(target: Expr, source: Expr, size: int, barrier: Expr) -> None:
     ptx.run(f"{text} [%0], [%1], {size}, [%2]", target, source, barrier)
 
 
+def _narrow(coordinates: Sequence[Expr]) -> list[Expr]:
+    return [x if isinstance(x, int) else cast(x, "int32") for x in coordinates]
+
+
 def _merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
     """As few dimensions as make the same flat index, outermost first."""
     merged: list[Dimension] = []
     for size, stride in dimensions:
-        if size > 1 and merged and merged[-1][1] == size * stride:
+        if size in (0, 1):
+            continue
+        if merged and merged[-1][1] == size * stride:
             merged[-1] = merged[-1][0] * size, stride
-        elif size > 1:
+        else:
             merged.append((size, stride))
     return merged

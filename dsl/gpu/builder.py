@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
-from math import prod
+from math import gcd, prod
 from typing import ClassVar, Generic, TypeVar
 
 import tvm_ffi
@@ -52,6 +53,8 @@ class Builder(Generic[G]):
         self._largest = reduce(sizes.larger, dict.fromkeys(extents))
         self._is_wide = c.get("index_bits") == 64
         self._is_open = False
+        self._wanted = 1  # or a size that is 1 or 0: see `only_if`
+        self._rounded: dict[str, int] = {}
 
     @property
     def max_cluster(self) -> int:
@@ -70,13 +73,51 @@ class Builder(Generic[G]):
             raise InputError(
                 f"{getattr(key, 'name', key)} is no argument, and no step has stored it"
             )
-        return self.places[key]
+        return self.as_known(self.places[key])
+
+    def as_known(self, place: GlobalTensor) -> GlobalTensor:
+        """A place whose strides show what this case of `vector_widths` knows of them."""
+        if not self._rounded:
+            return place
+        strides = tuple(sizes.evaluated(n, self._rounded) for n in place.spec.layout.strides)
+        layout = replace(place.spec.layout, strides=strides)
+        return replace(place, spec=replace(place.spec, layout=layout))
+
+    @contextmanager
+    def only_if(self, size: int) -> Iterator[None]:
+        """What is launched and allocated within serves only calls in which a size is positive."""
+        before = self._wanted
+        self._wanted *= sizes.smaller(sizes.larger(size, 0), 1)
+        yield
+        self._wanted = before
+
+    def vector_widths(self, length: int, widest: int) -> Iterator[int]:
+        """The most lanes, up to the `widest`, whose vectors tile a line of that length.
+
+            for lanes in loops.vector_widths(length, 8): ...    # add launches
+
+        That is one number, unless it depends on a call's sizes. The launches of each turn then
+        serve only the calls in which it holds.
+        """
+        lanes, ranges = gcd(sizes.factor(length), widest), sizes.ranges_in([length])
+        names = [n for n in ranges if sizes.evaluated(length, {n: 0}) == 0]
+        if lanes == widest or not names or ranges[names[-1]].high < widest:
+            yield lanes
+            return
+        size, step, before = sizes.named(ranges[names[-1]]), widest // lanes, self._rounded
+        with self.only_if(size % step):
+            yield lanes
+        with self.only_if(1 - size % step):
+            self._rounded = before | {names[-1]: size // step * step}
+            yield widest
+            self._rounded = before
 
     def allocate(self, spec: TensorSpec, constant: bool = False) -> GlobalTensor:
         """Device memory that lasts for one call or, if `constant`, among the packed weights."""
         base = PACKED if constant else SCRATCH
         place = GlobalTensor(base, spec, self.sizes[base])
-        self.sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
+        wanted = 1 if constant else self._wanted
+        self.sizes[base] += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT * wanted
         self._largest = sizes.larger(self._largest, spec.span)
         return place
 
@@ -122,6 +163,7 @@ class Builder(Generic[G]):
             )
         name, overlaps = f"grid{len(self.pack + self.run)}", self.overlaps and not packing
         grid = self.grid_type(name, blocks, threads, cluster, resident, persistent, overlaps)
+        grid.wanted = self._wanted
         self._is_open = True
         with grid.trace(self._evaluator):
             grid.missing["inputs"] = "grid.await_inputs(), which an early launch needs"

@@ -59,6 +59,7 @@ class Grid(ABC):
     aligned: set[str] = field(default_factory=set, repr=False)
     missing: dict[object, str] = field(default_factory=dict)  # calls that the schedule must make
     evaluate: "Evaluator" = field(init=False, repr=False)
+    wanted: int = field(default=1, repr=False)  # a size that is 0 in the calls that skip it
     narrow_extent: int = field(default=0, repr=False)  # a size that each call has to check
     scalars: dict[Scalar, Expr] = field(default_factory=dict, repr=False)
 

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, clamp
+from tilewright.dsl.expr import Expr, cast, clamp
 from tilewright.dsl.gpu.grid import Grid
 from tilewright.dsl.gpu.statements import Registers, bind, loop, select, when
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import Size, greatest, smaller
 from tilewright.targets.sizes import ceil_div
 
 _ENTRY_BYTES = 8
@@ -31,7 +32,7 @@ class GroupedTileScheduler(TileScheduler):
     def blocks(self) -> int:
         """Enough blocks to do every tile at once, whatever the offsets."""
         rows, high = self.op.m.size, self.rows * self.down
-        patches = (rows + min(rows, self.op.batch.size) * (high - 1)) // high
+        patches = (rows + smaller(rows, self.op.batch.size) * (high - 1)) // high
         return patches * self._width * self.cluster
 
     def start(self, grid: Grid) -> None:
@@ -40,6 +41,7 @@ class GroupedTileScheduler(TileScheduler):
         All of a block's threads must call this together, before `each`. It takes 8 bytes a group.
         """
         groups, rows, high = self.op.batch.size, self.op.m.size, self.rows * self.down
+        rows = cast(rows, "int32") if isinstance(rows, Size) else rows
         self._table = grid.shared(_ENTRY_BYTES * (groups + 1), _ENTRY_BYTES)
         grid.await_inputs()
         with loop(grid.thread, groups + 1, grid.threads) as group:
@@ -78,7 +80,7 @@ class GroupedTileScheduler(TileScheduler):
             group = bind(select(top * self._width <= patch, probe, group))
         start, top = grid.load("shared", self._entry(group), 2, "int32")
         end, bottom = grid.load("shared", self._entry(group + 1), 2, "int32")
-        band = min(self.band, ceil_div(self.op.m.size, self.rows * self.down))
+        band = min(self.band, ceil_div(greatest(self.op.m.size), self.rows * self.down))
         row, column = self._banded(grid, bind(patch - top * self._width), bottom - top, band)
         return TileOrigin(group, bind(start + row), column, bind(end))
 

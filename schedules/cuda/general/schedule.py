@@ -16,16 +16,20 @@ _REUSE, _WORTH_A_GRID = 16, 1 << 20
 
 
 def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
+    compute_all(loops, c.threads, c.vectors)
+
+
+def compute_all(loops: cuda.Loops, threads: int, vectors: int) -> None:
     declaration = loops.declaration
     tensors = declaration.tensors()
     windowed = _is_window(declaration, [tensor for tensor in tensors if lang.is_reduction(tensor)])
     for tensor in tensors:
         if lang.is_reduction(tensor) and not windowed:
-            loops.store_reduction(tensor, c.threads)
+            loops.store_reduction(tensor, threads)
         elif not lang.is_reduction(tensor) and is_broadcast(tensor, tensors):
-            loops.store_values(tensor, c.threads)
+            loops.store_values(tensor, threads)
     for name, tensor in declaration.outputs.items():
-        loops.store_elements(tensor, loops.place(name), c.threads, c.vectors)
+        loops.store_elements(tensor, loops.place(name), threads, vectors)
 
 
 def _is_window(declaration: lang.Declaration, reductions: list[lang.Tensor]) -> bool:

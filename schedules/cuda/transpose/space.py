@@ -6,6 +6,7 @@ from math import gcd, prod
 from typing import Any
 
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import factor, typical
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import require_storable
@@ -25,19 +26,26 @@ class TransposeSpace(Space):
     def __init__(self, problem: Any, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        src, dst = problem.src, problem.dst
-        if src.layout.blocks or dst.layout.blocks or src.type.bits > 32 or problem.compensations:
+        self.admit(problem)
+
+    def admit(self, ranged: Any) -> None:
+        src, dst = ranged.src, ranged.dst
+        if src.layout.blocks or dst.layout.blocks or src.type.bits > 32 or ranged.compensations:
             raise UnsupportedError("it copies plain layouts of at most 32 bits, and takes no sums")
-        reading, writing = ([d for d in x.order[::-1] if x.shape[d] > 1] for x in (src, dst))
+        reading, writing = (
+            [d for d in x.order[::-1] if x.shape[d] not in (0, 1)] for x in (src, dst)
+        )
         self.across = [*takewhile(lambda d: d != writing[0], reading)][::-1]
         self.down = [*takewhile(lambda d: d not in self.across, writing)][::-1]
         self._height, self._width = (
-            prod(src.shape[d] for d in x) for x in (self.down, self.across)
+            typical(prod(src.shape[d] for d in x)) for x in (self.down, self.across)
         )
         if not src.span or min(self._height, self._width) < _LEAST_SIDE:
             raise UnsupportedError(f"it does not transpose matrices with sides of {_LEAST_SIDE}")
-        self.load_lanes = gcd(src.shape[reading[0]], _VECTOR_BITS // max(16, src.type.bits))
-        self.store_lanes = gcd(dst.shape[writing[0]], _VECTOR_BITS // max(16, dst.type.bits))
+        self.load_lanes = gcd(factor(src.shape[reading[0]]), _VECTOR_BITS // max(16, src.type.bits))
+        self.store_lanes = gcd(
+            factor(dst.shape[writing[0]]), _VECTOR_BITS // max(16, dst.type.bits)
+        )
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
