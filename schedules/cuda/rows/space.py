@@ -70,7 +70,7 @@ class CudaRowsSpace(Space):
         if lanes == self.widest:
             ladder = [(n, 2 * lanes * n) for n in _TEAMS if n >= config.team]
         else:  # Each load has its own address, so threads hold fewer, and the steps are longer.
-            ladder = [(n, 8 * n) for n in _TEAMS[config.team.bit_length() - 1 :: 2]]
+            ladder = [(n, 8 * n) for n in _TEAMS[_TEAMS.index(config.team) :: 2]]
         ladder = [each for each in ladder if each[1] < self.longest] + [(_TEAMS[-1], self.longest)]
         ladder = [each for each in ladder if each[1] >= least(self._length)]
         enough = next((i for i, (_, n) in enumerate(ladder) if n >= greatest(self._length)), None)
