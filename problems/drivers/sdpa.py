@@ -8,9 +8,10 @@ from tilewright.problems import descriptors, masks
 from tilewright.problems.attributes import Dropout
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
-from tilewright.problems.options import Options, settings, tag_text, types_text
+from tilewright.problems.options import Options, settings, strides_text, tag_text, types_text
 from tilewright.problems.primitive import BOTH, DATA, Primitive
 from tilewright.problems.randomness import dropout_inputs
+from tilewright.problems.sizes import ranges_in, smaller
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.values import dims_text, quote, real, real_text
 
@@ -44,7 +45,7 @@ class AttentionProblem(Primitive):
     driver = "sdpa"
     defaults = settings(
         "dir=FWD_I dt=f32 qtag=abx ktag=abx vtag=abx dtag=abx mask=none mdt=f32 scale=library "
-        "alg=softmax_accurate keys=all sm-scale="
+        "alg=softmax_accurate keys=all sm-scale= strides="
     )
     takes_scales = ("query", "key", "value")
     takes_zero_points = ("key", "value")
@@ -68,8 +69,13 @@ class AttentionProblem(Primitive):
             raise InputError(
                 f"query {dims_text(q)}, key {dims_text(k)} and value {dims_text(v)}: {reason}"
             )
+        if varying := ranges_in((*q[1::2], k[1], v[3])):
+            raise UnsupportedError(f"heads and head sizes are fixed, so cannot have {min(varying)}")
         shapes, types = (q, k, v, (*q[:3], v[3])), options.types("dt", 4)
-        query, key, value, dst = map(options.tensor, _TAGS, shapes, types)
+        query, key, value, dst = (
+            options.strided(tag, options.tensor(tag, shapes[i], types[i]), (i, 4), "abx")
+            for i, tag in enumerate(_TAGS)
+        )
         mask, type = options.word("mask", _MASKS), options.type("mdt")
         variable = options.word("keys", ("all", "variable")) == "variable"
         mask_type, scale = type if mask in MASK_BUFFERS else None, options.read("sm-scale", _scale)
@@ -106,6 +112,7 @@ class AttentionProblem(Primitive):
         options = {
             "dt": types_text(*specs),
             **{name: tag_text(spec) for name, spec in zip(_TAGS, specs, strict=True)},
+            "strides": strides_text(*specs),
             "mask": "" if self.mask == "none" else self.mask,
             "mdt": self.mask_type or "",
             "keys": "variable" if self.variable_keys else "",
@@ -131,10 +138,15 @@ class AttentionProblem(Primitive):
         queries, keys = self.src.shape[2], self.keys.shape[3]
         scores = queries * keys
         if self.mask.startswith("causal"):
-            side = min(queries, keys)
+            side = smaller(queries, keys)
             hidden_side = keys if self.mask == "causal_top_left" else queries
             scores -= side * (side - 1) // 2 + (hidden_side - side) * side
         return 2 * prod(self.src.shape[:2]) * scores * (self.src.shape[3] + self.dst.shape[3])
+
+    @property
+    def measures(self) -> tuple[int, ...]:
+        """Decoding one token wants other code than a prompt does, whatever the work."""
+        return self.src.shape[2], self.operations
 
     @property
     def backward_operations(self) -> int:

@@ -26,14 +26,14 @@ from tilewright.targets.sizes import round_up
 def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
     op, mma = lang.Attention.of(loops.declaration), MMAS[c.dot]
     op = op.unscaled() if mma.a == BF16 else op
-    t = Tasks(op, space, c)
+    t = Tasks(op, space.lanes, c)
     softmax = OnlineSoftmax(loops, op, t, c)
     scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
     weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))
     scores.n.limit(t.span, t.grain)
     weighted.k.limit(t.span, t.grain)
 
-    with loops.repeat(t.task, t.count, threads=c.threads):
+    with loops.repeat(t.task, t.count, t.values, threads=c.threads):
         softmax.start()
         with loops.repeat(t.block, t.blocks(), t.span_of(c.m_block - 1)):
             keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
@@ -43,10 +43,11 @@ def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
                 softmax.update()
                 _multiply(weighted, values, c, c.value_vectors)
         if c.splits == 1:
-            softmax.finish(t.task)
+            softmax.finish(t)
     if c.splits > 1:
-        with loops.repeat(t.task, t.count // c.splits):
-            softmax.finish(t.task)
+        whole = Tasks(op, space.lanes, c, merged=True)
+        with loops.repeat(whole.task, whole.count, whole.values):
+            softmax.finish(whole)
 
 
 def _queries_by_keys(

@@ -32,13 +32,13 @@ class OnlineSoftmax:
         # Tasks that share a row's keys leave their state for a second parallel region to merge.
         state = loops.memory.allocate if c.splits > 1 else own
         self.slot = t.task if c.splits > 1 else lang.index(0)
-        rows = t.count if c.splits > 1 else 1, round_up(c.m_block, loops.target.lanes)
+        rows = t.slots, round_up(c.m_block, loops.target.lanes)
         self.row_max, self.row_sum = state("row_max", rows), state("row_sum", rows)
         self.sums = state("sums", (*rows, self._width))
 
     def start(self) -> None:
         """Gather the task's queries as operands, and clear its state."""
-        m, d = Dim("m", self._c.m_block).whole(), Dim("d", self._head_size).whole()
+        m, d = self._t.rows(in_strips=True), Dim("d", self._head_size).whole()
         e, row, zero = (
             Dim("e", self._width).whole(),
             [self.slot, m.var],
@@ -72,21 +72,21 @@ class OnlineSoftmax:
         self._store(self.row_max, [m], row, new_max())
         self._vectorize(wide=j)
 
-    def finish(self, row_block: Expr) -> None:
+    def finish(self, t: Tasks) -> None:
         """Store the results of a block of rows, merging the states that its tasks have left."""
         loops, op, s = self._loops, self._op, Dim("s", self._c.splits).whole()
-        m, e = Dim("m", self._c.m_block).whole(), Dim("e", self._width).whole()
-        row = [self.slot if s.extent == 1 else row_block * s.extent + s.var, m.var]
+        m, e = t.rows(), Dim("e", self._width).whole()
+        row = [self.slot if s.extent == 1 else t.task * s.extent + s.var, m.var]
         sum, total = self.sums(*row, e.var), self.row_sum(*row)
         if s.extent > 1:
             greatest = loops.reduction("greatest", [s, m], [s], self.row_max(*row), op.maximum)
             factor = loops.stage("factor", [s, m], op.power(self.row_max(*row), greatest()))
             total = loops.reduction("total", [s, m], [s], total * factor())()
             sum = loops.reduction("sum", [s, m, e], [s], sum * factor())()
-        at = self._t.query_at(m.var, row_block) | {op.at[3]: e.var}
+        at = t.query_at(m.var) | {op.at[3]: e.var}
         value = substitute(substitute(op.result, at), {op.sum: sum, op.total: total})
         store = loops.memory.store("dst", [at[var] for var in op.at], value)
-        loops.output("result", [m, e], store, self._t.has_row(m.var, row_block))
+        loops.output("result", [m, e], store, t.has_row(m.var))
         self._vectorize()
 
     def _store(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import log2
 
+from tilewright.problems import sizes
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
@@ -34,6 +35,14 @@ class AttentionSpace(Space):
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
+
+    def admit(self, ranged: Problem) -> None:
+        """Blocks shrink to fit each call. So they are chosen for long sequences, which lets most
+        parts of a range have the same code."""
+        queries, keys = ranged.outputs["dst"].shape[2], ranged.inputs["key"].shape[3]
+        self.keys = min(sizes.greatest(keys), 3 * MOST_BLOCK_KEYS)
+        if (typical := sizes.typical(queries)) > 1 and self.all_rows > MOST_ROWS // 2:
+            self.all_rows = self.all_rows // typical * min(sizes.greatest(queries), MOST_TASK_ROWS)
 
     @knob
     def dot(self, c: Config) -> Iterable[str]:
@@ -76,8 +85,8 @@ class AttentionSpace(Space):
         step = (
             c.key_vectors * self.lanes * (2 if c.key_vectors % 2 and MMAS[c.dot].uses_tiles else 1)
         )
-        sizes = even_blocks(self.keys, step)
-        return [size for size in sizes if 64 <= size <= MOST_BLOCK_KEYS] or sizes[:1]
+        blocks = even_blocks(self.keys, step)
+        return [size for size in blocks if 64 <= size <= MOST_BLOCK_KEYS] or blocks[:1]
 
     @knob
     def threads(self, c: Config) -> Iterable[int]:
@@ -88,8 +97,8 @@ class AttentionSpace(Space):
     def m_block(self, c: Config) -> Iterable[int]:
         """The queries in a task. They share the cost of packing each block of keys and values,
         and their sums should fit in L2."""
-        sizes = [n for n in even_blocks(self.all_rows, c.rows, c.threads) if n <= MOST_TASK_ROWS]
-        return [size for size in sizes if size >= 32] or sizes[:1]
+        fit = [n for n in even_blocks(self.all_rows, c.rows, c.threads) if n <= MOST_TASK_ROWS]
+        return [size for size in fit if size >= 32] or fit[:1]
 
     @knob
     def splits(self, c: Config) -> Iterable[int]:
