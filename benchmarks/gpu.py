@@ -81,7 +81,7 @@ def error_of(results: Any, exact: Any) -> float:
     if not isinstance(exact, torch.Tensor):
         results = [results] if isinstance(results, torch.Tensor) else results
         return max(error_of(*pair) for pair in zip(results, exact, strict=True))
-    return float((results.double() - exact).norm() / exact.norm())
+    return float((results.double().reshape(exact.shape) - exact).norm() / exact.norm())
 
 
 class Side:

@@ -22,6 +22,8 @@ _ACTIVATIONS = {
 
 
 def peers(problem: Any, t: Tensors) -> Calls:
+    tf32 = problem.attributes.fpmath != "strict"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     if problem.driver == "matmul":
         return _dense(problem, t) if t["src"].dtype == t["wei"].dtype else _mixed(problem, t)
     if problem.driver == "grouped":
@@ -84,11 +86,10 @@ def _gradient(problem: Any, t: Tensors) -> Callable[[], Any]:
     forward, diff = problem.forward, t["diff_dst"]
     if forward.driver == "conv":
         src, wei = (
-            t.get(name, diff.new_empty(forward.inputs[name].shape)).contiguous(
-                memory_format=torch.channels_last
-            )
-            for name in ("src", "wei")
+            t.get(name, diff.new_empty(forward.inputs[name].shape)) for name in ("src", "wei")
         )
+        layout = torch.channels_last if diff.stride(1) == 1 else torch.contiguous_format
+        src, wei = (x.contiguous(memory_format=layout) for x in (src, _filters(wei)))
         *window, groups = _window(forward)
         wanted = [f"diff_{name}" in problem.outputs for name in ("src", "wei", "bia")]
         arguments = diff, src, wei, wei.shape[:1], *window, False, [0, 0], groups, wanted

@@ -28,18 +28,11 @@ class Mirror(NamedTuple):
     names: Mapping[str, str]
 
 
-def mirror(problem: Problem, of_weights: bool) -> Mirror | None:
-    if not isinstance(problem, Gradient):
+def mirror(problem: Problem) -> Mirror | None:
+    if not isinstance(problem, Gradient) or problem.direction != DATA:
         return None
-    forward = problem.forward
-    if problem.direction == DATA:
-        mirrored = data_mirror(forward)
-        return Mirror(mirrored, _DATA_NAMES) if mirrored else None
-    if not of_weights or "diff_bia" in problem.outputs:
-        return None
-    if isinstance(forward, InnerProduct):
-        return _inner_product_weights(forward)
-    return _convolution_weights(forward) if isinstance(forward, Convolution) else None
+    mirrored = data_mirror(problem.forward)
+    return Mirror(mirrored, _DATA_NAMES) if mirrored else None
 
 
 def data_mirror(forward: Problem) -> Problem | None:
@@ -87,29 +80,3 @@ def _matrices(p: InnerProduct) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
 def _inner_product_data(p: InnerProduct) -> Matmul:
     src, wei, dst = _matrices(p)
     return Matmul(dst, src, wei, None, p.variable_weights, attributes=p.attributes)
-
-
-def _inner_product_weights(p: InnerProduct) -> Mirror:
-    src, wei, dst = _matrices(p)
-    product = Matmul(_swapped(dst, len(dst.shape) - 2), wei, src, None, True)
-    names = {"src": "diff_dst", "wei": "src", "dst": "diff_wei"}
-    return Mirror(replace(product, attributes=p.attributes), names)
-
-
-def _convolution_weights(p: Convolution) -> Mirror | None:
-    """The samples become channels, diff_dst the filters, and stride and dilation change places."""
-    if p.groups > 1 or not p.operations:
-        return None
-    wei = p.wei
-    if p.has_group_dimension:
-        if wei.layout.block(0) > 1:
-            return None
-        wei = view(wei, range(1, len(wei.shape)))
-    image, filters, result = _swapped(p.src), _swapped(p.dst), _swapped(wei)
-    names = {"src": "src", "wei": "diff_dst", "dst": "diff_wei"}
-    if isinstance(p, Deconvolution):
-        image, filters, result = filters, image, wei
-        names |= {"src": "diff_dst", "wei": "src"}
-    geometry = p.dilations, p.strides, p.padding, 1, "direct"
-    product = Convolution(image, result, filters, None, True, *geometry, attributes=p.attributes)
-    return Mirror(product, names)

@@ -1,13 +1,14 @@
 """The one way from a problem and a config to object code."""
 
 from tilewright.dsl.lang import Declaration, Program
+from tilewright.problems.mirrors import mirror
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.composite.composer import Composer
 from tilewright.schedules.composite.models import model_of
-from tilewright.schedules.mirrored import Mirrored, as_forward
-from tilewright.schedules.registry import mirror_of, space_of
+from tilewright.schedules.mirrored import Mirrored
+from tilewright.schedules.registry import space_of
 from tilewright.schedules.written import Schedule, declaration_for
 from tilewright.targets.backend import Lazy
 from tilewright.targets.machine import Machine
@@ -28,12 +29,10 @@ def schedule(
     declared = declared or declaration_for(problem, machine)
     if isinstance(space, Schedule):
         return space.program(declared, config)
-    mirror = mirror_of(problem, machine)
-    declared = as_forward(declared, mirror.problem) if mirror else declared
     loops = backend.builder(declared, machine, config)
     _plan(backend.name, space.name)(space, loops, config)
     program: Program = loops.program()
-    return Mirrored(program, problem, mirror.names) if mirror else program
+    return Mirrored(program, problem, found.names) if (found := mirror(problem)) else program
 
 
 def _plan(family: str, name: str) -> Lazy:

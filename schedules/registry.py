@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tilewright.problems.custom import Custom
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.integer_sums import refuse_overflow
-from tilewright.problems.mirrors import Mirror, mirror
+from tilewright.problems.mirrors import mirror
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
@@ -92,13 +92,6 @@ def for_target(problem: Problem, target: object) -> Problem:
     return adapt(problem) if adapt else problem
 
 
-def mirror_of(problem: Problem, machine: Machine) -> Mirror | None:
-    """The gradient of weights has one only on a back end with no schedule for it."""
-    return mirror(
-        problem, of_weights=WeightGradientSpace not in SPACES[machine.target.backend.name]
-    )
-
-
 def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     """The space of every schedule that takes the problem. The first gives the default config.
 
@@ -109,7 +102,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if problem.ranges and not problem.is_part and not isinstance(problem, Network):
         return [RangeSpace(problem, machine, spaces_for)]
     refuse_overflow(problem.at({name: each.high for name, each in problem.ranges.items()}))
-    if found := mirror_of(problem, machine):
+    if found := mirror(problem):
         problem = found.problem
     problem = model_of(problem, machine) or problem
     spaces, reasons = [], []

@@ -1,6 +1,6 @@
 """From a warpgroup's sums to the output: the declared epilogue, rounding and the stores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tvm import tirx
@@ -10,11 +10,14 @@ from tilewright.dsl.cuda.grid import WARP, Grid
 from tilewright.dsl.cuda.operands import matrix_at
 from tilewright.dsl.cuda.tma import Matrix
 from tilewright.dsl.cuda.wgmma import WARP_ROWS
-from tilewright.dsl.expr import Expr, Var, all_of, cast
-from tilewright.dsl.gpu.evaluate import offset_of
+from tilewright.dsl.expr import Expr, Var, all_of, cast, variables
+from tilewright.dsl.gpu.evaluate import is_contiguous, offset_of
+from tilewright.dsl.gpu.grid import GlobalTensor, carrier
 from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.gpu.tiles import TileOrigin
 from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.dsl.patterns.grouped import GroupedContraction
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.targets.cuda.hardware import BOX_BYTES, LINE
 
@@ -68,15 +71,92 @@ class Fragments:
         return all_of([row < end, column < self._roles[2].size])
 
 
-class BoxWriter:
-    """Each warp stages its 16 rows in `buffers` of one line's width, which TMA then writes."""
+class _Staging:
+    """Each warp stages its 16 rows of the output in `buffers` of one line's width."""
 
-    def __init__(self, grid: Grid, matrix: Matrix, warps: int, buffers: int) -> None:
-        self._grid, self._matrix, self._buffers = grid, matrix, buffers
-        self._staging = (
-            grid.shared(warps * buffers * BOX_BYTES, 1024) + grid.warp * buffers * BOX_BYTES
-        )
+    def __init__(self, grid: Grid, type: DType, start: Expr, buffers: int, hopper: bool) -> None:
+        self._grid, self._type, self._buffers, self._hopper = grid, type, buffers, hopper
+        self._itemsize = type.bits // 8
+        self._staging = start + grid.warp * buffers * BOX_BYTES
         self._boxes = 0
+
+    def _split(self, values: Sequence[Expr]) -> Iterator[tuple[list[list[Expr]], int, int]]:
+        """Each box's pairs of rounded values, its first column and its width in bytes."""
+        per_box = LINE // self._itemsize // 2
+        pairs = [storage.pack(self._type, values[i : i + 2]) for i in range(0, len(values), 2)]
+        for first in range(0, len(values), per_box):
+            box = pairs[first // 2 : (first + per_box) // 2]
+            yield box, 2 * first, 4 * len(box) * self._itemsize
+
+    def _stage(self, pairs: Sequence[Sequence[Expr]], buffer: Expr, width: int) -> None:
+        lane, itemsize = self._grid.lane, self._itemsize
+        address = partial(_staged, buffer, width)
+        if itemsize == 2 and self._hopper:
+            for first in range(0, len(pairs), 4):
+                some = [word for (word,) in pairs[first : first + 4]]
+                text = f"stmatrix.sync.aligned.m8n8.x{len(some)}.shared.b16"
+                at = address(lane % 16, first * 8 + (lane // 16 * 16 if len(some) == 4 else 0))
+                ptx.run(f"{text} [%0], {ptx.group(1, len(some))}", at, *some)
+            return
+        for i, words in enumerate(pairs):
+            row, column = wgmma.fragment_position(2 * i)
+            at = address(lane // 4 + row, (lane % 4 * 2 + column) * itemsize)
+            if itemsize == 1:
+                ptx.run("st.shared.b16 [%0], %1", at, cast(words[0], "uint16"))
+            else:
+                self._grid.store("shared", at, words)
+
+
+class RowWriter(_Staging):
+    """Threads store the staged rows 16 bytes at a time, wherever each of the rows lies."""
+
+    def __init__(self, grid: Grid, op: Contraction, start: Expr, hopper: bool) -> None:
+        self._op, self._place = op, grid.evaluate.place(op.output)
+        super().__init__(grid, self._place.spec.type, start, 1, hopper)
+
+    @staticmethod
+    def takes(place: GlobalTensor, op: Contraction, columns: int) -> bool:
+        """Whether every 16 bytes of a row are an aligned vector that exists as a whole."""
+        if place.spec.type.bits not in (8, 16, 32) or not op.n.extents:
+            return False
+        (*_, (var, size)), lanes = op.n.extents.items(), 8 * _VECTOR_BYTES // place.spec.type.bits
+        whole = size % lanes == columns % lanes == 0 and var not in variables([op.where])
+        return whole and is_contiguous(place.spec, op.at, var, lanes)
+
+    def write(self, values: Sequence[Expr], origin: TileOrigin) -> None:
+        """Store the 64 rows at an origin, given as wgmma lays out its sums."""
+        grid, op, evaluate, buffer = self._grid, self._op, self._grid.evaluate, bind(self._staging)
+        for box, column, width in self._split(values):
+            self._stage(box, buffer, width)
+            ptx.sync_warp()
+            corner, per_row = (
+                origin.moved(grid.warp % 4 * WARP_ROWS, column),
+                width // _VECTOR_BYTES,
+            )
+            for first in range(0, WARP_ROWS * per_row, WARP):
+                vector = tirx.min(grid.lane + first, WARP_ROWS * per_row - 1)
+                row, byte = vector // per_row, vector % per_row * _VECTOR_BYTES
+                words = grid.load("shared", _staged(buffer, width, row, byte), 4)
+                at = corner.moved(row, byte // self._itemsize)
+                known = op.batch.at(at.batch) | op.m.at(at.row) | op.n.at(at.column)
+                exists = None if op.where is None else evaluate(op.where, known)
+                end = op.m.size if at.end is None else at.end
+                with when(all_of([at.row < end, at.column < op.n.size, exists])):
+                    offset = evaluate.offset(self._place, op.at, known)
+                    address = grid.address(self._place, offset, carrier(self._type))
+                    grid.store("global", address, [*words])
+            ptx.sync_warp()
+
+    def drain(self) -> None:
+        pass
+
+
+class BoxWriter(_Staging):
+    """TMA stores the staged rows, while the warp goes on."""
+
+    def __init__(self, grid: Grid, matrix: Matrix, start: Expr, buffers: int) -> None:
+        super().__init__(grid, matrix.place.spec.type, start, buffers, hopper=True)
+        self._matrix = matrix
 
     @staticmethod
     def takes(matrix: Matrix | None, columns: int) -> bool:
@@ -85,21 +165,14 @@ class BoxWriter:
         return all(size % _VECTOR_BYTES == 0 for size in sizes)
 
     def write(self, values: Sequence[Expr], origin: TileOrigin) -> None:
-        """Store the 64 rows at a origin, given as wgmma lays out its sums."""
+        """Store the 64 rows at an origin, given as wgmma lays out its sums."""
         grid, matrix = self._grid, self._matrix
-        type, per_box = matrix.place.spec.type, LINE // matrix.itemsize // 2
-        pairs = [storage.pack(type, values[i : i + 2]) for i in range(0, len(values), 2)]
-        for first in range(0, len(values), per_box):
-            box = pairs[first // 2 : (first + per_box) // 2]
-            width = 4 * len(box) * matrix.itemsize
-            buffer = bind(self._staging + self._boxes % self._buffers * BOX_BYTES)
-            if self._boxes == 0 or self._boxes >= self._buffers:
-                self._await_reads(self._buffers - 1 if self._boxes else 0)
-            self._boxes += 1
+        for box, column, width in self._split(values):
+            buffer = self._free_buffer()
             self._stage(box, buffer, width)
             ptx.run("fence.proxy.async.shared::cta")
             ptx.sync_warp()
-            at = origin.moved(grid.warp % 4 * WARP_ROWS, 2 * first)
+            at = origin.moved(grid.warp % 4 * WARP_ROWS, column)
             with when(ptx.elected()):
                 with when(None if at.end is None else at.row + WARP_ROWS <= at.end):
                     matrix.store(grid, buffer, WARP_ROWS, width, (at.batch, at.row, at.column))
@@ -110,6 +183,13 @@ class BoxWriter:
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""
         self._await_reads(0)
+
+    def _free_buffer(self) -> Expr:
+        buffer = bind(self._staging + self._boxes % self._buffers * BOX_BYTES)
+        if self._boxes == 0 or self._boxes >= self._buffers:
+            self._await_reads(self._buffers - 1 if self._boxes else 0)
+        self._boxes += 1
+        return buffer
 
     def _write_last_rows(self, buffer: Expr, width: int, at: TileOrigin) -> None:
         """TMA cannot stop at a group's end, so threads store the box that straddles it."""
@@ -127,23 +207,25 @@ class BoxWriter:
         ptx.run(f"cp.async.bulk.wait_group.read {pending}")
         ptx.sync_warp()
 
-    def _stage(self, pairs: Sequence[Sequence[Expr]], buffer: Expr, width: int) -> None:
-        lane, itemsize = self._grid.lane, self._matrix.itemsize
-        address = partial(_staged, buffer, width)
-        if itemsize == 2:
-            for first in range(0, len(pairs), 4):
-                some = [word for (word,) in pairs[first : first + 4]]
-                text = f"stmatrix.sync.aligned.m8n8.x{len(some)}.shared.b16"
-                at = address(lane % 16, first * 8 + (lane // 16 * 16 if len(some) == 4 else 0))
-                ptx.run(f"{text} [%0], {ptx.group(1, len(some))}", at, *some)
-            return
-        for i, words in enumerate(pairs):
-            row, column = wgmma.fragment_position(2 * i)
-            at = address(lane // 4 + row, (lane % 4 * 2 + column) * itemsize)
-            if itemsize == 1:
-                ptx.run("st.shared.b16 [%0], %1", at, cast(words[0], "uint16"))
-            else:
-                self._grid.store("shared", at, words)
+
+class TransposedBoxWriter(BoxWriter):
+    """For sums whose 64 rows are columns of a 16-bit output. A warp's box is 16 columns wide."""
+
+    def write(self, values: Sequence[Expr], origin: TileOrigin) -> None:
+        grid, lane, width = self._grid, self._grid.lane, 2 * WARP_ROWS
+        for box, row, _ in self._split(values):
+            buffer = self._free_buffer()
+            own = buffer + (lane // 16 * 8 + lane % 8) * width + lane // 8 % 2 * _VECTOR_BYTES
+            for first in range(0, len(box), 4):
+                words = [word for (word,) in box[first : first + 4]]
+                text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {ptx.group(1, 4)}"
+                ptx.run(text, own + 4 * first * width, *words)
+            ptx.run("fence.proxy.async.shared::cta")
+            ptx.sync_warp()
+            at = origin.moved(row, grid.warp % 4 * WARP_ROWS)
+            with when(ptx.elected()):
+                self._matrix.store(grid, buffer, 4 * len(box), width, (at.batch, at.row, at.column))
+                ptx.run("cp.async.bulk.commit_group")
 
 
 def _staged(buffer: Expr, width: int, row: Expr, byte: Expr) -> Expr:
@@ -158,6 +240,9 @@ class Epilogue:
     With `buffers`, each of the first `warps` has that many 2 KiB buffers of shared memory, from
     which TMA stores while the warp goes on. Without, or if the output's rows do not end on 16
     bytes, each thread stores its own elements. `transposed` is as for `Fragments`.
+
+    With `scatter`, rows that are too unevenly spaced for TMA are staged too, and threads store them
+    as vectors. That needs no TMA at all if the buffers are `borrowed` shared memory, one a warp.
     """
 
     def __init__(
@@ -168,17 +253,28 @@ class Epilogue:
         warps: int = 0,
         buffers: int = 0,
         transposed: bool = False,
+        scatter: bool = False,
+        borrowed: Expr | None = None,
     ) -> None:
         for f in (op.a, op.b):
             if f.zero is not None or (f.scale is not None and not op.run_of(f.scale)):
                 raise InputError("an operand has a scale or zero point; use loops.hoist_scales(op)")
         self._grid, self._op, self._place = grid, op, grid.evaluate.place(op.output)
         self._offset, self._columns = offset_of(self._place.spec, op.at), columns
-        self.fragments, self._writer = Fragments(grid, op, transposed), None
+        self.fragments = Fragments(grid, op, transposed)
+        self._writer: BoxWriter | RowWriter | None = None
         matrix = matrix_at(self._place, op.at, op.batch, op.m, op.n)
+        room = (warps or grid.threads // WARP) * BOX_BYTES
+        grouped = isinstance(op, GroupedContraction)
+        if transposed and (self._place.spec.type.bits != 16 or columns % 16 or grouped):
+            return
         if buffers and op.where is None and matrix and BoxWriter.takes(matrix, columns):
-            self._writer = BoxWriter(grid, matrix, warps or grid.threads // 32, buffers)
+            writer = TransposedBoxWriter if transposed else BoxWriter
+            self._writer = writer(grid, matrix, grid.shared(buffers * room, 1024), buffers)
             grid.missing[self] = "drain() of an epilogue that has buffers"
+        elif scatter and not transposed and RowWriter.takes(self._place, op, columns):
+            start = grid.shared(room, 1024) if borrowed is None else borrowed
+            self._writer = RowWriter(grid, op, start, hopper=borrowed is None)
 
     def store(self, acc: Registers, origin: TileOrigin) -> None:
         """Finish and store the 64 rows at an origin. Nothing past the output, or past the

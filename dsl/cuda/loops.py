@@ -1,7 +1,8 @@
 """What a CUDA schedule is given: the steps of any GPU, and those for the tensor cores."""
 
 from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.im2col import windowed
+from tilewright.dsl.cuda.im2col import gradient_windows, windowed
+from tilewright.dsl.cuda.images import channels_last
 from tilewright.dsl.cuda.operands import Operand, operand
 from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.cuda.warp_mma import WarpMma
@@ -64,9 +65,27 @@ class Loops(loops.Loops[Grid]):
         """A and B of a convolution. TMA gathers A from the image, and B is copied as that `type`.
 
         K runs over taps and then channels, and each tap's channels are padded to whole `k_tile`s.
+        A deconvolution is one convolution for each residue of its strides, which are the batch.
         """
         require_hopper(self.problem, self.machine)
         return windowed(self, op, type, k_tile)
+
+    def gradient_im2col(
+        self, op: Contraction, type: DType, k_tile: int
+    ) -> tuple[Contraction, Operand]:
+        """B of the gradient of a convolution's 16-bit weights, which TMA gathers from the image.
+
+        K runs over pixels. The contraction is returned with each tap's columns padded to 64.
+        """
+        require_hopper(self.problem, self.machine)
+        return gradient_windows(self, op, type, k_tile)
+
+    def channels_last(self, op: Contraction) -> Contraction:
+        """A convolution, or the gradient of its weights, that reads its channels in vectors.
+
+        Unless the image lies so, a launch copies it, with zeros up to 16 bytes after each group.
+        """
+        return channels_last(self, op)
 
     def program(self) -> CudaProgram:
         """The launches, ready to compile."""

@@ -20,7 +20,7 @@ from tilewright.dsl.expr import (
     substitute,
     variables,
 )
-from tilewright.dsl.gpu.evaluate import offset_of
+from tilewright.dsl.gpu.evaluate import Evaluator, offset_of
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.loops import Loops
 from tilewright.dsl.gpu.tiles import Multicast
@@ -49,6 +49,14 @@ class Operand:
     def type(self) -> DType:
         """The type of its elements."""
         return self.matrix.place.spec.type
+
+    def depth(self, evaluate: Evaluator, batch: Expr) -> Expr:
+        """How many of the `k_tiles` steps are needed at a batch index. The others add zeros."""
+        return self.k_tiles
+
+    def needed(self, evaluate: Evaluator, batch: Expr, number: Expr) -> Expr:
+        """Which step is that `number` among those that `depth` counts."""
+        return number
 
     def tile(self, address: Expr, size: int) -> SharedTile:
         """A tile in shared memory, at an address, for `size` rows of A or columns of B."""

@@ -32,6 +32,7 @@ from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.matching import require
+from tilewright.dsl.patterns.weight_gradient import weight_gradient
 from tilewright.problems.tensor import Layout, TensorSpec
 
 
@@ -44,8 +45,11 @@ class Loops(Builder[G]):
     def contraction(self, grouped: bool = False) -> Contraction:
         """The declaration as an epilogue over a sum of products, `op.a` times `op.b`.
 
-        If `grouped`, it is that of a grouped matmul, and the batch index is the group.
+        If `grouped`, it is that of a grouped matmul, and the batch index is the group. Of the
+        gradients of a layer's weights and bias, it is the first.
         """
+        if "diff_wei" in self.declaration.outputs:
+            return weight_gradient(self.declaration)
         return (GroupedContraction if grouped else Contraction).of(self.declaration)
 
     def attention(self, packed: bool = False) -> Heads:

@@ -1,6 +1,6 @@
 """Which tiles of the output a block computes, and how a cluster shares the work on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -8,6 +8,7 @@ from typing import ClassVar
 from tvm import tirx
 
 from tilewright.dsl.expr import Expr
+from tilewright.dsl.gpu.evaluate import Evaluator
 from tilewright.dsl.gpu.grid import Grid
 from tilewright.dsl.gpu.statements import bind, loop
 from tilewright.dsl.patterns.contraction import Contraction
@@ -49,6 +50,7 @@ class TileScheduler:
     tile whose steps it `split`s. Patches are visited down bands that are `band` of them high, as by
     CUTLASS's swizzle, so that those under way share their operands in L2. With `parts`, so many
     clusters each take a part of the steps for the same patch, and `PartialSums` adds them up.
+    If K is not split, `depth` may give the fewer steps that the tiles of a batch index need.
     """
 
     op: Contraction
@@ -60,6 +62,7 @@ class TileScheduler:
     split: int = 1
     band: int = 1
     parts: int = 1
+    depth: Callable[[Evaluator, Expr], Expr] | None = None
 
     _pattern: ClassVar[type[Contraction]] = Contraction
 
@@ -100,21 +103,31 @@ class TileScheduler:
             raise InputError(f"these tiles need launch({self.blocks}, ..., cluster={self.cluster})")
         if self.parts > 1 and (grid.persistent or self._pattern is not Contraction):
             raise InputError("tiles in parts are neither grouped nor for a persistent launch")
-        patch = grid.block // self.cluster // self.parts
+        self._patch = patch = grid.block // self.cluster // self.parts
         with self._patches(grid) as count:
             if not grid.persistent:
                 yield self._origin(grid, patch)
                 return
             clusters = grid.launched() // self.cluster
-            with loop(patch + first * clusters, count, every * clusters) as patch:
-                yield self._origin(grid, patch)
+            with loop(patch + first * clusters, count, every * clusters) as self._patch:
+                yield self._origin(grid, self._patch)
 
     def k_range(self, grid: Grid) -> tuple[Expr, Expr]:
         """This block's first step along K, and the one after its last."""
         if (count := self.split * self.parts) == 1:
-            return 0, self.k_tiles
+            return 0, self._steps(grid, self._patch) if self.depth else self.k_tiles
         share = self.part(grid) * self.split + grid.block % self.split
         return bind(share * self.k_tiles // count), bind((share + 1) * self.k_tiles // count)
+
+    def first_steps(self, grid: Grid) -> Expr:
+        """How many steps the block's first tile has."""
+        return self._steps(grid, grid.block // self.cluster)
+
+    def next_steps(self, grid: Grid) -> Expr:
+        """Within `each`, how many steps the block's next tile has, whoever computes it."""
+        if not self.depth:
+            return self.k_tiles
+        return self._steps(grid, self._patch + grid.launched() // self.cluster)
 
     def part(self, grid: Grid) -> Expr:
         """Which of the `parts` this block's cluster sums."""
@@ -129,6 +142,10 @@ class TileScheduler:
             Multicast(self.across, column, same_row << row),
             Multicast(self.down, row, same_column << column * self.down),
         )
+
+    def _steps(self, grid: Grid, patch: Expr) -> Expr:
+        batch = patch // (self._height * self._width)
+        return bind(self.depth(grid.evaluate, batch)) if self.depth else self.k_tiles
 
     def _within(self, grid: Grid) -> tuple[Expr, Expr]:
         row = grid.block % self.down if self.down > 1 else 0

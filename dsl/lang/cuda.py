@@ -16,6 +16,7 @@ from tilewright.dsl.cuda.pipeline import (
 )
 from tilewright.dsl.cuda.ptx import run as asm
 from tilewright.dsl.cuda.ptx import value as asm_value
+from tilewright.dsl.cuda.stream_k import StreamKScheduler
 from tilewright.dsl.cuda.tma import bulk_copy
 from tilewright.dsl.cuda.warp_mma import WarpMma, WarpTile
 from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
@@ -27,6 +28,7 @@ from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
 from tilewright.dsl.patterns.columns import Columns
+from tilewright.dsl.patterns.weight_gradient import gradient_slide
 from tilewright.dsl.patterns.window import Stencil
 from tilewright.targets.sizes import ceil_div
 
@@ -50,6 +52,7 @@ __all__ = [
     "PipelineState",
     "Registers",
     "Stencil",
+    "StreamKScheduler",
     "ThreadReduction",
     "TileOrigin",
     "TileScheduler",
@@ -67,6 +70,7 @@ __all__ = [
     "first_step",
     "fragment_origin",
     "fragment_position",
+    "gradient_slide",
     "greatest",
     "init_pipelines",
     "is_constant",

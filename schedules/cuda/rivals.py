@@ -10,11 +10,15 @@ from tilewright.targets.machine import Machine
 _LATENCY_BOUND = 1 << 24  # operations, below which any schedule may win
 
 
+def taken_by(problem: Problem, machine: Machine, rival: type[Space]) -> Space | None:
+    """The rival's space for the problem, unless it refuses that."""
+    with suppress(UnsupportedError):
+        return rival(problem, machine) if problem.driver in rival.drivers else None
+    return None
+
+
 def yield_to(problem: Problem, machine: Machine, *rivals: type[Space]) -> None:
     """Refuse a large contraction that one of the rivals takes."""
     for rival in rivals if problem.operations > _LATENCY_BOUND else ():
-        space = None
-        with suppress(UnsupportedError):
-            space = rival(problem, machine) if problem.driver in rival.drivers else None
-        if space:
-            raise UnsupportedError(f"{space.name} is far faster")
+        if taken_by(problem, machine, rival):
+            raise UnsupportedError(f"{rival.name} is far faster")

@@ -71,6 +71,7 @@ CASES = [
     ("cuda.gemm", "matmul --dt=bf16 64x64:64x64"),
     ("cuda.gemm", "conv --dt=bf16 mb1ic64oc64ih5kh3ph1"),
     ("cuda.gemm", GROUPED.replace("matmul", "matmul --dt=bf16")),
+    ("cuda.gemm", "conv --dir=BWD_WB --dt=bf16 mb1ic64oc64ih5kh3ph1"),
     ("cuda.general", GROUPED),
     ("cuda.gradient_rows", "lnorm --dir=BWD_DW --flags=CH 3x20"),
     ("cuda.mixed", "matmul --dt=bf16:s8:bf16 --attr-fpmath=bf16:true 8x128:128x64"),

@@ -31,6 +31,12 @@ _PARTS = [
     {"team": "cooperative", "rows": 64, "columns": 64, "split": 99, "down": 1, "across": 1},
     {"team": "cooperative", "rows": 128, "columns": 64, "split": 99, "down": 2, "across": 2},
 ]
+_STREAMS = [
+    {"team": "stream", "rows": 128, "columns": 256, "down": 1, "across": 1},
+    {"team": "stream", "rows": 64, "columns": 32, "down": 2, "across": 1},
+    {"team": "stream", "rows": 256, "columns": 64, "down": 1, "across": 2},
+]
+_WEIGHTS = "--dir=BWD_WB --dt=f16"
 _SPLITS = [{"warpgroups": 1, "split": 1, "stages": 2}, {"warpgroups": 3, "split": 3}]
 
 GEMM = [
@@ -71,6 +77,25 @@ GEMM = [
         [],
     ),
     ("deconv --dt=bf16 mb2ic32ih7oc24kh3sh2ph1", []),
+    ("conv --dir=BWD_D --dt=f16 mb3ic72ih13iw11oc200kh3kw3ph1pw1", _TEAMS[::2]),
+    ("conv --dir=BWD_D --dt=f16 mb9ic72ih41iw38oc136kh3kw3sh2sw2ph1pw1", [*_TEAMS, _STREAMS[1]]),
+    ("conv --dir=BWD_D --dt=bf16 g2mb3ic48ih14oc128kh1sh2", _TEAMS[5:6]),
+    ("deconv --attr-fpmath=tf32 mb2ic20id3ih5iw6oc12kd2kh4kw5sd1sh2sw3dh1pd0ph1pw2", _TEAMS[5:6]),
+    ("deconv --dt=s8:s8:s8 --attr-post-ops=sum mb2ic48iw70oc48kw5sw4pw1", _TEAMS[5:6]),
+    (f"conv {_WEIGHTS} mb3ic72ih23iw21oc200kh3kw3ph1pw1", [*_TEAMS, *_PARTS, *_STREAMS]),
+    (f"conv {_WEIGHTS} --wtag=acdb mb3ic64ih17iw9oc72kh3kw2sh2sw3dh1ph2pw0", _TEAMS[:4:3]),
+    (f"conv {_WEIGHTS} --stag=abx --dtag=abx mb2ic20ih17oc27kh3ph1", []),
+    (f"conv {_WEIGHTS} g2mb2ic48id4ih5iw6oc48kd2kh1kw3pd0ph0pw1", []),
+    (f"conv {_WEIGHTS} mb7ic120ih9oc250kh3ph1", [_TEAMS[0], _TEAMS[3], _STREAMS[0]]),
+    (f"conv {_WEIGHTS} mb5ic40ih7oc48kh1", []),
+    (f"conv {_WEIGHTS} mb2ic3ih20oc32kh7sh2ph3", []),
+    (f"deconv {_WEIGHTS} mb2ic32ih7oc24kh3sh2ph1", []),
+    ("conv --dir=BWD_W --attr-fpmath=tf32 mb2ic16ih9oc24kh3ph1", []),
+    (f"ip {_WEIGHTS} mb333ic24ih3iw3oc56", _TEAMS[:1]),
+    ("ip --dir=BWD_WB --dt=bf16:f32:bf16 --stag=abx mb37ic24ih3iw3oc50", []),
+    ("matmul --dt=bf16 --wtag=ba --attr-post-ops=sum 1333x1000:1000x520", _STREAMS),
+    ("matmul --dt=s8:s8:s32 --wtag=acb 2x70x9000:2x9000x72", _STREAMS[:2]),
+    (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x2432:2432x384", _STREAMS[:1]),
     (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x1152:1152x384", [*_TEAMS[:5], _TWO_BLOCKS]),
     ("matmul --dt=s8:s8:f32 --attr-scales=src:per_tensor:bf16:1x256 --wtag=ba 9x1280:1280x50", []),
     (f"matmul {_FP8} --attr-scales=src:common+wei:per_tensor:f32:128x32 2x70x640:2x640x96", []),
@@ -98,6 +123,7 @@ GEMM = [
 MIXED = [
     (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} 5x640:640x200", _SPLITS),
     (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} --bia-dt=bf16 150x640:640x200", _SPLITS),
+    (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} --attr-post-ops=sum 1100x384:384x2120", _SPLITS[:1]),
     (f"matmul --dt=f16:s4:f32 {F16} --attr-scales=wei:per_ocic:f32:32x1 17x416:416x70", _SPLITS),
     (f"matmul --dt=bf16:s8:bf16 {BF16} --attr-scales=wei:per_oc 16x1001:1001x130", _SPLITS),
     (f"matmul --dt=bf16:u8:f32 {BF16} --attr-zero-points=wei:per_oc:u8 2x9x300:2x300x66", []),
@@ -211,6 +237,8 @@ TILED = [
     (f"matmul --dt=bf16:u4:bf16 {BF16} --attr-zero-points=wei:per_oc 70x130:130x66", []),
     ("matmul --dt=u8:s8:f32 --attr-scales=wei:per_ocic:f32:32x1 70x96:96x66", []),
     (f"conv --dt=u8:s8:f32 {_QUANTIZED} g2mb2ic16ih9oc18kh3ph1", []),
+    ("conv --dir=BWD_WB g2mb5ic20ih17iw9oc26kh3kw2sh2sw1ph1pw0", _SIDES),
+    ("ip --dir=BWD_WB mb777ic24oc50", []),
     ("deconv --stag=abx mb2ic8ih7oc9kh3sh2ph1", []),
 ]
 

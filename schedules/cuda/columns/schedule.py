@@ -13,25 +13,46 @@ from math import gcd, prod
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, Var, cuda
+from tilewright.problems.errors import UnsupportedError
 from tilewright.schedules.cuda.columns.space import ColumnsSpace
 from tilewright.schedules.cuda.general.schedule import is_broadcast
 
 Lanes = Sequence[Mapping[Expr, Expr]]
 
 _LAST_WIDTH, _LAST_THREADS, _LAST_UNROLL = 8, 256, 8
+_ROW_THREADS = 1024
 
 
 def plan(space: ColumnsSpace, loops: cuda.Loops, c: lang.Config) -> None:
-    tensors, outputs = loops.declaration.tensors(), dict(loops.declaration.outputs)
+    _compute(loops, loops.declaration, space.lanes, c)
+
+
+def sum_bias(loops: cuda.Loops) -> None:
+    """Add the launches for the gradient of a layer's bias, if it is declared."""
+    if "diff_bia" not in loops.declaration.outputs:
+        return
+    declaration = loops.declaration.only("diff_bia")
+    try:
+        space = ColumnsSpace(loops.problem, loops.machine)
+    except UnsupportedError:  # The channels are not innermost, or there are few terms.
+        for tensor in filter(lang.is_reduction, declaration.tensors()):
+            loops.store_reduction(tensor, _ROW_THREADS)
+        loops.store_elements(declaration.outputs["diff_bia"], loops.place("diff_bia"))
+    else:
+        _compute(loops, declaration, space.lanes, space.default())
+
+
+def _compute(loops: cuda.Loops, declaration: lang.Declaration, lanes: int, c: lang.Config) -> None:
+    tensors, outputs = declaration.tensors(), dict(declaration.outputs)
     for tensor in tensors:
         if lang.is_reduction(tensor) and tensor not in loops.places:
-            op = cuda.Columns.of(loops.declaration, tensor, loops.places)
+            op = cuda.Columns.of(declaration, tensor, loops.places)
             steps = {cuda.first_step(loops.place, op.reductions[0].term, v): v for v in op.kept}
             if (column := steps.get(1)) is None:
                 loops.store_reduction(tensor)
                 continue
             first, second = op.rfactor(c.parts) if c.parts > 1 else (op, None)
-            _reduce(loops, first, column, space.lanes, c.width, c.threads, c.parts, c.unroll)
+            _reduce(loops, first, column, lanes, c.width, c.threads, c.parts, c.unroll)
             if second:
                 combine_parts(loops, second, column)
             outputs = {name: each for name, each in outputs.items() if name not in op.outputs}

@@ -25,7 +25,8 @@ class ColumnsSpace(Space):
     def __init__(self, problem: Any, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        src, kept = problem.inputs["src"], _kept_axes(problem)
+        src = problem.inputs["diff_dst" if "diff_bia" in problem.outputs else "src"]
+        kept = _kept_axes(problem)
         moving = [d for d in src.order if src.shape[d] > 1]
         if src.layout.blocks or not src.span or not moving or moving[-1] not in kept:
             raise UnsupportedError("no reduction keeps the innermost axis")
@@ -75,7 +76,7 @@ def _kept_axes(problem: Any) -> list[int]:
     rank = len(problem.inputs["src"].shape)
     if problem.driver == "reduction":
         return [d for d in range(rank) if d not in problem.axes]
-    if problem.outputs.keys() & {"diff_scale", "diff_shift"}:
+    if problem.outputs.keys() & {"diff_scale", "diff_shift", "diff_bia"}:
         return [rank - 1 if problem.driver == "backward.lnorm" else 1]
     norm = getattr(problem, "forward", problem)
     return [1] if norm.driver == "bnorm" and "G" not in norm.flags else []

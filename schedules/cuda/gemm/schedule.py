@@ -8,6 +8,7 @@ consumers, for each tile:
 Consumers either cooperate on a tile, or play ping-pong with one each, so that one's epilogue hides
 behind the other's products. The blocks of a cluster share their loads, or else split K.
 A wider split than a cluster holds stores partial sums, which a second launch adds up.
+With stream-K, a block may have only some of a tile's steps, and hands its sums on to another.
 A grouped matmul differs only in its tile scheduler, which reads the groups' ends on the device.
 """
 
@@ -15,6 +16,7 @@ from contextlib import nullcontext
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
+from tilewright.schedules.cuda.columns.schedule import sum_bias
 from tilewright.schedules.cuda.gemm.scales import BlockScales
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.targets.cuda.hardware import LINE, SLAB
@@ -24,18 +26,26 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
     grouped = bool(space.product.sizes)
     op, mma = loops.contraction(grouped), loops.wgmma(space.product.a, space.product.b, c.columns)
     k_tile = LINE * 8 // mma.a.bits
-    if space.product.windowed:
+    if space.product.windowed and space.product.of_weights:
+        a = loops.operand(op, "a", mma.a, k_tile, copy=True)
+        op, b = loops.gradient_im2col(op, mma.b, k_tile)
+    elif space.product.windowed:
         a, b = loops.im2col(op, mma.b, k_tile)
     else:
         a = loops.operand(op, "a", mma.a, k_tile, copy=True)
         b = loops.operand(op, "b", mma.b, k_tile, copy=True)
     op = loops.hoist_scales(op, "float32" if space.promotes else mma.sum_type)
     scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
+    scheduler = cuda.StreamKScheduler if c.team == "stream" else scheduler
     split, parts = space.splits(c)
     tiles = scheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, split, c.band, parts)
-    partials = cuda.PartialSums(loops, op, parts) if parts > 1 else None
+    partials = cuda.PartialSums(loops, op, parts) if parts > 1 or space.product.reorders else None
     consumers, pingpong = space.consumers(c), c.team == "pingpong"
     slabs = range(0, space.slabs(c) * SLAB, SLAB)  # Each consumer has an accumulator for each.
+    if isinstance(tiles, cuda.StreamKScheduler):
+        tiles.reserve(loops, space.streams(c), consumers * cuda.WARPGROUP)
+    if space.skips_taps(c):
+        tiles.depth = a.depth
 
     def mainloop() -> list[cuda.Registers]:
         """Keep one step's instructions in flight while the next are issued."""
@@ -86,15 +96,15 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         return accs
 
     threads = cuda.WarpSpecialization.threads(consumers, space.trades_registers(c))
+    persistent = c.split == 1 and c.team != "stream"
     with loops.launch(
-        tiles.blocks, threads, cluster=tiles.cluster, persistent=c.split == 1, early=True
+        tiles.blocks, threads, cluster=tiles.cluster, persistent=persistent, early=True
     ) as grid:
         readers = 1 if pingpong else consumers
         pipeline = cuda.TmaPipeline(grid, {a: c.rows, b: c.columns}, c.stages, readers, tiles)
         stored = partials.op if partials else op
-        epilogue = cuda.Epilogue(
-            grid, stored, space.stored_columns(c), 4 * consumers, space.buffers(c)
-        )
+        staging = space.stored_columns(c), 4 * consumers, space.buffers(c)
+        epilogue = cuda.Epilogue(grid, stored, *staging, scatter=space.scatters)
         order = cuda.OrderedBarrier(grid, consumers) if pingpong else None
         cuda.init_pipelines(grid, pipeline)
         tiles.start(grid)
@@ -104,7 +114,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
             state = pipeline.state()
             grid.await_inputs()
             with tiles.each(grid) as at, cuda.loop(*tiles.k_range(grid)) as step:
-                k = step * k_tile
+                k = (a.needed(grid.evaluate, at.batch, step) if tiles.depth else step) * k_tile
                 pipeline.load(state, (at.batch, at.row, k, at.end), (at.batch, at.column, k))
 
         with roles.consumers():
@@ -112,12 +122,14 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
             first_row = 0 if pingpong else cuda.bind(roles.group * len(slabs) * SLAB)
             grid.await_inputs()
             if pingpong:
-                state.skip(roles.group * tiles.k_tiles)
+                state.skip(roles.group * tiles.first_steps(grid))
             with tiles.each(grid, *((roles.group, consumers) if pingpong else ())) as at:
                 at, stores = at.moved(rows=first_row), None
                 accs = promoting_mainloop() if space.promotes else mainloop()
                 if pingpong:
-                    state.skip(tiles.k_tiles)
+                    state.skip(tiles.next_steps(grid))
+                if isinstance(tiles, cuda.StreamKScheduler):
+                    stores = tiles.fix_up(grid, accs)
                 if split > 1:
                     threads = consumers * cuda.WARPGROUP
                     accs, column, stores = cuda.cluster_reduce(grid, accs, threads, pipeline[0])
@@ -131,3 +143,4 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
             pipeline.drain()
     if partials:
         partials.reduce()
+    sum_bias(loops)

@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import product as combinations
 
-from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
+from tilewright.schedules.cuda.shape import (
+    FP8,
+    GRADIENTS,
+    HALVES,
+    LAYERS,
+    MmaShape,
+    result_of,
+    run_of,
+    scale_run,
+)
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import (
     BARRIER_BYTES,
@@ -32,6 +41,7 @@ _MAX_SCALES = 4  # of B, in the width of a tile
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
 _L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
 _PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from an H200
+_HANDING_RATE = 24  # for stream-K to store a tile's sums, or to read them
 _CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
 
@@ -39,51 +49,52 @@ class CudaGemmSpace(Space):
     """A block multiplies `rows` by `columns`, 128 bytes of the sum to a stage."""
 
     name = "gemm"
-    drivers = ("matmul", "ip", "conv", "deconv", "grouped")
+    drivers = ("matmul", *LAYERS, *GRADIENTS, "grouped")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_hopper(problem, machine)
-        self.product = p = MmaShape.of(problem)
-        types, mode = {p.a, p.b}, problem.attributes.fpmath
-        tf32 = types == {DType.F32} and mode in ("tf32", "bf16", "any")
-        narrow = types <= {*FP8} or types <= {*BYTES}
-        if not (tf32 or narrow or (p.a is p.b and p.a in HALVES)):
-            raise UnsupportedError(f"wgmma does not multiply {p.a} by {p.b} ({mode})")
-        k_tile, run = LINE * 8 // p.a.bits, run_of(problem, "src_scales", "wei_scales")
-        zeros = [name for name in ("src_zero_points", "wei_zero_points") if name in problem.inputs]
-        if run % k_tile or (zeros and (run or run_of(problem, *zeros) or not p.a.is_integer)):
-            raise UnsupportedError(f"wgmma takes scales in groups of {k_tile}, without zero points")
-        padded = any(width > 0 for widths in getattr(problem, "padding", ()) for width in widths)
-        if (zeros and problem.driver == "deconv") or ("src_zero_points" in zeros and padded):
-            raise UnsupportedError("wgmma cannot leave padding out of a zero point's sum")
+        p = MmaShape.of(problem)
+        if p.of_weights and p.windowed:  # Each tap's channels fill whole panels.
+            p = replace(p, columns=p.columns // p.channels * ceil_div(p.channels, SLAB) * SLAB)
+        self.product = p
+        k_tile, run = LINE * 8 // p.a.bits, scale_run(problem, p)
         self.steps = p.taps * ceil_div(p.k, k_tile)
         # The tensor cores add fp8 products with about 14 bits, which long sums cannot afford.
         self.promotes = bool(run) or p.a in FP8
         if p.a in FP8 and problem.attributes.acc_mode not in ("relaxed", "any"):
             raise UnsupportedError("wgmma does not add fp8 products in full float32")
-        wei, self._scale_columns = problem.inputs["wei"], 0
+        wei, self._scale_columns = problem.inputs.get("wei", result_of(problem)), 0
         if run_of(problem, "wei_scales") and (count := problem.inputs["wei_scales"].shape[-1]) > 1:
             self._scale_columns = p.columns // count
         self.block_scaled = bool(run) and self._scale_columns % 32 == 0
-        self.version += self.block_scaled
+        self.scatters = problem.driver == "deconv"
+        self.version += self.block_scaled or self.scatters or p.of_weights
+        # The share of the steps that are left once a deconvolution's missing taps are skipped.
+        self._needed = 1.0
+        if self.scatters and p.windowed:
+            whole = p.batch * p.taps * p.k * p.columns
+            self._needed = max(math.prod(wei.shape) / whole, 1 / self.steps)
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
         # A grouped matmul's configs must suit any layout of its weights, which is not in its key.
-        self._panelled = p.b in HALVES and (p.sizes or (along_columns and not problem.constants))
+        in_place = along_columns and not problem.constants
+        self._panelled = p.b in HALVES and (p.sizes or p.of_weights or in_place)
         self._room = machine.l1 - BARRIER_BYTES - p.table_bytes
         self._footprint = sum(
             s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
         )
         self._footprint -= wei.nbytes // wei.shape[0] * p.sizes.count(0)
-        self._itemsize = problem.outputs["dst"].dtype.itemsize
+        self._itemsize = 4 if p.reorders else result_of(problem).dtype.itemsize
 
     @knob
     def team(self, config: Config) -> Iterable[Value]:
         """How a block's consumer warpgroups divide the work. With `cooperative` they share the
         rows of one tile. With `pingpong` two have a tile each and take turns at the tensor
-        cores, which hides the epilogue and suits a short K."""
-        return ["cooperative"] if self.promotes else ["cooperative", "pingpong"]
+        cores, which hides the epilogue and suits a short K. `stream` is stream-K: they cooperate,
+        and the last tiles are cut along K so that every multiprocessor has as many steps."""
+        streams = self.steps >= 2 * _LEAST_PART_STEPS and not self.product.sizes
+        return ["cooperative", *["pingpong"] * (not self.promotes), *["stream"] * streams]
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
@@ -95,9 +106,10 @@ class CudaGemmSpace(Space):
         """The width (N) of a block's tile, and of its wgmma. A larger tile loads fewer bytes for
         each product, and a smaller one leaves fewer multiprocessors idle in the last wave."""
         step = 16 if self.product.a.is_integer or self._itemsize == 1 else 8
+        step = SLAB if self.product.of_weights and self.product.windowed else step
         most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
         most = min(256, most, ceil_div(self.product.columns, step) * step)
-        sizes = [n for n in range(step, most + 1, step) if n >= 128 or n % 32 == 0 or n == most]
+        sizes = [n for n in range(step, most + 1, step) if n >= 96 or n % 16 == 0 or n == most]
         block = self._scale_columns if self.block_scaled else 0
         return [n for n in sizes if n <= _MAX_SCALES * math.gcd(n, block)]
 
@@ -107,7 +119,7 @@ class CudaGemmSpace(Space):
         are too few tiles for the multiprocessors. Up to 8 form a cluster and add their sums in
         shared memory. More store theirs in scratch memory, and a second launch adds them."""
         most = min(_MAX_CLUSTER, self.steps, 2 * self.machine.threads // self._tiles(config))
-        if config.team == "pingpong":
+        if config.team != "cooperative":
             return [1]
         room = self._most_stages(config) * self._stage_bytes(config)
         near = [n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room]
@@ -149,6 +161,17 @@ class CudaGemmSpace(Space):
         """The parts of K within a cluster, and those among clusters."""
         return (config.split, 1) if config.split <= _MAX_CLUSTER else (1, config.split)
 
+    def skips_taps(self, config: Config) -> bool:
+        """Whether each residue of a deconvolution's strides takes only the taps that it has."""
+        return self._needed < 1 and config.split == 1 and config.team != "stream"
+
+    def streams(self, config: Config) -> int:
+        """The clusters among which stream-K deals out the steps."""
+        cluster = config.down * config.across
+        steps = self._tiles(config, config.down, config.across) // cluster * self.steps
+        fitting = usable_processors(self.machine, cluster) // cluster
+        return int(min(fitting, steps // _LEAST_PART_STEPS))
+
     def consumers(self, config: Config) -> int:
         return 2 if config.team == "pingpong" or config.rows == 256 else int(config.rows // SLAB)
 
@@ -173,9 +196,9 @@ class CudaGemmSpace(Space):
 
     def default(self) -> Config:
         """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
-        teams = {"cooperative": 256 * 176, "pingpong": 128 * 128}
+        teams = {"cooperative": 256 * 176, "pingpong": 128 * 128, "stream": 128 * 256}
         heights = (64, 128, 256) if self.block_scaled else (64, 128, 192, 256)
-        shapes = combinations(teams, heights, (32, 64, 96, 128, 160, 176, 192, 256))
+        shapes = combinations(teams, heights, (32, 64, 96, 112, 128, 144, 160, 176, 192, 256))
         clusters = [{}, {"down": 2}, {"across": 2}]
         splits = [{"split": n} for n in (2, 3, 4, 6)]
         splits += [each | {"split": self.machine.threads} for each in clusters]
@@ -183,7 +206,7 @@ class CudaGemmSpace(Space):
         wanted: Iterable[dict[str, Value]] = (
             usual | {"team": team, "rows": rows, "columns": columns, **more}
             for team, rows, columns in shapes
-            for more in clusters + splits
+            for more in (clusters + splits if team == "cooperative" else clusters)
             if rows * columns <= teams[team]
         )
         configs = dict.fromkeys(map(self.nearest, wanted))
@@ -233,23 +256,31 @@ class CudaGemmSpace(Space):
             self._waves(config),
             self.machine.threads,
         )
-        busy = min(1, self._tiles(config) * config.split / processors)
+        busy = min(1, self._tiles(config) * config.split / processors + (config.team == "stream"))
         arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
         loading = max(arriving, busy * self._loaded_bytes(config) / _L2_RATE)
         step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
-        summing = ceil_div(self.steps, config.split) * step
+        steps = self.steps * self._needed if self.skips_taps(config) else self.steps
+        summing = math.ceil(steps / config.split) * step
         split, parts = self.splits(config)
         storing = area * self._itemsize / split / _STORE_RATE
         storing = 4 * area / _PARTIAL_RATE if parts > 1 else storing
         cycles = waves * (summing + storing) + (split > 1) * 4 * area / _EXCHANGE_RATE
         if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
             cycles = waves * max(1.1 * summing, storing) + storing
+        if config.team == "stream":
+            cluster = config.down * config.across
+            each = self._tiles(config, config.down, config.across) / cluster / self.streams(config)
+            handing = (1 + math.ceil(1 / each)) * 4 * area / _HANDING_RATE
+            cycles = 1.15 * each * summing + waves * storing + handing + _LAUNCH_CYCLES
         memory = self._footprint / processors / _MEMORY_RATE
         if (self.product.sizes or self.block_scaled) and self.product.rows <= SLAB:
             # These only stream weights, and an idle multiprocessor asks for none.
             memory *= (waves * processors / self._tiles(config) / config.split) ** 0.25
         clustered = config.down * config.across * split > 1
-        fixed = _LAUNCH_CYCLES if parts > 1 else clustered * _CLUSTER_CYCLES
+        fixed = (
+            _LAUNCH_CYCLES if parts > 1 or config.team == "stream" else clustered * _CLUSTER_CYCLES
+        )
         return float(max(cycles, memory) + cycles / 10 + fixed)
 
     def _stage_bytes(self, config: Config) -> int:

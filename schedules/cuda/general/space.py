@@ -25,7 +25,7 @@ class GeneralSpace(Space):
         *_BOTH_WAYS,
         *(f"backward.{driver}" for driver in _BOTH_WAYS),
         *("binary", "brgemm", "concat", "fragment", "grouped", "matmul", "reduction", "reorder"),
-        *("sdpa", "sum"),
+        *("pointwise", "sdpa", "sum"),
     )
     version = 1
 

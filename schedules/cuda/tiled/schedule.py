@@ -9,13 +9,14 @@ from dataclasses import replace
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
-from tilewright.schedules.space import Space
+from tilewright.schedules.cuda.columns.schedule import sum_bias
+from tilewright.schedules.cuda.tiled.space import TiledSpace
 
 _SIDE, _THREADS = 16, 256
 _RUN = 4  # neighbouring rows or columns of one thread, which one load fetches
 
 
-def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
+def plan(space: TiledSpace, loops: cuda.Loops, c: lang.Config) -> None:
     op = loops.contraction()
     scales = op.a.scale, op.b.scale
     exact = op.a.is_integer and op.b.is_integer and not op.run_of(*scales)
@@ -24,7 +25,8 @@ def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
     total = lang.variable("total", type)
     op = replace(op, total=total, epilogue=op.finish(cuda.scaled(total, *scales * exact)))
     steps = cuda.ceil_div(op.k.size, c.depth)
-    tiles = cuda.TileScheduler(op, c.rows, c.columns, steps, band=8)
+    tiles = cuda.TileScheduler(op, c.rows, c.columns, steps, band=8, parts=space.parts(c))
+    partials = cuda.PartialSums(loops, op, tiles.parts) if tiles.parts > 1 else None
 
     with (
         loops.launch(tiles.blocks, _THREADS, resident=2, early=True) as grid,
@@ -38,9 +40,10 @@ def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
         acc = [cuda.Registers(len(columns), type, 0) for _ in rows]
         grid.admit_next()
         grid.await_inputs()
+        first, last = tiles.k_range(grid)
         for panel in panels:
-            panel.fetch(0)
-        with cuda.loop(0, steps) as step:
+            panel.fetch(first)
+        with cuda.loop(first, last) as step:
             for panel in panels:
                 panel.publish(step)
             grid.sync()
@@ -51,9 +54,14 @@ def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
                 for row, x in zip(acc, a_panel.read(step, k, rows), strict=True):
                     for j, y in enumerate(ys):
                         row[j] += x * y
+        if partials:
+            op, at = partials.op, partials.origin(at, tiles.part(grid))
         for each, row in zip(acc, rows, strict=True):
             for value, column in zip(each, columns, strict=True):
                 grid.evaluate.store_output(op, at.batch, at.row + row, at.column + column, value)
+    if partials:
+        partials.reduce()
+    sum_bias(loops)
 
 
 class _Panel:

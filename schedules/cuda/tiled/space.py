@@ -9,20 +9,20 @@ from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
 from tilewright.schedules.cuda.rivals import yield_to
-from tilewright.schedules.cuda.shape import MmaShape
+from tilewright.schedules.cuda.shape import GRADIENTS, LAYERS, MmaShape
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import require_storable
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
 
-_LEAST_SIDE = 8
+_LEAST_SIDE, _LEAST_PART = 8, 128
 
 
 class TiledSpace(Space):
     """A block of 16 x 16 threads sums `rows` by `columns`, `depth` products at a time."""
 
     name = "tiled"
-    drivers = ("matmul", "ip", "conv", "deconv")
+    drivers = ("matmul", *LAYERS, *GRADIENTS)
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -32,6 +32,7 @@ class TiledSpace(Space):
         self.product = p = MmaShape.of(problem)
         if DType.F64 in (p.a, p.b) or min(p.rows, p.columns) < _LEAST_SIDE:
             raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
+        self.version += p.of_weights
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
@@ -48,9 +49,16 @@ class TiledSpace(Space):
         """The elements of K that are staged in shared memory between two barriers."""
         return 8, 16
 
+    def parts(self, config: Config) -> int:
+        """The gradient of weights has few tiles and a long K, which is split among the blocks."""
+        p = self.product
+        tiles = p.row_tiles(config.rows) * ceil_div(p.columns, config.columns)
+        return max(1, min(2 * self.machine.threads // tiles, p.k // _LEAST_PART) * p.of_weights)
+
     def default(self) -> Config:
         """Large tiles, if there are enough of them for every processor."""
         p = self.product
         enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
+        enough |= p.of_weights and p.k >= 32 * _LEAST_PART
         side = 128 if enough else 64
         return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})
