@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 from tvm import tirx
 
@@ -98,14 +98,29 @@ class Loops(Builder[G]):
         padded = [count * spec.layout.block(d) for d, count in enumerate(spec.outer_shape)]
         if spec.layout.blocks:
             order.append(order.pop(order.index(spec.layout.blocks[-1][0])))
-            inside = all_of(at[d] < n for d, n in enumerate(spec.shape) if n < padded[d])
+            inside = all_of(at[d] < n for d, n in enumerate(spec.shape) if n != padded[d])
             value = guarded(inside, value)
-        order.sort(key=lambda d: padded[d] > 1)
-        var, sizes = at[order[-1]], [padded[d] for d in order]
-        lanes = gcd(sizes[-1], widest(self, value, spec))
-        while lanes > 1 and not is_contiguous(spec, at, var, lanes):
+        order.sort(key=lambda d: padded[d] not in (0, 1))
+        axes = Axes({at[d]: padded[d] for d in order})
+        for lanes in self.vector_widths(padded[order[-1]], widest(self, value, spec)):
+            self._store(value, self.as_known(place), at, axes, lanes, threads, vectors, packing)
+
+    def _store(
+        self,
+        value: Expr,
+        place: GlobalTensor,
+        at: Sequence[Var],
+        axes: Axes,
+        lanes: int,
+        threads: int,
+        vectors: int,
+        packing: bool,
+    ) -> None:
+        (*_, var), sizes = axes.extents, list(axes.extents.values())
+        while lanes > 1 and not is_contiguous(place.spec, at, var, lanes):
             lanes //= 2
-        count = prod(sizes) // lanes
+        sizes[-1] //= lanes
+        count = prod(sizes)
         if not count:
             return
         with self.launch(-(-count // (threads * vectors)), threads, packing=packing) as grid:
@@ -114,12 +129,8 @@ class Loops(Builder[G]):
             loaded = []
             for vector in range(vectors):  # All loads come first, to be in flight together.
                 position = first + vector * threads
-                *outer, inner = unflatten(
-                    tirx.min(position, count - 1), [*sizes[:-1], sizes[-1] // lanes]
-                )
-                known = {
-                    at[d]: bind(i) for d, i in zip(order, [*outer, inner * lanes], strict=True)
-                }
+                *outer, inner = unflatten(tirx.min(position, count - 1), sizes)
+                known = dict(zip(axes.extents, map(bind, [*outer, inner * lanes]), strict=True))
                 loaded.append((position, evaluate.lanes(value, known, var, lanes)))
             for position, each in loaded:
                 with when(position < count):

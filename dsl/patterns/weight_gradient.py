@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from tilewright.dsl.expr import Var, constant_of, simplify, stride_of, substitute, variables
+from tilewright.dsl.expr import (
+    Var,
+    constant_of,
+    is_binary,
+    simplify,
+    stride_of,
+    substitute,
+    variables,
+)
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.matching import require
@@ -36,7 +44,7 @@ def gradient_slide(op: Contraction) -> Slide:
     _, at = op.b.source()
     stride, dilation = (stride_of(at[-1], var) or 0 for var in (position, tap))
     along = {position: position + dilation, tap: tap - stride}
-    indices = [*at, *(c.a - c.b for c in conjuncts(op.b.inside))]
+    indices = [*at, *(c.a - c.b if is_binary(c) else c for c in conjuncts(op.b.inside))]
     still = all(constant_of(simplify(substitute(i, along) - i)) == 0 for i in indices)
     still &= min(stride, dilation) > 0 and not variables([op.b.scale]) & along.keys()
     require(still, "B is the same for all that read a pixel")

@@ -17,8 +17,6 @@ def taken_by(problem: Problem, machine: Machine, rival: type[Space]) -> Space | 
     return None
 
 
-def yield_to(problem: Problem, machine: Machine, *rivals: type[Space]) -> None:
-    """Refuse a large contraction that one of the rivals takes."""
-    for rival in rivals if problem.operations > _LATENCY_BOUND else ():
-        if taken_by(problem, machine, rival):
-            raise UnsupportedError(f"{rival.name} is far faster")
+def yield_to(space: Space, *rivals: type[Space]) -> None:
+    """Leave a large contraction to any of the rivals that takes it."""
+    space.rivals += rivals if space.problem.operations > _LATENCY_BOUND else ()

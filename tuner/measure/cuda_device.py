@@ -14,7 +14,7 @@ from tilewright.problems.places import PACKED
 from tilewright.runtime import cache
 from tilewright.runtime.cuda_graph import CudaGraph
 from tilewright.runtime.cuda_memory import DeviceMemory, on
-from tilewright.runtime.cuda_route import Launcher
+from tilewright.runtime.cuda_route import Launcher, SizeValues
 from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.library import Library
@@ -167,7 +167,9 @@ class _Mirror:
             }
             for _ in range(count - 1)
         ]
+        self._sizes = SizeValues(case.sizes)
         self.addresses = [
             {name: copy[buffer].address + buffer.start for name, buffer in case.buffers.items()}
+            | self._sizes.addresses
             for copy in self.copies
         ]

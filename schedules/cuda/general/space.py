@@ -32,7 +32,10 @@ class GeneralSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        yield_to(problem, machine, CudaGemmSpace, MixedSpace, CudaAttentionSpace, TiledSpace)
+        yield_to(self, CudaGemmSpace, MixedSpace, CudaAttentionSpace, TiledSpace)
+
+    def admit(self, ranged: Problem) -> None:
+        """Any size may be known only at run time."""
 
     @knob
     def threads(self, config: Config) -> Iterable[Value]:

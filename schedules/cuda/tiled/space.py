@@ -28,7 +28,7 @@ class TiledSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        yield_to(problem, machine, CudaGemmSpace, MixedSpace)
+        yield_to(self, CudaGemmSpace, MixedSpace)
         self.product = p = MmaShape.of(problem)
         if DType.F64 in (p.a, p.b) or min(p.rows, p.columns) < _LEAST_SIDE:
             raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
