@@ -11,6 +11,7 @@ from tilewright.dsl.expr.quantization import dequantized
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.window import Padding
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import greatest
 
 
 def declare(problem: Convolution) -> Declaration:
@@ -56,7 +57,7 @@ def padded(image: Tensor, padding: Padding) -> Tensor:
     def value(n: Expr, channel: Expr, *pixel: Expr) -> Expr:
         axes = list(zip(pixel, size, padding, strict=True))
         after_start = [x >= left for x, _, (left, _) in axes if left > 0]
-        before_end = [x < left + length for x, length, (left, right) in axes if right > 0]
+        before_end = [x < left + length for x, length, (left, right) in axes if greatest(right) > 0]
         inner = read(image, n, channel, *(x - left for x, _, (left, _) in axes))
         return guarded(all_of([*after_start, *before_end]), inner)
 

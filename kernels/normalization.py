@@ -20,6 +20,7 @@ from tilewright.problems.drivers.normalization import (
     LayerNormalization,
     Normalization,
 )
+from tilewright.problems.sizes import larger
 from tilewright.problems.tensor import Shape
 
 
@@ -55,7 +56,7 @@ def declare(problem: Normalization) -> Declaration:
             return read(value, *place)
 
         total = reduced(groups, [members[d] for d in pooled], member, f"{name}_total")
-        return compute(groups, lambda *at: total(*at) / (prod(members) or 1), f"the_{name}")
+        return compute(groups, lambda *at: total(*at) / larger(prod(members), 1), f"the_{name}")
 
     # Where channels share statistics, each gets a copy, so that they can lie side by side.
     each = [shape[d] if count != 1 else count for d, count in enumerate(groups)]

@@ -12,6 +12,7 @@ from tilewright.dsl.expr.post_ops import finished
 from tilewright.dsl.expr.quantization import real
 from tilewright.dsl.expr.reductions import identity_of, reduced
 from tilewright.problems.drivers.pool import Pooling
+from tilewright.problems.drivers.window import widest
 
 
 def _taps_inside(problem: Pooling, axis: int) -> Tensor:
@@ -30,7 +31,7 @@ def _taps_inside(problem: Pooling, axis: int) -> Tensor:
 def divisor(problem: Pooling) -> Callable[[Sequence[Expr]], Expr]:
     """What an average divides by, at a position of dst."""
     trimmed = [
-        a for a, pad in enumerate(problem.padding) if max(pad) > 0 and problem.alg != "avg_p"
+        a for a, pad in enumerate(problem.padding) if widest(pad) > 0 and problem.alg != "avg_p"
     ]
     counts = {axis: _taps_inside(problem, axis) for axis in trimmed}
 
@@ -46,7 +47,7 @@ def divisor(problem: Pooling) -> Callable[[Sequence[Expr]], Expr]:
 def declare(problem: Pooling) -> Declaration:
     inputs, image = placeholders(problem), problem.src.shape[2:]
     reducer = maximum if problem.alg == "max" else tirx.Add
-    padded = [axis for axis, sides in enumerate(problem.padding) if max(sides) > 0]
+    padded = [axis for axis, sides in enumerate(problem.padding) if widest(sides) > 0]
 
     def tap(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
         place = [
@@ -62,7 +63,7 @@ def declare(problem: Pooling) -> Declaration:
     window = reduced(problem.dst.shape, problem.kernel, tap, "window", reducer)
     taps = divisor(problem)
     may_miss = any(
-        max(problem.padding[axis]) >= problem.kernel[axis] or problem.dilations[axis] > 1
+        widest(problem.padding[axis]) >= problem.kernel[axis] or problem.dilations[axis] > 1
         for axis in padded
     )
 

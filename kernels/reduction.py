@@ -13,6 +13,7 @@ from tilewright.dsl.expr.quantization import real
 from tilewright.dsl.expr.reductions import Reducer, along
 from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.dtypes import DType
+from tilewright.problems.sizes import greatest, larger
 
 _REDUCERS: dict[str, Reducer] = {"min": minimum, "max": maximum, "mul": tirx.Mul}
 
@@ -21,7 +22,7 @@ def declare(problem: Reduction) -> Declaration:
     inputs, alg, type = placeholders(problem), problem.alg, problem.src.type
     count = prod(problem.src.shape[d] for d in problem.axes)
     overflows = alg == "mul" or (
-        alg in ("sum", "mean") and type.is_integer and count << type.bits > 1 << 31
+        alg in ("sum", "mean") and type.is_integer and greatest(count) << type.bits > 1 << 31
     )
 
     def term(*at: Expr) -> Expr:
@@ -35,7 +36,7 @@ def declare(problem: Reduction) -> Declaration:
     def value(*at: Expr) -> Expr:
         y = total(*at)
         if alg == "mean":
-            y = real(y) / max(1, count)
+            y = real(y) / larger(1, count)
         if alg.startswith("norm"):
             eps = tirx.const(problem.eps, type_of(y))
             y = tirx.Max(eps, y) if alg.endswith("max") else y + eps

@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection, Mapping
 
 from tilewright.problems import values
-from tilewright.problems.errors import InputError
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.sizes import Size
 from tilewright.problems.tensor import Shape
 
 _PAIR = re.compile(rf"([a-z]+)({values.SIZE}(?:\.[0-9]*)?(?:e[-+]?[0-9]{{1,2}})?)_?")
+_MAY_VARY = ("mb", "t", "id", "ih", "iw", "od", "oh", "ow")
 
 
 def split_name(token: str) -> tuple[str, str]:
@@ -54,7 +56,13 @@ def size(found: Mapping[str, str], key: str, default: int | None = None, least: 
             raise InputError(f"{key} is missing")
         return default
     with values.context(key):
-        return values.size(found[key], least)
+        value = values.size(found[key], least)
+    if isinstance(value, Size) and key not in _MAY_VARY:
+        raise UnsupportedError(
+            f"{key} must be a number, not {value}: only a batch, a sequence or an image's sides "
+            "may be known only at run time"
+        )
+    return value
 
 
 def axes(present: Collection[str]) -> str:

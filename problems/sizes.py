@@ -178,11 +178,18 @@ def least(size: int) -> int:
         for kept in itertools.product((False, True), repeat=len(factors)):
             lows = (_limits(atom)[0] for atom, keep in zip(factors, kept, strict=True) if not keep)
             shifted[tuple(itertools.compress(factors, kept))] += times * prod(lows)
-    return sum(
+    apart = sum(
         times * prod(high - low for low, high in map(_limits, factors))
         for factors, times in shifted.items()
         if times < 0 or not factors
     )
+    if len({times < 0 for factors, times in size.terms.items() if factors}) > 1:
+        for factors, times in size.terms.items():
+            match factors:  # Terms may cancel, given that b * (a // b) is a less a remainder.
+                case (_Applied("/", a, b),):
+                    scaled = (size - _of({factors: times})) * b + times * a
+                    return max(apart, -((max(times, 0) * (b - 1) - least(scaled)) // b))
+    return apart
 
 
 def greatest(size: int) -> int:

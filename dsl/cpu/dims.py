@@ -35,11 +35,13 @@ class Dim:
     """A dimension of `size` elements, which `whole` or `split` makes into loops.
 
     In an expression, `index` stands for the position along it, in whichever axes a stage has.
-    One that is known only at run time is at most `bound`, and `typical` at the sample point.
+    One that `varies` from call to call is at most `bound`, and `typical` at the sample point.
+    Memory for it is reserved by its `length`, which is a number or a size.
     """
 
     def __init__(self, name: str, size: int) -> None:
-        self.size: Index = index(size) if isinstance(size, sizes.Size) else size
+        self.length, self.varies = size, isinstance(size, sizes.Size)
+        self.size: Index = index(size) if self.varies else size
         self.multiple = gcd(*size.terms.values()) if isinstance(size, sizes.Size) else 1
         self.bound, self.typical = min(sizes.greatest(size), UNBOUNDED), sizes.typical(size)
         self.index = tirx.Var(name, INDEX)

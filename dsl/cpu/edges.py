@@ -6,7 +6,7 @@ for mt in range(33):                for mt in range(32):
 """
 
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from math import gcd, prod
 
 import tvm_ffi
@@ -20,7 +20,10 @@ from tilewright.dsl.expr import (
     Mutator,
     Stmt,
     Var,
+    analyzer_for,
+    clamp,
     constant_of,
+    find,
     index,
     sequence,
     simplify,
@@ -89,7 +92,7 @@ class _Trimmer:
         count = constant_of(tasks)
         self.tasks = count and self.tasks and max(count, self.tasks)
         task = tirx.Var("task", INDEX)
-        bindings = []
+        bindings: list[Stmt] = []
         for position, (loop, axis) in enumerate(zip(loops, axes, strict=True)):
             value = index(0)
             if axis.extent > 1 or axis.evened:
@@ -116,6 +119,12 @@ class _Trimmer:
             return self.peel(loop, axis, scope, left)
         steps = (left + axis.unit * axis.grain - 1) // (axis.unit * axis.grain) * axis.grain
         extent = steps if axis.parent is None else tirx.min(loop.extent, steps)
+        if axis.dim.varies:
+            ends = analyzer_for({}, extent).const_int_bound(extent)
+            # One block of a sum is entered even if it is empty, since the sum starts there.
+            is_block = axis.extent == 1 < axis.unit
+            if is_block or ends.min_value == ends.max_value:
+                extent = index(1 if is_block else int(ends.min_value))
         return self.repeat(loop, axis, scope, extent, left)
 
     def peel(self, loop: tirx.For, axis: Axis, scope: _Scope, left: Expr) -> Stmt:
@@ -123,14 +132,28 @@ class _Trimmer:
         size, whole = axis.dim.size, simplify(tirx.min(loop.extent, left // axis.unit))
         inner = replace(scope, values=scope.values | {axis.dim.rest: index(axis.unit)})
         pieces = [self.repeat(loop, axis, inner, whole, None)]
-        for rest in axis.dim.remainders(axis.unit):
-            values = scope.values | {loop.loop_var: whole, axis.dim.rest: index(rest)}
-            tail = self.visit(loop.body, _Scope(values, scope.left | {axis: index(rest)}))
-            last = left if axis.parent and axis.parent.evened else index(size)
-            here = tirx.all(left < axis.unit * axis.extent, last % axis.unit == rest)
+        last = (left if axis.parent and axis.parent.evened else index(size)) % axis.unit
+        for low, high in self.tails(loop, axis):
+            rest = index(low) if low == high else clamp(last, low, high)
+            values = scope.values | {loop.loop_var: whole, axis.dim.rest: rest}
+            tail = self.visit(loop.body, _Scope(values, scope.left | {axis: rest}))
+            here = tirx.all(left < axis.unit * axis.extent, last == rest)
             if constant_of(here) != 0:
                 pieces.append(tail if constant_of(here) else tirx.IfThenElse(here, tail, None))
         return sequence(*pieces)
+
+    def tails(self, loop: tirx.For, axis: Axis) -> list[tuple[int, int]]:
+        """The least and the greatest remainder for each copy of the body.
+
+        Remainders of a dimension that varies share one, unless they unroll a loop differently.
+        """
+        step = 1
+        if axis.dim.varies:
+            loops = (each for each in find(loop, tirx.For) if each.kind == tirx.ForKind.UNROLLED)
+            axes = filter(None, (self.plan.axis_of.get(each.loop_var) for each in loops))
+            step = gcd(axis.unit, *(a.unit * a.grain for a in axes if a.parent is axis))
+        alike = groupby(axis.dim.remainders(axis.unit), lambda rest: (rest - 1) // step)
+        return [(rests[0], rests[-1]) for rests in (list(group) for _, group in alike)]
 
     def repeat(
         self, loop: tirx.For, axis: Axis | None, scope: _Scope, extent: Expr, left: Expr | None

@@ -53,7 +53,9 @@ class LoweredRegion:
     def _loops(self, step: Plan | Loop, part: Expr, parts: Expr) -> tuple[Stmt, int | None]:
         """The code of one part, and how many tasks there are, if that is a constant."""
         if isinstance(step, Plan):
-            return trim(self.storage.flatten(_plain_loops(step)), step, part, parts)
+            return trim(
+                self.storage.flatten(_plain_loops(step), step.stages.in_order), step, part, parts
+            )
         values = (tirx.Bind(var, self.storage.flatten(v)) for var, v in step.values.items())
         body = sequence(*(self._loops(inner, index(0), index(1))[0] for inner in step.body))
         if step.where is not None:

@@ -1,12 +1,14 @@
 """Lowering: give every buffer a place, and every access one flat index."""
 
 from collections.abc import Sequence
-from math import prod
+from math import lcm, prod
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.memory import Buffer, Memory, Place, buffer, size_of
+from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.memory import LINE, Buffer, Memory, Place, buffer, size_of
+from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -22,6 +24,7 @@ from tilewright.dsl.expr import (
     type_of,
 )
 from tilewright.problems.places import PER_THREAD
+from tilewright.targets.sizes import ceil_div, round_up
 
 
 class Storage:
@@ -33,14 +36,23 @@ class Storage:
         self._memory = memory
         self._flat: dict[Buffer, Buffer] = {}
 
-    def flatten(self, body: Tree) -> Tree:
+    def flatten(self, body: Tree, stages: Sequence[Stage] = ()) -> Tree:
+        held = {stage.name: stage.held for stage in stages if type(stage) is Stage}
+
+        def place(source: Buffer, at: Sequence[Expr]) -> tuple[Buffer, Expr]:
+            shape = _shape(source, () if source in self._memory.places else held.get(source.name))
+            strides = [int(s) for s in source.strides]
+            strides = strides or [prod(shape[d + 1 :]) for d in range(len(shape))]
+            start = sum((i * stride for i, stride in zip(at[:-1], strides, strict=False)), index(0))
+            return self._flattened(source, shape[0] * strides[0]), simplify(start + at[-1])
+
         def load(node: Load, mutator: Mutator) -> Expr:
-            at = _offset(node.source, [mutator.mutate(i) for i in node.indices])
-            return tirx.BufferLoad(self._flattened(node.source), [at])
+            flat, at = place(node.source, [mutator.mutate(i) for i in node.indices])
+            return tirx.BufferLoad(flat, [at])
 
         def store(node: Store, mutator: Mutator) -> Stmt:
-            at = _offset(node.buffer, [mutator.mutate(i) for i in node.indices])
-            return tirx.BufferStore(self._flattened(node.buffer), mutator.mutate(node.value), [at])
+            flat, at = place(node.buffer, [mutator.mutate(i) for i in node.indices])
+            return tirx.BufferStore(flat, mutator.mutate(node.value), [at])
 
         def allocation(node: Stmt, _: Mutator) -> Stmt:
             return tirx.Evaluate(0)
@@ -60,9 +72,8 @@ class Storage:
         ]
         return tvm_ffi.structural_mutate(body, callbacks)
 
-    def _flattened(self, held: Buffer) -> Buffer:
+    def _flattened(self, held: Buffer, size: int) -> Buffer:
         if held not in self._flat:
-            size = extent_of(held.shape[0]) * _strides(held)[0]
             if held.scope() == "local":  # registers are accessed whole, even by a ragged last row
                 row = int(held.shape[-1])
                 size += (1 << (row - 1).bit_length()) - row
@@ -74,12 +85,12 @@ class Storage:
         return self._flat[held]
 
 
-def _strides(held: Buffer) -> list[int]:
+def _shape(held: Buffer, axes: Sequence[Axis] | None) -> list[int]:
+    """A stage that holds all of a dimension that varies has room for just what the call needs."""
     shape = [extent_of(extent) for extent in held.shape]
-    return [int(s) for s in held.strides] or [prod(shape[d + 1 :]) for d in range(len(shape))]
-
-
-def _offset(held: Buffer, at: Sequence[Expr]) -> Expr:
-    *outer, last = at
-    start = sum((i * stride for i, stride in zip(outer, _strides(held), strict=False)), index(0))
-    return simplify(start + last)
+    if held.scope() == "global" and not len(held.strides):
+        for d, axis in enumerate(axes or ()):
+            if axis.dim.varies and axis.parent is None and shape[d] == axis.extent > 1:
+                grain = LINE // 4 if d == len(shape) - 1 else 1
+                shape[d] = round_up(ceil_div(axis.dim.length, axis.unit), lcm(grain, axis.grain))
+    return shape

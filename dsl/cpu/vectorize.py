@@ -32,6 +32,7 @@ from tilewright.dsl.expr import (
     lanes_of,
     let,
     sequence,
+    size_variables,
     substitute,
     type_of,
     variables,
@@ -79,6 +80,8 @@ def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyze
         return sequence(*lines, widener.statement(moved, mask))
 
     whole, rest = extent // lanes, extent % lanes
+    if size_variables(extent) and analyzer.can_prove(extent < lanes):
+        whole, rest = index(0), extent
     pieces = []
     if constant_of(whole) == 1:
         pieces.append(vector(index(0), None))
@@ -93,6 +96,11 @@ def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyze
                 width //= 2
             pieces.append(vector(index(start), lane < left if left < width else None, width))
             start += min(left, width)
+    elif size_variables(extent):  # A register at a time, for as long as any lane is on.
+        width = min(lanes, register)
+        for at in range(0, min(lanes, int(analyzer.const_int_bound(rest).max_value)), width):
+            tail = vector(whole * lanes + at, lane < rest - at, width)
+            pieces.append(tirx.IfThenElse(rest > at, tail, None))
     elif constant_of(analyzer.simplify(rest)) != 0:
         pieces.append(tirx.IfThenElse(rest > 0, vector(whole * lanes, lane < rest), None))
     return sequence(*before, *pieces, *after)

@@ -2,7 +2,7 @@
 
 from tilewright.dsl.cpu.stream.assignment import Assignment
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling
-from tilewright.dsl.cpu.stream.tiles import peel_borders, prefetch_next_tile
+from tilewright.dsl.cpu.stream.tiles import peel_borders, prefetch_next_tile, settled
 from tilewright.dsl.expr import operations_in
 from tilewright.dsl.expr.indices import step_of
 from tilewright.dsl.patterns.rows import Rows, RowValue
@@ -18,5 +18,6 @@ __all__ = [
     "operations_in",
     "peel_borders",
     "prefetch_next_tile",
+    "settled",
     "step_of",
 ]

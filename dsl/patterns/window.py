@@ -1,9 +1,11 @@
 """Sliding windows: any reduction over taps, and a contraction whose A slides along the output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import gcd, prod
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from tilewright.dsl.expr import (
     Expr,
@@ -24,16 +26,20 @@ from tilewright.dsl.expr import (
     reads_in,
     shape_of,
     simplify,
+    size_in,
+    size_variables,
     stride_of,
     substitute,
     type_of,
+    unflatten,
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import variables_for
 from tilewright.dsl.expr.reductions import extents_of, identity_of, reducer_of
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor, Prepare
-from tilewright.dsl.patterns.matching import require
+from tilewright.dsl.patterns.matching import refusal, require
+from tilewright.problems import sizes
 from tilewright.problems.errors import UnsupportedError
 
 
@@ -128,6 +134,8 @@ class Borders:
     def of(cls, op: Contraction, slide: Slide) -> "Borders":
         analyzer = analyzer_for({**op.batch.extents, **op.k.extents})
         bounds = [c for c in conjuncts(op.a.inside) if slide.position in variables(c)]
+        if size_variables([index(slide.outputs), *bounds]):
+            return VaryingBorders.at_ends(slide, bounds, analyzer)
 
         def is_whole(x: int) -> bool:
             return all(
@@ -144,8 +152,78 @@ class Borders:
     def kind(self, position: Expr) -> Expr:
         return tirx.min(position, self.first) + tirx.max(position - self.last, 0)
 
-    def position(self, kind: Expr) -> Expr:
-        return tirx.Select(kind > self.first, kind + (self.last - self.first), kind)
+    def inside(self, condition: Expr, kind: Expr) -> Expr:
+        """A test for padding along this axis, at the outputs of one kind."""
+        position = tirx.Select(kind > self.first, kind + (self.last - self.first), kind)
+        return substitute(condition, {self.slide.position: position})
+
+
+@dataclass(frozen=True)
+class Margin:
+    """A test for padding, which holds where `size + stride * position + rest` is not negative.
+
+    `size` is a number or a size, and `rest` has neither the position nor any size in it.
+    """
+
+    size: int
+    stride: int
+    rest: Expr
+
+    @classmethod
+    def of(cls, test: Expr, position: Var) -> "Margin | None":
+        """None unless the test compares an index that moves evenly with the position."""
+        if not isinstance(test, tirx.LT | tirx.GE):
+            return None
+        margin = test.b - test.a - 1 if isinstance(test, tirx.LT) else test.a - test.b
+        origin = dict.fromkeys(variables(margin), 0)
+        stride, size = stride_of(margin, position), size_in(simplify(substitute(margin, origin)))
+        if not stride or size is None:
+            return None
+        rest = substitute(margin, {position: 0, **dict.fromkeys(size_variables(margin), 0)})
+        return cls(size, stride, simplify(rest - substitute(rest, origin)))
+
+    def least(self, outputs: int) -> int:
+        """The least that it can be without its `rest`, at any of so many outputs."""
+        return sizes.least(self.size + min(self.stride, 0) * (outputs - 1))
+
+
+@dataclass(frozen=True)
+class VaryingBorders(Borders):
+    """Along an axis whose length varies, an output may be near both ends at once.
+
+    Its kind has a digit for each end: its margin there, up to that at which every tap is inside.
+    """
+
+    digits: Sequence[tuple[Margin, range]]
+
+    @classmethod
+    def at_ends(cls, slide: Slide, tests: list[Expr], analyzer: sym.Analyzer) -> "VaryingBorders":
+        digits = []
+        for margin in (Margin.of(test, slide.position) for test in tests):
+            if margin is None:
+                raise refusal("padding begins and ends at the image's borders")
+            low, clear = (
+                margin.least(slide.outputs),
+                -analyzer.const_int_bound(margin.rest).min_value,
+            )
+            digits.append((margin, range(low, max(low, int(clear)) + 1)))
+        return cls(slide, 0, 0, digits)
+
+    @property
+    def kinds(self) -> int:
+        return prod(len(values) for _, values in self.digits)
+
+    def kind(self, position: Expr) -> Expr:
+        kind = index(0)
+        for margin, values in self.digits:
+            here = tirx.min(position * margin.stride + margin.size, values[-1])
+            kind = kind * len(values) + here - values[0]
+        return kind
+
+    def inside(self, condition: Expr, kind: Expr) -> Expr:
+        digits = unflatten(kind, [len(values) for _, values in self.digits])
+        pairs = zip(self.digits, digits, strict=True)
+        return reduce(tirx.And, (d + values[0] + m.rest >= 0 for (m, values), d in pairs))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ def build(kind: type[Primitive], options: Options, descriptor: str, name: str = 
         raise ConflictError(f"{kind.driver} has no --dir={written}; backward, it takes {known}")
     training = Options({**options.settings, "dir": "FWD_B" if written == "BWD_WB" else "FWD_D"})
     forward = kind.build_forward(training, descriptor, name)
+    if forward.ranges:
+        raise UnsupportedError(f"backward propagation needs fixed sizes, not {_names(forward)}")
     return Gradient.of(forward.for_backward(options, direction), direction)
 
 
@@ -40,4 +42,10 @@ def _encoded_matmul(options: Options, descriptor: str, name: str) -> Problem | N
             f"--{beside[0]} takes no other encoding, strides, run-time dimensions, dropout, "
             "stochastic rounding or computed scales"
         )
+    if encoding and problem.ranges:
+        raise UnsupportedError(f"a sparse matmul needs fixed sizes, not {_names(problem)}")
     return Sparse.of(problem, encoding) if encoding else problem
+
+
+def _names(problem: Problem) -> str:
+    return ", ".join(f"{{{name}}}" for name in problem.ranges)

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple, Self
 
-from tilewright.problems import descriptors, post_ops, tags, values
+from tilewright.problems import descriptors, post_ops, sizes, tags, values
 from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, SumOp
 from tilewright.problems.drivers import window
 from tilewright.problems.drivers.contraction import DEFAULTS, channel_bias, has_variable_weights
@@ -101,6 +101,13 @@ class Convolution(Layer):
     def operations(self) -> int:
         return 2 * self.dst.shape[0] * prod(self.dst.shape[2:]) * prod(self.wei.shape)
 
+    @property
+    def sample_point(self) -> dict[str, int]:
+        """An image of one pixel would not show whether its channels come first or last."""
+        sides = sizes.ranges_in(self.src.shape[2:])
+        point = super().sample_point
+        return point | {name: min(max(point[name], 2), each.high) for name, each in sides.items()}
+
     def policies(self, argument: str) -> dict[str, int]:
         is_depthwise = argument.startswith("post_op") and argument != "post_op"
         if is_depthwise or (argument == "wei" and self.has_group_dimension):
@@ -148,8 +155,8 @@ class Convolution(Layer):
             return replace(attributes, scales=scales, zero_points=zeros, post_ops=ops)
 
         first = replace(self, attributes=taking(ops[:index], src="src", wei="wei", dst="dst"))
-        sizes = zip(self.dst.shape[2:], dst.shape[2:], strict=True)
-        totals = [(output - 1) * op.stride + op.kernel - input for input, output in sizes]
+        sides = zip(self.dst.shape[2:], dst.shape[2:], strict=True)
+        totals = [(output - 1) * op.stride + op.kernel - input for input, output in sides]
         second = Convolution(
             src=self.dst,
             wei=self.inputs[weights],

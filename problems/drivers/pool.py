@@ -47,9 +47,10 @@ class Pooling(Primitive):
         w, types = window.WindowShape.read(found, cls.driver), options.types("dt", 2)
         alg = _ALGS[options.word("alg", _ALGS, prefix="pooling_")]
         for kernel, dilation, padding in zip(w.kernel, w.dilations, w.padding, strict=True):
-            if alg == "avg_np" and max(padding) >= (extent := window.extent(kernel, dilation)):
+            widest, extent = window.widest(padding), window.extent(kernel, dilation)
+            if alg == "avg_np" and widest >= extent:
                 raise ConflictError(
-                    f"avg_np has nothing to average: padding of {max(padding)} holds a whole "
+                    f"avg_np has nothing to average: padding of {widest} holds a whole "
                     f"window of {extent}"
                 )
         src = options.tensor("tag", (*outer, *w.input), types[0], any="axb")

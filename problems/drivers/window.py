@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from tilewright.problems import descriptors
+from tilewright.problems import descriptors, sizes
 from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.tensor import Shape
 
@@ -56,6 +56,11 @@ def extent(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
+def widest(sides: tuple[int, int]) -> int:
+    """The most padding at either end of an axis. That on the right may vary with the image."""
+    return max(map(sizes.greatest, sides))
+
+
 def _is_present(found: Mapping[str, str], axis: str, driver: str) -> bool:
     keys = "iokp" if driver == "pool" else "iokpd"
     return descriptors.size(found, "s" + axis, 1) != 1 or any(
@@ -68,26 +73,30 @@ def _axis(found: Mapping[str, str], axis: str, driver: str) -> _WrittenAxis:
     stride = descriptors.size(found, "s" + axis, 1)
     output, left, gaps = (descriptors.size(found, key + axis, 0, least=0) for key in "opd")
     covered = extent(kernel, gaps + 1)
-    has_output = output > 0
+    has_output, shortest = output != 0, sizes.least(size)
+    hint = f"; let the range of i{axis}{size} start higher" * isinstance(size, sizes.Size)
     if not has_output and driver == "deconv":
         output = (size - 1) * stride + covered - 2 * left
-        if output <= 0:
+        if (fewest := sizes.least(output)) <= 0:
             raise InputError(
-                f"padding of 2 x {left} leaves none of {output + 2 * left} outputs on axis {axis}"
+                f"padding of 2 x {left} leaves none of {fewest + 2 * left} outputs on axis {axis}"
+                + hint
             )
     elif not has_output:
         output = _truncated(size - covered + 2 * left, stride) + 1
-        if output <= 0:
+        if sizes.least(output) <= 0:
             raise InputError(
                 f"the kernel covers {covered} on axis {axis}, but the padded input is only "
-                f"{size + 2 * left} (i{axis}{size} p{axis}{left})"
+                f"{shortest + 2 * left} (i{axis}{shortest} p{axis}{left}){hint}"
             )
     steps, length = (size, output) if driver == "deconv" else (output, size)
     total = (steps - 1) * stride + covered - length
     if has_output and "p" + axis not in found:
         left = _truncated(total, 2)
+        if isinstance(left, sizes.Size):
+            raise InputError(f"the padding would depend on {size}; give it, as in p{axis}1")
     least = -stride if driver == "pool" else 1 - stride
-    if left < 0 or total - left < least:
+    if left < 0 or sizes.least(total - left) < least or sizes.least(output) < 1:
         raise ConflictError(
             f"i{axis}{size} and o{axis}{output} do not fit a kernel that covers {covered} at "
             f"stride {stride}: padding would be {left} and {total - left}, "
@@ -97,5 +106,6 @@ def _axis(found: Mapping[str, str], axis: str, driver: str) -> _WrittenAxis:
 
 
 def _truncated(numerator: int, denominator: int) -> int:
-    """Division toward zero, as in C."""
-    return -(-numerator // denominator) if numerator < 0 else numerator // denominator
+    """Division toward zero, as in C, of a number. A size is rounded down."""
+    is_negative = not isinstance(numerator, sizes.Size) and numerator < 0
+    return -(-numerator // denominator) if is_negative else numerator // denominator

@@ -1,5 +1,6 @@
 """A convolution as a contraction with one more dimension, the lines of an image, and padding."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import tirx
@@ -7,10 +8,11 @@ from tvm import tirx
 from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.contraction.accumulator import Accumulator
 from tilewright.dsl.cpu.contraction.packing import PackedB
-from tilewright.dsl.cpu.contraction.steps import TiledContraction
-from tilewright.dsl.cpu.dims import Dim
+from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
+from tilewright.dsl.cpu.dims import Axis, Dim
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
+from tilewright.dsl.cpu.stream.tiles import settled
 from tilewright.dsl.expr import Expr, all_of, cast, guarded, substitute, type_of, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.window import Borders, conjuncts, slides_of
@@ -43,7 +45,6 @@ class _PackedFilters(PackedB):
         at = {
             **op.weights_by_set().at,
             **{var: a.var for var, a in zip(pattern.k.extents, [*taps, channel], strict=True)},
-            **{b.slide.position: b.position(k.var) for b, k in zip(borders, kinds, strict=True)},
         }
         outer = [sets, block, panel, vector]
         place = self._sum_at(sets.dim.index, *(kind.var for kind in kinds))
@@ -51,7 +52,12 @@ class _PackedFilters(PackedB):
         by_tap = stages.reduction(
             "tap_sums", [*outer, *taps, channel, lane], [channel], guarded(lane.inside(), weight)
         )
-        term = substitute(guarded(pattern.a.inside, by_tap()), at)
+        tests = conjuncts(pattern.a.inside)
+        for b, kind in zip(borders, kinds, strict=True):
+            tests = [
+                b.inside(c, kind.var) if b.slide.position in variables(c) else c for c in tests
+            ]
+        term = substitute(guarded(all_of(tests), by_tap()), at)
         sums = stages.reduction("sums", [*outer, *kinds, *taps, lane], taps, term)
         store = stages.output(
             "keep", sums.held, tirx.BufferStore(place.source, sums(), place.indices)
@@ -87,6 +93,15 @@ class TiledConvolution(TiledContraction):
         self.lines = Dim("l", self.slides[-2].outputs if self.slides[:-1] else 1)
         self.at |= {slide.position: self.lines.index for slide in self.slides[-2:-1]}
 
+    def accumulate(self, a: Source, b: Source, order: Sequence[Axis]) -> Accumulator:
+        if a is self.a and self.m.varies:
+            *_, row = (axis for axis in order if axis.dim is self.m)
+            inside = all_of(settled(test, row) for test in conjuncts(self.a.inside))
+            a = self.a = replace(self.a, factor=replace(self.a.factor, inside=inside))
+        return super().accumulate(a, b, order)
+
+    accumulate.__doc__ = TiledContraction.accumulate.__doc__
+
     def skip_padding(self, p: Plan, acc: Accumulator, by_row: bool) -> None:
         """Leave out the taps at which a whole tile is padding and, if `by_row`, single rows' too.
 
@@ -96,6 +111,7 @@ class TiledConvolution(TiledContraction):
                                                        if (mt, kw, mi) is inside: ...   # constant
         """
         t, waiting = acc.tile, [*conjuncts(self.a.inside), *conjuncts(self.b.inside)]
+        waiting = [settled(test, t.mi) for test in waiting]
         unknown = {self.k.index, self.m.index, *(tap.dim.index for tap in self.taps)}
         for axis in [*self.taps, t.mi] if by_row else self.taps:
             unknown.remove(axis.dim.index)
@@ -107,7 +123,9 @@ class TiledConvolution(TiledContraction):
         borders, pieces = self.borders[-1], 1
         interior = range(ceil_div(borders.first, t.mt.unit), (borders.last + 1) // t.mt.unit)
         few = t.mt.extent - len(interior) <= MOST_BORDER_TILES
-        if t.mo.extent == 1 and borders.kinds > 1 and few:
+        if self.m.varies:  # There is a copy for each remainder, on average half as large.
+            pieces = ceil_div(t.mi.extent, 2)
+        elif t.mo.extent == 1 and borders.kinds > 1 and few:
             p.peel(acc, t.mt, interior)
             pieces = t.mt.extent - len(interior[1:])
         if pieces * self.taps[-1].extent <= MOST_COPIES:

@@ -84,8 +84,8 @@ class PackedB:
         self.op, self.width, self.ratio = op, width, ratio
         mma = op.mma
         self._step = mma.k_pack * ratio
-        self.steps = ceil_div(round_up(op.k.bound, mma.k_pack * mma.k_groups), self._step)
-        panels = [op.weight_sets.extent, ceil_div(op.n.bound, width)]
+        self.steps = ceil_div(round_up(op.k.length, mma.k_pack * mma.k_groups), self._step)
+        panels = [op.weight_sets.dim.length, ceil_div(op.n.length, width)]
         shape = [*panels, *(tap.extent for tap in op.taps), self.steps, width]
         self.type = "int32" if ratio > 1 else word_type(mma)
         self._panels = op.memory.reserve("panels", shape, self.type, scope)

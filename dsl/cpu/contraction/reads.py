@@ -45,7 +45,7 @@ class ReadA(Read):
             raise UnsupportedError(f"{op.mma.name} loads whole tiles of A: use cache_read(op.a)")
         fields = [guarded(t.ki.inside(d), op.further(a.value(), d)) for d in range(k_pack)]
         if self.at is None:
-            if not (a.is_stored and a.lies_along(op.k) and op.k.bound % k_pack == 0):
+            if not (a.is_stored and a.lies_along(op.k) and not op.k.remainders(k_pack)):
                 return self.in_register(t, word_of(fields, a.type.bits))
             element = a.load()
             return self.in_register(t, word_at(element.source, element.indices, k_pack))
@@ -85,7 +85,7 @@ class ReadA(Read):
         """Rows that are padded with zeros to a whole instruction's K."""
         op, mma = self.op, self.op.mma
         k = t.g.within("k", grain=mma.k)
-        inside = op.k.index < op.k.size if op.k.bound % mma.k else None
+        inside = op.k.index < op.k.size if op.k.remainders(mma.k) else None
         axes = [*t.strip, t.mi, t.g, *op.taps, *t.row, k]
         copy = self._copy = op.loops.stage("a_copy", axes, guarded(inside, op.a.value()))
         first = op.k.position([t.kt, t.ki, *t.k_group])

@@ -20,6 +20,7 @@ from tilewright.dsl.expr import (
     Expr,
     Tensor,
     as_read,
+    cast,
     element,
     find,
     index,
@@ -34,9 +35,10 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
 from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
 from tilewright.problems.places import SHARED
-from tilewright.problems.sizes import generic, typical
+from tilewright.problems.sizes import Size, generic, typical
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.targets.limits import MOST_COLUMNS, longest_sum
+from tilewright.targets.sizes import ceil_div
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
@@ -135,14 +137,20 @@ class Passes:
         kept: Extents,
         summed: Extents,
         reducer: Reducer,
+        is_last: bool = False,
     ) -> None:
-        """`name[place]` = the terms. Blocks of a long sum leave partial results to combine."""
-        terms, width = prod(summed.values()), self.config.width
+        """`name[place]` = the terms. Blocks of a long sum leave partial results to combine.
+
+        If their number varies, that one further pass `is_last`, and adds them in float64.
+        """
+        terms, width = max(1, typical(prod(summed.values()))), self.config.width
         # A short run that lies within a kept dimension, as a group's channels do, is added last.
         late = {
             var: size
             for var, size in summed.items()
-            if 1 < size < 4 * self.config.lanes <= terms // size
+            if not isinstance(size, Size)
+            and 1 < size < 4 * self.config.lanes <= terms // size
+            and not is_last
             and step_of(guide, var) == 1
             and any(step_of(guide, other) == size for other in kept)
         }
@@ -154,25 +162,31 @@ class Passes:
         longest = {} if last in nest.reduced else {last: MOST_COLUMNS}
         lanes = min(width, last.bound) if last in nest.reduced else 1
         most_terms = longest_sum(self.memory.problem, lanes)
-        if nest.reduced:
-            largest = max(nest.reduced, key=lambda dim: dim.bound)
-            longest[largest] = max(1, most_terms * largest.bound * run // terms)
         steps = {last: width}
-        if terms // run < min(LEAST_TERMS * threads, most_terms):
-            steps |= {dim: dim.bound for dim in nest.reduced}
-        tiling = Tiling(block_sizes(nest.dims, threads, steps, longest))
+        if nest.reduced:
+            largest = max(nest.reduced, key=lambda dim: (dim.typical, dim.bound))
+            longest[largest] = max(1, most_terms * largest.typical * run // terms)
+            if terms // run < min(LEAST_TERMS * threads, most_terms):
+                steps |= {dim: max(1, dim.typical) for dim in nest.reduced}
+                steps[largest] = min(largest.bound, longest[largest])
+        blocks = block_sizes(nest.kept if is_last else nest.dims, threads, steps, longest)
+        uncut = [dim for dim in nest.reduced if dim.varies and blocks.get(dim, 0) >= dim.bound]
+        tiling = Tiling({dim: size for dim, size in blocks.items() if dim not in uncut})
 
         piece, pieces = index(0), 1
-        for block in (tiling.blocks[dim] for dim in nest.reduced):
-            piece, pieces = piece * block.extent + block.var, pieces * block.extent
+        for block in (tiling.blocks[dim] for dim in nest.reduced if dim in tiling.blocks):
+            count = ceil_div(block.dim.length, block.unit)
+            piece, pieces = piece * count + block.var, pieces * count
         size, target = prod(kept.values()) * run, self.memory.argument(name)
-        if pieces * run > 1:
+        if pieces * run != 1:
             target = self.memory.reserve(f"{name}_parts", [pieces * size], str(target.dtype))
         self._region(nest, tiling, target, piece * size + nest.nodes[1], reducer, threads)
-        if pieces * run > 1:
-            each = tirx.Var("piece", INDEX)
+        if pieces * run != 1:
+            each, varies = tirx.Var("piece", INDEX), isinstance(pieces, Size)
             parts = each * size + slot
-            self._combine(name, place, target[parts], parts, kept, {each: pieces, **late}, reducer)
+            is_float = str(target.dtype) == "float32"
+            term = cast(target[parts], "float64") if varies and is_float else target[parts]
+            self._combine(name, place, term, parts, kept, {each: pieces, **late}, reducer, varies)
 
     def _region(
         self,
@@ -187,15 +201,14 @@ class Passes:
         last, stages = nest.dims[-1], Stages(self.memory)
         columns = [] if last in nest.reduced else [tiling.steps[last]]
         outer = [*tiling.blocks.values(), *(tiling.steps[d] for d in nest.kept if d is not last)]
-        over = [tiling.steps[dim] for dim in nest.reduced]
+        over = [tiling.steps.get(dim) or dim.whole() for dim in nest.reduced]
         total = stages.reduction("total", [*outer, *over, *columns], over, nest.nodes[0], reducer)
-        result = stages.output(
-            "result", [*outer, *columns], tirx.BufferStore(into, total(), [slot])
-        )
+        store = tirx.BufferStore(into, cast(total(), str(into.dtype)), [slot])
+        result = stages.output("result", [*outer, *columns], store)
         plan = Plan(stages)
         plan.compute_at(total, result, outer[-1])
         plan.parallelize(result, tiling.blocks.values(), threads)
-        plan.vectorize(total, tiling.steps[last], self.config.width)
+        plan.vectorize(total, total.axes[-1], self.config.width)
         if columns:
             plan.vectorize(result, columns[0], self.config.width)
         self.plans.append(plan)

@@ -8,6 +8,7 @@ from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Expr, Stmt, analyzer_for, find, stride_of, substitute, variables
+from tilewright.dsl.patterns.window import Margin
 
 
 def peel_borders(
@@ -35,6 +36,23 @@ def peel_borders(
     while end > max(first, count - most) and not is_clear(end - 1):
         end -= 1
     p.peel(stage, axis.parent, range(first, end))
+
+
+def settled(test: Expr, axis: Axis) -> Expr:
+    """The same test for padding, in a form that drops out of unrolled code wherever it must hold.
+
+        if x + tap < width    ->    if pixel + tap < pixels or x + tap < width
+
+    It takes the place of `peel_borders` along a dimension that varies. `axis` runs within a
+    specialized tile, of which only the outermost pixels can be as near to a border as that.
+    """
+    dim, tile = axis.dim, axis.parent
+    if not (dim.varies and tile and (margin := Margin.of(test, dim.index))):
+        return test
+    steps = axis.var * axis.unit
+    if margin.stride < 0:
+        steps = (dim.rest if dim.remainders(tile.unit) else tile.unit) - 1 - steps
+    return tirx.Or(steps * abs(margin.stride) + margin.rest + margin.least(dim.length) >= 0, test)
 
 
 def prefetch_next_tile(

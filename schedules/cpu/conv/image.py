@@ -5,6 +5,7 @@ from math import gcd, prod
 
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import greatest
 from tilewright.problems.tensor import Shape
 from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape, runs
 from tilewright.targets.sizes import ceil_div
@@ -77,7 +78,9 @@ class ImageShape:
     def is_pointwise(self) -> bool:
         """Whether each output is a product with one pixel, which makes it a matmul."""
         widths = [width for pair in self.problem.padding for width in pair]
-        inside = max(widths) <= 0 if self.problem.driver == "conv" else not any(widths)
+        inside = (
+            max(map(greatest, widths)) <= 0 if self.problem.driver == "conv" else not any(widths)
+        )
         pointwise = prod(self.problem.kernel) == self.phases == 1 and inside
         return pointwise and not self.is_depthwise
 

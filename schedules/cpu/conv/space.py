@@ -6,6 +6,7 @@ from math import log2
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.conv.image import ImageShape
 from tilewright.schedules.cpu.gemm.shape import GemmShape
@@ -33,6 +34,9 @@ class ConvSpace(GemmSpace):
         image = self.image
         if image.is_depthwise or (image.is_pointwise and not image.channels_first):
             raise UnsupportedError("pointwise and depthwise convolutions have their own schedules")
+
+    def admit(self, ranged: Problem) -> None:
+        """The batch and the image's sides may vary."""
 
     @knob
     def rows(self, c: Config) -> Iterable[int]:

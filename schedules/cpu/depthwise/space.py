@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.conv.space import ConvSpace
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS
@@ -20,6 +21,10 @@ class DepthwiseSpace(ConvSpace):
         single = self.problem.inputs["src"].shape[1] == self.problem.outputs["dst"].shape[1] == 1
         if not (self.image.is_depthwise or single):
             raise UnsupportedError("its groups are too large to share a vector")
+
+    def admit(self, ranged: Problem) -> None:
+        if self.image.channels > 1 and ranged.inputs["src"].layout.strides[1] != 1:
+            raise UnsupportedError("groups that share a vector must lie side by side")
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[str]:

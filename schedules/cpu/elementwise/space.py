@@ -61,7 +61,7 @@ class ElementwiseSpace(StreamingSpace):
     name = "elementwise"
     drivers = (
         *("eltwise", "binary", "prelu", "sum", "concat", "shuffle", "reorder", "resampling"),
-        "fragment",
+        *("fragment", "pointwise"),
         *("lnorm", "gnorm", "bnorm"),  # with their statistics given
         *("matmul", "ip", "brgemm", "conv", "deconv", "pool", "lrn"),  # when empty
     )
@@ -74,7 +74,7 @@ class ElementwiseSpace(StreamingSpace):
             raise UnsupportedError("a reduction is not elementwise")
 
     def admit(self, ranged: Problem) -> None:
-        if ranged.operations or ranged.driver in ("pool", "lrn", "resampling", "shuffle"):
+        if ranged.operations or (ranged.driver in ("pool", "lrn") and ranged.outputs["dst"].span):
             super().admit(ranged)
 
     def default(self) -> Config:

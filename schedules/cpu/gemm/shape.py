@@ -6,9 +6,14 @@ from math import gcd, prod
 
 from tilewright.problems.drivers.brgemm import BatchReduceGemm
 from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.matmul import Matmul
+from tilewright.problems.drivers.window import widest
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.problems.quantization import REDUCTIONS
+from tilewright.problems.sizes import ranges_in
 from tilewright.targets.instructions import Mma, mmas_for
 from tilewright.targets.target import Target
 
@@ -64,6 +69,27 @@ def runs(problem: ContractionProblem, axes: dict[str, list[int]]) -> dict[str, i
         return 1 if lengths and len(axes["src"]) > 1 else gcd(*lengths)
 
     return {"scale_group": run("scales"), "zero_group": run("zero_points")}
+
+
+def k_varies(problem: Problem) -> bool:
+    """Whether the length of the sum is known only at run time."""
+    src = problem.inputs["src"].shape
+    summed = {"matmul": src[-1:], "brgemm": src[-1:], "ip": src[1:]}
+    return bool(ranges_in(summed.get(problem.driver, ())))
+
+
+def refuse_varying(ranged: Problem, shape: GemmShape) -> None:
+    """Refuse the sizes for which code that suits this `shape` would not always be right."""
+    if isinstance(ranged, Convolution) and not shape.is_flat:
+        if max(map(widest, ranged.padding)) > 0:
+            raise UnsupportedError("a pointwise convolution cannot have padding at only some sizes")
+    elif k_varies(ranged):
+        for name, spec in ranged.inputs.items():
+            operand, _, kind = name.partition("_")
+            along = {"src": spec.shape[-1:], "wei": spec.shape[-2:-1]}.get(operand, ())
+            along = spec.shape[1:] if along and ranged.driver == "ip" else along
+            if kind and (prod(along) != 1 or kind == REDUCTIONS.field):
+                raise UnsupportedError(f"{name} goes by groups of K, which must then be fixed")
 
 
 @gemm_shape.register

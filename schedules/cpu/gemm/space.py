@@ -9,9 +9,8 @@ from typing import ClassVar, Self
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape
+from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape, k_varies, refuse_varying
 from tilewright.schedules.space import Space, knob, packing_knob
 from tilewright.targets.instructions import MMAS, TILE_REGISTERS, Mma
 from tilewright.targets.machine import Machine
@@ -46,12 +45,7 @@ class GemmSpace(Space):
             raise UnsupportedError("only matrix instructions gain from copying every window")
 
     def admit(self, ranged: Problem) -> None:
-        if ranged.driver not in ("matmul", "ip"):
-            super().admit(ranged)
-        if ranges_in(ranged.inputs["wei"].shape[-2 if ranged.driver == "matmul" else 0 :]):
-            raise UnsupportedError("N and K must be fixed")
-        if ranged.inputs["src"].layout.blocks or ranged.outputs["dst"].layout.blocks:
-            raise UnsupportedError("a run-time M needs plain layouts for src and dst")
+        refuse_varying(ranged, self.shape)
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
         return gemm_shape(problem)
@@ -101,7 +95,7 @@ class GemmSpace(Space):
             if self.compression(c) == 1:
                 return ["step"]
             return ["panel"] if MMAS[c.dot].uses_tiles else ["step", *reused]
-        if self.needs_column_sums(c):
+        if self.needs_column_sums(c) or (self.shape.b_along_k and k_varies(self.ranged)):
             return ["packed"]
         return ["panel", "packed"] if MMAS[c.dot].uses_tiles else [*reused, "step", "packed"]
 
@@ -123,6 +117,8 @@ class GemmSpace(Space):
         least = lcm(mma.k_groups, self.compression(c))
         if self.transposes(c):
             return [self.lanes(c)]
+        if k_varies(self.ranged):  # each remainder has code of its own
+            return [least]
         counts = [least * times for times in (1, 2, 4) if least * times <= max(4, 2 * least)]
         return [n for n in counts if self.shape.group % (n * mma.k_pack) == 0]
 

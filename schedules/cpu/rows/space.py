@@ -12,7 +12,6 @@ from tilewright.problems.drivers.reduction import Reduction
 from tilewright.problems.drivers.softmax import Softmax
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
-from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.elementwise.space import StreamingSpace, reduces
 from tilewright.schedules.space import knob
@@ -68,8 +67,7 @@ class RowsSpace(StreamingSpace):
                 break
 
     def admit(self, ranged: Problem) -> None:
-        if ranges_in(_row_shape(ranged)) or not self.count:
-            super().admit(ranged)
+        """Any dimension may vary."""
 
     @knob
     def rows(self, c: Config) -> Iterable[str]:

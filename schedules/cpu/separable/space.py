@@ -47,6 +47,13 @@ class SeparableSpace(Space):
             DepthwiseSpace(second.problem, machine),
         )
 
+    def admit(self, ranged: Problem) -> None:
+        assert isinstance(ranged, Convolution)
+        self.conv = ranged
+        for space, part in zip((self.first, self.second), ranged.parts(), strict=True):
+            space.ranged = part.problem
+            space.admit(part.problem)
+
     def part(self, c: Config, space: GemmSpace) -> Config:
         """One part's knobs, under their own names."""
         prefix = _PREFIXES[type(space)]

@@ -37,6 +37,8 @@ def plan(space: Space, loops: lang.Loops, c: lang.Config) -> None:
     tiled = {dim.index for dim in sizes}
     masks = [test for test in conditions if not taps or lang.variables(test) & tiled]
     skips = [test for test in conditions if taps and not lang.variables(test) & tiled]
+    for axis in pixel:
+        masks = [lang.settled(test, axis) for test in masks]
     term = lang.guarded(lang.all_of(masks), term, op.identity)
     total = loops.reduction("total", [*tiling.axes, *taps, *pixel, lane], taps, term, op.reducer)
     store = lang.substitute(store, {op.total: total()})
@@ -55,5 +57,5 @@ def plan(space: Space, loops: lang.Loops, c: lang.Config) -> None:
         if settled := [test for test in skips if not lang.variables(test) & later]:
             p.skip_unless(total, tap, lang.all_of(settled))
     for axis in (*pixel, lane):
-        if tiling.blocks[axis.dim].extent == 1:
+        if tiling.blocks[axis.dim].extent == 1 and not axis.dim.varies:
             lang.peel_borders(p, result, axis, masks, taps, MOST_BORDER_TILES)

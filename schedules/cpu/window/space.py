@@ -35,6 +35,9 @@ class WindowSpace(StreamingSpace):
         levels = [*(dst.outer_shape[d] for d in dst.order), *(n for _, n in dst.layout.blocks)]
         *_, self.line, self.run = [1, 1, *(size for size in levels if size > 1)]
 
+    def admit(self, ranged: Problem) -> None:
+        """The batch and the image's sides may vary."""
+
     @knob
     def vectors(self, c: Config) -> Iterable[int]:
         """The width of a tile along dst's innermost dimension, in vector registers."""

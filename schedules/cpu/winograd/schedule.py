@@ -11,6 +11,7 @@ A row of the matmuls is a tile of the image, and their batch is the points.
 
 from tilewright.dsl import lang
 from tilewright.kernels import winograd
+from tilewright.problems.drivers.conv import Convolution
 from tilewright.schedules.cpu.winograd.space import WinogradSpace
 from tilewright.schedules.cpu.winograd.transforms import InputTransform, OutputTransform
 from tilewright.targets.instructions import MMAS
@@ -18,7 +19,8 @@ from tilewright.targets.sizes import round_up
 
 
 def plan(space: WinogradSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
-    declaration = winograd.declare(loops.declaration, space.conv, c.tile)
+    assert isinstance(space.ranged, Convolution)
+    declaration = winograd.declare(loops.declaration, space.ranged, c.tile)
     op = loops.contraction(MMAS["fma"], _point_products(declaration))
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=1)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * op.mma.n, ni=op.mma.n)

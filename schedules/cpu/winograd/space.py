@@ -34,6 +34,9 @@ class WinogradSpace(Space):
         if problem.alg == "auto" and (self.variable_weights or not self._pays()):
             raise UnsupportedError("Winograd would be no faster than direct convolution")
 
+    def admit(self, ranged: Problem) -> None:
+        """The batch and the image's sides may vary."""
+
     @packing_knob
     def tile(self, c: Config) -> Iterable[int]:
         """The side of a tile of outputs. A larger one saves more products, but has more weights."""
