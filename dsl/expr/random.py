@@ -1,6 +1,6 @@
 """Random numbers that are functions of a seed and a position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
@@ -9,11 +9,9 @@ from tilewright.dsl.expr import Expr, cast, let, type_of
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
-# The shifts and multipliers of SplitMix64's and MurmurHash3's finalizers.
-_FINALIZERS = {
-    "uint64": ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)),
-    "uint32": ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)),
-}
+_SPREAD = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's multipliers
+# MurmurHash3's finalizer. Its last shift changes only the low bits.
+_MURMUR = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)
 
 
 def uniform(seed: Expr, offset: Expr, position: Expr) -> Expr:
@@ -54,21 +52,22 @@ def hashed(seed: Expr, offset: Expr, row: Expr, column: Expr) -> Expr:
     """An int32 of 24 random bits, for an element of a matrix that is never stored.
 
     It takes two multiplications an element, along rows or columns alike. Philox would take twenty.
+    Leave the seed a read of memory: TVM takes very long to simplify this over plain variables.
     """
+    first, second = (tirx.const(factor, "uint64") for factor in _SPREAD)
+    key = (seed * first + offset + tirx.const(1, "uint64")) * second
+    low, high = (
+        cast(half & tirx.const(2**32 - 1, "uint64"), "uint32") for half in (key, key >> 32)
+    )
+    step = cast(column, "uint32") * tirx.const(_KEY_STEPS[0], "uint32")
 
-    def from_key(key: Expr) -> Expr:
-        low, high = (
-            cast(half & tirx.const(2**32 - 1, "uint64"), "uint32") for half in (key, key >> 32)
-        )
-        step = cast(column, "uint32") * tirx.const(_KEY_STEPS[0], "uint32")
-        return cast(_mixed((_mixed(cast(row, "uint32") ^ low) + step) ^ high) >> 8, "int32")
+    def mixed(x: Expr, rounds: Sequence[tuple[int, int]], then: Callable[[Expr], Expr]) -> Expr:
+        if not rounds:
+            return then(x)
+        shift, factor = rounds[0][0], tirx.const(rounds[0][1], "uint32")
+        return let(x, lambda x: mixed((x ^ x >> shift) * factor, rounds[1:], then))
 
-    return let(_mixed(_mixed(seed) + offset + tirx.const(1, "uint64")), from_key)
+    def from_row(start: Expr) -> Expr:
+        return mixed((start + step) ^ high, _MURMUR[:2], lambda x: cast(x >> 8, "int32"))
 
-
-def _mixed(x: Expr) -> Expr:
-    type = type_of(x)
-    for shift, factor in _FINALIZERS[type]:
-        name = tirx.Var("x", type)
-        x = tirx.Let(name, x, (name ^ name >> shift) * tirx.const(factor, type))
-    return x
+    return mixed(cast(row, "uint32") ^ low, _MURMUR, from_row)

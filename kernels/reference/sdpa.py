@@ -36,25 +36,19 @@ def dropout_factors(
     if not problem.attributes.dropout:
         return 1.0
     seed, offset = (inputs[f"dropout_{name}"].astype(np.uint64) for name in ("seed", "offset"))
-    key = _split_mix(_split_mix(seed) + offset + np.uint64(1))
+    key = (seed * np.uint64(0xBF58476D1CE4E5B9) + offset + 1) * np.uint64(0x94D049BB133111EB)
     rows = np.arange(shape[0])[:, None] + np.ravel_multi_index(first, problem.src.shape[:3])
     starts = _murmur(rows.astype(np.uint32) ^ key.astype(np.uint32))
+    starts ^= starts >> 16
     steps = np.arange(shape[1], dtype=np.uint32) * np.uint32(0x9E3779B9)
     drawn = _murmur((starts + steps) ^ (key >> 32).astype(np.uint32)) >> 8
     share = wide(inputs["dropout_probability"])
     return np.where(drawn >= np.trunc(share * 2**24), 1 / (1 - share), 0)
 
 
-def _split_mix(x: Array) -> Array:
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31
-
-
 def _murmur(x: Array) -> Array:
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return (x ^ x >> 13) * np.uint32(0xC2B2AE35)
 
 
 def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:

@@ -17,6 +17,7 @@ from math import inf
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
+from tilewright.problems.dtypes import DType
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.targets.cuda.hardware import SLAB, owners
@@ -24,11 +25,18 @@ from tilewright.targets.sizes import ceil_div
 
 
 def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:
-    heads, type, groups = loops.attention(space.packed), space.type, c.warpgroups
-    qk, pv = loops.wgmma(type, type, c.columns), loops.wgmma(type, type, space.width)
-    q = loops.operand(heads.scores, "a", type, space.head_size, copy=True)
-    k = loops.operand(heads.scores, "b", type, space.head_size, copy=True)
-    v = loops.operand(heads.output, "b", type, c.columns, copy=True)
+    attend(space, loops, c, loops.attention(space.packed), space.type)
+
+
+def attend(
+    space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config, heads: cuda.Heads, type: DType
+) -> None:
+    """Queries and keys are multiplied as that `type`, and values as that of the space."""
+    qk, pv = loops.wgmma(type, type, c.columns), loops.wgmma(space.type, space.type, space.width)
+    head_size, groups = ceil_div(space.head_size, qk.k) * qk.k, c.warpgroups
+    q = loops.operand(heads.scores, "a", type, head_size, copy=True)
+    k = loops.operand(heads.scores, "b", type, head_size, copy=True)
+    v = loops.operand(heads.output, "b", space.type, c.columns, copy=True)
     k.trimmed &= heads.length is None
     block = _Block(heads, space, c)
 
@@ -138,7 +146,6 @@ class _Block:
                 cuda.greatest(lang.cast(evaluate(heads.length, {}), "int32"), 0)
             )
         self.logit = evaluate.with_scalars(heads.scores.epilogue)
-        self.keep = None if heads.keep is None else evaluate.with_scalars(heads.keep)
 
     def key_blocks(self, at: cuda.TileOrigin) -> tuple[Expr, Expr, Expr]:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
@@ -244,8 +251,8 @@ class _Mainloop:
             if (seen := block.sees(n, *self.fragments.index(at, i))) is not None:
                 scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
         self.softmax.absorb(scores)
-        if block.keep is not None:
-            for i, keep in enumerate(self.fragments.values(block.keep, qk.total, scores, at)):
+        if (factor := block.heads.keep) is not None:
+            for i, keep in enumerate(self.fragments.values(factor, qk.total, scores, at)):
                 scores[i] *= keep
 
     def round_probabilities(self) -> None:
