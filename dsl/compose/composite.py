@@ -5,7 +5,7 @@ calls become those of the whole, which one team of threads runs. On a GPU, the c
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import zip_longest
@@ -156,6 +156,11 @@ class CompositeKernel:
         packing, call = self.packed(call)
         self.pack += packing
         (self.pack if constant else self.run).append(call)
+
+    def build_all(self, builds: Sequence[Callable[[], CompiledModule]]) -> list[CompiledModule]:
+        """What each of some builds gives. For a GPU they run together, since nvcc is slow."""
+        on_device = self.machine.target.backend.on_device
+        return nvcc.together(builds) if on_device else [build() for build in builds]
 
     def element(self, name: str, index: Count) -> Formula:
         """An element of an argument of 32-bit integers."""

@@ -4,11 +4,47 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from tilewright.problems.errors import TilewrightError
 from tilewright.targets import affinity
+
+_Result = TypeVar("_Result")
+
+_turn, _thread = threading.Lock(), threading.local()
+_compilers = threading.Semaphore(len(affinity.cpus()))
+
+
+def together(builds: Sequence[Callable[[], _Result]]) -> list[_Result]:
+    """The results of some builds, whose runs of nvcc overlap. In Python and TVM they take turns."""
+
+    def in_turn(build: Callable[[], _Result]) -> _Result:
+        with _turn:
+            _thread.has_turn = True
+            return build()
+
+    pool = ThreadPoolExecutor(len(affinity.cpus()) + 1)
+    with _turn_yielded():
+        try:
+            return list(pool.map(in_turn, builds))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _turn_yielded() -> Iterator[None]:
+    if has_turn := getattr(_thread, "has_turn", False):
+        _turn.release()
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turn.acquire()
 
 
 def find() -> str | None:
@@ -46,7 +82,7 @@ def _run(files: Mapping[str, bytes], *flags: str) -> tuple[bytes, str]:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         command = [compiler, "-w", *flags, next(iter(files)), "-o", "output"]
-        with affinity.unpinned():
+        with _turn_yielded(), _compilers, affinity.unpinned():
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise TilewrightError(f"nvcc failed: {done.stderr.strip()[:2000]}")

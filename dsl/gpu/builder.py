@@ -52,6 +52,7 @@ class Builder(Generic[G]):
         extents += [prod(shape_of(tensor)) for tensor in declaration.tensors()]
         self._largest = reduce(sizes.larger, dict.fromkeys(extents))
         self._is_wide = c.get("index_bits") == 64
+        self._is_wide |= getattr(self.problem, "needs_wide_integers", False)
         self._is_open = False
         self._wanted = 1  # or a size that is 1 or 0: see `only_if`
         self._rounded: dict[str, int] = {}

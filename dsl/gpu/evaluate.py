@@ -37,6 +37,7 @@ Known = Mapping[Expr, Expr]
 
 VECTOR_BITS = 128
 LOG2_E = math.log2(math.e)
+_FROM_LIBRARY = ("log1p", "sin", "cos", "pow")  # TVM has no CUDA rule, or an inaccurate one
 
 
 def offset_of(spec: TensorSpec, at: Sequence[Expr]) -> Expr:
@@ -232,8 +233,8 @@ class Evaluator:
             return self.grid.extreme(extreme is maximum, a, b, keeps_nan=True)
         if not (read := as_read(node)):
             arguments = [self(argument, known) for argument in node.args]
-            if called(node) == "log1p":  # TVM has no CUDA rule for it
-                name = "log1pf" if type_of(node) == "float32" else "log1p"
+            if called(node) in _FROM_LIBRARY:
+                name = f"{called(node)}{'f' * (type_of(node) == 'float32')}"
                 return tirx.call_pure_extern(type_of(node), name, *arguments)
             return tirx.call_intrin(self._type(node), node.op.name, *arguments)
         place = self.place(read[0])

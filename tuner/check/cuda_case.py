@@ -29,16 +29,21 @@ Cut = Mapping[str, tuple[int, int]]
 """An independent axis: its dimension and period in each field of the problem that has it."""
 
 
-def case_for(problem: Problem) -> Case:
+def case_for(problem: Problem, sizes: Mapping[str, int] | None = None) -> Case:
+    """A problem with ranges is taken at these `sizes`, by default its sample point."""
+    sizes = {**problem.sample_point, **(sizes or {})}
+    problem = problem.at(sizes)
     elements = sum(spec.span for spec in (*problem.inputs.values(), *problem.outputs.values()))
     large = elements > _LARGE_ELEMENTS or problem.operations > _LARGE_OPERATIONS
     period = period_of(problem) if large else problem
-    return Case(problem) if period is problem else RepeatedCase(problem, period)
+    case = Case(problem) if period is problem else RepeatedCase(problem, period)
+    case.sizes = sizes
+    return case
 
 
 class RepeatedCase(Case):
     def __init__(self, problem: Problem, period: Problem) -> None:
-        self.problem, self._period = problem, Case(period)
+        self.problem, self.sizes, self._period = problem, {}, Case(period)
         specs = {**problem.inputs, **problem.outputs}
         self.buffers = {name: GuardedBuffer(spec, NAN_BYTE, False) for name, spec in specs.items()}
         for name, buffer in self.buffers.items():

@@ -1,7 +1,7 @@
 """A problem with ranges: each call goes to the part for its sizes, and all read one packed copy."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tilewright.dsl import lang
 from tilewright.problems import sizes
@@ -15,7 +15,10 @@ from tilewright.schedules.composite.range.space import RangeSpace
 
 def plan(space: RangeSpace, kernel: Composer, c: lang.Config) -> None:
     problem, parts = space.problem, space.parted(c)
-    modules = [kernel.build(problem.near(part.at), config) for part, config in parts]
+    points = {config: part.at for part, config in parts}  # Parts with one config share their code.
+    builds = [partial(kernel.build, problem.near(at), config) for config, at in points.items()]
+    built = dict(zip(points, kernel.build_all(builds), strict=True))
+    modules = [built[config] for _, config in parts]
     if len({module.packed_bytes for module in modules if module.pack}) > 1:
         raise UnsupportedError(f"the parts of {problem} do not pack its weights alike")
     where = {name: At(name) for name in kernel.arguments}
