@@ -10,16 +10,18 @@ from tilewright.dsl.cuda.tma import ALONE, Dimension, Matrix, SharedTile, lines_
 from tilewright.dsl.expr import (
     Expr,
     as_read,
+    cast,
     compute,
     constant_of,
     guarded,
     index,
     reads_in,
     simplify,
-    stride_of,
+    sized_stride_of,
     substitute,
     variables,
 )
+from tilewright.dsl.expr.indices import recombined
 from tilewright.dsl.gpu.evaluate import Evaluator, offset_of
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.loops import Loops
@@ -90,7 +92,8 @@ class Operand:
             return lines * (tile.panels * LINE)
         if not self.trimmed:
             return tile.nbytes
-        return tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0) * (tile.panels * LINE)
+        lines = tirx.max(tirx.min(self.matrix.lines[0] - outer, size), 0)
+        return cast(lines, "int32") * (tile.panels * LINE)
 
     def descriptor(self, tile: SharedTile, first: Expr = 0) -> wgmma.Descriptor:
         """A loaded tile as wgmma reads it, from its `first` row or column on."""
@@ -100,10 +103,10 @@ class Operand:
 def matrix_at(place: GlobalTensor, at: Sequence[Expr], *roles: Axes) -> Matrix | None:
     """The matrix of the elements at an index, as the batch, line and width axes vary."""
     extents = {var: size for axes in roles for var, size in axes.extents.items()}
-    offset = simplify(offset_of(place.spec, at), extents)
+    offset = recombined(simplify(offset_of(place.spec, at), extents))
     dimensions: list[list[Dimension]] = []
     for axes in roles:
-        strides = [(size, stride_of(offset, var)) for var, size in axes.extents.items()]
+        strides = [(size, sized_stride_of(offset, var)) for var, size in axes.extents.items()]
         dimensions.append([(size, stride) for size, stride in strides if stride is not None])
     start = constant_of(simplify(substitute(offset, dict.fromkeys(extents, index(0)))))
     linear = sum(map(len, dimensions)) == len(extents)

@@ -13,6 +13,7 @@ from tilewright.dsl.gpu.grid import Grid
 from tilewright.dsl.gpu.statements import bind, loop
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import greatest
 from tilewright.targets.sizes import ceil_div
 
 
@@ -157,7 +158,7 @@ class TileScheduler:
         yield self.blocks // self.cluster
 
     def _origin(self, grid: Grid, patch: Expr) -> TileOrigin:
-        count, band = self._height * self._width, min(self.band, self._height)
+        count, band = self._height * self._width, min(self.band, greatest(self._height))
         batch, patch = bind(patch // count), bind(patch % count)
         return TileOrigin(batch, *self._banded(grid, patch, self._height, band))
 

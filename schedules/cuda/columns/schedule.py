@@ -14,6 +14,7 @@ from math import gcd, prod
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, Var, cuda
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.sizes import factor, greatest, typical
 from tilewright.schedules.cuda.columns.space import ColumnsSpace
 from tilewright.schedules.cuda.general.schedule import is_broadcast
 
@@ -33,7 +34,7 @@ def sum_bias(loops: cuda.Loops) -> None:
         return
     declaration = loops.declaration.only("diff_bia")
     try:
-        space = ColumnsSpace(loops.problem, loops.machine)
+        space = ColumnsSpace(loops.problem.at(loops.problem.sample_point), loops.machine)
     except UnsupportedError:  # The channels are not innermost, or there are few terms.
         for tensor in filter(lang.is_reduction, declaration.tensors()):
             loops.store_reduction(tensor, _ROW_THREADS)
@@ -64,7 +65,9 @@ def _compute(loops: cuda.Loops, declaration: lang.Declaration, lanes: int, c: la
 
 def combine_parts(loops: cuda.Loops, op: cuda.Columns, column: Var) -> None:
     """There is little to read, so narrow strips spread it over many blocks."""
-    lanes = 4 if prod(op.kept.values()) >= 4 * _LAST_WIDTH * loops.machine.threads // 2 else 1
+    lanes = (
+        4 if typical(prod(op.kept.values())) >= 4 * _LAST_WIDTH * loops.machine.threads // 2 else 1
+    )
     _reduce(loops, op, column, lanes, _LAST_WIDTH, _LAST_THREADS, 1, _LAST_UNROLL)
 
 
@@ -94,13 +97,13 @@ def _reduce(
     parts: int,
     unroll: int,
 ) -> None:
-    lanes, terms = gcd(lanes, op.kept[column]), [one.term for one in op.reductions]
+    lanes, terms = gcd(lanes, factor(op.kept[column])), [one.term for one in op.reductions]
     others = {var: n for var, n in op.kept.items() if not var.same_as(column)}
     vectors = lang.Axes(others | {column: op.kept[column] // lanes})
     order = sorted(op.over, key=lambda var: -cuda.first_step(loops.place, terms[0], var))
     rows = lang.Axes({var: op.over[var] for var in order})
     strips, height = cuda.ceil_div(vectors.size, width), threads // width
-    unroll = min(unroll, cuda.ceil_div(rows.size, parts * height))
+    unroll = min(unroll, cuda.ceil_div(greatest(rows.size), parts * height))
     for one in op.reductions:
         loops.places[one.tensor] = loops.reserve(one.tensor)
 

@@ -5,6 +5,7 @@ from math import gcd, prod
 from typing import Any
 
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import require_storable
@@ -36,6 +37,9 @@ class ColumnsSpace(Space):
         self.rows = prod(src.shape) // self.vectors // self.lanes
         if self.rows < _LEAST_ROWS:
             raise UnsupportedError(f"a column must have {_LEAST_ROWS} elements")
+
+    def admit(self, ranged: Problem) -> None:
+        """Any size may be known only at run time."""
 
     @knob
     def width(self, config: Config) -> Iterable[Value]:

@@ -17,6 +17,7 @@ from math import gcd
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, Var, cuda
+from tilewright.problems.sizes import Size
 from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
 
 Known = dict[Expr, Expr]
@@ -137,9 +138,11 @@ class _Tile:
 
     def _exists(self, output: Sequence[int]) -> Expr | None:
         ends = ((s, i) for s, i in zip(self._spans, output, strict=True))
-        return lang.all_of(
-            s.first + i < s.slide.outputs for s, i in ends if i >= s.slide.outputs % s.count > 0
+        rests = ((s, i, s.slide.outputs % s.count) for s, i in ends)
+        ragged = (
+            (s, i) for s, i, rest in rests if rest and i >= (1 if isinstance(rest, Size) else rest)
         )
+        return lang.all_of(s.first + i < s.slide.outputs for s, i in ragged)
 
     def _vector(self, known: Known, var: Var, count: int) -> list[Known]:
         return [known | {var: known[var] + lane} for lane in range(count)]

@@ -6,6 +6,8 @@ from typing import Any
 
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import require_storable
@@ -51,6 +53,10 @@ class CudaDepthwiseSpace(Space):
             raise UnsupportedError("the channels of dst are not innermost")
         if self._groups > 1 and (src.layout.strides[1] != 1 or src.layout.blocks):
             raise UnsupportedError("the channels of src are not innermost")
+
+    def admit(self, ranged: Problem) -> None:
+        if ranges_in(ranged.inputs["wei"].shape):
+            raise UnsupportedError("its channels and window must be fixed")
 
     def leads(self) -> bool:
         """Narrow groups would leave most of the tensor cores' columns empty. For a small first

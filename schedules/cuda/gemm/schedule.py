@@ -16,6 +16,7 @@ from contextlib import nullcontext
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
+from tilewright.problems.sizes import larger
 from tilewright.schedules.cuda.columns.schedule import sum_bias
 from tilewright.schedules.cuda.gemm.scales import BlockScales
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
@@ -38,7 +39,10 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
     scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
     scheduler = cuda.StreamKScheduler if c.team == "stream" else scheduler
     split, parts = space.splits(c)
-    tiles = scheduler(op, c.rows, c.columns, a.k_tiles, c.down, c.across, split, c.band, parts)
+    steps = larger(
+        a.k_tiles, c.split
+    )  # Each part of a short run-time K needs one, if only of zeros.
+    tiles = scheduler(op, c.rows, c.columns, steps, c.down, c.across, split, c.band, parts)
     partials = cuda.PartialSums(loops, op, parts) if parts > 1 or space.product.reorders else None
     consumers, pingpong = space.consumers(c), c.team == "pingpong"
     slabs = range(0, space.slabs(c) * SLAB, SLAB)  # Each consumer has an accumulator for each.

@@ -7,6 +7,7 @@ from itertools import product as combinations
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import Size, least
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.shape import (
     FP8,
@@ -87,6 +88,14 @@ class CudaGemmSpace(Space):
         self._footprint -= wei.nbytes // wei.shape[0] * p.sizes.count(0)
         self._itemsize = 4 if p.reorders else result_of(problem).dtype.itemsize
 
+    def admit(self, ranged: Problem) -> None:
+        src = ranged.inputs["src"].shape
+        k = src[-1] if ranged.driver == "matmul" else math.prod(src[1:])
+        if least(k) < 1 or (isinstance(k, Size) and self.promotes and ranged.driver == "matmul"):
+            raise UnsupportedError(
+                "wgmma needs a sum that is never empty, and fixed if it is scaled"
+            )
+
     @knob
     def team(self, config: Config) -> Iterable[Value]:
         """How a block's consumer warpgroups divide the work. With `cooperative` they share the
@@ -94,6 +103,7 @@ class CudaGemmSpace(Space):
         cores, which hides the epilogue and suits a short K. `stream` is stream-K: they cooperate,
         and the last tiles are cut along K so that every multiprocessor has as many steps."""
         streams = self.steps >= 2 * _LEAST_PART_STEPS and not self.product.sizes
+        streams &= not self.ranged.ranges
         return ["cooperative", *["pingpong"] * (not self.promotes), *["stream"] * streams]
 
     @knob

@@ -34,6 +34,9 @@ class TiledSpace(Space):
             raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
         self.version += p.of_weights
 
+    def admit(self, ranged: Problem) -> None:
+        """Any size may be known only at run time."""
+
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
         """The height (M) of a block's tile. Each thread sums a sixteenth of these rows."""
