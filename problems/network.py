@@ -17,6 +17,8 @@ class Step:
     problem: Problem
     places: tuple[tuple[str, At], ...]
     constant: bool
+    sizes: tuple[tuple[str, int], ...] = ()
+    """What it gives the sizes of its problem. Those left out are the network's of the same name."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Network(Listed):
     steps: tuple[Step, ...]
     shared_bytes: int
     kept_bytes: int
+    limits: tuple[tuple[str, tuple[int, int]], ...] = ()
+    """The least and greatest value of each input that indexes a table. Kernels clamp others."""
 
     @property
     def operations(self) -> int:
@@ -43,7 +47,11 @@ class Network(Listed):
 
     @cached_property
     def ranges(self) -> Mapping[str, sizes.Range]:
-        inner = (sizes.named(r) for step in self.steps for r in step.problem.ranges.values())
+        inner = (
+            dict(step.sizes).get(name, sizes.named(each))
+            for step in self.steps
+            for name, each in step.problem.ranges.items()
+        )
         return sizes.ranges_in([*map(sizes.named, super().ranges.values()), *inner])
 
     @property
@@ -52,5 +60,5 @@ class Network(Listed):
 
     @property
     def identity(self) -> object:
-        steps = [(step.problem.identity, step.places, step.constant) for step in self.steps]
+        steps = [(s.problem.identity, s.places, s.constant, s.sizes) for s in self.steps]
         return self.text, self.arguments, self.results, steps, *self.ranges.values()

@@ -12,6 +12,7 @@ from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 
@@ -95,7 +96,8 @@ class _Steps:
             return stored
         if (stored, spec) not in self._copies:
             copy = texts.copy(stored.spec, spec)
-            self._copies[stored, spec] = self._call(copy, {"src": stored}, stored.buffer.constant)
+            constant = stored.buffer.constant and not ranges_in([*spec.shape, stored.offset])
+            self._copies[stored, spec] = self._call(copy, {"src": stored}, constant)
         return self._copies[stored, spec]
 
     def _view(self, view: Tensor, source: _Stored) -> _Stored:

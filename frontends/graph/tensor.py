@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import ranges_in
 from tilewright.problems.tensor import Shape
 
 VIEWS = ("reshape", "permute", "slice")
@@ -39,8 +40,10 @@ def made(
     op: str, shape: Iterable[int], type: DType, sources: Mapping[str, Tensor | None], **options: Any
 ) -> Tensor:
     given = {name: source for name, source in sources.items() if source is not None}
-    constant = all(source.constant for source in given.values())
-    return Tensor(op, tuple(shape), type, given, options, constant)
+    shape = tuple(shape)
+    varies = ranges_in([*shape, *options.values()])
+    constant = not varies and all(source.constant for source in given.values())
+    return Tensor(op, shape, type, given, options, constant)
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
