@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright.problems.problem import Problem
 from tilewright.problems.samples import Part, parts_of
 from tilewright.runtime.config import Config, Value
+from tilewright.schedules.composite.range import waves
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
 
@@ -22,12 +23,20 @@ class RangeSpace(Space):
 
     def __init__(self, problem: Problem, machine: Machine, spaces: Spaces) -> None:
         super().__init__(problem, machine)
-        self._spaces, self.parts = spaces, parts_of(problem)
+        self._spaces, self.parts = spaces, parts_of(problem, machine.target.backend.on_device)
         self._lead = spaces(problem.near(self.parts[-1].at), machine)[0]
 
     def default(self) -> Config:
         lead = self._lead.default()
-        return self.joined([(part, self.space_at(part, lead).default()) for part in self.parts])
+        parts = [(part, self.space_at(part, lead).default()) for part in self.parts]
+        return self.joined(self.in_turns(parts))
+
+    def in_turns(self, parts: Sequence[tuple[Part, Config]]) -> Sequence[tuple[Part, Config]]:
+        """On a GPU, a few of the configs of `self.parts` over finer intervals: see waves.py."""
+        if not self.machine.target.backend.on_device:
+            return parts
+        lead = parts[-1][1]
+        return waves.in_turns(self.problem, parts, lambda at: self.space_at(Part(at, ()), lead))
 
     def space_at(self, part: Part, lead: Config) -> Space:
         """The space of a part, narrowed to read weights as the `lead` config packs them."""

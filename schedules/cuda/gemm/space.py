@@ -163,9 +163,10 @@ class CudaGemmSpace(Space):
         """The order of the tiles: so many clusters' tiles are visited down a column before the
         next column is, so that the blocks under way share their operands in L2."""
         height = ceil_div(self.product.rows, config.rows * config.down)
-        if self._tiles(config) <= self.machine.threads or self.product.columns <= config.columns:
+        one_wave = self._tiles(config) <= self.machine.threads and not self.ranged.ranges
+        if one_wave or self.product.columns <= config.columns:
             return [1]
-        return sorted({min(band, height) for band in (1, 4, 8, 16)})
+        return sorted({n if self.ranged.ranges else min(n, height) for n in (1, 4, 8, 16)})
 
     def splits(self, config: Config) -> tuple[int, int]:
         """The parts of K within a cluster, and those among clusters."""
@@ -217,7 +218,7 @@ class CudaGemmSpace(Space):
             usual | {"team": team, "rows": rows, "columns": columns, **more}
             for team, rows, columns in shapes
             for more in (clusters + splits if team == "cooperative" else clusters)
-            if rows * columns <= teams[team]
+            if rows * columns <= teams[team] and (rows == SLAB or rows < 2 * self.product.rows)
         )
         configs = dict.fromkeys(map(self.nearest, wanted))
         return min(filter(self._is_safe, configs), key=self._cycles)
