@@ -33,6 +33,9 @@ from tilewright.schedules.cpu.weight_gradient.space import WeightGradientSpace
 from tilewright.schedules.cpu.window.space import WindowSpace
 from tilewright.schedules.cpu.winograd.space import WinogradSpace
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
+from tilewright.schedules.cuda.attention_backward.space import AttentionBackwardSpace
+from tilewright.schedules.cuda.attention_fp8.space import AttentionFp8Space
+from tilewright.schedules.cuda.attention_mma.space import AttentionMmaSpace
 from tilewright.schedules.cuda.columns.space import ColumnsSpace
 from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
@@ -73,6 +76,9 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         CudaGemmSpace,
         MixedSpace,
         CudaAttentionSpace,
+        AttentionFp8Space,
+        AttentionMmaSpace,
+        AttentionBackwardSpace,
         CudaRowsSpace,
         CudaGradientRowsSpace,
         ColumnsSpace,

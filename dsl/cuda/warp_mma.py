@@ -96,13 +96,17 @@ class WarpMma:
         to tf32 and, if `exact`, what that loses is a second term."""
         if self.a is not DType.F32:
             return [list(fragment)]
-        text = "cvt.rna.satfinite.tf32.f32 %0, %1" if exact else "cvt.rna.tf32.f32 %0, %1"
-        high = Registers.of([ptx.value("uint32", text, x) for x in fragment])
         if not exact:
-            return [list(high)]
+            rounded = [ptx.value("uint32", "cvt.rna.tf32.f32 %0, %1", x) for x in fragment]
+            return [list(Registers.of(rounded))]
+        # The first term stays finite, so that an infinity is the second and not NaN. This takes
+        # fewer instructions than cvt.rna.satfinite does.
+        text = "{.reg .f32 x; min.f32 x, %1, 0f7F7FE000; max.f32 %0, x, 0fFF7FE000;}"
+        finite = [ptx.value("uint32", text, x) for x in fragment]
+        high = Registers.of([x + word(0x1000) & word(0xFFFFE000) for x in finite])
         rest = zip(fragment, high, strict=True)
-        low = [ptx.value("uint32", "sub.f32 %0, %1, %2", x, h & word(0xFFFFE000)) for x, h in rest]
-        return [list(high), list(Registers.of(low))]
+        low = Registers.of([ptx.value("uint32", "sub.f32 %0, %1, %2", *pair) for pair in rest])
+        return [list(high), list(low)]
 
     def multiply_terms(
         self,

@@ -22,6 +22,7 @@ from tilewright.dsl.cuda.warp_mma import WarpMma, WarpTile
 from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
 from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
 from tilewright.dsl.gpu.groups import GroupedTileScheduler
+from tilewright.dsl.gpu.head_gradients import HeadGradients
 from tilewright.dsl.gpu.heads import Heads
 from tilewright.dsl.gpu.partial_sums import PartialSums
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
@@ -43,6 +44,7 @@ __all__ = [
     "Fragments",
     "Grid",
     "GroupedTileScheduler",
+    "HeadGradients",
     "Heads",
     "Loops",
     "Operand",

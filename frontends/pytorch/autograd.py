@@ -6,6 +6,7 @@ A tensor is read where it lies if its elements are dense in any order, and is co
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import inf, prod
 from typing import Any, TypeAlias
 
 import torch
@@ -14,13 +15,16 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from tilewright import constructors
 from tilewright.compiler import compile
 from tilewright.deploy.database.records import FilePath
-from tilewright.problems import tags
+from tilewright.problems import masks, tags
+from tilewright.problems.drivers.sdpa import MASK_BUFFERS
 from tilewright.problems.errors import InputError
+from tilewright.problems.tensor import Shape
 from tilewright.problems.typed import Sizes, type_from
 from tilewright.problems.values import dims_text
 
 Tensor: TypeAlias = torch.Tensor
 _Function: Any = torch.autograd.Function
+_BESIDE = ("mask", "dropout_seed")
 
 
 def matmul(a: Tensor, b: Tensor, *, db: FilePath | None = None) -> Tensor:
@@ -56,16 +60,41 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     *,
     is_causal: bool = False,
     scale: float | None = None,
     db: FilePath | None = None,
 ) -> Tensor:
-    """As `scaled_dot_product_attention`, on [batch, heads, length, size]. Heads may be grouped."""
+    """As `scaled_dot_product_attention`, on [batch, heads, length, size]. Heads may be grouped.
+
+    The mask takes no gradient. Dropout's seed is drawn from PyTorch's generator for the device.
+    """
     constructors.attention(query.shape, key.shape, value.shape, scale=scale)  # It checks them.
-    mask = "causal_top_left" if is_causal else "none"
-    options = f"--mask={mask} --sm-scale={'' if scale is None else float(scale)}"
-    return _Attention.apply(query, key.mT, value, options, db)
+    options, more = f"--mask={'causal_top_left' if is_causal else 'none'}", {}
+    if attn_mask is not None:
+        if is_causal or attn_mask.requires_grad:
+            raise InputError("attn_mask takes no gradient, and does not go with is_causal")
+        kind, more["mask"] = _additive(attn_mask, (*query.shape[:3], key.shape[2]), query.dtype)
+        options = f"--mask={kind} --mdt={type_from(more['mask'].dtype)}"
+    if dropout_p:
+        options += f" --attr-dropout={float(dropout_p)}:runtime"
+        more["dropout_seed"] = torch.randint(2**63 - 1, (1,), device=query.device)
+    options += f" --sm-scale={'' if scale is None else float(scale)}"
+    return _Attention.apply(query, key.mT, value, options, db, *map(more.get, _BESIDE))
+
+
+def _additive(mask: Tensor, scores: Shape, type: torch.dtype) -> tuple[str, Tensor]:
+    """The smallest kind of buffer that holds a mask, and that buffer."""
+    sizes = (1,) * (len(scores) - mask.ndim) + tuple(mask.shape)
+    shapes = {kind: masks.apply(varies, scores) for kind, varies in MASK_BUFFERS.items()}
+    for kind, shape in sorted(shapes.items(), key=lambda each: prod(each[1])):
+        if len(sizes) == len(shape) and all(n in (1, m) for n, m in zip(sizes, shape, strict=True)):
+            if mask.dtype == torch.bool:
+                mask = torch.zeros_like(mask, dtype=type).masked_fill(~mask, -inf)
+            return kind, mask.expand(shape).contiguous()
+    raise InputError(f"attn_mask {list(mask.shape)} does not broadcast to {list(scores)}")
 
 
 class _Matmul(_Function):  # type: ignore[misc]
@@ -122,20 +151,30 @@ class _Conv(_Function):  # type: ignore[misc]
 class _Attention(_Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: FunctionCtx, q: Tensor, k: Tensor, v: Tensor, options: str, db: FilePath | None
+        ctx: FunctionCtx,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: str,
+        db: FilePath | None,
+        *more: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(q, k, v)
+        ctx.save_for_backward(q, k, v, *more)
         layouts = f"--qtag={_tag(q)} --ktag={_tag(k)} --vtag={_tag(v)}"
         shapes = dims_text(q.shape, k.shape, v.shape)
         ctx.text, ctx.db = f"--dt={type_from(q.dtype)} {layouts} {options} {shapes}", db
-        return _run(f"sdpa {ctx.text}", db, query=q, key=k, value=v)
+        return _run(f"sdpa {ctx.text}", db, **_named(q, k, v, *more))
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: FunctionCtx, diff: Tensor) -> tuple[Tensor, ...]:
-        saved = dict(zip(("query", "key", "value"), ctx.saved_tensors, strict=True))
-        text = f"sdpa --dir=BWD_D {ctx.text}"
-        return *_run(text, ctx.db, diff_dst=diff.contiguous(), **saved), None, None
+        text, saved = f"sdpa --dir=BWD_D {ctx.text}", _named(*ctx.saved_tensors)
+        return *_run(text, ctx.db, diff_dst=diff.contiguous(), **saved), None, None, None, None
+
+
+def _named(*tensors: Tensor | None) -> dict[str, Tensor]:
+    named = zip(("query", "key", "value", *_BESIDE), tensors, strict=True)
+    return {name: tensor for name, tensor in named if tensor is not None}
 
 
 def _channels_last(image: Tensor) -> Tensor:

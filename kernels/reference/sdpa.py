@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.kernels.reference.attributes import dequantized
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
+from tilewright.kernels.reference.sums import FP8_SUM_ERROR
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import Shape
@@ -16,6 +17,7 @@ from tilewright.problems.tensor import Shape
 # Kernels may round the probabilities to a 16-bit query's type, as matrix instructions need them:
 # by how much of themselves, and where they are denormal by how much of the greatest.
 _POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
+_TF32_PRODUCT = 2 * 2.0**-11  # Both of its factors are rounded to nearest.
 _SCORES_AT_ONCE = 1 << 20
 
 
@@ -48,7 +50,7 @@ def dropout_factors(
 
 def _murmur(x: Array) -> Array:
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    return (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return np.asarray((x ^ x >> 13) * np.uint32(0xC2B2AE35))
 
 
 def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
@@ -71,13 +73,34 @@ def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[st
                 logits += wide(mask[rows])
             hide_later_keys(problem, logits, first)
             sizes = np.abs(query[rows]) @ np.abs(k).max(1, keepdims=True, initial=0)
-            slack = sum_error(head_size) * sizes
+            slack = sum_error(head_size) * sizes + _product_error(problem, query[rows], k)
             factors = dropout_factors(problem, inputs, (b, h, first), logits.shape)
             result[rows], error[rows] = _attend(problem, logits, slack, v, factors)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda head: fill(*head), np.ndindex(samples, heads)))
     return {"dst": Bounds.around(result, error)}
+
+
+def _is_relaxed_fp8(problem: AttentionProblem) -> bool:
+    fp8 = all(spec.type.startswith("f8") for spec in (problem.src, problem.keys, problem.values))
+    return fp8 and problem.attributes.acc_mode in ("relaxed", "any")
+
+
+def _takes_tf32(problem: AttentionProblem) -> bool:
+    return problem.src.type is DType.F32 and problem.attributes.fpmath in ("tf32", "any")
+
+
+def _product_error(problem: AttentionProblem, q: Array, k: Array) -> Array | float:
+    """The most that a row's scores lose, as a matmul's may, to tf32 or to sums of fp8."""
+    if not (_takes_tf32(problem) or _is_relaxed_fp8(problem)):
+        return 0.0
+    norm = np.sqrt(np.square(q) @ np.square(k))
+    if _takes_tf32(problem):
+        error = _TF32_PRODUCT * np.minimum(np.abs(q) @ np.abs(k), 4 * norm)
+    else:
+        error = FP8_SUM_ERROR * (norm + np.abs(q @ k) / 2)
+    return np.asarray(error.max(1, keepdims=True, initial=0))
 
 
 def _attend(
@@ -92,7 +115,8 @@ def _attend(
     result, size = probabilities @ v / total, probabilities @ np.abs(v) / total
     slack = slack + 4 * EPSILON * (np.abs(row_max) + 2 + log(keys)) + sum_error(keys)
     error = slack * (size + np.abs(result))
-    relative, floor = _POWER_ROUNDING.get(problem.src.type, (0, TINY))
+    type = DType.F16 if _is_relaxed_fp8(problem) else problem.src.type
+    relative, floor = _POWER_ROUNDING.get(type, (_TF32_PRODUCT * _takes_tf32(problem), TINY))
     if relative:
         error += relative * np.minimum(
             size, 4 * np.sqrt(np.square(probabilities) @ np.square(v)) / total

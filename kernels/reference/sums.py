@@ -14,7 +14,7 @@ from tilewright.problems.problem import Problem
 FPMATH_ERROR = {"strict": 0.0, "tf32": 2.0**-10, "f16": 2.0**-11, "bf16": 2.0**-8, "any": 2.0**-8}
 # Tensor cores cut each fp8 product to about 14 bits below the largest term of its run of 128.
 # The cuts are towards zero, so they add up where the products share a sign.
-_FP8_SUM_ERROR = 2.0**-8
+FP8_SUM_ERROR = 2.0**-8
 
 
 def _magnitudes(inputs: Mapping[str, Array], name: str) -> Array:
@@ -62,7 +62,7 @@ def contracted(
     if DType.F32 in types and (rounding := FPMATH_ERROR[problem.attributes.fpmath]):
         error += 2 * rounding * np.minimum(size, 4 * norm())
     if problem.attributes.acc_mode in ("relaxed", "any") and all(t[:2] == "f8" for t in types):
-        error += _FP8_SUM_ERROR * (norm() + np.abs(value) / 2)
+        error += FP8_SUM_ERROR * (norm() + np.abs(value) / 2)
     return Bounds.around(value, error)
 
 

@@ -13,11 +13,15 @@ def on_gpu(problem: Problem) -> Problem:
     if isinstance(problem, Network):
         steps = (replace(step, problem=on_gpu(step.problem)) for step in problem.steps)
         return replace(problem, steps=tuple(steps))
-    if "wei" not in problem.inputs or "src" not in problem.inputs:
+    names = ("query", "key", "value") if problem.driver == "sdpa" else ("src", "wei")
+    if not all(name in problem.inputs for name in names):
+        return problem
+    fp8 = all(problem.inputs[name].type in FP8 for name in names)
+    if fp8 and problem.attributes.acc_mode == "strict":
+        problem = replace(problem, attributes=replace(problem.attributes, acc_mode="relaxed"))
+    if problem.driver == "sdpa":
         return problem
     src, wei = problem.inputs["src"], problem.inputs["wei"]
-    if src.type in FP8 and wei.type in FP8 and problem.attributes.acc_mode == "strict":
-        problem = replace(problem, attributes=replace(problem.attributes, acc_mode="relaxed"))
     along_sum = len(wei.shape) - 2 if problem.driver == "matmul" else 1
     readable = wei.type in HALVES or wei.order[-1] == along_sum
     dense = src.type.bits == wei.type.bits and not wei.layout.blocks

@@ -163,8 +163,59 @@ ATTENTION = [
         "sdpa --dt=f16 --ktag=abdc --keys=variable --sm-scale=-1 1x4x1x64:1x2x64x99:1x2x99x64",
         [],
     ),
+    (f"sdpa --dt=bf16 --attr-dropout=0.2 {_HEADS}", _WALKS[3:]),
     ("sdpa --dt=bf16 1x1x4x1:1x1x1x1:1x1x1x8", []),
     ("sdpa --dt=f16 1x1x1x1:1x1x1x1:1x1x1x1", []),
+]
+
+_FP8 = "sdpa --dt=f8_e4m3:f8_e4m3:f8_e4m3:bf16"
+_SCALED = "--attr-scales=query:common:0.5+key:3+value:common:2"
+ATTENTION_FP8 = [
+    (f"{_FP8} --ktag=abdc {_SCALED} 2x4x333x128:2x2x128x407:2x2x407x128", _WALKS[::3]),
+    (f"{_FP8} --mask=causal_bottom_right 1x2x300x40:1x2x40x203:1x2x203x24", _WALKS[2:3]),
+    (f"{_FP8} --ktag=abdc --keys=variable 2x8x1x64:2x2x64x700:2x2x700x64", []),
+]
+
+_SLABS = [
+    {"slabs": 2, "warpgroups": 2, "columns": 32, "stages": 3, "split": 1},
+    {"slabs": 1, "warpgroups": 1, "columns": 128, "stages": 2, "split": 3},
+]
+ATTENTION_MMA = [
+    ("sdpa --ktag=abdc 1x3x333x64:1x3x64x407:1x3x407x64", _SLABS),
+    (
+        "sdpa --mask=causal_bottom_right --qtag=abdc --vtag=abdc 1x2x300x40:1x2x40x204:1x2x204x136",
+        [],
+    ),
+    ("sdpa --attr-fpmath=tf32 --mask=causal_top_left 2x4x150x33:2x2x33x150:2x2x150x35", _SLABS[:1]),
+    (
+        "sdpa --dt=bf16 --ktag=abdc --mask=causal_top_left 1x4x333x128:1x2x128x407:1x2x407x128",
+        _SLABS,
+    ),
+    ("sdpa --dt=f16 --mask=causal_bottom_right --qtag=acbd 2x6x5x80:2x2x80x520:2x2x520x80", []),
+    ("sdpa --dt=f16 --keys=variable --mask=buffer_1d 2x8x1x64:2x2x64x704:2x2x704x64", _SLABS[:1]),
+    ("sdpa --dt=bf16:bf16:bf16:f32 --mask=buffer --dtag=acbd 1x4x70x256:1x1x256x75:1x1x75x256", []),
+    (f"sdpa --attr-dropout=0.2 --sm-scale=runtime {_HEADS}", []),
+    (f"{_FP8} --ktag=abdc {_SCALED} 2x4x70x64:2x2x64x99:2x2x99x64", []),
+    ("sdpa 1x1x1x1:1x1x1x1:1x1x1x1", []),
+]
+
+_STEPS = [
+    {"warpgroups": 2, "key_step": 128, "query_step": 128, "stages": 2},
+    {"warpgroups": 2, "key_step": 32, "query_step": 32, "stages": 4},
+]
+ATTENTION_BACKWARD = [
+    (f"sdpa --dir=BWD_D {text}", configs)
+    for text, configs in [
+        ("--dt=bf16 --ktag=abdc 1x3x333x128:1x3x128x407:1x3x407x128", _STEPS),
+        ("--dt=f16 --mask=causal_top_left 2x20x600x64:2x10x64x904:2x10x904x64", _STEPS[1:]),
+        ("--dt=bf16 --mask=causal_bottom_right 1x2x300x40:1x2x40x103:1x2x103x24", _STEPS[:1]),
+        ("--dt=bf16 --mask=buffer --qtag=abdc --vtag=abdc 2x2x72x33:2x2x33x152:2x2x152x35", []),
+        ("--dt=f16 --mask=buffer_1d --dtag=acbd 1x4x130x256:1x1x256x150:1x1x150x200", []),
+        ("--dt=bf16 --qtag=acbd --ktag=adbc 2x2x70x192:2x2x192x90:2x2x90x128", []),
+        (f"--dt=bf16 --attr-dropout=0.2 --mask=causal_top_left {_HEADS}", _STEPS[:1]),
+        *((f"--dt=bf16 --sm-scale={scale} {_HEADS}", []) for scale in (1, -0.2, "runtime")),
+        ("--dt=f16 1x1x1x1:1x1x1x1:1x1x1x1", []),
+    ]
 ]
 
 ROWS = [
@@ -281,6 +332,9 @@ CASES = {
     "gemm": GEMM,
     "mixed": MIXED,
     "attention": ATTENTION,
+    "attention_fp8": ATTENTION_FP8,
+    "attention_mma": ATTENTION_MMA,
+    "attention_backward": ATTENTION_BACKWARD,
     "rows": ROWS,
     "gradient_rows": GRADIENT_ROWS,
     "columns": COLUMNS,
