@@ -4,25 +4,30 @@
 
 A batch ranges from 1 to 64, and rows and sequences from 1 to 8,192; with `--images`, so do an
 image's sides. Both kernels run on the same buffers, in alternate rounds, after a check.
+With `--target cuda`, calls are timed by graph replay. The host's choice of a part is no part of a
+graph, so only the part that it would choose is built.
 """
 
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
-from tilewright.problems import Problem, parse, read_workload
+from tilewright.problems import Problem, parse, read_workload, sizes
 from tilewright.problems.errors import TilewrightError
 from tilewright.runtime import module_cache
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.compiler import build
-from tilewright.schedules.registry import default_config, for_target
+from tilewright.schedules.registry import default_config, for_target, space_of
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
-from tilewright.tuner.check.case import Case
 from tilewright.tuner.measure.device import device_for
 from tilewright.tuner.measure.timing import Samples
 
@@ -77,57 +82,92 @@ def outer_dimensions(
     return {(tensor, dim): name for tensor in range(len(shapes)) for dim, name in names.items()}
 
 
-def built(problem: Problem, machine: Machine) -> CompiledModule:
+def built(problem: Problem, machine: Machine, point: Mapping[str, int]) -> CompiledModule:
     config = default_config(problem, machine)
+    if problem.ranges and machine.target.backend.on_device:
+        parts = space_of(problem, machine, config).parted(config)
+        values = [sizes.evaluated(measure, point) for measure in problem.measures]
+        config = next(
+            own
+            for part, own in parts
+            if all(n is None or value <= n for value, n in zip(values, part.limits, strict=True))
+        )
+        problem = problem.near([part.at for part, own in parts if own == config][-1])
     return module_cache.remembered(
         "object", problem, machine, config, lambda: build(problem, machine, config)
     )
 
 
+class Row(NamedTuple):
+    text: str
+    ratio: float | None = None
+    compiling: Sequence[float] = (0, 0)
+
+
+def compare(problem: Problem, target: str, images: bool, rounds: int) -> Row:
+    machine = host.resolve(target, None)
+    fixed, modules, compiling = for_target(problem, machine.target), [], []
+    try:
+        ranged, point = with_ranges(fixed, images)
+        for each in (fixed, ranged):
+            start = time.perf_counter()
+            modules.append(built(each, machine, point))
+            compiling.append(time.perf_counter() - start)
+    except TilewrightError as error:
+        return Row(f"refused {fixed}: {error}")
+    if not rounds:
+        return Row(f"built {fixed}", None, compiling)
+    device, case = device_for(machine), machine.target.backend.case(ranged, sizes=point)
+    runners = [device.load(device.link(module), case) for module in modules]
+    case.check(runners[1].run)
+    theirs, ours = (Samples(runner, cold=False) for runner in runners)
+    for _ in range(rounds):
+        theirs.take()
+        ours.take()
+    ratio, seconds = ours.speedup(theirs)[0], statistics.median(theirs.values)
+    return Row(f"{ratio:6.3f} {seconds * 1e3:9.3f} ms  {fixed}", ratio, compiling)
+
+
 @click.command()
+@click.option("--target", default="host")
 @click.option("--images", is_flag=True, help="Make ranges of the sides of images too.")
 @click.option("--match", default="", help="Take only the problems that this expression finds.")
 @click.option("--build-only", is_flag=True, help="Fill the cache, and time nothing.")
 @click.option("--rounds", default=21)
+@click.option("--jobs", default=8, help="Processes for a GPU, at which they take turns.")
 @click.argument("workloads", nargs=-1, required=True)
-def main(images: bool, match: str, build_only: bool, rounds: int, workloads: Sequence[str]) -> None:
+def main(
+    target: str,
+    images: bool,
+    match: str,
+    build_only: bool,
+    rounds: int,
+    jobs: int,
+    workloads: Sequence[str],
+) -> None:
     """A row has the ranged kernel's speed over the fixed one's, and the fixed one's time."""
-    machine = host.resolve("host", None)
-    device = device_for(machine)
-    for workload in workloads:
-        ratios, compiling = [], [0.0, 0.0]
-        for entry in read_workload([workload]).entries:
-            if not re.search(match, entry.problem.text):
-                continue
-            fixed, modules = for_target(entry.problem, machine.target), []
-            try:
-                ranged, point = with_ranges(fixed, images)
-                for side, problem in enumerate((fixed, ranged)):
-                    start = time.perf_counter()
-                    modules.append(built(problem, machine))
-                    compiling[side] += time.perf_counter() - start
-            except TilewrightError as error:
-                click.echo(f"refused {fixed}: {error}")
-                continue
-            if build_only:
-                continue
-            case = Case(ranged, sizes=point)
-            runners = [device.load(device.link(module), case) for module in modules]
-            case.check(runners[1].run)
-            theirs, ours = (Samples(runner, cold=False) for runner in runners)
-            for _ in range(rounds):
-                theirs.take()
-                ours.take()
-            ratios.append(ours.speedup(theirs)[0])
-            click.echo(
-                f"{ratios[-1]:6.3f} {statistics.median(theirs.values) * 1e3:9.3f} ms  {fixed}"
-            )
-        if ratios:
-            mean = statistics.geometric_mean(ratios)
-            click.echo(
-                f"{Path(workload).name}: {mean:.3f} by geometric mean, {min(ratios):.2f} least"
-            )
-        click.echo(f"compiling took {compiling[1]:.1f} s against {compiling[0]:.1f} s")
+    one = partial(compare, target=target, images=images, rounds=0 if build_only else rounds)
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        each = pool.map if host.resolve(target, None).target.backend.on_device else map
+        listed = ((path, read_workload([path]).problems) for path in workloads)
+        results = [
+            (path, each(one, [p for p in problems if re.search(match, p.text)]))
+            for path, problems in listed
+        ]
+        for path, rows in results:
+            report(Path(path).name, rows)
+
+
+def report(name: str, rows: Iterable[Row]) -> None:
+    ratios, fixed, ranged = [], 0.0, 0.0
+    for row in rows:
+        click.echo(row.text)
+        ratios += [row.ratio] if row.ratio else []
+        fixed, ranged = fixed + row.compiling[0], ranged + row.compiling[1]
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        click.echo(f"{name}: {mean:.3f} by geometric mean, {min(ratios):.2f} least")
+    click.echo(f"compiling took {ranged:.1f} s against {fixed:.1f} s")
 
 
 if __name__ == "__main__":
