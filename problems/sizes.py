@@ -13,7 +13,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from math import gcd, isqrt, prod
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -217,6 +217,7 @@ def _with(size: int, leaf: Callable[[Range], int]) -> int:
     return value
 
 
+@lru_cache(1 << 14)  # Without it, nested maxima take exponential time.
 def _limits(atom: _Atom) -> tuple[int, int]:
     if isinstance(atom, Range):
         return atom.low, atom.high
