@@ -117,9 +117,10 @@ class Span:
 
     def exists(self, pixel: Expr, pixels: int) -> Expr | None:
         """Whether one of so many pixels lies before the end of the last window; None if all do."""
-        if self.slide.outputs % self.count == 0 and pixels <= self.length:
+        outputs = self.slide.outputs
+        if isinstance(outputs, int) and outputs % self.count == 0 and pixels <= self.length:
             return None
-        return pixel <= self.pixel(self.slide.outputs - 1 - self.first, self.slide.taps - 1)
+        return pixel <= self.pixel(outputs - 1 - self.first, self.slide.taps - 1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Axis, Dim, Expr, Span, Tile, all_of, guarded, word_of
+from tilewright.problems.sizes import smaller
 from tilewright.schedules.cpu.conv.image import FEW_CHANNELS
 from tilewright.targets.sizes import ceil_div, round_up
 
@@ -109,16 +110,14 @@ class Patch(lang.ReadA):
         if not walk:
             return _Reach(Span(slide, self.op.at[slide.position], 1), lang.index(0), tap)
         block, *inner = walk
-        return _Reach(
-            Span(slide, block.var * block.unit, block.unit), block.dim.position(inner), tap
-        )
+        return _Reach(Span(slide, block.start, block.unit), block.dim.position(inner), tap)
 
     def _pixels(self, t: Tile, along: _Reach) -> _Part:
         """[phase of the stride][pixel][channel], so that a tile's rows follow each other."""
         op, (span, output, tap) = self.op, along
         stride, offset = span.steps[0] or 1, tap * span.steps[1]
         phase = Dim("phase", stride).whole()
-        step = Dim("x", ceil_div(span.length, stride)).whole()
+        step = Dim("x", ceil_div(_needed(span), stride)).whole()
         channel, pixel = self._run(t, 0), step.var * stride + phase.var
         return _Part(
             [phase, step, channel],
@@ -147,9 +146,17 @@ class Patch(lang.ReadA):
 
 
 def _line(span: Span, output: Expr, tap: Expr) -> _Part:
-    line = Dim("y", span.length).whole()
+    line = Dim("y", _needed(span)).whole()
     exists = span.exists(line.var, span.length)
     return _Part([line], [span.pixel(output, tap)], span.reader(line.var), exists)
+
+
+def _needed(span: Span) -> int:
+    """The pixels to copy. An image whose size varies may be smaller than one task's block."""
+    outputs, taps = span.slide.outputs, span.slide.taps
+    if isinstance(outputs, int):
+        return span.length
+    return smaller(span.length, (outputs - 1) * span.steps[0] + (taps - 1) * span.steps[1] + 1)
 
 
 def _below(axis: Axis, end: int) -> Expr | None:

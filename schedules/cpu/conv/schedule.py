@@ -22,6 +22,10 @@ def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
     ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=c.unroll * mma.k_pack, ki=mma.k)
+    if op.lines.varies:
+        lo.even(line)
+    else:
+        mo.even(mt)
     tasks = [lo, mo, op.batch, no]  # Each thread gets a band of lines.
     tiles = [nt, line, mt] if c.order == "columns" else [line, mt, nt]
 

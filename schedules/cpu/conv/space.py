@@ -1,12 +1,16 @@
 """The knobs of direct convolution: those of the GEMM, whose rows are now one line of pixels."""
 
 from collections.abc import Iterable
-from math import log2
+from copy import copy
+from dataclasses import replace
+from math import gcd, log2, prod
+from typing import Self
 
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import Size
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.conv.image import ImageShape
 from tilewright.schedules.cpu.gemm.shape import GemmShape
@@ -16,6 +20,8 @@ from tilewright.targets.instructions import MMAS
 from tilewright.targets.sizes import ceil_div, even_blocks, round_up
 
 LONG_LINE = 64
+_SIDES = (6, 7, 8, 10), (14, 19, 24, 28), (41, 56, 64, 75)
+"""Small, medium and large squares of outputs, which stand for images whose size varies."""
 
 
 class ConvSpace(GemmSpace):
@@ -37,6 +43,19 @@ class ConvSpace(GemmSpace):
 
     def admit(self, ranged: Problem) -> None:
         """The batch and the image's sides may vary."""
+
+    @property
+    def varying(self) -> list[bool]:
+        """For each spatial axis, whether its length is known only at run time."""
+        return [isinstance(side, Size) for side in self.ranged.outputs["dst"].shape[2:]]
+
+    @property
+    def rows_vary(self) -> bool:
+        return self.varying[-1]
+
+    @property
+    def lines_vary(self) -> bool:
+        return any(self.varying[-2:-1])
 
     @knob
     def rows(self, c: Config) -> Iterable[int]:
@@ -65,7 +84,10 @@ class ConvSpace(GemmSpace):
     @knob
     def m_block(self, c: Config) -> Iterable[int]:
         """The pixels of a line in one task. It is all of them, unless lines are long or too few to
-        share among the threads."""
+        share among the threads. Where their length varies, it is the most."""
+        if self.rows_vary:
+            sizes = [round_up(pixels, c.rows) for pixels in (512, 256, 128, 64, 32, 16)]
+            return [size for size in sizes if self._fits(c, 1, size)] or [c.rows]
         sizes = even_blocks(self.shape.m, c.rows, c.threads)
         if c.src == "place" and self.image.border and self.shape.m < 4 * LONG_LINE:
             return sizes[:1]
@@ -97,7 +119,7 @@ class ConvSpace(GemmSpace):
     def line_block(self, c: Config) -> Iterable[int]:
         """The lines of dst in one task. More lines share more of a patch and of the weights, as
         long as the patch fits in L2."""
-        sizes = even_blocks(self.image.lines, 1, c.threads)
+        sizes = even_blocks(32 if self.lines_vary else self.image.lines, 1, c.threads)
         return [size for size in sizes if self._fits(c, size, c.m_block)] or [1]
 
     @knob
@@ -106,7 +128,8 @@ class ConvSpace(GemmSpace):
         well, which takes a copy of the inner loop for each tile at a border."""
         if c.src == "place":
             return ["pixels"]
-        gains = self.image.border and c.m_block >= self.shape.m and self._skips_pixels(c)
+        whole = c.m_block >= self.shape.m and not self.rows_vary
+        gains = self.image.border and whole and self._skips_pixels(c)
         return ["pixels", "lines"] if gains else ["lines"]
 
     def _is_short(self, c: Config) -> bool:
@@ -159,15 +182,57 @@ class ConvSpace(GemmSpace):
             for vectors in self.vectors.values(self, first)
             for rows in self.rows.values(self, self.nearest(start | {"vectors": vectors}))
         ]
-        blocks: list[Config] = []
-        for tile in sorted(tiles, key=self._tile_cost)[:3]:
+        calls = self._calls()
+        cycles = {tile: prod(call._tile_cost(tile) for call in calls) for tile in tiles}
+        costs: dict[Config, float] = {}
+        for tile in sorted(tiles, key=cycles.__getitem__)[: 1 if self.rows_vary else 3]:
             wanted = {name: tile[name] for name in ("dot", "threads", "vectors", "rows")}
-            found = [wanted | self.preferences(tile)]
+            wanted |= self.preferences(tile)
+            found = [self.nearest(wanted)]
             for name in ("n_block", "m_block", "line_block"):
                 sizes = self.knobs[name].values
-                found = [w | {name: size} for w in found for size in sizes(self, self.nearest(w))]
-            blocks += map(self.nearest, found)
-        return min(blocks, key=lambda c: self._tile_cost(c) * self._block_cost(c))
+                found = [Config({**c, name: size}) for c in found for size in sizes(self, c)]
+            for c in found:
+                blocks = {name: c[name] for name in ("n_block", "m_block", "line_block")}
+                cost = prod(self._cost_at(call, c) for call in calls)
+                costs[Config(wanted | blocks)] = cycles[tile] * cost
+        return self.nearest(min(costs, key=costs.__getitem__))
+
+    def _calls(self) -> list[Self]:
+        """The spaces of the fixed shapes that the default must suit.
+
+        Those for a range do not follow its sample point closely, so that few configs serve it all.
+        """
+        if not self.ranged.ranges:
+            return [self]
+        images, batch = self.problem.outputs["dst"].shape[0], self.ranged.outputs["dst"].shape[0]
+        few = min(images, ceil_div(self.machine.threads, 2)) if batch != images else images
+        axes = list(zip(self.image.outputs, self.varying, strict=True))
+        pixels = prod(length for length, varies in axes if varies)
+        sides = next((each for each in _SIDES if pixels <= 1.5 * each[-1] ** 2), _SIDES[-1])
+        calls = []
+        for position, side in enumerate(sides if any(self.varying) else sides[:2]):
+            call, length = copy(self), round(side ** (2 / max(1, sum(self.varying))))
+            outputs = tuple(length if varies else fixed for fixed, varies in axes)
+            call.image, call.ranged = replace(self.image, outputs=outputs), self.problem
+            shape, count = call.image.shape(), few + (batch != images and position == 0)
+            call.shape = replace(shape, batch=shape.batch // images * count)
+            calls.append(call)
+        return calls
+
+    def _cost_at(self, call: Self, c: Config) -> float:
+        """Of the blocks that a call makes, evened out along an axis that varies."""
+        if not (self.lines_vary or self.rows_vary):
+            return call._block_cost(c)
+        lines, pixels = call.image.lines, call.shape.m
+        across = ceil_div(self.shape.n, c.n_block)
+        name, size, step = (
+            ("line_block", lines, 1) if self.lines_vary else ("m_block", pixels, c.rows)
+        )
+        count = round_up(ceil_div(size, int(c[name])), c.threads // gcd(c.threads, across))
+        even = Config({**c, name: round_up(ceil_div(size, count), step)})
+        idle = c.line_block * c.m_block / (even.line_block * min(even.m_block, pixels))
+        return float(call._block_cost(even) * idle ** (0.01 if c.src == "patch" else 0.0005))
 
     def preferences(self, c: Config) -> dict[str, Value]:
         """The untuned values of the knobs that are neither the tile's nor the block's sizes."""

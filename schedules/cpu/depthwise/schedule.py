@@ -24,6 +24,10 @@ def plan(space: DepthwiseSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=1)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
     ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=mma.k, ki=mma.k)
+    if op.lines.varies:
+        lo.even(line)
+    else:
+        mo.even(mt)
     tasks = [lo, mo, op.batch, no]
     tiles = [nt, line, mt] if c.order == "columns" else [line, mt, nt]
     *window, tap = op.taps

@@ -40,7 +40,7 @@ class DepthwiseSpace(ConvSpace):
     def rows(self, c: Config) -> Iterable[int]:
         """The pixels of a register tile. Each has its sums, and loads that the next tap reuses."""
         most = max(1, (self.machine.target.registers - 4) // (2 * c.vectors))
-        most = min(most, MOST_ROWS, self.shape.m)
+        most = min(most, MOST_ROWS, 8 if self.rows_vary else self.shape.m)
         return range(ceil_div(most, 3), most + 1)
 
     @knob

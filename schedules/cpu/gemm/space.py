@@ -74,9 +74,7 @@ class GemmSpace(Space):
         mma = MMAS[c.dot]
         if mma.uses_tiles:  # a register for each sum, each vector of weights, and the rows
             most = max(1, min((TILE_REGISTERS - 1 - c.vectors) // c.vectors, 4))
-            if self.rows_vary:  # each remainder has code of its own
-                return [mma.m]
-            most = min(most, ceil_div(self.shape.m, mma.m))
+            most = most if self.rows_vary else min(most, ceil_div(self.shape.m, mma.m))
             return [mma.m * tiles for tiles in range(1, most + 1)]
         spare = c.vectors + 1 + mma.temporaries
         most = min((self.machine.target.registers - spare) // c.vectors, MOST_ROWS)
@@ -192,7 +190,7 @@ class GemmSpace(Space):
     @property
     def rows_vary(self) -> bool:
         """Whether M is known only at run time, when each call evens out its blocks."""
-        return self.ranged.driver in ("matmul", "ip") and bool(self.ranged.ranges)
+        return bool(self.ranged.ranges)
 
     @property
     def pack_threads(self) -> int:

@@ -25,6 +25,7 @@ def plan(space: WinogradSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=1)
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * op.mma.n, ni=op.mma.n)
     ko, kt, ki = op.k.split("kt", ko=round_up(op.k.bound, c.unroll), kt=c.unroll, ki=1)
+    mo.even(mt)
 
     b = op.pack(op.b, nt.unit, threads=space.pack_threads)
     a = InputTransform(op, declaration)

@@ -51,6 +51,7 @@ class WinogradSpace(Space):
     def rows(self, c: Config) -> Iterable[int]:
         """The height of a register tile of the matmuls, in tiles of the image."""
         most = min((self.machine.target.registers - 1) // c.vectors - 1, MOST_ROWS, self.tiles(c))
+        most = min(most, 6) if self.ranged.ranges else most  # Each remainder has its own code.
         return range(ceil_div(most, 2), most + 1)
 
     @knob
