@@ -33,6 +33,7 @@ from tilewright.dsl.expr import (
     let,
     sequence,
     size_variables,
+    stride_of,
     substitute,
     type_of,
     variables,
@@ -61,6 +62,10 @@ def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyze
     extent, body = loop.extent, sequence(*statements[len(hints) :])
     if (length := constant_of(extent)) is not None:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
+    elif analyzer.const_int_bound(extent).max_value <= 1 and loop.loop_var not in variables(body):
+        return tirx.IfThenElse(extent > 0, body, None)  # It is no reduction, but one lane or none.
+    if size_variables(body):
+        body = _undivided(body, loop.loop_var)
     before: list[Stmt] = []
     after: list[Stmt] = []
     lane, chunk = tirx.Var("lane", INDEX), tirx.Var("chunk", INDEX)
@@ -104,6 +109,28 @@ def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyze
     elif constant_of(analyzer.simplify(rest)) != 0:
         pieces.append(tirx.IfThenElse(rest > 0, vector(whole * lanes, lane < rest), None))
     return sequence(*before, *pieces, *after)
+
+
+def _undivided(body: Stmt, var: Var) -> Stmt:
+    """`var // n < x` as `var < x * n`, and so for other orderings, since vectors divide slowly."""
+
+    def compare(test: tirx.LT | tirx.LE | tirx.GE) -> Expr:
+        divisions = [d for d in find(test, tirx.FloorDiv) if var.same_as(d.a)]
+        by = constant_of(divisions[0].b) if len(divisions) == 1 else None
+        if not by or type_of(test.a) != INDEX:
+            return test
+        q = tirx.Var("q", INDEX)
+        margin = test.a - test.b if isinstance(test, tirx.GE) else test.b - test.a
+        margin = tvm_ffi.structural_map(
+            margin, (tirx.FloorDiv, lambda d: q if var.same_as(d.a) else d)
+        )
+        step, start = stride_of(margin, q), substitute(margin, {q: 0})
+        if var in variables(margin) or step not in (1, -1):
+            return test
+        start = (start - int(isinstance(test, tirx.LT))) * by
+        return start + var >= 0 if step == 1 else var < start + by
+
+    return tvm_ffi.structural_map(body, ((tirx.LT, tirx.LE, tirx.GE), compare))
 
 
 def _by_lanes(update: Store, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, list[Stmt]]:

@@ -30,6 +30,8 @@ from tilewright.targets.sizes import ceil_div
 
 SHORTEST_RUN = 8
 """Neighbours in memory are not split into runs shorter than this, for the sake of an operand."""
+WIDEST_STEP = 64
+"""The most elements that an inner loop takes at a time."""
 TASKS_PER_THREAD = 8
 """With so many each, it hardly matters that some threads have one task more."""
 
@@ -132,15 +134,25 @@ class Tiling:
     """Two axes for each dimension: one over its parallel `blocks`, and the `steps` through a block.
 
     A step is a whole tile if the dimension is among `tiles`, and otherwise one element.
+    Each call evens out the blocks of the longest dimension that varies, unless that is `reduced`.
     """
 
-    def __init__(self, blocks: Mapping[Dim, int], tiles: Mapping[Dim, int] | None = None) -> None:
+    def __init__(
+        self,
+        blocks: Mapping[Dim, int],
+        tiles: Mapping[Dim, int] | None = None,
+        reduced: Sequence[Dim] = (),
+    ) -> None:
         self.blocks: dict[Dim, Axis] = {}
         self.steps: dict[Dim, Axis] = {}
         for dim, size in blocks.items():
             name, tile = dim.index.name, (tiles or {}).get(dim)
             units = {f"{name}_block": size, name: tile or 1}
             self.blocks[dim], self.steps[dim] = dim.split(name if tile else None, **units)
+        if varying := [dim for dim in blocks if dim.varies and dim not in reduced]:
+            dim = max(varying, key=lambda dim: (ceil_div(dim.typical, blocks[dim]), dim.typical))
+            vectors = gcd(blocks[dim], WIDEST_STEP) if dim is list(blocks)[-1] else 1
+            self.blocks[dim].even(self.blocks[dim].within("step", (tiles or {}).get(dim, vectors)))
 
     @property
     def axes(self) -> list[Axis]:

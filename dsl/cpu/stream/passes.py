@@ -171,7 +171,9 @@ class Passes:
                 steps[largest] = min(largest.bound, longest[largest])
         blocks = block_sizes(nest.kept if is_last else nest.dims, threads, steps, longest)
         uncut = [dim for dim in nest.reduced if dim.varies and blocks.get(dim, 0) >= dim.bound]
-        tiling = Tiling({dim: size for dim, size in blocks.items() if dim not in uncut})
+        tiling = Tiling(
+            {d: size for d, size in blocks.items() if d not in uncut}, reduced=nest.reduced
+        )
 
         piece, pieces = index(0), 1
         for block in (tiling.blocks[dim] for dim in nest.reduced if dim in tiling.blocks):
