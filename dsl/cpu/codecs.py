@@ -115,6 +115,8 @@ def _saturate(type: DType, x: Expr) -> Expr:
 
 def encode(type: DType, value: Expr) -> Expr:
     """The bits of the nearest element, ties to even. Integers saturate."""
+    if type is DType.S64:
+        return cast(value, "int64")
     if type.is_integer:
         whole = let(value, lambda x: _saturate(type, x))
         return cast(whole & 15 if type.bits == 4 else whole, carrier(type))

@@ -19,6 +19,7 @@ from tilewright.dsl.expr import (
     index,
     is_call,
     map_reads,
+    reads_in,
     simplify,
     size_in,
     sized_stride_of,
@@ -46,7 +47,8 @@ def tidied(node: Tree, extents: Extents) -> Tree:
     node = substitute(node, {var: index(0) for var, extent in extents.items() if extent == 1})
 
     def arithmetic(node: Expr, mutator: Mutator) -> Expr:
-        return analyzer.simplify(node) if _is_index(node) else mutator.default_mutate(node)
+        is_plain = _is_index(node) and not reads_in(node)
+        return analyzer.simplify(node) if is_plain else mutator.default_mutate(node)
 
     def guard(call: Expr, mutator: Mutator) -> Expr:
         if found := as_read(call):

@@ -1,10 +1,20 @@
-"""Which operations share a kernel: each primitive takes the pointwise ones that follow it."""
+"""Which operations share a kernel.
 
-from collections import Counter
+A layer takes the pointwise operations that follow it as post-ops. Any other connected run of
+pointwise operations and views becomes one program.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 
-from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry
+from tilewright.frontends.graph.programs import Program, is_costly, is_pointwise, is_trivial
+from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry, base_of
+from tilewright.problems import terms
+from tilewright.problems.sizes import typical
+from tilewright.problems.terms import Term
 
 _LAYERS = ("conv", "matmul")
 _HOSTS = (*_LAYERS, "pool", "softmax", "reduction", "lnorm", "binary", "eltwise")
@@ -50,19 +60,89 @@ class Group:
         return operands
 
 
-def groups(results: Collection[Tensor]) -> list[Group]:
-    """All that the results need, each group after those that it reads."""
+@dataclass
+class Fused:
+    """Pointwise operations and views as one program. `plain` is the same work, if it is a group."""
+
+    result: Tensor
+    program: Program
+    plain: Group | None
+
+    @cached_property
+    def _numbered(self) -> tuple[Term, list[Tensor]]:
+        return self.program.numbered()
+
+    @property
+    def term(self) -> Term:
+        return self._numbered[0]
+
+    @property
+    def is_long(self) -> bool:
+        return self.program.length > terms.MOST_TERMS // 2
+
+    def operands(self) -> dict[str, Tensor]:
+        return {f"src{i}": tensor for i, tensor in enumerate(self._numbered[1])}
+
+
+def groups(results: Collection[Tensor]) -> list[Group | Fused]:
+    """All that the results need, each after those that it reads."""
+    found = _kernels(results)
+    needed, waiting = dict[Tensor, Group | Fused](), list(results)
+    while waiting:
+        if (tensor := waiting.pop()) not in needed:
+            group = needed[tensor] = found.get(tensor) or Group(tensor, [])
+            waiting += (read := {*group.operands().values()})
+            if isinstance(group, Fused) and group.plain:
+                group.plain = group.plain if read == {*group.plain.operands().values()} else None
+    return [needed[tensor] for tensor in sorted(needed, key=lambda tensor: tensor.number)]
+
+
+def _kernels(results: Collection[Tensor]) -> dict[Tensor, Group | Fused]:
+    """From the results back, a tensor joins the programs that read it, or else gets a kernel."""
     tensors = ancestry(results)
     uses = Counter([*results, *(s for tensor in tensors for s in tensor.sources.values())])
-    needed, found = set(results), []
+    stored, found = set(map(base_of, results)), dict[Tensor, Group | Fused]()
+    readers: dict[Tensor, list[Fused]] = defaultdict(list)
+
+    def note(fused: Fused) -> None:
+        for base in map(base_of, fused.program.sources):
+            readers[base] += [fused] * all(each is not fused for each in readers[base])
+
     for tensor in reversed(tensors):
-        if tensor in needed:
-            *tail, head = _run_back_from(tensor, uses)
-            while tail and not _hosts(head, tail):
-                head = tail.pop()
-            found.append(Group(head, tail[::-1]))
-            needed.update(found[-1].operands().values())
-    return found[::-1]
+        if tensor not in stored and not readers[tensor]:
+            continue
+        *tail, head = _run_back_from(tensor, uses)
+        while tail and not _hosts(head, tail):
+            head = tail.pop()
+        group = Group(head, tail[::-1])
+        if not is_pointwise(head) or not is_pointwise(tensor):
+            found[tensor] = group
+            stored.update(map(base_of, group.operands().values()))
+            continue
+        is_private = tensor not in stored and len(readers[tensor]) == 1
+        for reader in list(readers[tensor]):
+            if _joins(tensor, reader.result, is_private) and (
+                grown := reader.program.inlined(tensor)
+            ):
+                reader.program = grown
+                note(reader)
+            else:
+                stored.add(tensor)
+        if tensor in stored:
+            plain = None if head.op == "pointwise" else group
+            found[tensor] = fused = Fused(tensor, Program.of(tensor), plain)
+            note(fused)
+    return found
+
+
+def _joins(tensor: Tensor, root: Tensor, is_private: bool) -> bool:
+    """Whether the kernel of `root` should compute it. Only a trifle is computed more than once."""
+    if is_trivial(tensor):
+        return True
+    if not is_private or tensor.constant != root.constant:
+        return False
+    repeats = typical(prod(root.shape)) > typical(prod(tensor.shape))
+    return not (repeats and is_costly(tensor))
 
 
 def _run_back_from(tensor: Tensor, uses: Counter[Tensor]) -> Iterator[Tensor]:

@@ -1,18 +1,19 @@
 """From tensors to steps. Each kernel reads what the last one wrote in the layout that it has."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.frontends.graph import texts
-from tilewright.frontends.graph.fusion import Group, groups
+from tilewright.frontends.graph.fusion import Fused, Group, groups
 from tilewright.frontends.graph.memory import Allocation, place
-from tilewright.frontends.graph.tensor import VIEWS, Tensor
+from tilewright.frontends.graph.programs import is_copy
+from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry
 from tilewright.problems import tags
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
-from tilewright.problems.sizes import ranges_in
+from tilewright.problems.sizes import greatest, least, ranges_in
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 
 
@@ -30,9 +31,12 @@ def partition(
     inputs: Mapping[str, Tensor],
     outputs: Mapping[str, tuple[Tensor, TensorSpec | None]],
 ) -> Network:
-    steps = _Steps(inputs)
+    steps, wanted_specs = _Steps(inputs), dict(outputs.values())
     for group in groups([tensor for tensor, _ in outputs.values()]):
-        steps.add(group)
+        if isinstance(group, Fused):
+            steps.add_fused(group, wanted_specs.get(group.result))
+        else:
+            steps.add(group)
     results = tuple((key, steps.deliver(key, *wanted)) for key, wanted in outputs.items())
     shared, kept = place(steps.buffers)
     placed = (
@@ -41,9 +45,24 @@ def partition(
     )
     arguments = tuple((key, tensor.options["spec"]) for key, tensor in inputs.items())
     constants = tuple(key for key, tensor in inputs.items() if tensor.constant)
-    network = Network(name, arguments, results, constants, tuple(placed), shared, kept)
+    limits = tuple(_limits(wanted_specs).items())
+    network = Network(name, arguments, results, constants, tuple(placed), shared, kept, limits)
     network.check_ranges()
     return network
+
+
+def _limits(results: Iterable[Tensor]) -> dict[str, tuple[int, int]]:
+    """The values that are right for each input, all of whose elements index a table."""
+    found: dict[str, tuple[int, int]] = {}
+    for lookup in (t for t in ancestry(results) if "limits" in t.options):
+        _, *indices = lookup.sources.values()
+        for ids, (low, high) in zip(indices, lookup.options["limits"], strict=True):
+            while ids.op in ("reshape", "permute") or is_copy(ids):
+                ids = ids.src
+            if ids.op == "input" and not ids.constant and ids.type.is_integer:
+                before = found.get(name := ids.options["name"], ids.type.limits)
+                found[name] = max(before[0], least(low)), min(before[1], greatest(high))
+    return found
 
 
 class _Steps:
@@ -69,6 +88,16 @@ class _Steps:
             given = {name: self._as(s, problem.inputs[name]) for name, s in given.items()}
             self._stored[group.result] = self._call(problem, given, group.result.constant)
 
+    def add_fused(self, fused: Fused, wanted: TensorSpec | None) -> None:
+        """A primitive of oneDNN's serves where it is all that is fused, and needs no copy."""
+        given = {name: self._stored[tensor] for name, tensor in fused.operands().items()}
+        specs = [stored.spec for stored in given.values()]
+        if fused.plain and (fused.is_long or not any(map(texts.has_gaps, specs))):
+            self.add(fused.plain)
+        else:
+            problem = texts.pointwise(fused, specs, wanted)
+            self._stored[fused.result] = self._call(problem, given, fused.result.constant)
+
     def deliver(self, name: str, tensor: Tensor, wanted: TensorSpec | None) -> TensorSpec:
         """Have an output's kernel write into the argument, or else copy it there."""
         stored = self._stored[tensor]
@@ -76,7 +105,7 @@ class _Steps:
         buffer = stored.buffer
         whole = buffer in self.buffers and buffer.size == spec.nbytes and not buffer.constant
         if not (whole and _lie_alike(stored.spec, spec)):
-            buffer = self._call(texts.copy(stored.spec, spec), {"src": stored}, False).buffer
+            buffer = self._copy(stored, spec, False).buffer
         self.buffers.remove(buffer)
         buffer.at = At(name)
         return spec
@@ -90,14 +119,17 @@ class _Steps:
         self.calls.append((problem, given, constant))
         return given["dst"]
 
+    def _copy(self, stored: _Stored, spec: TensorSpec, constant: bool) -> _Stored:
+        problem = texts.copy(stored.spec, spec)
+        return self._call(problem, dict.fromkeys(problem.inputs, stored), constant)
+
     def _as(self, stored: _Stored, spec: TensorSpec) -> _Stored:
         """The tensor in a dense layout: itself if it lies that way, or else a copy."""
         if _lie_alike(stored.spec, spec):
             return stored
         if (stored, spec) not in self._copies:
-            copy = texts.copy(stored.spec, spec)
             constant = stored.buffer.constant and not ranges_in([*spec.shape, stored.offset])
-            self._copies[stored, spec] = self._call(copy, {"src": stored}, constant)
+            self._copies[stored, spec] = self._copy(stored, spec, constant)
         return self._copies[stored, spec]
 
     def _view(self, view: Tensor, source: _Stored) -> _Stored:

@@ -1,32 +1,72 @@
 """The problem for a group of operations, in the layouts that its operands already have."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import prod
 
-from tilewright.frontends.graph.fusion import Group
-from tilewright.problems import descriptors, masks, parse, post_ops, tags
+from tilewright.frontends.graph.fusion import Fused, Group
+from tilewright.problems import descriptors, masks, parse, post_ops, tags, terms
+from tilewright.problems.drivers.pointwise import Pointwise
 from tilewright.problems.drivers.sdpa import MASK_BUFFERS
-from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.dtypes import DType
 from tilewright.problems.options import strides_text
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import generic
 from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.terms import Term
 from tilewright.problems.values import dims_text, real_text, size_option
 
 Specs = Mapping[str, TensorSpec]
 
+_VECTOR_BITS = 128
+"""A GPU's fast loads need each row to start at a multiple of this."""
+
 
 def problem_for(group: Group, operands: Specs) -> Problem:
     options, descriptor = _primitive(group, operands)
-    ranges = size_option(group.result.shape, *(spec.shape for spec in operands.values()))
+    extents = (spec.shape + spec.layout.strides for spec in operands.values())
+    ranges = size_option(group.result.shape, *extents)
     return parse(f"{options} {ranges} {_attributes(group, operands)} {descriptor}")
 
 
 def copy(src: TensorSpec, dst: TensorSpec) -> Problem:
-    """A reorder into a dense layout, from one that may have gaps."""
+    """A copy into a dense layout, from one that may have gaps."""
+    if src.type is DType.S64:
+        return _pointwise(dst, [src], terms.load(0, src.type, terms.aligned(src.shape)))
     strides = strides_text(src, dst)
     layout = f"--strides={strides}" if strides else f"--stag={_tag(src)}"
     types = f"--sdt={src.type} --ddt={dst.type} {size_option(src.shape, src.layout.strides)}"
     return parse(f"reorder {types} {layout} --dtag={_tag(dst)} {dims_text(src.shape)}")
+
+
+def pointwise(fused: Fused, sources: Sequence[TensorSpec], wanted: TensorSpec | None) -> Problem:
+    """Unless a layout is `wanted`, dst lies as the largest source that is shaped like it."""
+    shape, type = fused.result.shape, fused.result.type
+    alike = [s for s in sources if [n == 1 for n in s.shape] == [n == 1 for n in shape]]
+    model = max(alike, key=lambda s: generic(prod(s.shape)), default=TensorSpec.plain(shape, type))
+    return _pointwise(
+        wanted or TensorSpec(shape, type, tags.like(model, shape)), sources, fused.term
+    )
+
+
+def _pointwise(dst: TensorSpec, sources: Sequence[TensorSpec], term: Term) -> Problem:
+    return parse(Pointwise((*sources, dst)[0], dst, tuple(sources), term).text)
+
+
+def has_gaps(spec: TensorSpec) -> bool:
+    return spec.span != prod(spec.shape)
+
+
+def _layouts(operands: Specs, options: Mapping[str, str]) -> str:
+    """The tag option of each operand, or its strides if a product can read it where it lies."""
+    flags, strides = [], []
+    for name, option in options.items():
+        spec = operands[name]
+        steps = [s for n, s in zip(spec.shape, spec.layout.strides, strict=True) if n != 1]
+        aligned = all(step == 1 or step * spec.type.bits % _VECTOR_BITS == 0 for step in steps)
+        in_place = has_gaps(spec) and aligned and 1 in spec.layout.strides[-2:]
+        flags += [] if in_place else [f"--{option}={_tag(spec)}"]
+        strides.append(spec.layout.strides if in_place else ())
+    return " ".join(flags + [f"--strides={dims_text(*strides, ())}"] * any(strides))
 
 
 def _tag(*specs: TensorSpec) -> str:
@@ -41,11 +81,14 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
     shape, pair = dims_text(src.shape), f"--sdt={src.type} --ddt={result} --stag={_tag(src)}"
     match head.op:
         case "matmul":
-            return f"matmul {_layer(group, operands)}", dims_text(src.shape, sources[1].shape)
+            layouts = _layouts(operands, {"src": "stag", "wei": "wtag"})
+            shapes = dims_text(src.shape, sources[1].shape)
+            return f"matmul {layouts} {_layer(group, operands)}", shapes
         case "conv":
             sizes = f"mb{src.shape[0]}ic{src.shape[1]}oc{head.shape[1]}{o['window'].text}"
             groups = f"g{o['groups']}" * (o["groups"] > 1)
-            return f"conv --dir=FWD_I --alg={o['alg']} {_layer(group, operands)}", groups + sizes
+            options = f"--alg={o['alg']} --stag={_tag(src)} --wtag={_tag(sources[1])}"
+            return f"conv --dir=FWD_I {options} {_layer(group, operands)}", groups + sizes
         case "pool":
             options = f"--dt={src.type}:{result} --tag={_tag(src)} --alg={o['alg']}"
             return f"pool --dir=FWD_I {options}", descriptors.image_text(src.shape[:2]) + o[
@@ -75,9 +118,7 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
 
 def _layer(group: Group, operands: Specs) -> str:
     src, wei = operands["src"], operands["wei"]
-    options = (
-        f"--dt={src.type}:{wei.type}:{group.result.type} --stag={_tag(src)} --wtag={_tag(wei)}"
-    )
+    options = f"--dt={src.type}:{wei.type}:{group.result.type}"
     if "bia" in operands:
         options += f" --bia-dt={operands['bia'].type}"
     if wei.type.is_integer and not src.type.is_integer:
@@ -94,11 +135,9 @@ def _attention(group: Group, operands: Specs) -> str:
     if given := operands.get("mask"):
         scores = (*q.shape[:3], k.shape[3])
         kinds = (kind for kind, m in MASK_BUFFERS.items() if masks.apply(m, scores) == given.shape)
-        if (kind := next(kinds, None)) is None:
-            raise UnsupportedError(f"no mask of {list(given.shape)} for scores of {list(scores)}")
-        mask = f"{kind} --mdt={given.type}"
-    layouts = f"--qtag={_tag(q)} --ktag={_tag(k)} --vtag={_tag(v)} --dtag={_tag(q)}"
-    options = f"{layouts} --mask={mask}" + (
+        mask = f"{next(kinds)} --mdt={given.type}"
+    layouts = _layouts(operands, {"query": "qtag", "key": "ktag", "value": "vtag"})
+    options = f"{layouts} --dtag={_tag(q)} --mask={mask}" + (
         "" if scale is None else f" --sm-scale={real_text(scale)}"
     )
     return f"sdpa --dt={q.type}:{k.type}:{v.type}:{group.result.type} {options}"

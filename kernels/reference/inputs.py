@@ -4,8 +4,10 @@ from math import prod, sqrt
 
 import numpy as np
 
+from tilewright.kernels.reference import pointwise
 from tilewright.kernels.reference.bounds import Array
 from tilewright.problems.drivers.grouped import Grouped
+from tilewright.problems.drivers.pointwise import Pointwise
 from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.drivers.sparse import Sparse
@@ -25,6 +27,8 @@ def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
             return {"offsets": np.cumsum(problem.sizes)}
         case AttentionProblem():  # Near the usual scale, but too far for a kernel to ignore.
             return {"sm_scale": np.array([0.75 * problem.scale]), **_drawn(problem, rng)}
+        case Pointwise():
+            return pointwise.examples(problem, rng)
         case Sparse():
             return _sparse(problem, rng)
         case Recurrent():

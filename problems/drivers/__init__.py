@@ -16,6 +16,7 @@ from tilewright.problems.drivers.normalization import (
     GroupNormalization,
     LayerNormalization,
 )
+from tilewright.problems.drivers.pointwise import Pointwise
 from tilewright.problems.drivers.pool import Pooling
 from tilewright.problems.drivers.prelu import PRelu
 from tilewright.problems.drivers.reduction import Reduction
@@ -34,7 +35,7 @@ _CLASSES: tuple[type[Primitive], ...] = (
     *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, AttentionProblem),
     *(Eltwise, Binary, PRelu, Sum, Concat, Reorder, Shuffle, Pooling, Resampling, Reduction),
     *(Softmax, LayerNormalization, GroupNormalization, BatchNormalization),
-    *(LocalResponseNormalization, Recurrent),
+    *(LocalResponseNormalization, Recurrent, Pointwise),
 )
 
 
