@@ -7,6 +7,7 @@ from tvm import tirx
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
+    all_of,
     cast,
     clamp,
     compute,

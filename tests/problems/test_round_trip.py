@@ -51,6 +51,9 @@ def random_text(rng):
     if driver == "rnn":  # It takes few of the options above.
         options = [o for o in options if not o.startswith(("--attr", "--flags"))]
         options.append(f"--alg={rng.choice(('VANILLA_RNN', 'VANILLA_LSTM', 'LBR_GRU'))}")
+    if driver == "pointwise":
+        expressions = ("gt(src0;src1)", "where(lt(i0;2);src0;elu(src1;1e-3))", "mul(src1;-inf)")
+        options.append(f"--expr=add(src0;{rng.choice(expressions)})")
     return " ".join((driver, *options, random_descriptor(rng, driver)))
 
 
@@ -73,6 +76,7 @@ def random_descriptor(rng, driver):
         "brgemm": text((m, k), (k, n)),
         "sdpa": text((b, 2, m, k), (b, 1, k, n), (b, 1, n, k)),
         "concat": text(shape, shape, shape),
+        "pointwise": text(shape, shape, narrow),
         "ip": f"oc{n}{image('i')}",
         "rnn": f"l{size()}t{b}mb{m}sic{n}",
         "pool": image("iksp"),
