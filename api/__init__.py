@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from tilewright.constructors import matmul as matmul
     from tilewright.constructors import rms_norm as rms_norm
     from tilewright.constructors import softmax as softmax
-    from tilewright.deploy.ranges import row_range as row_range
     from tilewright.exporter.bundle import export as export
     from tilewright.frontends.graph.builder import Graph as Graph
     from tilewright.problems.errors import InputError as InputError
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
     from tilewright.problems.parser import parse
+    from tilewright.problems.ranges import row_range as row_range
     from tilewright.problems.sizes import Size as Size
     from tilewright.quantization import quantize as quantize
     from tilewright.tuner.tune import tune as tune
@@ -45,7 +45,7 @@ _HOMES = {
     "problem": "problems.parser:parse",
     "quantize": "quantization",
     "rms_norm": "constructors",
-    "row_range": "deploy.ranges",
+    "row_range": "problems.ranges",
     "softmax": "constructors",
     "tune": "tuner.tune",
 }

@@ -16,7 +16,14 @@ from tilewright.runtime.executable import link
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.kernel import Kernel
 from tilewright.runtime.portable.model import CompiledModel
-from tilewright.schedules.registry import default_config, for_target, space_of, steps_version
+from tilewright.schedules.composite.range.space import RangeSpace
+from tilewright.schedules.registry import (
+    default_config,
+    for_target,
+    space_of,
+    spaces_for,
+    steps_version,
+)
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 
@@ -59,7 +66,7 @@ def compile(
         return CompiledModel(whole.bind(**problem.weights), problem.inputs, problem.outputs)
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
-        chosen, match = _completed(problem, machine, config), "given"
+        chosen, match = completed(problem, machine, config), "given"
     elif db is not None and (found := tuned(db, problem, machine, objective)).config:
         chosen, match = found.config, found.kind
     else:
@@ -69,10 +76,13 @@ def compile(
     return kernel
 
 
-def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -> Config:
+def completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -> Config:
+    """The legal config that has the `given` knobs, and is otherwise near the default."""
     if not isinstance(given, Mapping):
         raise InputError(f"config must map knobs to values, not be a {type(given).__name__}")
-    space = space_of(problem, machine, {**default_config(problem, machine), **given})
+    if isinstance(space := spaces_for(problem, machine)[0], RangeSpace):
+        return _completed_range(space, given)
+    space = space_of(problem, machine, {**space.default(), **given})
     if unknown := given.keys() - space.knobs.keys() - {"schedule"}:
         raise InputError(f"{space.name} has no knob {min(unknown)!r}; use {', '.join(space.knobs)}")
     config = space.nearest({**space.default(), **given})
@@ -81,6 +91,17 @@ def _completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -
             legal = ", ".join(map(str, knob.values(space, config)))
             raise InputError(f"{name}={given[name]!r} is not legal here; use {legal}")
     return config
+
+
+def _completed_range(space: RangeSpace, given: Mapping[str, Value]) -> Config:
+    """Either a list of parts, or knobs for the last part, which the others follow."""
+    if given.get("schedule") == space.name:
+        if not space.is_legal(config := Config(given)):
+            raise InputError(f"the config does not list legal parts of {space.problem}")
+        return config
+    lead = completed(space.problem.near(space.parts[-1].at), space.machine, given)
+    spaces = [(part, space.space_at(part, lead)) for part in space.parts]
+    return space.joined([(p, own.nearest({**own.default(), **given})) for p, own in spaces])
 
 
 @lru_cache(maxsize=256)

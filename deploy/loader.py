@@ -19,6 +19,7 @@ class _ParsingBundle(Bundle):
             return self._kernel(problem, threads, strict, {})
         # The parser takes longer to import than a bundle takes to load.
         from tilewright.problems.parser import parse
+        from tilewright.problems.ranges import whole_of
         from tilewright.runtime.signature import signature
 
         problem = parse(problem)
@@ -26,6 +27,8 @@ class _ParsingBundle(Bundle):
             from tilewright.deploy.loader_gpu import gpu_kernel
 
             return gpu_kernel(problem, self._manifest, self._code, strict)
+        if problem.is_part and (whole := whole_of(problem)).text in self._entries:
+            problem = whole.near(problem.sample_point)
         alike = [entry for entry in self._entries.values() if entry["key"] == problem.key]
         if problem.text in self._entries or not alike:
             return self._kernel(problem.text, threads, strict, {})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
-from tilewright.problems import Problem, parse
+from tilewright.problems import Problem, parse, ranges
 from tilewright.problems.errors import InputError
 from tilewright.runtime.config import Config
 from tilewright.runtime.cuda import CudaKernel
@@ -20,8 +20,22 @@ def load_cuda(module: CompiledModule, machine: Machine, match: str) -> CudaKerne
     return CudaKernel(module, match)
 
 
+def _exported_for(problem: Problem, manifest: JsonObject) -> Problem:
+    """The problem, or if the bundle lacks it, a range that takes its sizes."""
+    if not ranges.is_whole(problem) and all(
+        entry["key"] != problem.key for entry in manifest["kernels"]
+    ):
+        call = ranges.whole_of(problem).at(problem.sample_point)
+        texts = (entry["problem"] for entry in manifest["kernels"] if "sizes" in entry)
+        for each in (parse(text) for text in texts if not text.startswith("graph ")):
+            if ranges.point_in(each, parse(call.key)):
+                return each
+    return problem
+
+
 def gpu_kernel(problem: Problem, manifest: JsonObject, library: bytes, strict: bool) -> Kernel:
     problem = for_target(problem, manifest["targets"][0])
+    problem = _exported_for(problem, manifest)
     entries = [entry for entry in manifest["kernels"] if entry["key"] == problem.key]
     if not entries:
         misses.note(problem.text)
@@ -38,7 +52,7 @@ def gpu_kernel(problem: Problem, manifest: JsonObject, library: bytes, strict: b
         raise InputError(f"the bundle has {problem} only in another layout: {exported}")
     machine = host.resolve(entry["variants"][0]["target"])
     variant = min(entry["variants"], key=lambda variant: variant["machine"] != machine.model)
-    [part] = variant["parts"]
+    part = variant.get("whole") or variant["parts"][0]
     match = "nearest" if variant["machine"] not in (None, machine.model) else part["match"]
     if match != "exact":
         misses.note(problem.text)

@@ -18,9 +18,12 @@ from tilewright.deploy.database.records import (
     in_order,
     staleness,
 )
-from tilewright.problems import Problem, parse
-from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.deploy.ranges import PartRecord, RangeRecords, by_objective, range_space, tasks_like
+from tilewright.problems import Problem, ranges
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.model import Model, problem_in
 from tilewright.problems.network import Network
+from tilewright.problems.samples import Point
 from tilewright.runtime.config import Config
 from tilewright.runtime.portable import misses
 from tilewright.schedules.composite.network import space as network_space
@@ -39,6 +42,9 @@ class Match:
     is legal here but unmeasured: it comes from the record of problem `source` on `machine`.
     `reason` says why the match is not exact. The record was timed under `objective`. If none was
     asked for, `rivals` are the other objectives, under which another config won.
+
+    A range is `exact` if all of its `parts` were measured. A size in a range has the one part that
+    serves it, whose trial was timed at the sample point `at`.
     """
 
     problem: str
@@ -50,11 +56,13 @@ class Match:
     reason: str = ""
     objective: Objective | None = None
     rivals: tuple[Objective, ...] = ()
+    parts: tuple[PartRecord, ...] = ()
+    at: Point | None = None
 
 
 def query(
     db: FilePath,
-    problem: Problem | str,
+    problem: Problem | str | Model,
     *,
     target: str = "host",
     machine: Machine | str | None = None,
@@ -67,7 +75,7 @@ def query(
     If `strict`, whatever is not exact is `none`. Only a record of `objective`, such as `cold` or
     `warm x4`, is exact; by default, the one that was tuned last answers.
     """
-    problem, objective = parse(problem), _asked(objective)
+    problem, objective = problem_in(problem), _asked(objective)
     with Records(db) as records:
         wanted = _wanted(records, target, machine, threads)
         problem = for_target(problem, wanted.target)
@@ -77,14 +85,18 @@ def query(
         if isinstance(problem, Network):
             return Match(problem.key, "none", reason=match.reason if match else "not tuned")
         misses.note(problem.text)
+        if ranges.is_whole(problem) and match:
+            return Match(problem.key, "none", reason=match.reason)
+        if not strict and (match := _in_range(records, problem, wanted, objective)):
+            return match
         reason = _why_not(records, problem, wanted, objective)
         match = None if strict else _nearest(records, problem, wanted)
         return replace(match or Match(problem.key, "none"), reason=reason)
 
 
 def tuned(db: FilePath, problem: Problem, machine: Machine, objective: str | None = None) -> Match:
-    """What to compile: an exact match, or for a graph, whatever records its kernels have."""
-    strict = not isinstance(problem, Network)
+    """What to compile: an exact match, or whatever records a graph or a range has."""
+    strict = not (isinstance(problem, Network) or ranges.is_whole(problem))
     match = query(db, problem, machine=machine, strict=strict, objective=objective)
     warn_of_rivals(match)
     return match
@@ -111,14 +123,18 @@ def winners(
     target: Target,
     threads: int | None = None,
     objective: str | None = None,
+    points: Sequence[Point] = (),
 ) -> list[Match]:
-    """The exact match of every machine that has one for the target, the most threads first."""
-    problem = for_target(parse(problem), target)
+    """The exact match of every machine that has one for the target, the most threads first.
+
+    A range that is given `points` has its parts at just those.
+    """
+    problem = for_target(problem_in(problem), target)
     with Records(db) as records:
-        keys = (p.key for p in (problem.kernels if isinstance(problem, Network) else [problem]))
-        machines = dict.fromkeys(t.machine for key in keys for t in records.tasks(key).values())
+        kernels = problem.kernels if isinstance(problem, Network) else [problem]
+        machines = dict.fromkeys(t.machine for p in kernels for t in _tasks(records, p).values())
         matches = (
-            _exact(records, problem, machine, _asked(objective))
+            _exact(records, problem, machine, _asked(objective), points)
             for machine in sorted(machines, key=lambda machine: (-machine.threads, machine.model))
             if machine.target == target and threads in (None, machine.threads)
         )
@@ -154,10 +170,11 @@ def _default(kind: type[Space], problem: Problem, machine: Machine) -> Config:
 
 def distance(problem: Problem, machine: Machine, task: Task) -> float:
     """About how many doublings lie between a problem and a task; infinite if they are unlike."""
-    other, there = problem_of(task), task.machine
-    if other is None or _kind(problem, machine) != _kind(other, there):
+    other, there = task.parsed, task.machine
+    if other is None or ranges.is_whole(other) or _kind(problem, machine) != _kind(other, there):
         return math.inf
     total = 2 * abs(math.log2(machine.threads / there.threads))
+    problem, other = _sampled(problem), _sampled(other)
     total += (machine.model != there.model) + (machine.target != there.target)
     total += (problem.attributes != other.attributes) / 2
     ours, theirs = {**problem.inputs, **problem.outputs}, {**other.inputs, **other.outputs}
@@ -169,17 +186,7 @@ def distance(problem: Problem, machine: Machine, task: Task) -> float:
     return total
 
 
-def problem_of(task: Task) -> Problem | None:
-    """None if this release or this machine cannot take it."""
-    return _parsed(task.problem)
-
-
-@lru_cache(maxsize=16384)
-def _parsed(key: str) -> Problem | None:
-    try:
-        return parse(key)
-    except InputError:
-        return None
+_sampled = lru_cache(maxsize=16384)(ranges.sampled)
 
 
 def _kind(problem: Problem, machine: Machine) -> tuple[object, ...]:
@@ -212,15 +219,32 @@ def spaces_or_none(problem: Problem, machine: Machine) -> list[Space]:
         return []
 
 
+def _tasks(records: Records, problem: Problem) -> dict[int, Task]:
+    """Those of a fixed problem, of a part under any names for its sizes, or of all of a range."""
+    if not problem.ranges:
+        return records.tasks(problem.key)
+    return {
+        number: task
+        for number, task, other in tasks_like(records, problem)
+        if not problem.is_part or ranges.is_same_part(problem, other)
+    }
+
+
 def _exact(
-    records: Records, problem: Problem, machine: Machine, objective: Objective | None
+    records: Records,
+    problem: Problem,
+    machine: Machine,
+    objective: Objective | None,
+    points: Sequence[Point] = (),
 ) -> Match | None:
     if isinstance(problem, Network):
         return _of_kernels(records, problem, machine, objective)
     key, spaces = problem.key, spaces_or_none(problem, machine)
+    if ranges.is_whole(problem):
+        return _of_parts(records, problem, machine, objective, points) if spaces else None
     found = [
         (trial, task)
-        for number, task in records.tasks(key).items()
+        for number, task in _tasks(records, problem).items()
         if identity(task.machine) == identity(machine)
         and objective in (None, task.objective)
         and (trial := best_trial(records, number, task, spaces))
@@ -230,7 +254,64 @@ def _exact(
     trial, task = max(found, key=lambda pair: pair[0].measured)
     rivals = tuple(other.objective for winner, other in found if winner.config != trial.config)
     config = in_order(trial.config, spaces)
-    return Match(key, "exact", config, trial.seconds, task.machine, key, "", task.objective, rivals)
+    match = Match(
+        key, "exact", config, trial.seconds, task.machine, key, "", task.objective, rivals
+    )
+    return replace(match, at=problem.sample_point or None)
+
+
+def _of_parts(
+    records: Records,
+    whole: Problem,
+    machine: Machine,
+    objective: Objective | None,
+    points: Sequence[Point] = (),
+) -> Match | None:
+    """Exact if `tune` joined it or every part has a record, and then with their mean time."""
+    here = [t for t in tasks_like(records, whole) if identity(t[1].machine) == identity(machine)]
+    space, found = range_space(whole, machine), []
+    for taken, tasks in by_objective(here).items():
+        if objective in (None, taken):
+            known = RangeRecords(whole, machine)
+            known.read(records, tasks)
+            parts, seconds = known.parts(points)
+            config = space.listed([(each.part, each.config) for each in parts])
+            times = [each.trial.seconds or 0 for each in parts if each.trial]
+            match = Match(whole.key, "nearest", config, None, tasks[0][1].machine, whole.key)
+            match = replace(match, objective=taken, parts=tuple(parts))
+            if seconds or len(times) == len(parts):
+                match = replace(match, kind="exact", seconds=seconds or sum(times) / len(times))
+            else:
+                reason = f"{len(parts) - len(times)} of its {len(parts)} parts are not tuned"
+                match = replace(match, reason=reason)
+            found += [(known.latest, match)] * bool(times or seconds)
+    if not found:
+        return None
+    _, match = max(found, key=lambda pair: pair[0])
+    rivals = (other.objective for _, other in found if other.config != match.config)
+    return replace(match, rivals=tuple(filter(None, rivals)))
+
+
+def _in_range(
+    records: Records, problem: Problem, machine: Machine, objective: Objective | None
+) -> Match | None:
+    """What a tuned range runs at the sizes of a fixed problem or a part. The narrowest wins."""
+    calls = {ranges.whole_of(problem): problem.sample_point} if problem.is_part else {}
+    if not problem.ranges:
+        tasks = records.tasks(driver=problem.key.partition(" ")[0], ranged=True).values()
+        wholes = {ranges.whole_of(p) for task in tasks if (p := task.parsed) and p.ranges}
+        calls = {whole: own for whole in wholes if (own := ranges.point_in(whole, problem))}
+    for whole in sorted(calls, key=lambda p: ([r.high - r.low for r in p.ranges.values()], p.key)):
+        if match := _exact(records, whole, machine, objective):
+            each = match.parts[ranges.serving(whole, [p.part for p in match.parts], calls[whole])]
+            if each.trial:
+                at, source = each.part.at, whole.near(each.part.at).key
+                reason = f"its range serves it with the part measured at {ranges.point_text(at)}"
+                match = replace(match, problem=problem.key, kind="nearest", config=each.config)
+                return replace(
+                    match, seconds=None, source=source, reason=reason, parts=(each,), at=at
+                )
+    return None
 
 
 def _of_kernels(
@@ -244,7 +325,8 @@ def _of_kernels(
     rivals = dict.fromkeys(rival for match in matches.values() if match for rival in match.rivals)
     common = taken.pop() if len(taken) == 1 else None
     partial = Match(network.key, "nearest", config, None, machine, None, "", common, tuple(rivals))
-    for kernel in (missing := [kernel for kernel in matches if kernel not in configs]):
+    missing = [kernel for kernel, match in matches.items() if not (match and match.kind == "exact")]
+    for kernel in missing:
         misses.note(kernel.text)
     if missing:
         reason = f"{len(missing)} of its {len(matches)} kernels are not tuned"
@@ -257,12 +339,12 @@ def _of_kernels(
 def _why_not(
     records: Records, problem: Problem, machine: Machine, objective: Objective | None
 ) -> str:
-    tasks = records.tasks(problem.key)
+    tasks = _tasks(records, problem)
     here = {n: task for n, task in tasks.items() if identity(task.machine) == identity(machine)}
     for number, task in here.items():
         if objective in (None, task.objective):
             for trial in records.ranking(number):
-                why = staleness(task, trial, spaces_or_none(problem, machine))
+                why = staleness(task, trial, spaces_or_none(task.parsed or problem, machine))
                 return f"its record is stale: {why}"
             return "none of its trials worked"
     if others := sorted({str(task.objective) for task in here.values()}):
@@ -288,12 +370,14 @@ def suggestions(
     records: Records, problem: Problem, machine: Machine
 ) -> Iterator[tuple[Task, Config]]:
     """The winner of each like task, made legal for the problem, from the closest task outwards."""
+    if ranges.is_whole(problem):
+        return
     spaces = {space.name: space for space in spaces_or_none(problem, machine)}
     tasks = records.tasks(driver=problem.key.partition(" ")[0])
     distances = {number: distance(problem, machine, task) for number, task in tasks.items()}
     for number in sorted(tasks, key=lambda number: (distances[number], -number)):
         task = tasks[number]
-        if math.isinf(distances[number]) or (other := problem_of(task)) is None:
+        if math.isinf(distances[number]) or (other := task.parsed) is None:
             return
         sources = {space.name: space for space in spaces_or_none(other, task.machine)}
         for trial in records.ranking(number):

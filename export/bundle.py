@@ -12,18 +12,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.deploy import ranges
 from tilewright.deploy.database.records import FilePath, Objective
 from tilewright.exporter import files, install
 from tilewright.exporter.packing import packing
 from tilewright.exporter.plan import Exported, ExportedKernel, Source, bases, plan
 from tilewright.exporter.tables import tables
-from tilewright.problems import Problem, parse
+from tilewright.problems import Problem, parse, sizes
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.parser import tokens
 from tilewright.runtime.module_cache import COMPILER
 from tilewright.runtime.portable.bundle import Bundle
 from tilewright.runtime.portable.manifest import (
+    FIXED_FORMAT,
     FORMAT,
     FORMAT_FIELD,
     MANIFEST,
@@ -70,20 +70,19 @@ def export(
     architecture = platform.machine() if on_device else target.architecture
     install.check_folder(Path(directory), name)
     plans = plan(parsed, defaults, Source(db, models, threads, objective), name)
-    parts = [part for each in plans for variant in each.variants for part in variant]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         manifest: JsonObject = {
-            FORMAT_FIELD: FORMAT,
+            FORMAT_FIELD: (version := FORMAT if any(p.ranges for p in parsed) else FIXED_FORMAT),
             "name": name,
             "compiler": COMPILER,
             "architecture": architecture,
             "targets": [machine.target.name for machine in defaults],
             "kernels": [_entry(each) for each in plans],
-            "package": files.write_packages(folder, name),
+            "package": files.write_packages(folder, name, version),
         }
         checksum = identity(manifest)
-        objects = list(dict.fromkeys(part.module.code for part in parts))
+        objects = list(dict.fromkeys(module.code for each in plans for module in each.modules))
         source = tables(plans, spellings, name, checksum, architecture)
         files.write_libraries(folder, name, architecture, source, objects, on_device)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
@@ -94,7 +93,7 @@ def export(
             with contextlib.suppress(UnsupportedError):  # What cannot run here goes unchecked.
                 Bundle(folder).self_check()
         install.install(folder, Path(directory))
-    return [part.choice for part in parts]
+    return [choice for each in plans for variant, _ in each.variants for choice in variant.choices]
 
 
 def _listed(values: Any) -> list[Any]:
@@ -117,38 +116,41 @@ def _from_python(problem: Problem) -> list[object]:
     return [(spec.layout.blocks, spec.default) for spec in problem.inputs.values()]
 
 
+def _described(choice: Exported) -> JsonObject:
+    return {
+        "problem": choice.problem.text,
+        "match": choice.match,
+        "seconds": choice.seconds,
+        "objective": choice.objective and str(choice.objective),
+        "config": dict(choice.config),
+    }
+
+
 def _entry(kernel: ExportedKernel) -> JsonObject:
+    """A variant's `parts` are those of a range, beside its `whole`, or else just the one."""
     variants = []
-    for variant in kernel.variants:
-        machine, packed = variant[0].choice.machine, packing(kernel, variant)
-        parts = [
-            {
-                "problem": part.choice.problem.text,
-                "match": part.choice.match,
-                "seconds": part.choice.seconds,
-                "objective": part.choice.objective and str(part.choice.objective),
-                "instructions": part.module.instructions,
-                "config": dict(part.choice.config),
-                **({"outline": part.module.outline()} if kernel.on_device else {}),
-            }
-            for part in variant
-        ]
-        tuned = any(part["seconds"] is not None for part in parts)
+    for variant, module in kernel.variants:
+        machine, packed = variant.whole.machine, packing(kernel, variant, module)
+        about = {"instructions": module.instructions}
+        whole = _described(variant.whole) | about
+        whole |= {"outline": module.outline()} if kernel.on_device else {}
+        parts = [_described(c) | about | {"limits": part.limits} for part, c in variant.parts]
         variants.append(
             {
                 "target": machine.target.name,
-                "machine": machine.model if tuned else None,
+                "machine": machine.model if variant.is_tuned else None,
                 "threads": machine.threads,
                 "packed_bytes": packed.size,
                 "layout": f"{packed.layout:016x}",
-                "parts": parts,
+                **({"parts": parts, "whole": whole} if parts else {"parts": [whole]}),
             }
         )
+    problem = kernel.problem
     return {
-        "problem": kernel.problem.text,
-        "key": kernel.problem.key,
-        "called_as_key": _is_called_as_key(kernel.problem),
-        "rows": [ranges.nominal_rows(p) for p in kernel.problems] if kernel.has_rows else None,
+        "problem": problem.text,
+        "key": problem.key,
+        "called_as_key": _is_called_as_key(problem),
+        **({"sizes": sizes.declaration(problem.ranges)} if problem.ranges else {"rows": None}),
         "arguments": kernel.arguments,
         "packed": kernel.packed,
         "variants": variants,

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tilewright.problems import errors, ports, sizes
 from tilewright.runtime import portable, toolchain
-from tilewright.runtime.portable.manifest import FORMAT
 
 _FIRST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
 # Functions that glibc has moved into libc since 2.28, and those of libm that it has versioned anew.
@@ -70,7 +69,7 @@ def _write_stubs(work: Path, architecture: str) -> None:
         toolchain.run("cc", *flags, "stub.c", "-o", library, cwd=work, architecture=architecture)
 
 
-def write_packages(folder: Path, name: str) -> list[str]:
+def write_packages(folder: Path, name: str, version: int) -> list[str]:
     """The files for CMake, pkg-config and Python. Gives the Python package's, `__init__.py` last.
 
     Its modules lie in a folder named for their contents, so that replacing `__init__.py` takes a
@@ -92,7 +91,7 @@ def write_packages(folder: Path, name: str) -> list[str]:
         ("package.py.in", f"{name}/__init__.py"),
     ):
         text = (toolchain.RUNTIME / template).read_text().replace("@MODULES@", inner)
-        (folder / file).write_text(text.replace("@NAME@", name).replace("@FORMAT@", str(FORMAT)))
+        (folder / file).write_text(text.replace("@NAME@", name).replace("@FORMAT@", str(version)))
     # Bytecode halves the time to load from a read-only folder. A new process makes it reproducibly.
     compileall = "-ISB", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", name
     subprocess.run([sys.executable, *compileall], cwd=folder, check=True)

@@ -3,8 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from tilewright.deploy import ranges
-from tilewright.exporter.plan import ExportedKernel, KernelPart, Variant
+from tilewright.exporter.plan import Exported, ExportedKernel, Variant
 from tilewright.problems.network import Network
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.registry import space_of
@@ -15,50 +14,34 @@ _HEADER = 64  # As in runtime/c/tables.h.
 
 @dataclass(frozen=True)
 class Packing:
-    """A header, the output of each distinct pack routine, then the constants that are read as is.
+    """A header, the output of the pack routine at `offset`, then the constants that are read as is.
 
-    `sections` has a module and an offset for each such routine, and `section_of` an index into
-    them, or None, for each part. `copies` gives the constants' offsets.
+    `copies` gives the offsets of those.
     """
 
-    sections: list[tuple[CompiledModule, int]]
-    section_of: list[int | None]
+    offset: int
     copies: dict[str, int]
     size: int
     layout: int
 
 
-def packing(plan: ExportedKernel, variant: Variant) -> Packing:
-    formats = [_format(part) for part in variant]
-    modules = {form: part.module for form, part in zip(formats, variant, strict=True) if form}
-    read = {name for part in variant for name in part.module.run.arguments}
+def packing(plan: ExportedKernel, variant: Variant, module: CompiledModule) -> Packing:
     on_host = not plan.on_device  # On a device: no copies, and the header last.
-    end, sections, copies = _HEADER * on_host, [], {}
-    for module in modules.values():
-        sections.append((module, end))
-        end += _whole_lines(module.packed_bytes)
+    end, copies = _HEADER * on_host + _whole_lines(module.packed_bytes), {}
     for name in plan.packed:
-        if name in read and on_host:
+        if name in module.run.arguments and on_host:
             copies[name] = end
             end += _whole_lines(plan.problem.inputs[name].nbytes)
     end += _HEADER * (not on_host)
-    problem = ranges.family(plan.problem) if plan.has_rows else plan.problem.text
-    described = problem, list(modules), copies if on_host else end
-    digest = hashlib.sha256(repr(described).encode()).digest()
-    return Packing(
-        sections,
-        [list(modules).index(form) if form else None for form in formats],
-        copies,
-        end if plan.packed else 0,
-        int.from_bytes(digest[:8]),
-    )
+    formats = [_format(variant.choices[-1], module)] if module.pack else []
+    digest = hashlib.sha256(repr((plan.problem.text, formats, copies if on_host else end)).encode())
+    size = end if plan.packed else 0
+    return Packing(_HEADER * on_host, copies, size, int.from_bytes(digest.digest()[:8]))
 
 
-def _format(part: KernelPart) -> str:
-    """All that decides what a part's pack routine writes; empty if it has none."""
-    choice, module = part.choice, part.module
-    if not module.pack:
-        return ""
+def _format(choice: Exported, module: CompiledModule) -> str:
+    """All that decides what a pack routine writes. The parts of a range agree on it."""
+    assert module.pack
     space = space_of(choice.problem, choice.machine, choice.config)
     knobs = {name: choice.config[name] for name, k in space.knobs.items() if k.changes_packing}
     if isinstance(choice.problem, Network):

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tqdm import tqdm
 
-from tilewright.deploy import ranges
 from tilewright.deploy.database.records import FilePath, Objective, Records
 from tilewright.deploy.lookup import warn_of_rivals, winners
+from tilewright.deploy.ranges import PartRecord, RangeRecords
+from tilewright.problems import ranges
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.samples import Part, Point
 from tilewright.runtime.config import Config
 from tilewright.runtime.module import CompiledModule
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import signature
-from tilewright.schedules.registry import default_config
+from tilewright.schedules.composite.range.space import RangeSpace
+from tilewright.schedules.registry import spaces_for
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS, Target
@@ -41,6 +45,22 @@ class Exported:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A kernel for one target and machine. A range has `parts`, each with what it runs."""
+
+    whole: Exported
+    parts: Sequence[tuple[Part, Exported]] = ()
+
+    @property
+    def choices(self) -> list[Exported]:
+        return [choice for _, choice in self.parts] or [self.whole]
+
+    @property
+    def is_tuned(self) -> bool:
+        return any(choice.seconds is not None for choice in self.choices)
+
+
+@dataclass(frozen=True)
 class Source:
     """The records to take. A field that is empty or None does not narrow them."""
 
@@ -49,54 +69,57 @@ class Source:
     threads: int | None
     objective: str | None
 
-    def winners(self, problem: Problem, target: Target) -> Iterator[Exported]:
+    def winners(self, wanted: "Wanted", target: Target) -> Iterator[Variant]:
         if self.db is None:
             return
-        for match in winners(self.db, problem, target, self.threads, self.objective):
+        problem, how = wanted.problem, (self.threads, self.objective, wanted.points)
+        for match in winners(self.db, problem, target, *how):
             machine = match.machine
             if machine and match.config and (not self.models or machine.model in self.models):
                 warn_of_rivals(match)
-                yield Exported(problem, machine, match.config, match.seconds, match.objective)
+                whole = Exported(problem, machine, match.config, match.seconds, match.objective)
+                yield _variant(wanted, whole, match.parts)
 
 
 @dataclass(frozen=True)
-class KernelPart:
-    choice: Exported
-    module: CompiledModule
+class Wanted:
+    """A kernel's problem. Several parts of a range that were `given` make one kernel."""
 
+    problem: Problem
+    given: Sequence[Problem]
 
-Variant = list[KernelPart]
-"""A kernel for one target and machine: a part for each problem of a range, or just the one."""
+    @property
+    def points(self) -> list[Point]:
+        listed = [each.sample_point for each in self.given if each.is_part]
+        is_listed = len(listed) == len(self.given) and ranges.is_whole(self.problem)
+        return [part.at for part in ranges.split(self.problem, listed)] if is_listed else []
 
 
 @dataclass(frozen=True)
 class ExportedKernel:
-    """One kernel of a bundle. Its variants are in order of preference."""
+    """One kernel of a bundle. Its variants are in order of preference, each with its module."""
 
-    problems: list[Problem]
-    variants: list[Variant]
+    problem: Problem
+    given: Sequence[Problem]
+    variants: list[tuple[Variant, CompiledModule]]
 
     @property
-    def problem(self) -> Problem:
-        return self.problems[-1]
+    def modules(self) -> list[CompiledModule]:
+        return [module for _, module in self.variants]
 
     @property
     def on_device(self) -> bool:
-        return self.variants[0][0].choice.target.backend.on_device
+        return self.modules[0].target.backend.on_device
 
-    @property
-    def has_rows(self) -> bool:
-        return bool(self.problem.ranges)
-
-    @property
+    @cached_property
     def arguments(self) -> list[JsonObject]:
+        """Its tensors. In C, its sizes follow them."""
         return signature(self.problem)
 
-    @property
+    @cached_property
     def packed(self) -> list[str]:
         """The arguments that packing takes, the same for a caller whichever variant runs."""
-        packs = [part.module.pack for variant in self.variants for part in variant]
-        read = {name for pack in packs if pack for name in pack.arguments}
+        read = {name for module in self.modules if module.pack for name in module.pack.arguments}
         if not self.on_device:
             read.update(self.problem.constants[:1])
         return [name for name in self.problem.inputs if name in read]
@@ -131,20 +154,16 @@ def plan(
     problems: Sequence[Problem], machines: Sequence[Machine], source: Source, name: str
 ) -> list[ExportedKernel]:
     groups = _groups(problems)
-    choices = [_choices(group, machines, source) for group in groups]
-    distinct = {
-        _build_key(choice): choice for kernel in choices for variant in kernel for choice in variant
-    }
+    choices = [_choices(wanted, machines, source) for wanted in groups]
+    distinct = {_build_key(each.whole): each.whole for kernel in choices for each in kernel}
     progress = tqdm(distinct.items(), "compiling", unit="kernel", leave=False, disable=None)
     modules = {
         key: first_build.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
         for i, (key, choice) in enumerate(progress)
     }
     return [
-        ExportedKernel(
-            group, [[KernelPart(c, modules[_build_key(c)]) for c in variant] for variant in kernel]
-        )
-        for group, kernel in zip(groups, choices, strict=True)
+        ExportedKernel(w.problem, w.given, [(v, modules[_build_key(v.whole)]) for v in kernel])
+        for w, kernel in zip(groups, choices, strict=True)
     ]
 
 
@@ -152,54 +171,60 @@ def _build_key(choice: Exported) -> tuple[object, ...]:
     return choice.problem.text, replace(choice.machine, model=""), choice.config
 
 
-def _groups(problems: Sequence[Problem]) -> list[list[Problem]]:
-    """Problems of one shape alone, then together those that differ only in their nominal rows."""
-    groups: dict[tuple[bool, str], dict[str, Problem]] = {}
-    for problem in problems:
-        key = False, problem.text
-        if groups.get(key, {}).get(problem.text, problem).identity != problem.identity:
+def _groups(problems: Sequence[Problem]) -> list[Wanted]:
+    """Fixed problems first, so that C finds one before a range that covers it."""
+    groups: dict[str, dict[str, Problem]] = {}
+    for problem in sorted(problems, key=lambda problem: bool(problem.ranges)):
+        whole = ranges.whole_of(problem) if problem.is_part else problem
+        group = groups.setdefault(whole.text, {})
+        if group.setdefault(problem.text, problem).identity != problem.identity:
             raise InputError(f"two different graphs are called {problem.text!r}; name them apart")
-        if ranges.has_runtime_rows(problem):
-            key = True, f"{ranges.family(problem)} {[f['strides'] for f in signature(problem)]}"
-        elif problem.ranges:
-            raise UnsupportedError(f"{problem}: a bundle takes only --runtime_dims_masks")
-        groups.setdefault(key, {})[problem.text] = problem
-    return [
-        sorted(group.values(), key=ranges.nominal_rows) if ranged else list(group.values())
-        for (ranged, _), group in sorted(groups.items(), key=lambda item: item[0][0])
-    ]
+    listed = (list(group.values()) for group in groups.values())
+    return [Wanted(ranges.whole_of(each[0]) if each[1:] else each[0], each) for each in listed]
 
 
-def _choices(
-    group: list[Problem], machines: Sequence[Machine], source: Source
-) -> list[list[Exported]]:
-    variants: list[list[Exported]] = []
+def _choices(wanted: Wanted, machines: Sequence[Machine], source: Source) -> list[Variant]:
+    variants: list[Variant] = []
     for base in machines:
         try:
-            variants += _variants(group, base, source)
+            variants += _variants(wanted, base, source)
         except UnsupportedError as reason:
             # Its hosts are still served if another target needs only some of its features.
             if not any(other.target.features < base.target.features for other in machines):
-                raise UnsupportedError(f"{group[0]} on {base.target}: {reason}") from None
+                raise UnsupportedError(f"{wanted.problem} on {base.target}: {reason}") from None
     return variants
 
 
-def _variants(group: list[Problem], base: Machine, source: Source) -> Iterator[list[Exported]]:
+def _variants(wanted: Wanted, base: Machine, source: Source) -> list[Variant]:
     """A variant for each processor model with records, `base`'s first; without any, the default."""
-    records = {
-        (problem, each.machine): each
-        for problem in group
-        for each in source.winners(problem, base.target)
-    }
-    tuned: dict[str, Machine] = {}
-    for machine in sorted(
-        (machine for _, machine in records),
-        key=lambda m: (m.model != base.model, m.model, m != base, -m.threads),
-    ):
-        tuned.setdefault(machine.model, machine)
-    for machine in tuned.values() or [base]:
-        yield [
-            records.get((problem, machine))
-            or Exported(problem, machine, default_config(problem, machine))
-            for problem in group
-        ]
+
+    def preference(variant: Variant) -> tuple[object, ...]:
+        machine = variant.whole.machine
+        return machine.model != base.model, machine.model, machine != base, -machine.threads
+
+    tuned: dict[str, Variant] = {}
+    for variant in sorted(source.winners(wanted, base.target), key=preference):
+        tuned.setdefault(variant.whole.machine.model, variant)
+    return list(tuned.values()) or [_untuned(wanted, base)]
+
+
+def _untuned(wanted: Wanted, machine: Machine) -> Variant:
+    problem = wanted.problem
+    if not isinstance(space := spaces_for(problem, machine)[0], RangeSpace):
+        return Variant(Exported(problem, machine, space.default()))
+    parts = [PartRecord(*each) for each in space.parted(space.default())]
+    if wanted.points:
+        parts, _ = RangeRecords(problem, machine).parts(wanted.points)
+    config = space.listed([(each.part, each.config) for each in parts])
+    return _variant(wanted, Exported(problem, machine, config), parts)
+
+
+def _variant(wanted: Wanted, whole: Exported, parts: Sequence[PartRecord]) -> Variant:
+    def exported(each: PartRecord) -> Exported:
+        given = (p for p in wanted.given if p.is_part and p.sample_point == each.part.at)
+        problem = next(given, wanted.problem.near(each.part.at))
+        if not each.trial:
+            return Exported(problem, whole.machine, each.config)
+        return Exported(problem, whole.machine, each.config, each.trial.seconds, whole.objective)
+
+    return Variant(whole, [(each.part, exported(each)) for each in parts])

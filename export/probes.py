@@ -1,22 +1,27 @@
 """What a bundle's self-check needs: short inputs to repeat, and samples of the right output."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
+from tilewright.deploy.ranges import range_space
 from tilewright.exporter import network
 from tilewright.exporter.corners import corner
+from tilewright.exporter.plan import Variant
 from tilewright.kernels.reference import examples, expected
 from tilewright.kernels.reference.bounds import Array, Bounds
+from tilewright.problems import ranges
 from tilewright.problems.custom import Custom
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.dtypes import DType
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
+from tilewright.problems.samples import Point
 from tilewright.problems.tensor import TensorSpec
+from tilewright.schedules.composite.network.space import NetworkSpace
 from tilewright.tuner.check.buffers import GuardedBuffer
 from tilewright.tuner.check.inputs import random_input
 from tilewright.tuner.check.results import Expectation
@@ -40,9 +45,37 @@ class Probe:
     samples: list[Sample]
 
 
+def probed_points(problem: Problem, variants: Sequence[Variant]) -> list[Point]:
+    """Sizes at which every part runs: those of a range, or of a graph's kernels."""
+    if not ranges.is_whole(problem):
+        return [problem.sample_point]
+    points = [part.at for variant in variants for part, _ in variant.parts]
+    if isinstance(problem, Network):
+        points = _covering(problem, variants)
+    return [point for i, point in enumerate(points) if point not in points[:i]]
+
+
+def _covering(graph: Network, variants: Sequence[Variant]) -> list[Point]:
+    """From the least work up, each sample point that reaches a part which no earlier one does."""
+    lowest = {name: min(max(r.low, 1), r.high) for name, r in graph.ranges.items()}
+    kernels = []
+    for machine, config in ((each.whole.machine, each.whole.config) for each in variants):
+        for kernel, own in NetworkSpace(graph, machine).parted(config).items():
+            if ranges.is_whole(kernel):
+                space = range_space(kernel, machine)
+                kernels.append((kernel, [part for part, _ in space.parted(own or space.default())]))
+    candidates = [lowest, *({**lowest, **part.at} for _, parts in kernels for part in parts)]
+    points: list[Point] = []
+    reached: set[tuple[int, int]] = set()
+    for point in sorted(candidates, key=lambda point: prod(point.values())):
+        taken = {(i, ranges.serving(*each, point)) for i, each in enumerate(kernels)}
+        points += [point] * (not points or not taken <= reached)
+        reached |= taken
+    return points
+
+
 def probe(problem: Problem, on_gpu: bool = False) -> Probe | None:
     """None if the problem is too large, or if none of its results is finite."""
-    problem = problem.at(problem.sample_point)
     if isinstance(problem, Sparse):
         count = min(problem.count, _MOST_ENTRIES, _MOST_ELEMENTS // 8 // max(problem.matrix.shape))
         sparsity = 1 - count / prod(problem.matrix.shape)

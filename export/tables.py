@@ -1,25 +1,22 @@
 """A bundle's kernels as the C tables that runtime/c/tables.h describes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from string import ascii_lowercase
 
-from tilewright.deploy import ranges
 from tilewright.exporter.packing import Packing, packing
-from tilewright.exporter.plan import ExportedKernel, KernelPart, Variant
-from tilewright.exporter.probes import probe
-from tilewright.problems import Problem, parse
-from tilewright.problems.errors import InputError
+from tilewright.exporter.plan import Exported, ExportedKernel, Variant
+from tilewright.exporter.probes import probe, probed_points
+from tilewright.exporter.spellings import Spellings
+from tilewright.problems import sizes
 from tilewright.problems.places import PACKED
-from tilewright.problems.tensor import TensorSpec
+from tilewright.problems.samples import Point
 from tilewright.problems.verbose import kernel_lines
-from tilewright.runtime.module import Routine
+from tilewright.runtime.module import CompiledModule, Routine
 from tilewright.runtime.portable.argument import Argument
-from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import specs_of
 from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
 _SLOTS = {PACKED: "SLOT_PACKED", "stream": "SLOT_STREAM", "status": "SLOT_STATUS"}
-_ANY_ROWS, ROWS = -1, "rows"
+_VARIES, _MOST = -1, 2**63 - 1
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 -_:=+.,*()")
 
 
@@ -31,16 +28,19 @@ def tables(
     architecture: str,
 ) -> str:
     """`spellings` has the user's own texts for each problem's."""
-    modules = [part.module for plan in plans for variant in plan.variants for part in variant]
+    modules = [module for plan in plans for module in plan.modules]
     routines = [routine for module in modules for routine in (module.run, module.pack) if routine]
     symbols = dict.fromkeys(region.symbol for routine in routines for region in routine.regions)
-    most = max(len(plan.arguments) for plan in plans) + len(_SLOTS) + 1
+    most = max(len(_names(plan)) for plan in plans) + len(_SLOTS)
+    texts = [Spellings(plan.problem, plan.given, spellings) for plan in plans]
     return "\n".join(
         (
             f"#define IDENTITY {identity}u",
             f"#define USED_FEATURES {_mask(*(module.target for module in modules))}",
             f"#define ON_DEVICE {int(plans[0].on_device)}",
             f"#define MOST_ARGUMENTS {most}",
+            f"#define MOST_FORMS {max(len(each.forms) for each in texts) + 1}",
+            f"typedef {name}_size tw_size;",
             f"typedef {name}_kernel tw_exported;",
             f"typedef {name}_argument tw_tensor;",
             *(
@@ -49,7 +49,7 @@ def tables(
             ),
             *_targets(architecture),
             "static tw_exported all_kernels[] = {",
-            *(f"{_kernel(plan, spellings)}," for plan in plans),
+            *(f"{_kernel(*each)}," for each in zip(plans, texts, strict=True)),
             "};\n",
         )
     )
@@ -71,88 +71,63 @@ def _mask(*targets: Target) -> str:
     return f"{sum(bit << place for place, bit in enumerate(needed)):#x}u"
 
 
-def _kernel(plan: ExportedKernel, spellings: Mapping[str, list[str]]) -> str:
-    problem, specs = plan.problem, specs_of(plan.problem)
-    texts = _usual_spellings(problem)
-    texts += [text for each in plan.problems for text in spellings.get(each.text, [])]
-    if plan.has_rows:
-        families = [ranges.family(text) for text in texts]
-        texts = [problem.text, *families, *map(ranges.fixed_text, families)]
-    dims = [size for spec in _leading(specs) for size in spec]
-    if plan.has_rows:
-        dims[len(specs["src"].shape) - 2] = _ANY_ROWS
-    arguments = [_argument(plan, fields) for fields in plan.arguments]
-    if plan.has_rows:
-        arguments.append(_struct(name=_text(ROWS), type=_text("s64"), bytes=8, read=1))
-    probes = _probes(plan)
+def _kernel(plan: ExportedKernel, spellings: Spellings) -> str:
+    problem, names, specs = plan.problem, _names(plan), specs_of(plan.problem)
+    leading = (specs[n].shape for n in dict.fromkeys((next(iter(specs)), "wei")) if n in specs)
+    dims = [spellings.coded(size) for shape in leading for size in shape]
+    tensors = [Argument(**fields) for fields in plan.arguments]
+    arguments = [_argument(plan, tensor) for tensor in tensors]
+    arguments += [
+        _struct(name=_text(n), type=_text("s64"), bytes=8, read=1) for n in problem.ranges
+    ]
+    shapes = [[each.nbytes, *each.shape, *each.strides] * bool(each.ranges) for each in tensors]
+    forms = (
+        _braces((sizes.least(n), min(sizes.greatest(n), _MOST), _program([n], problem.ranges)))
+        for n in spellings.forms
+    )
+    declared = [_braces((_text(r.name), r.low, r.high)) for r in problem.ranges.values()]
+    probes, unchecked = _probes(plan)
     return _struct(
-        spellings=_array("char *const", [*map(_text, dict.fromkeys(texts)), 0]),
+        spellings=_array("char *const", [*map(_text, spellings.texts), 0]),
         driver=_text(problem.driver),
         dims=_array("int64_t", dims),
         dim_count=len(dims),
         arguments=_array("tw_tensor", arguments),
-        argument_count=len(arguments),
-        has_rows=int(plan.has_rows),
+        argument_count=len(names),
+        sizes=_array("tw_size", declared),
+        size_count=len(declared),
+        shapes=_array("int64_t *const", [_program(s, problem.ranges) for s in shapes if declared]),
+        forms=_array("tw_form", list(forms)),
+        form_count=len(spellings.forms),
+        measures=_program(problem.measures * bool(plan.variants[0][0].parts), problem.ranges),
+        measure_count=len(problem.measures),
         in_place=int(problem.inplace),
-        variants=_array("tw_variant", [_variant(plan, variant) for variant in plan.variants]),
+        variants=_array("tw_variant", [_variant(plan, *each) for each in plan.variants]),
         variant_count=len(plan.variants),
         probes=_array("tw_probe", probes),
         probe_count=len(probes),
+        unchecked=int(unchecked),
         kernel_lines=_text(kernel_lines(problem)),
     )
 
 
-def _usual_spellings(problem: Problem) -> list[str]:
-    """C has no parser. So list the text, and it with defaults left out or written in full."""
-    texts = [problem.text]
-    for word in problem.text.split()[1:-1]:
-        others = [""]
-        if word.startswith("--dt=") and ":" not in word:
-            others.append(f" {word}" + 2 * word.replace("--dt=", ":"))
-        edits = [text.replace(f" {word} ", f"{other} ") for text in texts for other in others]
-        texts += [text for text in edits if _means(text, problem)]
-    if wei := problem.inputs.get("wei"):
-        tag = f" --wtag={ascii_lowercase[: len(wei.shape)]} "
-        if _means(problem.text.replace(" ", tag, 1), problem) and "--wtag" not in problem.text:
-            texts += [text.replace(" ", tag, 1) for text in texts]
-    return texts
-
-
-def _means(text: str, problem: Problem) -> bool:
-    try:
-        return parse(text).text == problem.text
-    except InputError:
-        return False
-
-
-def _leading(specs: Mapping[str, TensorSpec]) -> list[tuple[int, ...]]:
-    """The shapes that identify a problem: of its first input, and of its weights."""
-    return [
-        specs[name].shape for name in dict.fromkeys((next(iter(specs)), "wei")) if name in specs
-    ]
-
-
-def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
-    argument, spec = Argument(**fields), specs_of(plan.problem)[fields["name"]]
-    none, single, double = (argument.at({ROWS: rows}) for rows in range(3))
-    growth = [a - b for a, b in zip(single.strides, none.strides, strict=True)]
-    one, two = single.nbytes, double.nbytes
-    shape, fallback = list(argument.shape), "0"
-    if argument.ranges:
-        shape[-2] = _ANY_ROWS
-    elif argument.default is not None and one and not plan.on_device:
+def _argument(plan: ExportedKernel, argument: Argument) -> str:
+    spec, fallback = specs_of(plan.problem)[argument.name], "0"
+    if argument.default is not None and not (argument.ranges or plan.on_device) and argument.nbytes:
         bits = argument.default if spec.type.bits > 4 else (argument.default & 15) * 0x11
         size = spec.dtype.itemsize
-        fallback = _array(f"uint{8 * size}_t", [f"[0 ... {one // size - 1}] = {bits}u"])
+        fallback = _array(f"uint{8 * size}_t", [f"[0 ... {argument.nbytes // size - 1}] = {bits}u"])
+    (size, growth), *steps = (_line(n, plan) for n in (argument.nbytes, *argument.strides))
+    shape = [_VARIES if isinstance(n, sizes.Size) else n for n in argument.shape]
     return _struct(
         name=_text(argument.name),
         type=_text(spec.type),
         rank=len(shape),
         shape=_array("int64_t", shape),
-        strides=_array("int64_t", none.strides),
-        row_strides=_array("int64_t", growth),
-        bytes=2 * one - two,
-        row_bytes=two - one,
+        strides=_array("int64_t", [start for start, _ in steps]),
+        row_strides=_array("int64_t", [step for _, step in steps]),
+        bytes=size,
+        row_bytes=growth,
         read=int(argument.read),
         written=int(argument.written),
         packed=int(argument.name in plan.packed),
@@ -160,43 +135,50 @@ def _argument(plan: ExportedKernel, fields: JsonObject) -> str:
     )
 
 
-def _variant(plan: ExportedKernel, variant: Variant) -> str:
-    packed, names = packing(plan, variant), _names(plan)
-    packs = [_step(module.pack, names, offset) for module, offset in packed.sections if module.pack]
-    nominal = [ranges.nominal_rows(problem) if plan.has_rows else 0 for problem in plan.problems]
-    parts = [
-        _struct(
-            rows=rows,
-            last_row=last,
-            run=_step(
-                part.module.run, names, 0 if section is None else packed.sections[section][1]
-            ),
-            pack=_array("tw_step", [] if section is None else [packs[section]]),
-            info=_braces(_info(plan, part, packed, here) for here in (False, True)),
+def _line(number: int, plan: ExportedKernel) -> tuple[int, int]:
+    """As a start and a step for each unit of the kernel's one size, if it is that simple."""
+    if not isinstance(number, sizes.Size):
+        return number, 0
+    if len(plan.problem.ranges) == 1:
+        [name] = plan.problem.ranges
+        one, two, *more = (sizes.evaluated(number, {name: n}) for n in (1, 2, 3, 1000))
+        if more == [one + n * (two - one) for n in (2, 999)]:
+            return 2 * one - two, two - one
+    return _VARIES, 0
+
+
+def _variant(plan: ExportedKernel, variant: Variant, module: CompiledModule) -> str:
+    packed, names = packing(plan, variant, module), _names(plan)
+
+    def part(choice: Exported, limits: Sequence[int | None] = ()) -> str:
+        point = choice.problem.sample_point.values() if choice.problem.is_part else ()
+        return _struct(
+            at=_array("int64_t", list(point)),
+            limits=_array("int64_t", [_MOST if n is None else min(n, _MOST) for n in limits]),
+            info=_braces(_info(plan, choice, module, packed, here) for here in (False, True)),
         )
-        for part, section, rows, last in zip(
-            variant, packed.section_of, nominal, ranges.last_rows(nominal), strict=True
-        )
-    ]
+
     return _struct(
-        features=_mask(variant[0].module.target),
-        parts=_array("tw_part", parts),
-        part_count=len(parts),
-        packs=_array("tw_step", packs),
-        pack_count=len(packs),
+        features=_mask(module.target),
+        machine=_text(variant.whole.machine.model if variant.is_tuned else ""),
+        run=_step(module.run, names, packed.offset),
+        pack=_array("tw_step", [_step(module.pack, names, packed.offset)] if module.pack else []),
         copies=_array("size_t", [packed.copies.get(name, 0) for name in names]),
+        whole=part(variant.whole),
+        parts=_array("tw_part", [part(choice, each.limits) for each, choice in variant.parts]),
     )
 
 
-def _info(plan: ExportedKernel, part: KernelPart, packed: Packing, measured_here: bool) -> str:
-    choice = part.choice
+def _info(
+    plan: ExportedKernel, choice: Exported, module: CompiledModule, packed: Packing, here: bool
+) -> str:
     tuned = choice.seconds is not None
     return _struct(
         problem=_text(plan.problem.text),
         target=_text(choice.target.name),
-        instructions=_text(part.module.instructions),
+        instructions=_text(module.instructions),
         config=_text(repr(choice.config)),
-        match=_text("nearest" if tuned and not measured_here else choice.match),
+        match=_text("nearest" if tuned and not here else choice.match),
         machine=_text(choice.machine.model if tuned else ""),
         seconds=choice.seconds or 0,
         threads=choice.machine.threads,
@@ -209,36 +191,46 @@ def _info(plan: ExportedKernel, part: KernelPart, packed: Packing, measured_here
 def _step(routine: Routine, names: list[str], offset: int) -> str:
     regions = [_braces((region.symbol, region.threads)) for region in routine.regions]
     slots = [_SLOTS.get(name) or names.index(name) for name in routine.arguments]
+    shared, own = (
+        min(sizes.greatest(n), 1 << 50) for n in (routine.shared_bytes, routine.own_bytes)
+    )
     native = _struct(
         regions=_array("tw_region", regions),
         region_count=len(regions),
         threads=max((region.threads for region in routine.regions), default=1),
-        shared_bytes=routine.shared_bytes,
-        own_bytes=routine.own_bytes,
+        shared_bytes=shared,
+        own_bytes=own,
+        needs=_array("int64_t", routine.needs),
     )
     return _struct(
         routine=native, slots=_array("short", slots), slot_count=len(slots), offset=offset
     )
 
 
-def _probes(plan: ExportedKernel) -> list[str]:
+def _probes(plan: ExportedKernel) -> tuple[list[str], bool]:
+    """Those that there are, and whether any is missing."""
     names, found = _names(plan), []
-    for problem in plan.problems:
-        if each := probe(problem, plan.on_device):
+    points: list[Point] = probed_points(plan.problem, [variant for variant, _ in plan.variants])
+    for point in points:
+        if each := probe(plan.problem.at(point), plan.on_device):
             patterns = [each.patterns.get(name, b"") for name in names]
             samples = [_braces((names.index(name), *rest)) for name, *rest in each.samples]
             fields = _struct(
-                rows=ranges.nominal_rows(problem) if plan.has_rows else 0,
+                sizes=_array("int64_t", [point[name] for name in plan.problem.ranges]),
                 patterns=_array("tw_pattern", [_braces((_text(p), len(p))) for p in patterns]),
                 samples=_array("tw_sample", samples),
                 sample_count=len(samples),
             )
             found.append(fields)
-    return found
+    return found, len(found) < len(points)
 
 
 def _names(plan: ExportedKernel) -> list[str]:
-    return [*specs_of(plan.problem), *[ROWS] * plan.has_rows]
+    return [*specs_of(plan.problem), *plan.problem.ranges]
+
+
+def _program(numbers: Sequence[int], names: Iterable[str]) -> str:
+    return _array("int64_t", sizes.postfix(numbers, names))
 
 
 def _text(value: str | bytes) -> str:

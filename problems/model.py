@@ -7,7 +7,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tilewright.problems.network import Network
+from tilewright.problems.parser import parse
 from tilewright.problems.ports import Port
+from tilewright.problems.problem import Problem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,3 +34,8 @@ class Model:
             for ports in (self.inputs, self.outputs)
         )
         return f"<Model {self.network.label}({inputs}) -> {outputs}>"
+
+
+def problem_in(given: Problem | str | Model) -> Problem:
+    """A problem, the one that a text describes, or a model's network."""
+    return given.network if isinstance(given, Model) else parse(given)

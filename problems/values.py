@@ -23,8 +23,8 @@ _ranges: ContextVar[Mapping[str, sizes.Range]] = ContextVar("ranges")
 
 @contextmanager
 def declaring(ranges: Mapping[str, sizes.Range]) -> Iterator[None]:
-    """Within it, sizes may have these names."""
-    token = _ranges.set(ranges)
+    """Within it, sizes may have these names too."""
+    token = _ranges.set({**_ranges.get({}), **ranges})
     try:
         yield
     finally:

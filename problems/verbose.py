@@ -3,12 +3,14 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from tilewright.problems import onednn, parser
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
+from tilewright.problems.ranges import point_text
 
 _MARKER = re.compile(r"(?=(?:onednn|dnnl|mkldnn|tilewright)_verbose,)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -36,6 +38,8 @@ class Event(NamedTuple):
 
     kind: Kind
     record: str
+    at: str = ""
+    """The sizes of a call of a problem with ranges, as in `batch=2+length=77`."""
 
 
 class Log:
@@ -105,10 +109,19 @@ def kernel_lines(problem: Problem) -> str:
     return "".join(f"tilewright_verbose,{each} # {_IN_GRAPH}\n" * count for each, count in kernels)
 
 
+def call_lines(problem: Problem, sizes: Mapping[str, int], about: str) -> str:
+    """Our log of one call, less its last newline. Its sizes start each line's comment."""
+    lines = f"{kernel_lines(problem)}tilewright_verbose,{problem} # {about}"
+    return lines.replace(" # ", f" # at {point_text(sizes)} ") if sizes else lines
+
+
 def _ours(rest: str) -> Event:
     text, ended, comment = rest.partition(" #")
     if not ended:
         return Event("damaged", text)
     if text.startswith("graph "):
         return Event("graph", text)
-    return Event("part" if comment.startswith(f" {_IN_GRAPH}") else "ours", text)
+    at = ""
+    if comment.startswith(" at "):
+        at, _, comment = comment.removeprefix(" at ").partition(" ")
+    return Event("part" if comment.lstrip().startswith(_IN_GRAPH) else "ours", text, at)

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
-from tilewright.problems import parser, values, verbose
+from tilewright.problems import parser, ranges, values, verbose
 from tilewright.problems.drivers import DRIVERS
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.problem import Problem
@@ -49,10 +49,14 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Workload:
-    """Distinct problems in the order of their first appearance."""
+    """Distinct problems in the order of their first appearance.
+
+    `calls` counts a log's calls of problems with ranges, each as the part at its sizes.
+    """
 
     entries: list[Entry]
     skipped: list[Skipped]
+    calls: Counter[Problem] = field(default_factory=Counter)
 
     @property
     def problems(self) -> list[Problem]:
@@ -87,13 +91,14 @@ def read_workload(arguments: Sequence[str]) -> Workload:
             + _PYTORCH
         )
     entries = [Entry(problem, weight) for problem, weight in results.weights.items()]
-    return Workload(entries, list(results.skipped.values()))
+    return Workload(entries, list(results.skipped.values()), results.calls)
 
 
 @dataclass
 class _Results:
     weights: Counter[Problem] = field(default_factory=Counter)
     skipped: dict[str, Skipped] = field(default_factory=dict)
+    calls: Counter[Problem] = field(default_factory=Counter)
 
     def add_cases(
         self, cases: parser.Expansion, where: str, weight: int, skips: type[InputError]
@@ -113,7 +118,10 @@ class _Results:
         text = event.record
         try:
             text = verbose.translate(event)
-            self.weights[parser.single_case(text).build()] += weight
+            problem = parser.single_case(text).build()
+            if event.at and ranges.is_whole(problem):
+                self.calls[problem.near(ranges.read_point(event.at, problem))] += weight
+            self.weights[problem] += weight
         except InputError as error:
             self.skip(text, error, where, weight)
 

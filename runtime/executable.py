@@ -16,8 +16,7 @@ import numpy as np
 
 from tilewright.problems import sizes
 from tilewright.problems.places import PACKED
-from tilewright.problems.problem import Problem
-from tilewright.problems.verbose import is_verbose, kernel_lines
+from tilewright.problems.verbose import call_lines, is_verbose
 from tilewright.runtime import cache as disk
 from tilewright.runtime import toolchain
 from tilewright.runtime.module import CompiledModule, Routine
@@ -29,7 +28,7 @@ from tilewright.runtime.signature import signature
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 
-_VERBOSE_LINE = "tilewright_verbose,{problem} # {target} {instructions} {config} match={match}"
+_ABOUT = "{target} {instructions} {config} match={match}"
 
 
 def link(module: CompiledModule) -> CompiledModule:
@@ -70,11 +69,12 @@ class Executable:
         }
         verbose = is_verbose()
         fields = signature(module.problem)
-        call = _logged(self._run.call, about, module.problem) if verbose else self._run.call
+        call = _logged(self._run.call, about, module) if verbose else self._run.call
         self._entry = EntryPoint(module.run.arguments, call)
         self._pack = EntryPoint(module.pack.arguments, pack.call) if module.pack and pack else None
         arguments = [Argument(**argument) for argument in fields]
-        self.kernel = Kernel(about, arguments, self._entry, self._pack, module.packed_bytes)
+        entries = self._entry, self._pack, module.packed_bytes
+        self.kernel = Kernel(about, arguments, *entries, ranges=module.problem.ranges)
 
     def timer(self, *argument_sets: Mapping[str, object]) -> Callable[[int], float]:
         """A function from a number of calls to the seconds that they take, in a C loop.
@@ -160,17 +160,20 @@ class _Timer:
 
 
 def _logged(
-    call: Callable[[bytes], None], about: Mapping[str, object], problem: Problem
+    call: Callable[[bytes], None], about: Mapping[str, object], module: CompiledModule
 ) -> Callable[[bytes], None]:
     """Print each call as a line of a workload file, with the details in a comment."""
-    line = kernel_lines(problem) + _VERBOSE_LINE.format_map(about)
+    line, names = _ABOUT.format_map(about), module.run.arguments
     if reason := host.fallback_reason():
         line += f" ({reason})"
 
     def logged(table: bytes) -> None:
         start = time.perf_counter()
         call(table)
-        sys.stderr.write(f"{line} {1e3 * (time.perf_counter() - start):.4f} ms\n")
+        took, pointers = time.perf_counter() - start, memoryview(table).cast("Q")
+        sized = (name for name in module.problem.ranges if name in names)
+        at = {name: c_int64.from_address(pointers[names.index(name)]).value for name in sized}
+        sys.stderr.write(call_lines(module.problem, at, f"{line} {1e3 * took:.4f} ms") + "\n")
 
     return logged
 

@@ -10,6 +10,7 @@ from tilewright.deploy.database.records import (
 )
 from tilewright.deploy.database.upkeep import Summary, spaces_of, summaries
 from tilewright.deploy.database.writing import Database
+from tilewright.problems import ranges
 from tilewright.problems.errors import InputError
 from tilewright.targets import host
 from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
@@ -27,7 +28,8 @@ def rechecked(database: Database) -> Iterator[tuple[Task, list[Trial]]]:
     for each in summaries(database):
         machine = each.task.machine
         setup = Setup(machine.target.name, machine.threads, each.task.objective)
-        if each.best and spaces_of(each.task) and _is_here(setup, each.task):
+        is_kernel = each.task.parsed and not ranges.is_whole(each.task.parsed)
+        if each.best and is_kernel and spaces_of(each.task) and _is_here(setup, each.task):
             work[setup][each.task.problem].append(each)
     for setup, problems in work.items():
         with Measurer(setup) as measurer:
@@ -58,4 +60,4 @@ def _finalists(task: Task, found: list[Summary]) -> Batch:
             for trial in working[:_RECHECKED]:
                 if space := spaces.get(str(trial.config["schedule"])):
                     configs.append(space.nearest({**space.default(), **trial.config}))
-    return Batch(first.problem, tuple(dict.fromkeys(configs)), final=True)
+    return Batch(task.parsed or first.problem, tuple(dict.fromkeys(configs)), final=True)

@@ -14,6 +14,7 @@ from tilewright.problems import Problem
 from tilewright.targets.machine import Machine
 from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
 from tilewright.tuner.search.priors import PriorRecords, shipped_logs
+from tilewright.tuner.search.sample_points import RangePlan
 from tilewright.tuner.search.tasks import Budget, Result, TaskScheduler
 
 
@@ -26,6 +27,7 @@ class Session:
     seed: int = 0
     progress: bool = False
     logs: Sequence[Path] = field(default_factory=shipped_logs)
+    plans: Sequence[RangePlan] = ()
 
     def run_here(self) -> list[Result]:
         with Database(self.db) as database, Measurer(self.setup) as measurer:
@@ -41,10 +43,8 @@ class Session:
 
     def task_scheduler(self, database: Database, machine: Machine, width: int) -> TaskScheduler:
         priors = PriorRecords(database, self.logs)
-        objective = self.setup.objective
-        return TaskScheduler(
-            self.weights, machine, objective, database, priors, self.budget, width, self.seed
-        )
+        objective, how = self.setup.objective, (self.budget, width, self.seed, self.plans)
+        return TaskScheduler(self.weights, machine, objective, database, priors, *how)
 
 
 class Progress:

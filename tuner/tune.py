@@ -8,15 +8,17 @@ from typing import Any
 from tilewright.deploy.database.records import FilePath, Objective
 from tilewright.problems import Problem, parse
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.model import Model, problem_in
 from tilewright.problems.network import Network
 from tilewright.schedules.registry import for_target, spaces_for
 from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.search.sample_points import planned
 from tilewright.tuner.search.tasks import Budget, Result
 from tilewright.tuner.session import Session
 
 
 def tune(
-    problems: Problem | str | Iterable[Problem | str] | Mapping[Any, float],
+    problems: Problem | str | Model | Iterable[Problem | str | Model] | Mapping[Any, float],
     db: FilePath = "tuning.db",
     *,
     target: str = "host",
@@ -35,13 +37,15 @@ def tune(
     A repeated problem weighs more; a mapping gives the weights outright. `trials` is for each
     problem and counts those already stored, and `time` is seconds for all. `cluster` is a Dask
     scheduler's address or a client; there is then a result for each kind of machine.
+    A range is tuned in parts, with `trials` for each. Fixed problems that fall in it are its calls:
+    they weigh its parts, and are not tuned themselves.
     """
     _require("trials", trials, Integral, 0)
     _require("time", time, Real, 0)
     _require("instances", instances, Integral, 1)
-    weights = _weights(problems, target)
+    weights, plans = planned(_weights(problems, target), target)
     setup = Setup(target, threads, Objective(bool(cold_cache), instances), tuple(sorted({*cores})))
-    session = Session(weights, db, setup, Budget.of(trials, time), seed, progress)
+    session = Session(weights, db, setup, Budget.of(trials, time), seed, progress, plans=plans)
     if cluster is not None:
         from tilewright.tuner.cluster import run_on_cluster
 
@@ -56,8 +60,8 @@ def tune(
 
 
 def _weights(problems: object, target: str) -> dict[Problem, float]:
-    """The weight of each key, as the problem that the key parses to. A graph counts by kernel."""
-    if isinstance(problems, Problem | str):
+    """The weight of each key, as the problem that the key parses to."""
+    if isinstance(problems, Problem | str | Model):
         problems = [problems]
     if not isinstance(problems, Iterable):
         raise InputError(f"expected problems or their texts, not {type(problems).__name__}")
@@ -65,10 +69,9 @@ def _weights(problems: object, target: str) -> dict[Problem, float]:
     pairs = problems.items() if isinstance(problems, Mapping) else ((p, 1) for p in problems)
     for given, weight in pairs:
         _require(f"the weight of {given}", weight, Real, 0)
-        whole = parse(given)
-        for kernel, count in (whole.kernels if isinstance(whole, Network) else {whole: 1}).items():
-            problem = parse(for_target(kernel, target).key)
-            weights[problem] = weights.get(problem, 0) + weight * count
+        problem = for_target(problem_in(given), target)
+        problem = problem if isinstance(problem, Network) else parse(problem.key)
+        weights[problem] = weights.get(problem, 0) + weight
     return weights
 
 

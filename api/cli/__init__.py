@@ -37,12 +37,13 @@ class _Commands(click.Group):
 def main() -> None:
     """Tune, check and export kernels for deep-learning primitives.
 
-    PROBLEMS is a driver with benchdnn's options and problems, or workload files and
-    ONEDNN_VERBOSE logs:
+    PROBLEMS is a driver with benchdnn's options and problems, workload files and
+    ONEDNN_VERBOSE logs, or a model's .onnx or .pt2 file:
 
     \b
       tilewright tune matmul --dt=bf16 128x768:768x3072
       tilewright export -o bundle model.log
+      tilewright export --size length=1:512 -o bundle model.onnx
     """
 
 

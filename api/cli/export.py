@@ -52,9 +52,8 @@ def command(
     from tilewright.exporter.bundle import export
     from tilewright.targets import host
 
-    selection = Selection.read(
-        problems, rows, by_key=False, target=targets[0] if targets else "host"
-    )
+    first = targets[0] if targets else "host"
+    selection = Selection.read(problems, rows, by_key=False, target=first, whole_models=True)
     selection.keep_supported(
         *(host.resolve(t, threads, runnable=False) for t in targets or ["host"])
     )

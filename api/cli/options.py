@@ -19,7 +19,11 @@ def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Co
         "problems", nargs=-1, required=True, type=click.UNPROCESSED, callback=_no_misspelt_option
     )
     command = click.command(name, context_settings={"ignore_unknown_options": True})
-    return lambda function: command(problems(operators(function)))
+    return lambda function: command(problems(operators(size(quantize(function)))))
+
+
+def _for_selection(context: click.Context, parameter: click.Parameter, value: object) -> None:
+    context.meta[str(parameter.name)] = value
 
 
 def _load_operators(_: click.Context, __: click.Parameter, files: tuple[Path, ...]) -> None:
@@ -78,6 +82,21 @@ operators = click.option(
     expose_value=False,
     callback=_load_operators,
     help="Run this Python file first, for the operators that it declares.",
+)
+size = click.option(
+    "--size",
+    multiple=True,
+    metavar="NAME=LOW:HIGH",
+    expose_value=False,
+    callback=_for_selection,
+    help="The range of a model's dimension, or of {NAME} in problems; may be repeated.",
+)
+quantize = click.option(
+    "--quantize",
+    type=click.Choice(["int8", "int4"]),
+    expose_value=False,
+    callback=_for_selection,
+    help="Quantize a model's weights.",
 )
 db_if_any = click.option(
     "--db",

@@ -38,7 +38,7 @@ def command(
     from tilewright.deploy.lookup import query
     from tilewright.targets import host
 
-    selection, failed = Selection.read(problems, rows, target=target), False
+    selection, failed = Selection.read(problems, rows, target=target, whole_models=True), False
     if machine is None:
         selection.keep_supported(host.resolve(target, threads, runnable=False))
     for problem in selection.announce(strict):
@@ -70,14 +70,29 @@ def _print_json(match: "Match") -> None:
         objective=match.objective and str(match.objective),
         source=match.source,
         reason=match.reason,
+        at=match.at,
+        parts=[
+            {
+                "at": dict(each.part.at),
+                "limits": each.part.limits,
+                "config": dict(each.config),
+                "seconds": each.trial and each.trial.seconds,
+            }
+            for each in match.parts
+        ],
     )
 
 
 def _print_text(match: "Match") -> None:
+    from tilewright.problems.ranges import point_text
+
     click.echo(f"{match.kind:7} {match.problem}{f' ({match.reason})' if match.reason else ''}")
     if match.machine:
         origin = units.duration(match.seconds) if match.seconds else f"from {match.source}"
         origin += f" on {units.machine_name(match.machine)}, cache {match.objective or 'mixed'}"
         if match.rivals:
             origin += f" (another config won under {', '.join(map(str, match.rivals))})"
-        click.echo(f"        {match.config}\n        {origin}")
+        for each in match.parts:
+            time = units.duration(each.trial.seconds) if each.trial else "not measured"
+            click.echo(f"        at {point_text(each.part.at)}, {time}: {each.config}")
+        click.echo(f"        {match.config}\n" * (not match.parts) + f"        {origin}")

@@ -1,26 +1,36 @@
 """From the words of a command line to the problems that a command goes on with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 
 import click
 
 from tilewright.deploy.database.records import Objective
 from tilewright.deploy.lookup import query
-from tilewright.deploy.ranges import row_range
-from tilewright.problems import Problem, read_workload
-from tilewright.problems.errors import UnsupportedError
-from tilewright.problems.workload import Skipped
+from tilewright.problems import Problem, ranges, read_workload, sizes, values
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.model import Model
+from tilewright.problems.network import Network
+from tilewright.problems.workload import Skipped, Workload
 from tilewright.runtime.config import Config
 from tilewright.schedules.registry import default_config, for_target, spaces_for
 from tilewright.targets.machine import Machine
 
+_MODEL_FILES = (".onnx", ".pt2")
+
 
 @dataclass
 class Selection:
+    """`calls` has the sizes that a log gives its ranges, as parts. A model is among the `weights`
+    as its network, or as that network's kernels."""
+
     weights: dict[Problem, int]
     skipped: list[Skipped]
+    calls: Counter[Problem] = field(default_factory=Counter)
+    models: dict[Problem, Model] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -29,18 +39,73 @@ class Selection:
         rows: tuple[int, int] | None = None,
         by_key: bool = True,
         target: str = "host",
+        whole_models: bool = False,
     ) -> "Selection":
-        workload = read_workload(words)
+        """With the `--size` and `--quantize` of the command that is running."""
+        given = click.get_current_context().meta
+        files = [word for word in words if word.lower().endswith(_MODEL_FILES) and word[0] != "-"]
+        if given["quantize"] and not files:
+            raise InputError("--quantize applies to a model's file, and none is given")
+        declared: Mapping[str, sizes.Range] = {}
+        workload = Workload([], [])
+        if others := [word for word in words if word not in files]:
+            with values.context("--size"):
+                declared = sizes.declared("+".join(given["size"]))
+            with values.declaring(declared):
+                workload = read_workload(others)
         entries = [replace(e, problem=for_target(e.problem, target)) for e in workload.entries]
         workload = replace(workload, entries=entries)
         selection = cls({}, list(workload.skipped))
         for entry in workload.by_key() if by_key else workload.entries:
-            ranged = rows is not None and entry.problem.driver == "matmul"
-            for problem in row_range(entry.problem, *rows) if rows and ranged else [entry.problem]:
-                selection.weights[problem] = selection.weights.get(problem, 0) + entry.weight
-        if rows and not any(problem.driver == "matmul" for problem in selection.weights):
-            raise UnsupportedError("--rows applies to matmul, and there is none among the problems")
+            selection._add(entry.problem, entry.weight)
+        for part, count in workload.calls.items():
+            selection.calls[for_target(part, target)] += count
+        used = {name for problem in selection.weights for name in problem.ranges}
+        for name in sorted(declared.keys() - used) if not files else ():
+            selection._widen(declared[name])
+        if rows:
+            selection._give_rows(*rows)
+        for file in files:
+            model = _model(file, given["size"], given["quantize"])
+            network = for_target(model.network, target)
+            assert isinstance(network, Network)
+            selection.models[network] = model
+            for problem, count in ({network: 1} if whole_models else network.kernels).items():
+                selection._add(for_target(problem, target), count)
         return selection
+
+    def _add(self, problem: Problem, weight: int) -> None:
+        self.weights[problem] = self.weights.get(problem, 0) + weight
+
+    def _widen(self, declared: sizes.Range) -> None:
+        """A problem that lies outside the range stays as it is, too."""
+        calls: dict[Problem, Counter[Problem]] = {}
+        for fixed, weight in list(self.weights.items()):
+            if not fixed.ranges and (whole := ranges.widened(fixed, declared)):
+                self._add(whole, weight)
+                calls.setdefault(whole, Counter())
+                if point := ranges.point_in(whole, fixed):
+                    calls[whole][whole.near(point)] += self.weights.pop(fixed)
+        if not calls:
+            raise InputError(
+                f"--size: no problem has a size called {declared.name}; write {{{declared.name}}} "
+                "in its place, or use rows for each matmul's M, or mb for each minibatch"
+            )
+        for each in calls.values():
+            self.calls.update(each if each.total() > 1 else {})  # One call is only an example.
+
+    def _give_rows(self, first: int, last: int) -> None:
+        """Each matmul's weight goes to the part that serves its own M."""
+        if not (found := [problem for problem in self.weights if problem.driver == "matmul"]):
+            raise UnsupportedError("--rows applies to matmul, and there is none among the problems")
+        for problem, weight in [(problem, self.weights.pop(problem)) for problem in found]:
+            parts = ranges.row_range(problem, first, last)
+            whole, rows = ranges.whole_of(parts[0]), sizes.typical(problem.inputs["src"].shape[-2])
+            split = ranges.split(whole, [part.sample_point for part in parts])
+            for part in parts:
+                self.weights.setdefault(part, 1)
+            if weight > 1 or len(found) > 1:
+                self._add(parts[ranges.serving(whole, split, {ranges.ROWS: rows})], weight)
 
     def keep_supported(self, *machines: Machine) -> None:
         for problem in list(self.weights):
@@ -71,12 +136,27 @@ class Selection:
         return self.weights
 
 
+def _model(file: str, declared: Sequence[str], quantize: str | None) -> Model:
+    """A model's own names for its dimensions may be any text."""
+    limits = {}
+    for text in declared:
+        name, _, ends = text.rpartition("=")
+        with values.context(f"--size {values.quote(text)}"):
+            limits[name] = tuple(map(values.integer, values.fields(ends, 2, "NAME=LOW:HIGH")))
+    model: Model = import_module("tilewright").model(file, sizes=limits, quantize=quantize)
+    return model
+
+
 def config_for(
     db: Path | None, problem: Problem, machine: Machine, objective: Objective | None = None
 ) -> tuple[Config, str]:
-    """The tuned config, of `objective` if there is one, and `exact`; or the default, `default`."""
+    """The tuned config, of `objective` if there is one, and `exact`; or the default, `default`.
+
+    A range with records of only some parts is `nearest`.
+    """
+    strict = not ranges.is_whole(problem)
     for asked in dict.fromkeys((objective, None)):
-        match = db and query(db, problem, machine=machine, strict=True, objective=asked)
+        match = db and query(db, problem, machine=machine, strict=strict, objective=asked)
         if match and match.config:
-            return match.config, "exact"
+            return match.config, match.kind
     return default_config(problem, machine), "default"

@@ -9,6 +9,7 @@ import click
 from tilewright.cli import options
 
 if TYPE_CHECKING:
+    from tilewright.problems import Problem
     from tilewright.runtime.config import Config
     from tilewright.schedules.space import Space
 
@@ -34,8 +35,10 @@ def command(
     """Print a kernel's knobs, expression, loops and IR; or only the parts that are named."""
     from tilewright import kernels
     from tilewright.cli.selection import Selection, config_for
+    from tilewright.deploy.ranges import range_space
     from tilewright.dsl.compose.composite import CompositeKernel
     from tilewright.dsl.cpu.printing import loop_nest
+    from tilewright.problems.ranges import is_whole
     from tilewright.schedules import compiler
     from tilewright.schedules.registry import space_of, spaces_for
     from tilewright.targets import host
@@ -45,8 +48,15 @@ def command(
     machine = host.resolve(target, threads, runnable=False)
     selection = Selection.read(problems, target=target)
     selection.keep_supported(machine)
+    kernels_shown: list[tuple[Problem, Config, str]] = []
     for problem in selection.announce(strict=False):
         config, kind = config_for(db, problem, machine)
+        if not is_whole(problem):
+            kernels_shown.append((problem, config, kind))
+            continue
+        for part, own in range_space(problem, machine).parted(config):
+            kernels_shown.append((problem.near(part.at), own, kind))
+    for problem, config, kind in kernels_shown:
         if changes is not None:
             config, kind = _changed(config, changes, spaces_for(problem, machine)), "given"
         click.echo(f"# {problem.key}\n# {machine.target}, {kind} config: {config}")

@@ -40,16 +40,19 @@ def command(
     With no budget it stops when gains dry up, in five minutes at most. A rerun resumes.
     """
     from tilewright.cli.selection import Selection
+    from tilewright.problems.ranges import whole_of
     from tilewright.targets import host
     from tilewright.tuner.tune import tune
 
     selection = Selection.read(problems, rows, target=how["target"])
     if how["cluster"] is None:
         selection.keep_supported(host.resolve(how["target"], how["threads"]))
-    results = tune(selection.announce(strict), db, **how)
+    weights = selection.announce(strict)
+    calls = {part: n for part, n in selection.calls.items() if whole_of(part) in weights}
+    results = tune(weights | calls, db, **how)
     for machine, found in groupby(results, lambda result: result.machine):
         click.echo(units.machine_name(machine))
-        _summarize(list(found))
+        _summarize([part for result in found for part in result.parts or [result]])
     for result in results:
         if result.failures:
             count = f"{result.failures} of {units.counted(result.trials, 'trial')}"
@@ -67,7 +70,9 @@ def _summarize(results: "list[Result]") -> None:
         after += result.weight * (result.seconds or 0)
         times = units.duration(default or None), units.duration(result.seconds)
         reached = units.ratio(result.speedup), units.share(result.share, result.limit)
-        lines.append((f"{result.weight:g}", result.trials, *times, *reached, result.problem))
+        lines.append(
+            (f"{round(result.weight, 2):g}", result.trials, *times, *reached, result.problem)
+        )
     if len(results) > 1 and after:
         trials = sum(result.trials for result in results)
         times = units.duration(before), units.duration(after)

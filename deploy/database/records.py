@@ -8,12 +8,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.problems.parser import parse
+from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
 from tilewright.runtime.module_cache import COMPILER
+from tilewright.schedules.composite.range.space import RangeSpace
 from tilewright.schedules.space import Space
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import target_named
@@ -90,6 +94,19 @@ class Task:
     def identity(self) -> tuple[object, ...]:
         return self.problem, identity(self.machine), self.objective, self.compiler
 
+    @property
+    def parsed(self) -> Problem | None:
+        """Its problem, unless this release or this machine cannot take that."""
+        return _parsed(self.problem)
+
+
+@lru_cache(maxsize=16384)
+def _parsed(key: str) -> Problem | None:
+    try:
+        return parse(key)
+    except InputError:
+        return None
+
 
 def identity(machine: Machine) -> tuple[str, str, int]:
     """What makes two machines one. Cache sizes do not: virtual machines misreport them."""
@@ -151,6 +168,9 @@ def checked_config(values: object) -> Config:
 def in_order(config: Config, spaces: Sequence[Space]) -> Config:
     """A stored config, whose knobs are sorted by name, in the order that they are declared."""
     space = next(space for space in spaces if space.name == config["schedule"])
+    if isinstance(space, RangeSpace):
+        parts = space.parted(config)
+        return space.listed([(part, in_order(own, space.spaces_at(part))) for part, own in parts])
     return Config({name: config[name] for name in ("schedule", *space.knobs)})
 
 
@@ -161,6 +181,11 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
         return f"built by {task.compiler}, not {COMPILER}"
     if space is None:
         return f"schedule {trial.config['schedule']} does not take this problem"
+    if isinstance(space, RangeSpace):
+        is_current = space.is_legal(trial.config) and trial.version == space.version_of(
+            trial.config
+        )
+        return "" if is_current else "the schedule of one of its parts has changed"
     if trial.version != space.version and trial.version != (now := space.version_of(trial.config)):
         return f"version {trial.version} of schedule {space.name}, not {now}"
     if unknown := trial.config.keys() - space.knobs.keys() - {"schedule"}:
@@ -261,8 +286,13 @@ class Records:
             self.skip(model, error)
             return None
 
-    def tasks(self, problem: str | None = None, driver: str | None = None) -> dict[int, Task]:
-        """Tasks by their number: all, or those of one problem's key, or of one driver."""
+    def tasks(
+        self, problem: str | None = None, driver: str | None = None, ranged: bool = False
+    ) -> dict[int, Task]:
+        """Tasks by their number: all, or those of one problem's key, or of one driver.
+
+        `ranged` leaves out those whose text declares no size.
+        """
         if not self.format:
             return {}
         where, values = "1", list[str]()
@@ -270,6 +300,8 @@ class Records:
             where, values = "problem = ?", [problem]
         elif driver is not None:
             where, values = "problem BETWEEN ? AND ?", [f"{driver} ", f"{driver}!"]
+        if ranged:
+            where += " AND (instr(problem, ' --size=') OR instr(problem, ' --runtime_dims_masks='))"
         rows = self._rows(
             "SELECT tasks.id, problem, cold_cache, instances, compiler,"
             " model, target, threads, l1, l2, l3"

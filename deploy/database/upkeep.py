@@ -14,7 +14,7 @@ from tilewright.deploy.database.records import (
     staleness,
 )
 from tilewright.deploy.database.writing import Database
-from tilewright.deploy.lookup import problem_of, spaces_or_none
+from tilewright.deploy.lookup import spaces_or_none
 from tilewright.schedules.space import Space
 
 
@@ -81,5 +81,4 @@ def surplus(summary: Summary, stale: bool, keep: int | None, model: str | None) 
 
 
 def spaces_of(task: Task) -> list[Space]:
-    problem = problem_of(task)
-    return spaces_or_none(problem, task.machine) if problem else []
+    return spaces_or_none(task.parsed, task.machine) if task.parsed else []

@@ -10,6 +10,9 @@
 
 #include "cpu.c"
 #include "lookup.c"
+#include "sizes.c"
+
+#include "find.c"
 
 #include "device.c"
 

@@ -45,8 +45,13 @@ typedef struct bundle_kernel bundle_kernel;
 int bundle_count(void);
 const bundle_kernel *bundle_at(int index); /* NULL past the end */
 
-/* By a problem's text as it was exported. Its options may come in any order. */
+/* By a problem's text as it was exported. Its options may come in any order. A problem with ranges
+   is also found by the text of any call, with a number or a `*` in place of each size. */
 bundle_status bundle_find(const char *problem, int flags, const bundle_kernel **kernel);
+
+/* The same, and sets the first `count` of the kernel's `sizes` as the text has them, or to -1. */
+bundle_status bundle_find_sizes(const char *problem, int flags, const bundle_kernel **kernel,
+                                int64_t *sizes, int count);
 
 /* By the dimensions of src followed by those of wei: {M, K, K, N} for a "matmul". If two
    problems have them, in whatever layouts or types, the result is BUNDLE_AMBIGUOUS. */
@@ -59,7 +64,7 @@ typedef struct {
     const char *problem;
     const char *target, *instructions;
     const char *config;   /* "schedule=NAME knob=value ..." */
-    const char *match;    /* "exact"; "nearest": measured on other rows or processor; "default" */
+    const char *match;    /* "exact"; "nearest": measured at other sizes or elsewhere; "default" */
     const char *machine;  /* the processor that it was measured on, or "" */
     double seconds;       /* a call took this there, or 0 */
     int threads;          /* it was tuned for this many */
@@ -68,12 +73,26 @@ typedef struct {
     uint64_t layout;      /* packed weights can be reused wherever this is the same */
 } bundle_info;
 
-/* What runs on this host. `rows` matters only to a kernel with run-time rows. */
+/* A size that each call gives. A kernel's last arguments point to its sizes, as int64_t. Where a
+   function takes an array of `sizes`, they are in the same order. */
+typedef struct {
+    const char *name;
+    int64_t low, high;
+} bundle_size;
+
+const bundle_size *bundle_size_at(const bundle_kernel *kernel, int index); /* NULL past the end */
+
+/* What runs on this host at these sizes; for NULL, the kernel as a whole. */
+const bundle_info *bundle_describe_at(const bundle_kernel *kernel, const int64_t *sizes);
+
+/* The same, with `rows` for the size of a kernel that has just one. Any other ignores it. */
 const bundle_info *bundle_describe(const bundle_kernel *kernel, int64_t rows);
 
-/* In a shape, the run-time row count. Such a kernel's last argument, "rows", points to it. */
+/* In a shape, a length that depends on the sizes. `bundle_argument_shape` gives it. */
 #define BUNDLE_ROWS (-1)
 
+/* Strides and bytes follow the one size, "rows", of a kernel that has just one. They are -1 where
+   they vary in any other way. */
 typedef struct {
     const char *name;
     const char *type;                     /* "f32", "bf16", "s4" (low nibble first), ... */
@@ -88,6 +107,10 @@ typedef struct {
 
 const bundle_argument *bundle_argument_at(const bundle_kernel *kernel, int index); /* or NULL */
 int bundle_argument_index(const bundle_kernel *kernel, const char *name);          /* or -1 */
+
+/* An argument at these sizes: `rank` lengths, `rank` strides, and its bytes. Each may be NULL. */
+bundle_status bundle_argument_shape(const bundle_kernel *kernel, int index, const int64_t *sizes,
+                                    int64_t *shape, int64_t *strides, int64_t *bytes);
 
 /* ---- Running them ---- */
 
@@ -107,6 +130,10 @@ typedef struct {
 
 /* Enough scratch for any call of the kernel with these options. */
 size_t bundle_scratch_bytes(const bundle_kernel *kernel, const bundle_options *options);
+
+/* Enough for a call at these sizes, which may be far less. 0 if one is outside its range. */
+size_t bundle_scratch_bytes_at(const bundle_kernel *kernel, const int64_t *sizes,
+                               const bundle_options *options);
 
 /* `arguments` has one pointer for each argument, aligned to its element. Packing reads only those
    marked `packed`, and fills `packed_bytes` at the 64-byte aligned `packed`. */

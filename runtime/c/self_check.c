@@ -22,7 +22,7 @@ static bundle_status compare(const bundle_kernel *kernel, const tw_variant *vari
     for (const tw_sample *s = probe->samples; s < probe->samples + probe->sample_count; s++) {
         const bundle_argument *output = &kernel->arguments[s->argument];
         int64_t got = ordered(output->type, arguments[s->argument], s->offset);
-        const bundle_info *info = part_for(variant, probe->rows)->info;
+        const bundle_info *info = part_for(kernel, variant, probe->sizes)->info;
         if (got < s->low || got > s->high)
             return fail(BUNDLE_WRONG_RESULT, "%s is wrong at element %lld of %s, on %s with %s",
                         info->problem, (long long)s->offset, output->name, info->target,
@@ -33,21 +33,21 @@ static bundle_status compare(const bundle_kernel *kernel, const tw_variant *vari
 
 /* A sparse operand's entries have no size of their own, and are as long as their pattern. */
 static size_t size_in(const bundle_kernel *kernel, const tw_probe *probe, int argument) {
-    size_t bytes = bytes_of(&kernel->arguments[argument], probe->rows);
+    size_t bytes = bytes_of(kernel, argument, probe->sizes);
     return bytes ? bytes : (size_t)probe->patterns[argument].length;
 }
 
 static bundle_status pack_and_run(const bundle_kernel *kernel, const tw_variant *variant,
-                                  int64_t rows, void **arguments, void *packed) {
+                                  const int64_t *sizes, void **arguments, void *packed) {
     bundle_status status = pack_variant(kernel, variant, arguments, packed, &all_unset);
-    return status ? status : run_variant(kernel, variant, arguments, rows, packed, &all_unset);
+    return status ? status : run_variant(kernel, variant, arguments, sizes, packed, &all_unset);
 }
 
 static bundle_status run_on_host(const bundle_kernel *kernel, const tw_variant *variant,
                                  const tw_probe *probe, void **arguments) {
-    void *packed = allocate(variant->parts->info->packed_bytes + 1);
+    void *packed = allocate(variant->whole.info->packed_bytes + 1);
     if (!packed) return fail(BUNDLE_NO_MEMORY, "no memory for a check");
-    bundle_status status = pack_and_run(kernel, variant, probe->rows, arguments, packed);
+    bundle_status status = pack_and_run(kernel, variant, probe->sizes, arguments, packed);
     free(packed);
     return status;
 }
@@ -56,9 +56,9 @@ static bundle_status run_on_host(const bundle_kernel *kernel, const tw_variant *
 static bundle_status run_on_device(const bundle_kernel *kernel, const tw_variant *variant,
                                    const tw_probe *probe, void **arguments) {
     void *copies[MOST_ARGUMENTS] = {0}, *packed = NULL;
-    int count = kernel->argument_count, error = enter_device(NULL);
+    int count = tensors_of(kernel), error = enter_device(NULL);
     if (error) return from_driver(error);
-    error = cuda.cuMemAlloc_v2(&packed, variant->parts->info->packed_bytes + 1);
+    error = cuda.cuMemAlloc_v2(&packed, variant->whole.info->packed_bytes + 1);
     for (int i = 0; i < count && !error; i++) {
         size_t bytes = size_in(kernel, probe, i);
         if (i && arguments[i] == arguments[0]) copies[i] = copies[0];
@@ -66,7 +66,7 @@ static bundle_status run_on_device(const bundle_kernel *kernel, const tw_variant
             error = cuda.cuMemcpy(copies[i], arguments[i], bytes);
     }
     bundle_status status = from_driver(error);
-    if (!status) status = pack_and_run(kernel, variant, probe->rows, copies, packed);
+    if (!status) status = pack_and_run(kernel, variant, probe->sizes, copies, packed);
     if (!status) status = from_driver(cuda.cuCtxSynchronize());
     for (int i = 0; i < count && !status; i++)
         if (kernel->arguments[i].written && size_in(kernel, probe, i))
@@ -80,14 +80,12 @@ static bundle_status run_on_device(const bundle_kernel *kernel, const tw_variant
 static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *variant,
                                const tw_probe *probe) {
     void *arguments[MOST_ARGUMENTS] = {0};
-    int64_t rows = probe->rows;
-    int tensors = kernel->argument_count - kernel->has_rows, allocated = 1;
+    int tensors = tensors_of(kernel), allocated = 1;
     for (int i = 0; i < tensors && allocated; i++) {
         size_t bytes = size_in(kernel, probe, i);
         if ((allocated = (arguments[i] = allocate(bytes + 1)) != NULL))
             fill(arguments[i], bytes, probe->patterns[i]);
     }
-    arguments[tensors] = &rows;
     int dst = 0;
     while (!kernel->arguments[dst].written) dst++;
     void *output = arguments[dst];
@@ -108,7 +106,7 @@ bundle_status bundle_self_check(void) {
     int unchecked = 0, compared = 0;
     for (const bundle_kernel *kernel = all_kernels; kernel < all_kernels + KERNELS; kernel++) {
         if (!kernel->chosen) support = require_variant(kernel);
-        if (kernel->probe_count < kernel->variants->part_count) {
+        if (kernel->unchecked) {
             size_t used = strlen(left_out);
             snprintf(left_out + used, MESSAGE - used, "%s %s", unchecked++ ? ";" : "",
                      problem_of(kernel));

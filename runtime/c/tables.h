@@ -25,24 +25,30 @@ typedef struct {
     size_t offset;
 } tw_step;
 
-/* The code for up to `last_row` rows. Its record is for `rows`: info[1] if that holds here. */
+/* A record, measured `at` a sample point if that is set: info[1] if it holds here. As a part of a
+   range, it describes the calls in which none of the kernel's measures is over its limit. */
 typedef struct {
-    int64_t rows, last_row;
-    tw_step run;
-    const tw_step *pack;
+    const int64_t *at, *limits;
     bundle_info info[2];
 } tw_part;
 
-/* A kernel for one target, as tuned on one machine. Its packed weights hold what each of `packs`
-   makes, and at copies[i], unless that is 0, argument i as it is. */
+/* A kernel for one target, as tuned on one machine. Its packed weights hold what `pack` makes, and
+   at copies[i], unless that is 0, argument i as it is. Only a range has `parts`. */
 typedef struct {
     uint64_t features;
-    const tw_part *parts;
-    int part_count;
-    const tw_step *packs;
-    int pack_count;
+    const char *machine;
+    tw_step run;
+    const tw_step *pack;
     const size_t *copies;
+    tw_part whole;
+    const tw_part *parts;
 } tw_variant;
+
+/* A length that depends on the sizes, with its bounds. A kernel's first are its sizes themselves. */
+typedef struct {
+    int64_t low, high;
+    const int64_t *program;
+} tw_form;
 
 /* An element of an output, and the least and greatest right bit patterns, as `ordered` ranks. */
 typedef struct {
@@ -57,24 +63,32 @@ typedef struct {
 } tw_pattern;
 
 typedef struct {
-    int64_t rows;
+    const int64_t *sizes;
     const tw_pattern *patterns;
     const tw_sample *samples;
     int sample_count;
 } tw_probe;
 
 struct bundle_kernel {
-    const char *const *spellings; /* NULL ends them; `*` stands for any number of rows */
+    const char *const *spellings; /* NULL ends them; `*` and the byte 128 + i are forms[i] */
     const char *driver;
-    const int64_t *dims;
+    const int64_t *dims; /* -1 - i is forms[i] */
     int dim_count;
     const bundle_argument *arguments;
-    int argument_count, has_rows;
+    int argument_count; /* with the sizes */
+    const bundle_size *sizes;
+    int size_count;
+    /* Programs (formula.h) over the sizes: for each tensor that varies, its bytes, shape and
+       strides; and the measures by which parts are told apart. */
+    const int64_t *const *shapes, *measures;
+    int measure_count;
+    const tw_form *forms;
+    int form_count;
     int in_place; /* the output may be the very memory of the first input */
     const tw_variant *variants; /* the preferred target first */
     int variant_count;
     const tw_probe *probes;
-    int probe_count;
+    int probe_count, unchecked;
     const char *kernel_lines; /* what a graph's verbose line is preceded by */
     /* Set at load. `chosen` is NULL if nothing runs here. */
     const tw_variant *chosen;

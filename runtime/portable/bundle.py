@@ -18,7 +18,7 @@ from tilewright.runtime.portable.manifest import JsonObject
 _ERRORS = {3: UnsupportedError, 6: MemoryError, 7: TilewrightError, 8: TilewrightError}
 _ERRORS |= {9: UnsupportedError}
 _READ_AT_LOAD = ("TILEWRIGHT_MAX_TARGET", "TILEWRIGHT_VERBOSE")
-_OPTIONS_WORDS = 8
+_OPTIONS_WORDS, _MOST_SIZES = 8, 128
 _TEXTS = ("problem", "target", "instructions", "config", "match", "machine")
 
 
@@ -75,25 +75,33 @@ class Bundle:
             raise UnsupportedError(
                 "use tilewright.deploy.load for a CUDA bundle, or call it from C"
             )
-        handle = c_void_p()
-        self._check(self._function("find")(text.encode(), int(strict), byref(handle)))
+        handle, at = c_void_p(), (c_int64 * _MOST_SIZES)()
+        asked = text.encode(), int(strict), byref(handle)
+        if is_fixed_format := self._manifest[manifest.FORMAT_FIELD] == manifest.FIXED_FORMAT:
+            self._check(self._function("find")(*asked))
+        else:
+            self._check(self._function("find_sizes")(*asked, at, _MOST_SIZES))
         describe = self._function("describe", POINTER(_Info))
         entry = self._entries[describe(handle, c_int64(0)).contents.problem.decode()]
-        info = describe(handle, c_int64(_rows(text) if entry["rows"] else 0)).contents
+        if is_fixed_format:
+            info = describe(handle, c_int64(_rows(text) if entry["rows"] else 0)).contents
+        else:
+            info = self._function("describe_at", POINTER(_Info))(handle, at).contents
         about = {name: getattr(info, name).decode() for name in _TEXTS}
-        knobs = (knob.split("=") for knob in about["config"].split())
+        knobs = (knob.split("=", 1) for knob in about["config"].split())
         about["config"] = {name: int(v) if v.lstrip("-").isdecimal() else v for name, v in knobs}
 
         arguments = [
             Argument(**{**fields, "default": defaults.get(fields["name"], fields["default"])})
             for fields in map(manifest.argument, entry["arguments"])
         ]
-        names = [argument.name for argument in arguments] + ["rows"] * bool(entry["rows"])
+        ranges = manifest.ranges(entry)
+        names = [argument.name for argument in arguments] + list(ranges)
         options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
         run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
         unpacked = EntryPoint([*names, None], run)
         if not (packed := entry["packed"]):
-            return Kernel(about, arguments, unpacked, unpacked=unpacked)
+            return Kernel(about, arguments, unpacked, unpacked=unpacked, ranges=ranges)
         return Kernel(
             about,
             arguments,
@@ -101,6 +109,7 @@ class Bundle:
             EntryPoint([*(name if name in packed else None for name in names), PACKED], pack),
             info.packed_bytes,
             unpacked,
+            ranges,
         )
 
     def _caller(self, name: str, handle: c_void_p, options: object) -> Callable[[bytes], None]:
@@ -138,8 +147,8 @@ def _had_no_probe(entry: JsonObject) -> bool:
 
 
 def _rows(text: str) -> int:
-    """M, of a matmul whose text ends in [batch x] M x K : ..."""
-    return int(text.split()[-1].partition(":")[0].lower().split("x")[-2])
+    """M, of a matmul whose text ends in [batch x] M x K : ... Format 1 has no other size."""
+    return int(text.split()[-1].partition(":")[0].lower().split("x")[-2].replace("*", "0"))
 
 
 @cache

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import Range
 from tilewright.runtime.portable import sparse
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.memory import LINE, Array, address, duplicate, lasting
@@ -72,8 +73,12 @@ class Kernel:
         pack: EntryPoint | None = None,
         packed_bytes: int = 0,
         unpacked: EntryPoint | None = None,
+        ranges: Mapping[str, Range] | None = None,
     ) -> None:
-        """A bundle has an `unpacked` entry, which packs for one call, and sees to overlaps."""
+        """A bundle has an `unpacked` entry, which packs for one call, and sees to overlaps.
+
+        `ranges` are the sizes, if there may be some that no argument has.
+        """
         self.problem: str = about["problem"]
         self.target: str = about["target"]
         self.instructions: str = about["instructions"]
@@ -84,10 +89,10 @@ class Kernel:
         self._arguments = {argument.name: argument for argument in arguments}
         self._outputs = [argument.name for argument in arguments if argument.written]
         self._results = _results(self._outputs)
-        self._constants = set(filter(None, pack.names)) - {PACKED} if pack else set()
+        self._ranges = ranges or {name: r for a in arguments for name, r in a.ranges.items()}
+        self._constants = set(filter(None, pack.names if pack else ())) - {PACKED, *self._ranges}
         self._bound: frozenset[str] = frozenset()
         self._held = _defaults([a for a in arguments if not a.ranges])
-        self._ranges = {name: r for a in arguments for name, r in a.ranges.items()}
         self._routes: dict[object, _Route] = {}
         self._is_sparse = any(argument.matrix for argument in arguments)
 
@@ -134,7 +139,8 @@ class Kernel:
             held[name] = argument.memory(value)[0]
         if self._pack and self._constants & constants.keys() and self._constants <= held.keys():
             held[PACKED] = lasting(self.packed_bytes)
-            self._pack.call(self._pack.table(_addresses(held)))
+            least = {name: np.array(each.low, np.int64) for name, each in self._ranges.items()}
+            self._pack.call(self._pack.table(_addresses(held | least)))
             # While a call can still replace a default that was packed, it needs the originals.
             if self._constants <= bound._bound:
                 for name in self._constants.difference(self._run.names):

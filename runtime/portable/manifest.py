@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 from tilewright.problems import sizes
 from tilewright.problems.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+FIXED_FORMAT = 1
+"""That of a bundle with neither ranges nor a model, which earlier releases read too."""
 FORMAT_FIELD = "tilewright_bundle"
 MANIFEST = "manifest.json"
 PENDING = ".tilewright-export"
@@ -33,6 +35,11 @@ def argument(fields: JsonObject) -> JsonObject:
         fields["strides"] = [f"{fixed}+{step}*rows" for fixed, step in pairs]
         fields["ranges"] = f"rows=0:{sizes.MOST}"
     return fields
+
+
+def ranges(entry: JsonObject) -> dict[str, sizes.Range]:
+    """A kernel's sizes, which in C are its last arguments."""
+    return sizes.declared(f"rows=0:{sizes.MOST}" if entry.get("rows") else entry.get("sizes", ""))
 
 
 def read(folder: str) -> tuple[JsonObject, bytes]:

@@ -114,6 +114,13 @@ static void rows(void) {
                            NULL));
         for (int i = 0; i < 41 * 32; i++) assert(dst[i] == wanted[i]);
     }
+    const bundle_argument *rows = bundle_argument_at(kernel, 0);
+    assert(rows->shape[0] == BUNDLE_ROWS && rows->bytes == 0 && rows->row_bytes == 128);
+    assert(rows->strides[0] == 32 && rows->row_strides[0] == 0);
+    assert(bundle_argument_index(kernel, "rows") == 3 && bundle_scratch_bytes(kernel, 0) < 1 << 24);
+    const bundle_kernel *same;
+    assert(!bundle_find("matmul *x32:32x32", 0, &same) && same == kernel);
+    assert(!bundle_find("matmul --runtime_dims_masks=1:0 9x32:32x32", 0, &same) && same == kernel);
     assert(bundle_describe(kernel, 1) != bundle_describe(kernel, 16));
     FAILS(bundle_run(kernel, (void *[]){src, wei, dst, NULL}, NULL, NULL), BUNDLE_BAD_ARGUMENT,
           "rows");

@@ -158,7 +158,7 @@ def cut(path):
         (lambda folder: (folder / "manifest.json").write_text("[]"), "not a bundle's manifest"),
         (lambda folder: edit(folder, widen), "manifest.json was edited"),
         (lambda folder: edit(folder, lambda m: m.pop("name")), "manifest.json was edited"),
-        (lambda folder: edit(folder, lambda m: m.update(tilewright_bundle=2)), "format 2 is newer"),
+        (lambda folder: edit(folder, lambda m: m.update(tilewright_bundle=3)), "format 3 is newer"),
         (shutil.rmtree, "manifest.json: No such file"),
     ],
 )

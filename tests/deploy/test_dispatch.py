@@ -80,13 +80,13 @@ def test_a_host_that_lacks_a_feature_is_told_what_it_runs(choice):
 
 
 def test_a_target_stands_in_only_for_those_that_include_it(monkeypatch, tmp_path):
-    default = plan.default_config
+    default = plan.spaces_for
 
     def without_avx512(problem, machine):
         if machine.target.name == "avx512":
             raise UnsupportedError("no schedule")
         return default(problem, machine)
 
-    monkeypatch.setattr(plan, "default_config", without_avx512)
+    monkeypatch.setattr(plan, "spaces_for", without_avx512)
     with pytest.raises(UnsupportedError, match="on avx512: no schedule"):
         tw.export(TEXT, tmp_path, targets=["avx512", "avx2_vnni"])

@@ -1,11 +1,13 @@
 """Measuring one kernel: its speed, and what it costs to make and to keep."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.deploy.database.records import Roof
-from tilewright.problems import Problem
+from tilewright.problems import Problem, sizes
 from tilewright.problems.errors import TilewrightError
+from tilewright.problems.samples import Point
 from tilewright.runtime.config import Config
 from tilewright.targets.machine import Machine
 from tilewright.tuner.measure import roofline
@@ -32,35 +34,41 @@ class Measurement:
 
 
 def measure(
-    pool: Pool, setup: Setup, problem: Problem, machine: Machine, config: Config
-) -> Measurement:
-    """Build, check and time. Raises if the kernel is wrong."""
+    pool: Pool,
+    setup: Setup,
+    problem: Problem,
+    machine: Machine,
+    config: Config,
+    points: Sequence[Point] = ({},),
+) -> Iterator[Measurement]:
+    """Build, then check and time at each of the points. Raises if the kernel is wrong."""
 
     def result_of(call: RemoteCall) -> Any:
         if isinstance(result := pool.call(call), Failure):
             raise TilewrightError(f"{problem} with {config}: {result.status}: {result.reason}")
         return result
 
-    binary, creation = result_of(
+    built, creation = result_of(
         RemoteCall(f"{JOBS}:creation", (problem, machine, config), BUILD_SECONDS)
     )
-    module, objective = binary.module, setup.objective
-    error = result_of(setup.call("check", problem, binary, machine))
-    [timing] = result_of(setup.call("final", problem, [binary], machine, objective, _EFFORT))
-    roof: Roof = result_of(
-        setup.call("roof", problem, problem, machine, objective, module.instructions)
-    )
-    threads = max((region.threads for region in module.run.regions), default=0)
-    share, limit = roofline.share(problem, roof, timing.seconds) or (None, "")
-    return Measurement(
-        module.instructions,
-        timing.seconds,
-        timing.spread,
-        error,
-        share,
-        limit,
-        creation,
-        len(module.code),
-        module.packed_bytes,
-        module.run.shared_bytes + threads * module.run.own_bytes,
-    )
+    for point in points:
+        binary = built.near(point)
+        module, near, objective = binary.module, binary.module.problem, setup.objective
+        error = result_of(setup.call("check", near, binary, machine))
+        [timing] = result_of(setup.call("final", near, [binary], machine, objective, _EFFORT))
+        arguments = near, machine, objective, module.instructions
+        roof: Roof = result_of(setup.call("roof", near, *arguments))
+        threads = max((region.threads for region in module.run.regions), default=0)
+        share, limit = roofline.share(near, roof, timing.seconds) or (None, "")
+        yield Measurement(
+            module.instructions,
+            timing.seconds,
+            timing.spread,
+            error,
+            share,
+            limit,
+            creation,
+            len(module.code),
+            module.packed_bytes,
+            sizes.evaluated(module.run.shared_bytes + threads * module.run.own_bytes, point),
+        )

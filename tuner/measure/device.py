@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from tilewright.problems.samples import Point
 from tilewright.runtime.module import CompiledModule
 from tilewright.targets.machine import Machine
 
@@ -18,6 +19,10 @@ class LinkedKernel:
 
     module: CompiledModule
     linked: bytes = b""
+
+    def near(self, point: Point) -> LinkedKernel:
+        """The same code, to be checked and timed at these sizes."""
+        return replace(self, module=replace(self.module, problem=self.module.problem.near(point)))
 
 
 class Runner(Protocol):

@@ -2,17 +2,20 @@
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
 from tilewright.deploy.database.records import Objective, Roof
-from tilewright.problems import Problem
+from tilewright.problems import Problem, ranges
 from tilewright.problems.errors import TilewrightError
+from tilewright.problems.samples import Point, parts_of
 from tilewright.runtime.config import Config
 from tilewright.schedules import compiler
 from tilewright.schedules.registry import spaces_for
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.errors import WrongResultError
 from tilewright.tuner.measure import timing
 from tilewright.tuner.measure.device import Device, LinkedKernel, Runner, device_for
 from tilewright.tuner.measure.instances import MultiInstanceRunner
@@ -75,16 +78,29 @@ def check_guarded(problem: Problem, machine: Machine, extra_configs: int, seed: 
     """The worst error of the default config and some random ones, on guarded buffers."""
     spaces, rng = spaces_for(problem, machine), random.Random(f"{seed} {problem}")
     sampled = (spaces[i % len(spaces)].sample(rng) for i in range(extra_configs))
-    case, errors = Case(problem, seed, guarded=True), []
+    guarded = lru_cache(maxsize=1)(lambda near: Case(near, seed, guarded=True))
+    errors = []
     for config in dict.fromkeys([spaces[0].default(), *sampled]):
         print(f"with {config}", flush=True)  # A worker's last line is quoted if it dies.
         try:
-            runner = _device(machine).load(build(problem, machine, config), case)
-            errors.append(case.check(runner.run))
+            binary = build(problem, machine, config)
+            for point in _checked_points(problem, machine):
+                case = guarded(problem.near(point))
+                with _noting(point):
+                    errors.append(case.check(_device(machine).load(binary.near(point), case).run))
         except Exception as error:
             error.add_note(f"with {config}")
             raise
     return max(errors)
+
+
+def _checked_points(problem: Problem, machine: Machine) -> list[Point]:
+    """Each part's sample point and those around it. A fixed problem has just the empty point."""
+    parts = [problem]
+    if ranges.is_whole(problem):
+        parts = [problem.near(p.at) for p in parts_of(problem, machine.target.backend.on_device)]
+    points = [at for part in parts for at in (part.sample_point, *ranges.other_points(part))]
+    return [at for i, at in enumerate(points) if at not in points[:i]]
 
 
 def creation(problem: Problem, machine: Machine, config: Config) -> tuple[LinkedKernel, float]:
@@ -112,5 +128,19 @@ _baseline = lru_cache(maxsize=1)(_load)
 
 
 def _checked(binary: LinkedKernel, machine: Machine, objective: Objective) -> tuple[Runner, float]:
+    """A kernel with ranges is checked at other sizes too. The error is that at its sample point."""
+    for point in ranges.other_points(binary.module.problem):
+        case = _case(binary.near(point).module.problem, machine)
+        with _noting(point):
+            case.check(_device(machine).load(binary.near(point), case).run)
     runner = _load(binary, machine, objective)
     return runner, _case(binary.module.problem, machine).check(runner.run)
+
+
+@contextmanager
+def _noting(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except WrongResultError as error:
+        where = f"at {ranges.point_text(point)}: " * bool(point)
+        raise WrongResultError(f"{where}{error}") from None

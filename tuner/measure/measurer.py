@@ -7,12 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tilewright.deploy.database.records import Objective, Roof, Trial
-from tilewright.problems import Problem
+from tilewright.deploy.ranges import range_space
+from tilewright.problems import Problem, ranges
 from tilewright.problems.errors import InputError
+from tilewright.problems.samples import Part, Point
 from tilewright.runtime.config import Config
 from tilewright.schedules.registry import space_of
 from tilewright.targets import affinity, host
 from tilewright.targets.machine import Machine
+from tilewright.tuner.measure.crossing import moved
 from tilewright.tuner.measure.device import LinkedKernel
 from tilewright.tuner.measure.pool import Failure, Pool, RemoteCall
 from tilewright.tuner.measure.roofline import footprint
@@ -25,6 +28,7 @@ _MOST_WORKERS = 8
 _KEPT_BINARIES = 1024
 _DISTURBED = 1.2
 _PAUSES = (0, 0.3, 1)
+_CROSSING_EFFORT = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Setup:
         self, function: str, problem: Problem, *arguments: object, kernels: int = 1
     ) -> RemoteCall:
         """A job, with time enough for a slow core to compute the reference and run the kernels."""
-        seconds = self.timeout + problem.operations / 2e9 + footprint(problem) / 2e7
+        seconds = self.timeout + ranges.sampled(problem).operations / 2e9 + footprint(problem) / 2e7
+        seconds *= 1 + len(ranges.other_points(problem))
         return RemoteCall(f"{JOBS}:{function}", arguments, kernels * seconds)
 
 
@@ -74,6 +79,7 @@ class Batch:
 
     `to_beat` is the best speedup so far. A `final` batch is timed together, and with care: again,
     if its first config takes much longer than the `usual_seconds` that it has been seen to take.
+    A batch of a range has one config: its parts, to be joined.
     """
 
     problem: Problem
@@ -102,6 +108,9 @@ class Measurer:
     def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
         """Each trial as it ends. The winner, and a first baseline, come with their roof."""
         problem, baseline = batch.problem, batch.baseline
+        if ranges.is_whole(problem):
+            yield self._joined(problem, *batch.configs), None
+            return
         built = self._build(problem, [*filter(None, [baseline]), *batch.configs])
         for config, result in built.items():
             if isinstance(result, Failure):
@@ -123,6 +132,39 @@ class Measurer:
             else:
                 yield self._passed(binary, *result), None if beside else self._roof(binary)
                 beside = beside or binary
+
+    def _joined(self, whole: Problem, config: Config) -> Trial:
+        """Move the boundaries to where neighbours cross, and check each part through the whole."""
+        space = range_space(whole, self.machine)
+        parts = space.parted(config)
+
+        def speedup(point: Point, *rivals: tuple[Part, Config]) -> float:
+            built = [self._build(whole.near(part.at), [own])[own] for part, own in rivals]
+            pair = [each.near(point) for each in built if isinstance(each, LinkedKernel)]
+            if len(pair) < 2:
+                return 1
+            arguments = pair, self.machine, self.setup.objective, _CROSSING_EFFORT
+            timings = self._pool.call(self.setup.call("final", whole.near(point), *arguments))
+            return 1 if isinstance(timings, Failure) else float(timings[1].speedup)
+
+        if not self.machine.target.backend.on_device:  # There, times rise in steps: see waves.py.
+            config = space.listed(moved(whole, parts, speedup))
+        call = RemoteCall(
+            self.setup.build, (whole, self.machine, config), BUILD_SECONDS * len(parts)
+        )
+        if isinstance(binary := self._pool.call(call), Failure):
+            return self._failed(whole, config, binary)
+        errors = []
+        for near in dict.fromkeys(whole.near(part.at) for part, _ in parts):
+            arguments = binary.near(near.sample_point), self.machine
+            error = self._pool.call(self.setup.call("check", near, *arguments))
+            if isinstance(error, Failure):
+                return self._failed(whole, config, error)
+            errors.append(float(f"{error:.2g}"))
+        instructions = binary.module.instructions
+        return self._trial(
+            whole, config, instructions=instructions, error=max(errors), confirmed=True
+        )
 
     def _build(
         self, problem: Problem, configs: Sequence[Config]

@@ -2,15 +2,18 @@
 
 from tilewright.deploy.database.records import Roof
 from tilewright.problems import Problem
+from tilewright.problems.ranges import sampled
 
 
 def footprint(problem: Problem) -> int:
-    """The bytes that any kernel must touch."""
+    """The bytes that any kernel must touch, at the problem's sample point."""
+    problem = sampled(problem)
     return sum(spec.nbytes for spec in {**problem.inputs, **problem.outputs}.values())
 
 
 def share(problem: Problem, roof: Roof, seconds: float) -> tuple[float, str] | None:
     """The part of the limit that is reached, and whether that is `peak` or `bandwidth`."""
+    problem = sampled(problem)
     if problem.operations and not roof.peak:
         return None
     shares = []

@@ -11,8 +11,7 @@ from string import Template
 
 from tilewright.deploy.database.records import Records, Roof, Trial
 from tilewright.deploy.database.upkeep import Summary, summaries
-from tilewright.deploy.lookup import problem_of
-from tilewright.problems import Problem
+from tilewright.problems import Problem, ranges
 from tilewright.tuner.measure import roofline
 from tilewright.tuner.report import analysis, units
 from tilewright.tuner.report.charts import Chart, ChartAxis
@@ -46,11 +45,19 @@ def page(records: Records) -> str:
     return template.substitute(name=escape(records.path.name), sections=body)
 
 
+def _range_line(key: str, best: Trial, stale: str) -> str:
+    parts = units.counted(sum(name.endswith(".at") for name in best.config), "part")
+    mean = f"{units.duration(best.seconds)} on average, a speed-up of {units.ratio(best.speedup)}"
+    return f"<p>{escape(key)}: {parts}, {mean}{f' (stale: {escape(stale)})' * bool(stale)}.</p>"
+
+
 def _section(records: Records, title: str, group: list[Summary]) -> str:
     tuned, lost = [], []
     for each in group:
-        best, problem = each.best, problem_of(each.task)
-        if best and best.seconds and best.speedup and problem:
+        best, problem = each.best, each.task.parsed
+        if best and problem and ranges.is_whole(problem):
+            lost.append(_range_line(each.task.problem, best, each.why))
+        elif best and best.seconds and best.speedup and problem:
             trials, roof = each.current or each.trials, records.roof(each.number)
             tuned.append(_Tuned(problem, roof, trials, best, best.seconds, best.speedup, each.why))
         else:
@@ -109,7 +116,7 @@ def _roofline(tuned: Sequence[_Tuned]) -> str:
     placed = [
         (each, work / roofline.footprint(each.problem), work / each.seconds / 1e9)
         for each in tuned
-        if (work := each.problem.operations)
+        if (work := ranges.sampled(each.problem).operations)
     ]
     if not placed:
         return _figure("Roofline", "No problem has a contraction.", "")

@@ -8,8 +8,8 @@ from pathlib import Path
 from tilewright.deploy.database.exchange import import_file, sample
 from tilewright.deploy.database.records import Records, Task
 from tilewright.deploy.database.writing import MemoryDatabase
-from tilewright.deploy.lookup import problem_of, suggestions
-from tilewright.problems import Problem
+from tilewright.deploy.lookup import suggestions
+from tilewright.problems import Problem, ranges
 from tilewright.problems.errors import UnsupportedError
 from tilewright.runtime.config import Config
 from tilewright.schedules.registry import spaces_for
@@ -69,7 +69,7 @@ class PriorRecords:
 
 def _examples(source: Records, number: int, task: Task, schedules: set[str]) -> Examples:
     """Trials of an older version still teach, as long as their configs are legal."""
-    if (problem := problem_of(task)) is None:
+    if (problem := task.parsed) is None or ranges.is_whole(problem):
         return []
     try:
         spaces = spaces_for(problem, task.machine)

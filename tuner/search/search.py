@@ -58,12 +58,27 @@ class Search:
         self._model, self._featurize = model, Featurizer(self.spaces, task.objective, self.default)
         self._rng = random.Random(f"{seed} {task.problem}")
         self._sources = itertools.cycle(_MIX)
+        self.required = [self.default]
+        """What is tried first, whatever the budget."""
+        self._admits: Callable[[Config], bool] = lambda _: True
+
+    def narrow(self, spaces: Sequence[Space], admits: Callable[[Config], bool]) -> None:
+        """From now on, search only these spaces, and let only the configs that it `admits` win."""
+        self.spaces, self._admits = list(spaces), admits
+        self._defaults = {space.name: space.default() for space in spaces}
+        self.required = [self.default, spaces[0].default()]
+
+    @property
+    def owed(self) -> list[Config]:
+        """The required configs that have not been proposed."""
+        return [c for c in dict.fromkeys(self.required) if c not in {*self.trials, *self.pending}]
 
     @property
     def working(self) -> list[Trial]:
         """The trials that passed, the likeliest to be fastest first."""
         merit = merits(self.trials.values())
-        return [self.trials[config] for config in sorted(merit, key=lambda config: -merit[config])]
+        ranked = sorted(filter(self._admits, merit), key=lambda config: -merit[config])
+        return [self.trials[config] for config in ranked]
 
     @property
     def winner(self) -> Trial | None:
@@ -90,15 +105,18 @@ class Search:
         confirmed = [trial for trial in working if trial.confirmed]
         settled = max((trial.measured for trial in confirmed), default=-1)
         quick = [trial for trial in working if not trial.confirmed]
-        if not baseline or (baseline.confirmed and all(t.measured <= settled for t in quick)):
+        if not (baseline and working):
+            return []
+        if baseline.confirmed and all(trial.measured <= settled for trial in quick):
             return []
         luckiest = sorted(quick, key=lambda trial: -(trial.speedup or 0))[:1]
-        chosen = [baseline, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
+        usual = [trial for trial in working if trial.config in self.required]
+        chosen = [baseline, *usual, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
         return list(dict.fromkeys(trial.config for trial in chosen))
 
     def propose(self, count: int) -> list[Config]:
-        """Up to `count` untried configs, the default first. None once the space is used up."""
-        chosen = [self.default] if self._is_new(self.default) else []
+        """Up to `count` untried configs, the required first. None once the space is used up."""
+        chosen = self.owed[:count]
         self.pending |= dict.fromkeys(chosen)
         if count > len(chosen):
             score = self._scorer()
@@ -123,7 +141,7 @@ class Search:
             self._model.learn(self.task, examples)
 
     def _is_new(self, config: Config) -> bool:
-        return config not in self.trials and config not in self.pending
+        return config not in self.trials and config not in self.pending and self._admits(config)
 
     def _scorer(self) -> Scorer | None:
         scorer = self._model.scorer(self.task) if self._model else None
@@ -132,10 +150,11 @@ class Search:
         return lambda configs: scorer([self._featurize(c) for c in configs]).tolist()
 
     def _queues(self, score: Scorer | None) -> dict[str, Queue]:
-        parents = [trial.config for trial in self.working[:_PARENTS]] or [self.default]
+        parents = [trial.config for trial in self.working[:_PARENTS]] or [self.spaces[0].default()]
         neighbours = self._space(parents[0]).neighbours(parents[0])
         samples = [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)]
-        known = [*self._defaults.values(), *self.hints, *self._crossed(parents)]
+        hints = [self._space(c).nearest(c) for c in self.hints if c["schedule"] in self._defaults]
+        known = [*self._defaults.values(), *hints, *self._crossed(parents)]
         pool = [*neighbours, *known, *self._mutants(parents, steps=2)]
         scores: dict[Config, float] = {}
 

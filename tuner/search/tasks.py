@@ -3,12 +3,13 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from tilewright.deploy.database.records import Objective, Roof, Task, Trial, in_order, staleness
 from tilewright.deploy.database.writing import Database
-from tilewright.problems import Problem
+from tilewright.deploy.ranges import tasks_like
+from tilewright.problems import Problem, ranges
 from tilewright.problems.errors import UnsupportedError
 from tilewright.runtime.config import Config
 from tilewright.schedules.registry import spaces_for
@@ -16,12 +17,17 @@ from tilewright.targets.machine import Machine
 from tilewright.tuner.measure import roofline
 from tilewright.tuner.measure.measurer import Batch
 from tilewright.tuner.search.priors import PriorRecords
+from tilewright.tuner.search.ranges import RangeSearch
+from tilewright.tuner.search.sample_points import RangePlan
 from tilewright.tuner.search.search import Search, merits
 
 BATCH = 8
 _NEAR_THE_LIMIT = 0.97
 _OVERRUN = 0.05
 """The share of a time limit by which timing disturbed finalists again may exceed it."""
+
+_JOINING = 3
+"""Joining a range takes about as long as so many trials of each part."""
 
 _HOPELESS_AFTER = 12
 """Trials of a problem, none of which worked."""
@@ -56,7 +62,8 @@ class Result:
     """What tuning has found for the problem whose key is `problem`.
 
     `config` is None if no candidate worked, and `reason` then says why. `share` is the part of the
-    machine's measured `limit`, its peak or its bandwidth, that the config reaches.
+    machine's measured `limit`, its peak or its bandwidth, that the config reaches. A range has the
+    mean time of its `parts`, by their weights.
     """
 
     problem: str
@@ -70,10 +77,14 @@ class Result:
     share: float | None = None
     limit: str = ""
     reason: str = ""
+    parts: tuple["Result", ...] = ()
 
 
 class TaskScheduler:
-    """Several batches may be out at once. `width` is how many configs build at the same time."""
+    """Several batches may be out at once. `width` is how many configs build at the same time.
+
+    `weights` are those of fixed problems and of parts, and `plans` say which parts make a range.
+    """
 
     def __init__(
         self,
@@ -85,6 +96,7 @@ class TaskScheduler:
         budget: Budget,
         width: int,
         seed: int,
+        plans: Sequence[RangePlan] = (),
     ) -> None:
         self.machine, self.refused = machine, dict[Problem, str]()
         self._weights, self._database, self._priors = weights, database, priors
@@ -97,7 +109,7 @@ class TaskScheduler:
                 self.refused[problem] = str(reason)
         model = priors.model(machine, {each.name for found in spaces.values() for each in found})
         self._searches = {
-            problem: Search(problem, Task(problem.key, machine, objective), model, seed, found)
+            problem: Search(problem, self._task(problem, objective), model, seed, found)
             for problem, found in spaces.items()
         }
         self._roofs: dict[Problem, Roof] = defaultdict(Roof)
@@ -108,6 +120,20 @@ class TaskScheduler:
         self._ending = False
         for search in self._searches.values():
             self._resume(search)
+        self._ranges = {
+            plan.whole: RangeSearch(
+                plan, self._task(plan.whole, objective), self._searches, database
+            )
+            for plan in plans
+            if self.refused.keys().isdisjoint(plan.problems)
+        }
+        self._range_of = {p: each for each in self._ranges.values() for p in each.plan.problems}
+
+    def _task(self, problem: Problem, objective: Objective) -> Task:
+        """A part goes on with its records, whatever those call its sizes."""
+        stored = tasks_like(self._database, problem) if problem.is_part else ()
+        keys = (task.problem for _, task, other in stored if ranges.is_same_part(problem, other))
+        return Task(next(keys, problem.key), self.machine, objective)
 
     def _resume(self, search: Search) -> None:
         task = search.task
@@ -139,6 +165,9 @@ class TaskScheduler:
         return None
 
     def record(self, batch: Batch, trial: Trial, roof: Roof | None) -> None:
+        if whole := self._ranges.get(batch.problem):
+            whole.record(trial)
+            return
         search = self._searches[batch.problem]
         earlier = search.trials.get(trial.config)
         predicted = earlier.predicted if earlier else search.pending.get(trial.config)
@@ -150,8 +179,9 @@ class TaskScheduler:
             self._roofs[batch.problem] = Roof(*map(max, astuple(roof), astuple(known)))
 
     def finish(self, batch: Batch, seconds: float) -> None:
-        search = self._searches[batch.problem]
         self._out[batch.problem] -= 1
+        if not (search := self._searches.get(batch.problem)):
+            return
         for config in batch.configs:
             search.pending.pop(config, None)
         if not batch.final and batch.baseline is not None:
@@ -161,12 +191,32 @@ class TaskScheduler:
         search.teach()
 
     def results(self) -> list[Result]:
-        return [self._result(search) for search in self._searches.values()]
+        """One for each problem that was given: a range, or each of the parts that were listed."""
+        results: dict[Problem, Result] = {}
+        for problem, search in self._searches.items():
+            whole = self._range_of.get(problem)
+            if not whole or whole.plan.is_listed:
+                results[problem] = self._result(search)
+            elif whole.plan.whole not in results:
+                results[whole.plan.whole] = self._range_result(whole)
+        return list(results.values())
 
     def _choose(self) -> Batch | None:
         """Without a time limit, one problem after another, so that its reference is computed once.
         With one, every default first; then wherever a second gains most; then all the finalists.
+        A range is joined once all of its parts have ended.
         """
+        for whole in self._ranges.values():
+            if not any(self._out[problem] for problem in whole.plan.problems):
+                whole.advance(self._room_to_explore)
+        if batch := self._choose_search():
+            return batch
+        for problem, whole in self._ranges.items():
+            if self._closed.issuperset(whole.plan.problems) and (config := whole.to_join()):
+                return Batch(problem, (config,), final=True)
+        return None
+
+    def _choose_search(self) -> Batch | None:
         searches = [s for s in self._searches.values() if s.problem not in self._closed]
         if self._budget.seconds is None:
             for search in searches:
@@ -180,16 +230,38 @@ class TaskScheduler:
             if self._is_ready(search) and search.default not in search.trials:
                 affordable = left / len(searches) > 2 * self._cost[search.problem]
                 return self._batch(search, self._width if affordable else 1)
+        for search in searches:
+            if self._is_ready(search) and search.owed:
+                return self._batch(search, len(search.owed))
         candidates = [s for s in searches if self._is_ready(s) and self._is_open(s)]
-        self._ending |= left <= 0
+        if left <= 0 and not self._ending:
+            self._ending = True
+            return self._choose()  # Ranges that have no layout must now take one.
         if candidates and not self._ending:
             search = max(candidates, key=self._promise)
             return self._batch(search, min(BATCH, 1 + int(left / self._cost[search.problem])))
         return next(filter(None, map(self._final, searches)), None)
 
+    def _room_to_explore(self, search: Search) -> int:
+        """A range may look for its layout with half of the budget at most."""
+        budget = self._budget
+        is_late = budget.seconds is not None and budget.spent >= self._seconds_left()
+        if is_late or not self._has_room(search):
+            return 0
+        return BATCH if budget.trials is None else budget.trials // 2 - len(search.trials)
+
+    def _is_waiting(self, search: Search) -> bool:
+        """A part is searched only once its range has a layout, but for the one that explores."""
+        whole = self._range_of.get(search.problem)
+        return bool(whole and whole.layout is None and search is not whole.explorer)
+
     def _batch(self, search: Search, size: int) -> Batch:
         if size == BATCH:
             size = max(size, self._width)
+        if self._is_waiting(search):
+            size = len(search.owed)
+        elif (whole := self._range_of.get(search.problem)) and whole.layout is None:
+            size = min(size, max(1, self._room_to_explore(search)))
         if self._budget.trials is not None:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
         if size > 1 and not search.hints:
@@ -204,6 +276,8 @@ class TaskScheduler:
 
     def _final(self, search: Search) -> Batch | None:
         if self._out[search.problem] or search.problem in self._closed:
+            return None
+        if (whole := self._range_of.get(search.problem)) and whole.layout is None:
             return None
         if finalists := search.finalists():
             usual = min((trial.seconds or 0) * (trial.speedup or 0) for trial in search.working)
@@ -221,9 +295,10 @@ class TaskScheduler:
         return not self._out[search.problem] or search.baseline is not None
 
     def _is_open(self, search: Search) -> bool:
+        return bool(search.owed) or (not self._is_waiting(search) and self._has_room(search))
+
+    def _has_room(self, search: Search) -> bool:
         budget, tried = self._budget, search.trials.keys() | search.pending.keys()
-        if search.default not in tried:
-            return True
         if search.problem in self._exhausted:
             return False
         if budget.trials is not None and len(tried) >= budget.trials:
@@ -253,7 +328,21 @@ class TaskScheduler:
         for search in self._searches.values():
             if (baseline := search.baseline) and search.problem not in self._closed:
                 reserved += len(search.finalists()) * (0.12 + 9 * (baseline.seconds or 0))
+        reserved += _JOINING * sum(self._cost[problem] for problem in self._range_of)
         return total - self._budget.spent - reserved
+
+    def _range_result(self, whole: RangeSearch) -> Result:
+        parts = tuple(self._result(search) for search in whole.searches)
+        trials, failures = sum(p.trials for p in parts), sum(p.failures for p in parts)
+        weight, reason = sum(p.weight for p in parts), max(p.reason for p in parts)
+        result = Result(whole.plan.whole.key, self.machine, weight, trials, failures, reason=reason)
+        result = replace(result, parts=parts)
+        if not (trial := whole.joined):
+            return result
+        if not trial.ok:
+            reason = f"{trial.status}: {trial.reason}"
+            return replace(result, failures=result.failures + 1, reason=reason)
+        return replace(result, config=trial.config, seconds=trial.seconds, speedup=trial.speedup)
 
     def _result(self, search: Search) -> Result:
         problem, trials = search.problem, search.trials.values()

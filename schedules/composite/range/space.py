@@ -1,5 +1,6 @@
 """A problem with ranges has no knobs of its own. Its config lists its parts, and theirs."""
 
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from tilewright.problems.problem import Problem
 from tilewright.problems.samples import Part, parts_of
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.composite.range import waves
-from tilewright.schedules.space import Space
+from tilewright.schedules.space import Space, revised
 from tilewright.targets.machine import Machine
 
 Spaces = Callable[[Problem, Machine], list[Space]]
@@ -25,6 +26,7 @@ class RangeSpace(Space):
         super().__init__(problem, machine)
         self._spaces, self.parts = spaces, parts_of(problem, machine.target.backend.on_device)
         self._lead = spaces(problem.near(self.parts[-1].at), machine)[0]
+        self._packing: dict[Value, list[str]] = {}
 
     def default(self) -> Config:
         lead = self._lead.default()
@@ -38,16 +40,59 @@ class RangeSpace(Space):
         lead = parts[-1][1]
         return waves.in_turns(self.problem, parts, lambda at: self.space_at(Part(at, ()), lead))
 
+    def sample(self, rng: random.Random) -> Config:
+        lead = self._lead.sample(rng)
+        parts = []
+        for part in self.parts:
+            space = self.space_at(part, lead)
+            own = space.sample(rng) if space is not self._lead else lead
+            alike = space is self._lead or self.layout(part, own) == self.layout(part, lead)
+            parts.append((part, own if alike else space.default()))
+        return self.joined(parts)
+
+    def is_legal(self, config: Config) -> bool:
+        """Whether it lists legal parts, of one layout, of which the last takes any call."""
+        try:
+            parts = self.parted(config)
+            legal = all(own in self._space_of(part, own) for part, own in parts)
+        except (LookupError, ValueError, StopIteration):
+            return False
+        ends = [part.limits for part, _ in parts] or [()]
+        unlimited = (None,) * len(self.problem.measures)
+        if not legal or ends[-1] != unlimited or {len(each) for each in ends} != {len(unlimited)}:
+            return False
+        groups = {each[:i] for each in ends for i in range(len(each))}
+        closed = all(any(e[: len(g) + 1] == (*g, None) for e in ends) for g in groups)
+        return closed and len({self.layout(part, own) for part, own in parts}) == 1
+
+    def version_of(self, config: Config) -> int:
+        """It follows the versions of the parts' schedules."""
+        spaces = ((self._space_of(part, own), own) for part, own in self.parted(config))
+        return revised(self.version, [space.version_of(own) for space, own in spaces])
+
+    def spaces_at(self, part: Part) -> list[Space]:
+        return self._spaces(self.problem.near(part.at), self.machine)
+
+    def layout(self, part: Part, config: Config) -> Config:
+        """The knobs on which parts must agree, to read one packed copy of the weights."""
+        if not self.problem.constants:
+            return Config({})
+        if config["schedule"] not in self._packing:
+            space = self._space_of(part, config)
+            self._packing[space.name] = [n for n, k in space.knobs.items() if k.changes_packing]
+        return Config({n: config[n] for n in ("schedule", *self._packing[config["schedule"]])})
+
+    def narrowed(self, part: Part, layout: Config) -> list[Space]:
+        """The spaces of a part, pinned to a layout. There may be none."""
+        if not layout:
+            return self.spaces_at(part)
+        packing = {name: value for name, value in layout.items() if name != "schedule"}
+        spaces = (space for space in self.spaces_at(part) if space.name == layout["schedule"])
+        return [space for space in spaces if space.pin(packing)]
+
     def space_at(self, part: Part, lead: Config) -> Space:
         """The space of a part, narrowed to read weights as the `lead` config packs them."""
-        spaces = self._spaces(self.problem.near(part.at), self.machine)
-        if not self.problem.constants:
-            return spaces[0]
-        for space in spaces:
-            packing = {name: lead.get(name) for name, k in space.knobs.items() if k.changes_packing}
-            if space.name == lead["schedule"] and space.pin(packing):
-                return space
-        return self._lead
+        return next(iter(self.narrowed(part, self.layout(self.parts[-1], lead))), self._lead)
 
     def joined(self, parts: Sequence[tuple[Part, Config]]) -> Config:
         """Neighbours that have one config become one part."""
@@ -58,8 +103,11 @@ class RangeSpace(Space):
             if kept and (kept[-1][0].limits[:-1], kept[-1][1]) == (part.limits[:-1], config):
                 kept.pop()
             kept.append((part, config))
+        return self.listed(kept)
+
+    def listed(self, parts: Sequence[tuple[Part, Config]]) -> Config:
         knobs: dict[str, Value] = {"schedule": self.name}
-        for i, (part, config) in enumerate(kept):
+        for i, (part, config) in enumerate(parts):
             at = "+".join(f"{name}:{value}" for name, value in part.at.items())
             limits = "+".join(_NO_LIMIT if limit is None else str(limit) for limit in part.limits)
             own: Mapping[str, Value] = {"at": at, "to": f"<{limits}", **config}
@@ -81,5 +129,8 @@ class RangeSpace(Space):
         return parts
 
     def _spaces_with(self, part: Part, config: Config) -> Sequence[Config]:
-        spaces = self._spaces(self.problem.near(part.at), self.machine)
+        spaces = self.spaces_at(part)
         return [space.nearest(config) for space in spaces if space.name == config["schedule"]]
+
+    def _space_of(self, part: Part, config: Config) -> Space:
+        return next(space for space in self.spaces_at(part) if space.name == config["schedule"])
