@@ -19,19 +19,19 @@ _CAN_ISOLATE = "isolate_recompiles" in signature(torch.compile).parameters
 
 
 @contextmanager
-def compiled_apart(model: _Function, backend: _Function) -> Iterator[_Function]:
-    """The model for static shapes. Dynamo then forgets the traces, their count and their shapes."""
+def compiled_apart(model: _Function, backend: _Function, dynamic: bool) -> Iterator[_Function]:
+    """The compiled model. Dynamo then forgets the traces, their count and their shapes."""
     with (
         patch.object(convert_frame, "FRAME_COMPILE_COUNTER", Counter()),
         patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
-        (_isolated if _CAN_ISOLATE else _shared)(model, backend) as compiled,
+        (_isolated if _CAN_ISOLATE else _shared)(model, backend, dynamic) as compiled,
     ):
         yield compiled
 
 
 @contextmanager
-def _isolated(model: _Function, backend: _Function) -> Iterator[_Function]:
-    compiled = torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)
+def _isolated(model: _Function, backend: _Function, dynamic: bool) -> Iterator[_Function]:
+    compiled = torch.compile(model, backend=backend, dynamic=dynamic, isolate_recompiles=True)
     try:
         yield compiled
     finally:
@@ -39,7 +39,7 @@ def _isolated(model: _Function, backend: _Function) -> Iterator[_Function]:
 
 
 @contextmanager
-def _shared(model: _Function, backend: _Function) -> Iterator[_Function]:
+def _shared(model: _Function, backend: _Function, dynamic: bool) -> Iterator[_Function]:
     """Where traces cannot be counted apart, all those of a function that we traced are dropped."""
 
     def traces() -> dict[CodeType, int]:
@@ -49,7 +49,7 @@ def _shared(model: _Function, backend: _Function) -> Iterator[_Function]:
     before = traces()
     try:
         with torch._dynamo.config.patch(recompile_limit=max(before.values(), default=0) + 256):
-            yield torch.compile(model, backend=backend, dynamic=False)
+            yield torch.compile(model, backend=backend, dynamic=dynamic)
     finally:
         with convert_frame.compile_lock:
             for code, count in traces().items():

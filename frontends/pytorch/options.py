@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 
 from tilewright.deploy.database.records import FilePath
 from tilewright.problems.errors import InputError
+from tilewright.problems.problem import Problem
+from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.targets import host
 
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -34,7 +38,7 @@ def _usual_database() -> Path | None:
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """`tune` is seconds for each region and shape. `freeze` promises that weights are constant.
+    """`tune` is seconds for each graph that is built. `freeze` promises that weights are constant.
     `replay` makes one CUDA graph of a whole model."""
 
     db: FilePath | None = field(default_factory=_usual_database)
@@ -63,3 +67,12 @@ class BackendOptions:
         if device.type == "cpu":
             return self.target, self.threads or torch.get_num_threads()
         return "cuda", None
+
+    def check(self, problem: Problem, device: torch.device) -> None:
+        """Raises InputError unless a schedule takes the problem."""
+        _check(problem, *self.where(device))
+
+
+@lru_cache(maxsize=1024)
+def _check(problem: Problem, target: str, threads: int | None) -> None:
+    spaces_for(for_target(problem, target), host.resolve(target, threads))

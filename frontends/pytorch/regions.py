@@ -2,26 +2,35 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.pytorch.options import tf32_layers
+from tilewright.frontends.pytorch.rewrites import is_dynamic
 from tilewright.frontends.pytorch.support import Forward, Support, Tensors, tag_of
-from tilewright.frontends.pytorch.translate import FREE, Node, rms_norm_at, translated
-from tilewright.problems.problem import Problem
+from tilewright.frontends.pytorch.symbols import Binding, Symbol, converted, holders, symbols_in
+from tilewright.frontends.pytorch.translate import FREE, Node, as_rows, rms_norm_at, translated
+from tilewright.problems.network import Network
 
 
 @dataclass(frozen=True)
 class Region:
-    """`nodes` make the `outputs` from `constants` and other `inputs`, which may be sizes."""
+    """`nodes` make the `outputs` from `constants` and other `inputs`, which may be sizes.
+
+    `symbols` has the position of the input that gives each symbolic size. A `dynamic` region may
+    have none, and still shares its kernels with the traces that do.
+    """
 
     nodes: Sequence[Node]
     constants: Sequence[Node]
     inputs: Sequence[Node]
     outputs: Sequence[Node]
+    symbols: Mapping[Symbol, int]
+    dynamic: bool
 
     @property
     def device(self) -> torch.device:
@@ -32,30 +41,45 @@ class Region:
         """The nodes that do work, without views and the like."""
         return [node for node in self.nodes if node.target not in FREE]
 
+    def values(self, inputs: Tensors) -> Binding:
+        return {symbol: inputs[i] for symbol, i in self.symbols.items()}
+
     def problem(
-        self, constants: Tensors, inputs: Tensors, winograd: bool, packs: bool = True
-    ) -> Problem:
-        """For these tensors. Its arguments are c0, c1..., x0, x1... and y0, y1...
+        self,
+        constants: Tensors,
+        inputs: Tensors,
+        winograd: bool,
+        packs: bool = True,
+        binding: Binding | None = None,
+    ) -> Network:
+        """For these tensors, or those that lie as they do and have the sizes of a `binding`. Its
+        arguments are c0, c1..., x0, x1... and y0, y1...
 
         Unless it `packs` the constants, they are inputs, which kernels read in place if they can.
         """
-        graph, values = Graph(winograd=winograd, tf32=tf32_layers(self.device)), {}
+        graph, values = Graph(winograd=winograd, tf32=tf32_layers(self.device)), dict[Node, Any]()
         for kind, nodes, given in (("c", self.constants, constants), ("x", self.inputs, inputs)):
             declare = graph.constant if kind == "c" and packs else graph.input
             for i, (node, value) in enumerate(zip(nodes, given, strict=True)):
+                traced = value if binding is None else node.meta["val"]
                 if isinstance(value, torch.Tensor):
-                    described = value.shape, value.dtype, tag_of(value)
-                    value = declare(f"{kind}{i}", *described) if value.numel() else None
-                values[node] = value
+                    shape = [converted(n, binding or {}) for n in traced.shape]
+                    described = shape, value.dtype, tag_of(value)
+                    values[node] = None if 0 in shape else declare(f"{kind}{i}", *described)
+                else:
+                    values[node] = converted(traced, binding or {})
         for node in self.nodes:
             if (found := rms_norm_at(node)) and found[0] in values:
-                norm = graph.rms_norm(values[found[0]], eps=found[1])
+                x = values[found[0]]
+                norm = graph.reshape(graph.rms_norm(as_rows(graph, x), eps=found[1]), x.shape)
                 values[node] = graph.cast(norm, node.meta["val"].dtype)
             else:
                 values[node] = translated(graph, node, values.__getitem__)
         # What PyTorch does with a result may depend on the strides that it was traced with.
         results = ((values[node], tag_of(node.meta["val"])) for node in self.outputs)
-        return graph.partition(**{f"y{i}": result for i, result in enumerate(results)})
+        network = graph.partition(**{f"y{i}": result for i, result in enumerate(results)})
+        assert isinstance(network, Network)
+        return network
 
     def eagerly(self, constants: Tensors, inputs: Tensors) -> list[torch.Tensor]:
         """The outputs, by PyTorch's own kernels."""
@@ -116,11 +140,16 @@ def _region(
         inside.update(free)
         waiting += free
     read = dict.fromkeys(n for m in members for n in support.sources(m) if n not in inside)
+    given, inputs = holders(nodes[0].graph), [node for node in read if node not in constants]
+    symbols = {symbol: given[symbol] for symbol in symbols_in(inputs) if symbol in given}
+    inputs = list(dict.fromkeys([*inputs, *symbols.values()]))
     return Region(
         [node for node in nodes if node in inside],
         [node for node in read if node in constants],
-        [node for node in read if node not in constants],
+        inputs,
         [node for node in members if not inside.issuperset(support.readers(node))],
+        {symbol: inputs.index(node) for symbol, node in symbols.items()},
+        is_dynamic(),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
@@ -13,16 +13,16 @@ from tilewright.deploy.files import write_whole
 from tilewright.frontends.pytorch.backend import traced
 from tilewright.frontends.pytorch.isolation import compiled_apart
 from tilewright.frontends.pytorch.options import BackendOptions
+from tilewright.frontends.pytorch.plans import Plan, planned
 from tilewright.frontends.pytorch.regions import Region
-from tilewright.frontends.pytorch.support import Forward, Support, Tensors, hint
+from tilewright.frontends.pytorch.support import Forward, Support, Tensors
+from tilewright.frontends.pytorch.symbols import Binding, hint
 from tilewright.frontends.pytorch.translate import ATTENTIONS, Node, aten
 from tilewright.frontends.pytorch.weights import watch
 from tilewright.problems.errors import InputError
-from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
-from tilewright.schedules.registry import default_config, for_target
+from tilewright.problems.sizes import evaluated, greatest, least
 from tilewright.targets import host
-from tilewright.targets.backend import backend_of
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -30,18 +30,22 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm
 @dataclass
 class Report:
     """`workload` counts the calls of each problem, and `left` what stays with PyTorch, by name and
-    reason. `left_operations` are the multiplies and adds of its products.
+    reason. `operations` and `left_operations` are the multiplies and adds of our products and its.
+    `sizes` has the range of each symbolic size, and `fixed` the reasons for which regions with such
+    sizes are still built for each shape.
     """
 
     workload: Counter[Problem] = field(default_factory=Counter)
     left: Counter[tuple[str, str]] = field(default_factory=Counter)
     left_operations: int = 0
+    operations: int = 0
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    fixed: Counter[str] = field(default_factory=Counter)
 
     @property
     def share(self) -> float:
         """How much of the arithmetic of matmul, convolution and attention runs in our kernels."""
-        ours = sum(problem.operations * count for problem, count in self.workload.items())
-        return ours / max(1, ours + self.left_operations)
+        return self.operations / max(1, self.operations + self.left_operations)
 
     def save(self, path: FilePath) -> None:
         """Write the workload as a file that the command line reads."""
@@ -50,6 +54,10 @@ class Report:
     def __str__(self) -> str:
         calls, kinds = self.workload.total(), len(self.workload)
         lines = [f"{calls} calls of {kinds} kernels do {self.share:.1%} of the arithmetic."]
+        lines += [f"{name} is symbolic, from {a} to {b}." for name, (a, b) in self.sizes.items()]
+        lines += [
+            f"{n:4} x a region is built for each shape: {why}" for why, n in self.fixed.items()
+        ]
         lines += [f"{n:4} x {op} stays with PyTorch: {why}" for (op, why), n in self.left.items()]
         return "\n".join(lines)
 
@@ -59,9 +67,13 @@ def explain(
     /,
     *args: object,
     options: Mapping[str, object] | None = None,
+    dynamic: bool = False,
     **kwargs: object,
 ) -> Report:
-    """Run the model once on these arguments, for inference, and report on its operations."""
+    """Run the model once on these arguments, for inference, and report on its operations.
+
+    `options` and `dynamic` are those of `torch.compile`.
+    """
     report, chosen = Report(), BackendOptions.of(options)
 
     def leave(node: Node, reason: str) -> None:
@@ -75,29 +87,40 @@ def explain(
 
     def runner(region: Region) -> Forward:
         def run(constants: Tensors, inputs: Tensors) -> Tensors:
-            target, threads = chosen.where(region.device)
-            machine = None if backend_of(target).on_device else host.resolve(target, threads)
+            if region.device.type == "cpu":  # A mistake in the options is no refusal.
+                host.resolve(*chosen.where(region.device))
             try:
-                machine = machine or host.resolve(target)
-                packs = chosen.freeze or watch(constants) is not None
-                network = region.problem(constants, inputs, chosen.winograd, packs)
-                default_config(for_target(network, target), machine)  # It finds the schedules.
+                plan = planned(region, chosen, constants, inputs, packs=True)
+                weights = [constants[i] for i in plan.weights.values()]
+                if not (chosen.freeze or (region.device.type == "cpu" and watch(weights))):
+                    plan = planned(region, chosen, constants, inputs, packs=False)
             except InputError as error:
                 for node in region.operations:
                     leave(node, str(error))
             else:
-                assert isinstance(network, Network)
-                report.workload.update(network.kernels)
+                report.workload.update(plan.network.kernels)
+                report.operations += _operations_of(plan, region.values(inputs))
+                report.fixed.update([plan.reason] * bool(plan.reason))
+                for symbol, size in (plan.binding or {}).items():
+                    given = region.inputs[region.symbols[symbol]].meta["val"]
+                    source = given.node.shape_env.var_to_sources[symbol][0].name
+                    report.sizes[source] = least(size), greatest(size)
             return region.eagerly(constants, inputs)
 
         return run
 
     def backend(module: torch.fx.GraphModule, examples: Tensors) -> object:
-        return traced(module, examples, runner, inspect)
+        return traced(module, examples, replace(chosen, replay=False), runner, inspect)
 
-    with torch.no_grad(), compiled_apart(model, backend) as compiled:
+    with torch.no_grad(), compiled_apart(model, backend, dynamic) as compiled:
         compiled(*args, **kwargs)
     return report
+
+
+def _operations_of(plan: Plan, values: Binding) -> int:
+    calls = (step for step in plan.network.steps if not step.constant)
+    total = sum(evaluated(step.problem.operations, dict(step.sizes)) for step in calls)
+    return evaluated(total, plan.sizes_at(values) or {})
 
 
 def _operations(node: Node) -> int:

@@ -1,14 +1,24 @@
 """Which of a traced model's operations are ours, and why the others stay with PyTorch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
+from typing import Any
 
 import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor
+from tilewright.frontends.pytorch.options import BackendOptions
+from tilewright.frontends.pytorch.symbols import (
+    Symbol,
+    converted,
+    hint,
+    holders,
+    ranged,
+    symbols_in,
+)
 from tilewright.frontends.pytorch.translate import (
-    ATTENTIONS,
     FREE,
     LAYERS,
     POINTWISE,
@@ -18,6 +28,9 @@ from tilewright.frontends.pytorch.translate import (
 )
 from tilewright.problems import tags
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.network import Network
+from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import MOST
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.problems.typed import type_from
 
@@ -30,9 +43,10 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 class Support:
     """The nodes that are `taken`, those that are `free`, and the `reasons` of all others."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], options: BackendOptions) -> None:
         operations = [node for node in nodes if node.op == "call_function"]
-        self.reasons = {node: why for node in operations if (why := _refusal(node))}
+        given = {symbol: node.meta["val"] for symbol, node in holders(nodes[0].graph).items()}
+        self.reasons = {n: why for n in operations if (why := _refusal(n, given, options))}
         for node in operations:  # The first of several results exists only inside a graph.
             if any(_picks_result(user) and user in self.reasons for user in node.users):
                 self.reasons.setdefault(node, "its other results are used")
@@ -59,11 +73,6 @@ class Support:
             yield from self.readers(user) if user in self.free else [user]
 
 
-def hint(size: int | torch.SymInt) -> int:
-    """A size as it was when the model was traced."""
-    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
-
-
 def tag_of(tensor: torch.Tensor) -> str:
     """The order of a real or traced tensor's dimensions in memory."""
     shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
@@ -83,16 +92,34 @@ def _picks_result(node: Node) -> bool:
     )
 
 
-def _refusal(node: Node) -> str:
-    """Found by translating it alone, at the sizes that were traced."""
+def _refusal(node: Node, given: Mapping[Symbol, torch.SymInt], options: BackendOptions) -> str:
+    """Found by translating it alone: at the sizes that were traced, and then over their ranges."""
     if not any(node.target in rules for rules in (LAYERS, POINTWISE, FREE)):
         return "there is no kernel for it"
     if node.target == aten.constant_pad_nd.default and not all(
         user.target == aten.convolution.default and node not in user.args[1:] for user in node.users
     ):
         return "only a convolution's padding is taken"
-    if _grows(node):
-        return "its length changes from call to call"
+    try:
+        _alone(node, hint)
+    except InputError as error:
+        return str(error)
+    symbols = symbols_in([*node.all_input_nodes, node])
+    # A convolution is worth a build for each shape. For the rest, no call should wait.
+    if not symbols or node.target == aten.convolution.default:
+        return ""
+    values = {symbol: hint(given[symbol]) for symbol in symbols if symbol in given}
+    try:
+        device, problems = _alone(node, partial(converted, binding=ranged(given, values, MOST)))
+        for problem in problems:
+            options.check(problem, device)
+    except InputError as error:
+        return f"its sizes change from call to call, and {error}"
+    return ""
+
+
+def _alone(node: Node, size: Callable[[Any], int]) -> tuple[torch.device, Iterable[Problem]]:
+    """Where it runs, and its kernels. `size` gives what stands for a traced size."""
     graph, devices = Graph(), set()
 
     def stand_in(source: Node) -> object:
@@ -101,8 +128,8 @@ def _refusal(node: Node) -> str:
         if not isinstance(value, torch.Tensor):
             if hint(value) is None:
                 raise UnsupportedError("it depends on the values of a tensor")
-            return hint(value)
-        shape = tuple(map(hint, value.shape))
+            return size(value)
+        shape = tuple(map(size, value.shape))
         if shape == (0,) and node.target == aten.cat.default and source is not node:
             return None
         if value.dtype not in _TYPES or not shape or None in shape or value.layout != torch.strided:
@@ -111,26 +138,10 @@ def _refusal(node: Node) -> str:
         return graph.input(f"input{len(values)}", shape, value.dtype, tag_of(value))
 
     values: dict[Node, object] = {}
-    try:
-        for source in (node, *node.all_input_nodes):
-            values[source] = stand_in(source)
-        if isinstance(result := translated(graph, node, values.__getitem__), Tensor):
-            graph.partition(dst=result)
-    except InputError as error:
-        return str(error)
-    same = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
-    return "" if same else "it is not on one CPU or GPU"
-
-
-def _grows(node: Node) -> bool:
-    """Whether it extends or reads a cache of keys, whose every length would need new kernels."""
-
-    def varies(tensor: Node, dim: int) -> bool:
-        return isinstance(tensor.meta["val"].shape[dim], torch.SymInt)
-
-    if node.target in ATTENTIONS:
-        return varies(node.args[1], 2) and not varies(node.args[0], 2)
-    if node.target == aten.cat.default:
-        dim, parts = (*node.args, 0)[1], (p for p in node.args[0] if p.meta["val"].dim() > 1)
-        return len({varies(part, dim) for part in parts}) > 1
-    return False
+    for source in (node, *node.all_input_nodes):
+        values[source] = stand_in(source)
+    result = translated(graph, node, values.__getitem__)
+    network = graph.partition(dst=result) if isinstance(result, Tensor) else None
+    if len(devices) != 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
+        raise UnsupportedError("it is not on one CPU or GPU")
+    return device, network.kernels if isinstance(network, Network) else ()

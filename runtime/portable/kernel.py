@@ -157,6 +157,11 @@ class Kernel:
         converted = _convert(route, _with_outputs(route, given))
         return route.held | {name: memory for name, (memory, _) in converted.items()}
 
+    @property
+    def entry_points(self) -> tuple[EntryPoint, EntryPoint | None]:
+        """Not public. Those that run and pack, for one who vouches for every address."""
+        return self._run, self._pack
+
     def _first_call(self, given: dict[str, object], layouts: object) -> object:
         """The call that checks and converts everything."""
         given = self._with_entries({n: value for n, value in given.items() if value is not None})

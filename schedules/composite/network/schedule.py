@@ -1,16 +1,31 @@
 """A graph: its constant steps and each kernel's packing once, and the other steps in each call."""
 
+from functools import partial
+
 from tqdm import tqdm
 
 from tilewright.dsl import lang
+from tilewright.problems.problem import Problem
+from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.composite.composer import Composer
 from tilewright.schedules.composite.network.space import NetworkSpace
+from tilewright.schedules.composite.workers import helped
 
 
 def plan(space: NetworkSpace, kernel: Composer, c: lang.Config) -> None:
-    configs = tqdm(space.parted(c).items(), "compiling", leave=False, disable=None, delay=2)
-    modules = {problem: kernel.build(problem, config) for problem, config in configs}
+    def build(problem: Problem) -> CompiledModule:
+        module = kernel.build(problem, configs[problem])
+        bar.update()
+        advance()
+        return module
+
+    configs = space.parted(c)
+    bar = tqdm(desc="compiling", total=len(configs), leave=False, disable=None, delay=2)
+    with bar, helped(configs, kernel.machine) as advance:
+        built = kernel.build_all([partial(build, problem) for problem in configs])
+    modules = dict(zip(configs, built, strict=True))
     kernel.reserve(space.network.shared_bytes)
     kernel.reserve(space.network.kept_bytes, lang.PACKED)
     for step in space.network.steps:
-        kernel.append(lang.Call(modules[step.problem], dict(step.places)), step.constant)
+        where = {**dict(step.places), **dict(step.sizes)}
+        kernel.append(lang.Call(modules[step.problem], where), step.constant)

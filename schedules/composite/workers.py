@@ -1,0 +1,80 @@
+"""Other processes that build some of a graph's kernels into the cache, while this one builds all.
+
+They work from the end of the list, and nothing waits for them. So one that fails or hangs costs
+only the time that it would have saved.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from tilewright.problems.primitive import Primitive
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config
+from tilewright.targets import affinity
+from tilewright.targets.machine import Machine
+
+Job = tuple[Problem, Config | None]
+
+_WORTH_SECONDS = 4
+"""The work that pays for a worker, which takes about half as long to import TVM."""
+_MOST_WORKERS = 8
+_PROGRAM = """
+import pickle, sys
+from tilewright.schedules.compiler import Composer, schedule
+machine, jobs = pickle.load(sys.stdin.buffer)
+for problem, config in jobs:
+    Composer(problem, machine, schedule).build(problem, config)
+"""
+
+
+@contextmanager
+def helped(
+    configs: Mapping[Problem, Config | None], machine: Machine
+) -> Iterator[Callable[[], None]]:
+    """Call what it gives after each build, in order. Workers start once builds prove to be slow."""
+    waiting, start = list(configs.items()), time.monotonic()
+    # On a GPU, the runs of nvcc overlap already.
+    spare = 0 if machine.target.backend.on_device else min(len(affinity.cpus()) - 1, _MOST_WORKERS)
+
+    def advance() -> None:
+        nonlocal spare
+        del waiting[0]
+        jobs = [job for job in waiting[:0:-1] if isinstance(job[0], Primitive)]
+        seconds = (time.monotonic() - start) / (len(configs) - len(waiting)) * len(jobs)
+        if (count := min(spare, len(jobs), int(seconds / _WORTH_SECONDS) - 1)) > 0:
+            spare = 0
+            for i in range(count):
+                with suppress(OSError):
+                    workers.enter_context(_worker(jobs[i::count], machine))
+
+    with ExitStack() as workers:
+        yield advance
+
+
+@contextmanager
+def _worker(jobs: Sequence[Job], machine: Machine) -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryFile() as given,
+    ):
+        pickle.dump((machine, jobs), given)
+        given.seek(0)
+        with affinity.unpinned():
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM],
+                stdin=given,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"TMPDIR": folder},
+            )
+        try:
+            yield
+        finally:
+            process.kill()
+            process.wait()
