@@ -132,11 +132,11 @@ def test_a_refusal_leaves_the_region_to_pytorch(stage, monkeypatch, capsys):
         monkeypatch.setattr(runner().Region, "problem", refuse)
     else:
         monkeypatch.setattr(runner(), "compile", refuse)
-        monkeypatch.setattr("tilewright.frontends.pytorch.report.default_config", refuse)
     monkeypatch.setenv("TILEWRIGHT_VERBOSE", "1")
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     torch.testing.assert_close(compiled(model)(x), model(x))
     assert "aten.addmm.default to PyTorch: it is too odd" in capsys.readouterr().err
+    monkeypatch.setattr(runner().BackendOptions, "check", refuse)
     report = tw.pytorch.explain(model, x)
     assert report.share == 0
     assert report.left == {("aten.addmm.default", "it is too odd"): 1}

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from support import machine_or_skip
-from tilewright.runtime.portable.kernel import Kernel
 
 torch = pytest.importorskip("torch")
 
-from tilewright.frontends.pytorch import pages, runner  # noqa: E402
+from tilewright.frontends.pytorch import packing, pages, runner  # noqa: E402
+from tilewright.frontends.pytorch.calls import HostKernel  # noqa: E402
+from tilewright.frontends.pytorch.weights import Watch  # noqa: E402
 
 SIZE = 128  # The weights take whole pages and parts of two more.
 X = torch.ones(2, SIZE)
@@ -31,7 +32,7 @@ def compiled():
 
 @pytest.fixture(autouse=True)
 def inference(monkeypatch):
-    monkeypatch.setattr(runner, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(packing, "_PAUSE_SECONDS", 0)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
@@ -49,9 +50,9 @@ def proof(request, monkeypatch):
 
 
 @pytest.fixture
-def binds(monkeypatch):
-    calls, bind = [], Kernel.bind
-    monkeypatch.setattr(Kernel, "bind", lambda *a, **k: calls.append(1) or bind(*a, **k))
+def packs(monkeypatch):
+    calls, pack = [], HostKernel.pack
+    monkeypatch.setattr(HostKernel, "pack", lambda *a, **k: calls.append(1) or pack(*a, **k))
     return calls
 
 
@@ -111,7 +112,7 @@ def test_every_route_of_writing_is_seen(compiled, proof, memory, tmp_path):
 
 
 @pytest.mark.parametrize("memory", ["heap", "private file"])
-def test_unchanged_weights_are_packed_once(compiled, proof, memory, binds, tmp_path):
+def test_unchanged_weights_are_packed_once(compiled, proof, memory, packs, tmp_path):
     layer = linear(MEMORIES[memory](tmp_path / "weights"))
     if memory == "private file":
         try:
@@ -122,7 +123,7 @@ def test_unchanged_weights_are_packed_once(compiled, proof, memory, binds, tmp_p
     agree(fast, layer)
     layer.weight.detach().numpy().sum()  # Taking them for writing is no write.
     agree(fast, layer)
-    assert len(binds) == (0 if (proof, memory) == ("pagemap", "heap") else 1)
+    assert len(packs) == (0 if (proof, memory) == ("pagemap", "heap") else 1)
 
 
 @pytest.mark.parametrize("through", ["write", "a later mapping", "an earlier mapping"])
@@ -161,7 +162,7 @@ def test_another_process_writes_shared_weights(compiled):
 def test_a_forked_child_does_not_trust_its_parents_pages(proof, tmp_path):
     weight = mapped(tmp_path / "weights")
     try:
-        watch = runner.Watch([weight])
+        watch = Watch([weight])
     except OSError:
         pytest.skip("this file system's times prove nothing")
     watch.copies([weight])
@@ -182,7 +183,7 @@ def test_two_graphs_both_see_one_write(compiled, proof):
         layer.weight[SIZE // 2] += 1
 
 
-@pytest.mark.parametrize("step", [(runner, "compile"), (Kernel, "bind"), (runner.Watch, "copies")])
+@pytest.mark.parametrize("step", [(runner, "compile"), (HostKernel, "pack"), (Watch, "copies")])
 def test_a_write_during_a_build_or_a_pack_is_seen(compiled, step, monkeypatch):
     layer, new, original = linear(), linear(), getattr(*step)
     fast = compiled(layer, threads=1)
@@ -219,10 +220,10 @@ def test_inference_tensors(compiled):
         agree(fast, layer)
 
 
-def test_frozen_weights_are_packed_once_wherever_they_lie(compiled, binds):
+def test_frozen_weights_are_packed_once_wherever_they_lie(compiled, packs):
     layer = linear().share_memory()
     agree(fast := compiled(layer, freeze=True), layer)
-    assert len(binds) == 1
+    assert len(packs) == 1
     layer.weight = linear().weight
     agree(fast, layer)
 
