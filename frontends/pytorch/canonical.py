@@ -53,8 +53,10 @@ def _renamed(step: Step) -> Step:
     problem = step.problem
     specs = (*problem.outputs.values(), *problem.inputs.values())
     dims = [n for spec in specs for n in spec.shape if isinstance(n, sizes.Size) and n != _ROWS]
-    if not (names := list(dict.fromkeys(name for n in dims for name in n.ranges))):
+    if not dims:
         return step
+    names = [*(name for n in dims for name in n.ranges), *problem.ranges]
+    names = [name for name in dict.fromkeys(names) if name != "rows"]
     if not step.sizes and len(specs[0].shape) == 2:
         merged = problem.at(dict.fromkeys(problem.ranges, 1) | {names[0]: _ROWS})
         if merged.at({"rows": dims[0]}) == problem:
