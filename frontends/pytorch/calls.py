@@ -8,7 +8,6 @@ import ctypes
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,7 @@ class HostKernel:
         given = [name for name in network.inputs if name in self._run.names]
         self._positions = list(map(arguments.position, given))
         names = [*given, *network.outputs, *network.ranges, PACKED]
-        self._order = itemgetter(*map(names.index, self._run.names), 0)
+        self._order = [names.index(str(name)) for name in self._run.names]
         needs_none = self._pack and network.inputs.keys().isdisjoint(self._pack.names)
         self._folded = self.pack({}) if needs_none else np.empty(0)
 
@@ -90,7 +89,7 @@ class HostKernel:
             addresses = _addresses([*map(tensors.__getitem__, self._positions), *results])
             addresses += map(ctypes.addressof, cells)
             addresses.append(address(self._folded if packed is None else packed))
-            run.call(run.layout(*self._order(addresses)[:-1]))
+            run.call(run.layout(*map(addresses.__getitem__, self._order)))
             return results
 
         return call

@@ -15,7 +15,6 @@ from tilewright.frontends.pytorch.translate import Node, aten
 from tilewright.problems.errors import UnsupportedError
 
 _Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
-_Pattern = tuple[object, ...] | float | str
 
 _CUBIC = (aten.mul.Tensor, (aten.pow.Tensor_Scalar, "x", 3), 0.044715)
 _TANH = (
@@ -75,7 +74,7 @@ def _gelu(node: Node) -> _Call | None:
     """Its approximation by tanh, as GPT-2 spells it out."""
     found: dict[str, object] = {}
 
-    def matches(value: object, pattern: _Pattern) -> bool:
+    def matches(value: object, pattern: object) -> bool:
         if isinstance(pattern, str):
             return found.setdefault(pattern, value) is value
         if not isinstance(pattern, tuple):

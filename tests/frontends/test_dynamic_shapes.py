@@ -9,6 +9,8 @@ import tilewright as tw
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
+from torch.fx.experimental import _config as shape_config  # noqa: E402
+
 from tilewright.frontends.pytorch import runner  # noqa: E402
 from tilewright.frontends.pytorch.calls import HostKernel  # noqa: E402
 
@@ -68,12 +70,10 @@ def test_all_traces_share_kernels_and_packed_weights(work):
     assert len(packed) == 1
 
 
+@shape_config.patch(use_duck_shape=False)
 def test_a_growing_cache_is_built_once(work):
     model, (built, _) = Decoder(), work
     fast, cache = compiled(model), [torch.randn(1, 1, 3, 16) for _ in range(2)]
-    for each in cache:
-        torch._dynamo.mark_static(each, 3)
-        torch._dynamo.mark_dynamic(each, 2)
     for _ in range(40):
         x = torch.randn(1, 1, 16)
         results = fast(x, *cache)

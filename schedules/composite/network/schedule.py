@@ -5,6 +5,7 @@ from functools import partial
 from tqdm import tqdm
 
 from tilewright.dsl import lang
+from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.composite.composer import Composer
@@ -27,5 +28,5 @@ def plan(space: NetworkSpace, kernel: Composer, c: lang.Config) -> None:
     kernel.reserve(space.network.shared_bytes)
     kernel.reserve(space.network.kept_bytes, lang.PACKED)
     for step in space.network.steps:
-        where = {**dict(step.places), **dict(step.sizes)}
+        where: dict[str, At | int] = {**dict(step.places), **dict(step.sizes)}
         kernel.append(lang.Call(modules[step.problem], where), step.constant)
