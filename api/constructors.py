@@ -111,10 +111,20 @@ def attention(
     dtype: object = "f32",
     is_causal: bool = False,
     scale: float | None = None,
+    key_lengths: bool = False,
+    append: bool = False,
+    packed: int | None = None,
+    pages: int | None = None,
+    cache_dtype: object = None,
 ) -> Problem:
     """`scaled_dot_product_attention` on shapes [batch, heads, length, size].
 
-    The kernel takes `key.transpose(-2, -1)`, which it reads in place.
+    The kernel takes `key.transpose(-2, -1)`, which it reads in place. The other keywords are for
+    servers: see docs/attention.md. With `key_lengths`, `append` or `pages`, key and value are a
+    cache, and each call gives every sequence's `key_length`. Its queries are then its last tokens,
+    as far as `is_causal` goes. `pages` is the width of the `block_table`. `packed` is the number of
+    sequences whose tokens lie end to end in a batch of 1. An 8-bit `cache_dtype` has a scale for
+    each token and head.
     """
     batch, heads, length, size = shape_from("key", key, 4)
     shapes = (
@@ -122,10 +132,19 @@ def attention(
         (batch, heads, size, length),
         shape_from("value", value, 4),
     )
-    mask = "causal_top_left" if is_causal else "none"
+    is_cache, type = key_lengths or append or pages is not None, type_from(dtype)
+    keys = "lengths" if is_cache else "all" if packed is None else "packed"
+    mask = "none" if not is_causal else "causal_bottom_right" if is_cache else "causal_top_left"
+    stored = type if cache_dtype is None else type_from(cache_dtype)
+    given = {"packed": packed, "pages": pages}
+    counts = {name: shape_from(name, [n], 1) for name, n in given.items() if n is not None}
     options = f"--mask={mask} --sm-scale={'' if scale is None else values.real_text(scale)}"
-    options += f" {values.size_option(*shapes)}"
-    return parse(f"sdpa --dt={type_from(dtype)} --ktag=abdc {options} {values.dims_text(*shapes)}")
+    options += f" --keys={keys} --append={'true' if append else 'false'}"
+    options += "".join(f" --{name}={n}" for name, (n,) in counts.items())
+    options += " --attr-scales=key:11+value:7" if stored.bits == 8 and stored != type else ""
+    options += f" {values.size_option(*shapes, *counts.values())}"
+    options += f" --dt={type}:{stored}:{stored}:{type}"
+    return parse(f"sdpa --ktag=abdc {options} {values.dims_text(*shapes)}")
 
 
 def softmax(src: Sequence[int], dim: int = -1, *, dtype: object = "f32") -> Problem:

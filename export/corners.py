@@ -12,7 +12,9 @@ from tilewright.problems.errors import InputError
 _PRODUCT_SIDE = 256  # A multiple of the usual groups of scales.
 _BY_IMAGE = ("conv", "deconv", "ip", "pool", "lrn", "resampling")
 _BY_ROW = ("eltwise", "binary", "softmax", "lnorm")
-_JOINS_ALL = re.compile(r"--dir=BWD|dropout|rounding-mode|precomputed-reductions")
+_JOINS_ALL = re.compile(
+    r"--dir=BWD|dropout|--(packed|pages|append|keys=[lp])|rounding-mode|precomputed-reductions"
+)
 
 
 def corner(problem: Problem) -> Problem | None:

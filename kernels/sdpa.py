@@ -22,14 +22,21 @@ from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
 from tilewright.dsl.expr.quantization import dequantized, real
 from tilewright.dsl.expr.random import hashed
 from tilewright.dsl.expr.reductions import along
+from tilewright.dsl.patterns.matching import unguarded
+from tilewright.kernels.sequences import Batch
 from tilewright.problems.drivers.sdpa import AttentionProblem
 
 
-def causal_offset(problem: AttentionProblem, keys: Position) -> Position | int | None:
-    """Under a causal mask, query i sees keys up to i + offset."""
+def causal_offset(
+    problem: AttentionProblem,
+    keys: Position,
+    rows: tuple[Position | int, Position | int] | None = None,
+) -> Position | int | None:
+    """Under a causal mask, query i of a sequence's `rows` sees keys up to i + offset."""
+    first, end = rows or (0, problem.src.shape[2])
     if problem.mask == "causal_bottom_right":
-        return keys - problem.src.shape[2]
-    return 0 if problem.mask == "causal_top_left" else None
+        return keys - end
+    return -first if problem.mask == "causal_top_left" else None
 
 
 def scaled(problem: AttentionProblem, inputs: Mapping[str, Tensor], score: Expr) -> Expr:
@@ -55,22 +62,24 @@ def dropped(inputs: Mapping[str, Tensor], x: Expr, row: Expr, key: Expr) -> Expr
 
 
 def declare(problem: AttentionProblem) -> Declaration:
-    return Declaration(problem, {"dst": attention(problem, placeholders(problem))[0]})
+    inputs = placeholders(problem)
+    batch = Batch(problem, inputs)
+    result, _ = attention(problem, inputs, batch)
+    return Declaration(problem, {"dst": result}, scatters=[*batch.appended()])
 
 
-def attention(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+def attention(
+    problem: AttentionProblem, inputs: Mapping[str, Tensor], given: Batch | None = None
+) -> tuple[Tensor, Tensor]:
     """The result, and the probabilities before any dropout."""
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
-    (*rows, head_size), keys = problem.src.shape, problem.keys.shape[3]
+    (*rows, head_size), keys = problem.src.shape, problem.capacity
     shape, group = (*rows, keys), rows[1] // problem.keys.shape[1]
-    length = index(keys)
-    if problem.variable_keys:
-        length = index(tirx.min(read(inputs["key_length"], 0), keys))
-    offset, hidden = causal_offset(problem, length), tirx.const(-inf, "float32")
+    batch, hidden = given or Batch(problem, inputs), tirx.const(-inf, "float32")
 
     def product(at: Sequence[Expr], d: Sequence[Expr]) -> Expr:
         b, h, i, j = at
-        return real(read(query, b, h, i, *d)) * real(read(key, b, h // group, *d, j))
+        return real(read(query, b, h, i, *d)) * batch.element(key, "key", b, i, (h // group, j, *d))
 
     scores = summed(shape, [head_size], product, "scores")
 
@@ -78,9 +87,12 @@ def attention(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> tuple[
         x = scaled(problem, inputs, read(scores, *at))
         if "mask" in inputs:
             x += real(broadcast(inputs["mask"], shape, at))
+        b, _, i, j = at
+        length = batch.length(b, i)
+        offset = causal_offset(problem, index(keys) if length is None else length, batch.rows(i))
         if offset is not None:
-            x = tirx.Select(at[3] <= at[2] + offset, x, hidden)
-        return tirx.Select(at[3] < length, x, hidden) if problem.variable_keys else x
+            x = tirx.Select(j <= i + offset, x, hidden)
+        return x if length is None else tirx.Select(j < length, x, hidden)
 
     row_max = along(shape, [3], logit, "peak", tirx.Max)
 
@@ -94,9 +106,9 @@ def attention(problem: AttentionProblem, inputs: Mapping[str, Tensor]) -> tuple[
 
     def weighted(at: Sequence[Expr], j: Sequence[Expr]) -> Expr:
         b, h, i, e = at
-        in_use = j[0] < length if problem.variable_keys else None
+        length, x = batch.length(b, i), batch.element(value, "value", b, i, (h // group, *j, e))
         weight = dropped(inputs, read(exponentials, b, h, i, *j), row_of(problem, at), j[0])
-        return weight * guarded(in_use, real(read(value, b, h // group, *j, e)))
+        return weight * guarded(None if length is None else j[0] < length, unguarded(x)[1])
 
     sums = summed(problem.dst.shape, [keys], weighted, "sums")
 

@@ -10,7 +10,10 @@ from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
 from tilewright.runtime.portable.manifest import JsonObject
 
-_EXACT_SHAPES = ("src", "wei", "dst", "query", "key", "value", "diff_src", "diff_wei", "diff_dst")
+_EXACT_SHAPES = (
+    *("src", "wei", "dst", "diff_src", "diff_wei", "diff_dst"),
+    *("query", "key", "value", "new_key", "new_value"),
+)
 
 
 def specs_of(problem: Problem) -> dict[str, TensorSpec]:

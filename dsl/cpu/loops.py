@@ -13,6 +13,7 @@ from tilewright.dsl.cpu.memory import Memory, PartMemory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
 from tilewright.dsl.cpu.regions import plans_in
+from tilewright.dsl.cpu.scatter import scatter, store_table
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
 from tilewright.dsl.cpu.stream.nest import LoopNest
@@ -103,6 +104,18 @@ class Loops(DeclaredStages):
         value = passes.prepared(value, uses, leave)
         self.add(*passes.plans)
         return value
+
+    def store_table(self, table: Tensor) -> None:
+        """Compute a small reduction on one thread. What follows reads it from memory."""
+        store_table(self, table)
+
+    def scatter(self, threads: int = 1) -> None:
+        """Make the declaration's `scatters`, if any. Their tables must have been stored.
+
+        parallel for each new row:  cache[where the tables put it] = row
+        """
+        if self.declaration.scatters:
+            scatter(self, self.declaration.scatters, threads)
 
     def assign(
         self,

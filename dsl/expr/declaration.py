@@ -6,11 +6,12 @@ rounding are not part of the expression; lowering takes them from the argument's
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm import te, tirx
 
 from tilewright.dsl.expr import Expr, Tensor, compute, index, is_argument, reduce_axis, type_of
+from tilewright.dsl.expr.ragged import Scatter
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
 
@@ -47,10 +48,14 @@ def summed(
 
 @dataclass(frozen=True)
 class Declaration:
-    """A tensor expression over `placeholders(problem)` for each of the problem's outputs."""
+    """A tensor expression over `placeholders(problem)` for each of the problem's outputs.
+
+    An argument that is updated in place has `scatters` instead, which are made before it is read.
+    """
 
     problem: Problem
     outputs: Mapping[str, Tensor]
+    scatters: Sequence[Scatter] = field(default=(), kw_only=True)
 
     def only(self, *names: str) -> "Declaration":
         """The declaration of just these outputs."""
@@ -74,4 +79,6 @@ class Declaration:
         """The expression as plain loops."""
         computed = self.tensors()
         read = (t for tensor in computed for t in tensor.op.input_tensors if is_argument(t))
-        return str(te.create_prim_func([*dict.fromkeys(read), *self.outputs.values()]).script())
+        loops = te.create_prim_func([*dict.fromkeys(read), *self.outputs.values()]).script()
+        first = (f"# if {s.where}: {s.name}{list(s.at)} = {s.value}\n" for s in self.scatters)
+        return "".join([*first, loops])

@@ -45,6 +45,7 @@ from tilewright.dsl.expr.operators import (
     tanh,
     where,
 )
+from tilewright.dsl.expr.ragged import segments
 from tilewright.dsl.expr.reductions import along, extents_of
 from tilewright.dsl.patterns.matching import around_sum, factors_in, require
 
@@ -84,6 +85,7 @@ __all__ = [
     "real",
     "reduce",
     "require",
+    "segments",
     "shape",
     "simplify",
     "sqrt",

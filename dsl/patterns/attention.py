@@ -9,7 +9,7 @@ The operands, f, dropout's factor `keep` and the result are free. Any other diff
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from math import inf
 
@@ -24,19 +24,24 @@ from tilewright.dsl.expr import (
     Var,
     all_of,
     as_read,
+    cast,
+    element,
     guarded,
     index,
     inline,
     is_reduction,
     map_reads,
     reads_in,
+    shape_of,
     simplify,
     substitute,
     term_in,
     type_of,
     variables,
 )
-from tilewright.dsl.expr.declaration import Declaration
+from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.ragged import boundaries, segments
+from tilewright.dsl.expr.reductions import extents_of, reducer_of
 from tilewright.dsl.patterns.contraction import Axes, Factor, factor_of
 from tilewright.dsl.patterns.matching import matched, require, same, term_of, unguarded
 from tilewright.problems.problem import Problem
@@ -50,6 +55,10 @@ class Attention:
     only. `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of
     neighbouring heads reads the same keys and values. Under dropout, `keep` multiplies each
     probability in the `sum`, but not in the `total`.
+
+    Read by sequence, they may also read `tables`, which a schedule must store first, and `scalars`:
+    names for the integers that a sample reads, such as its length. In a packed batch, a sample is
+    a segment: it has the queries from its own `starts` to the next one's.
     """
 
     problem: Problem
@@ -67,30 +76,50 @@ class Attention:
     total: Var
     result: Expr
     keep: Expr | None = None
+    tables: Sequence[Tensor] = ()
+    scalars: Mapping[Var, Expr] = field(default_factory=dict)
+    starts: Tensor | None = None
+    key_scale: Expr | None = None
+    value_scale: Expr | None = None
     maximum = tirx.Max
     """The greater of two logits, which also serves as the reducer of a row's."""
 
     @classmethod
-    def of(cls, declaration: Declaration) -> "Attention":
-        """Recognise attention, or refuse the declaration with the reason."""
+    def of(cls, declaration: Declaration, by_sequence: bool = False) -> "Attention":
+        """Recognise attention, or refuse the declaration with the reason.
+
+        A schedule that reads it `by_sequence` also makes the declaration's `scatters`.
+        """
         problem = declaration.problem
         reductions = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
+        tables = [tensor for tensor in reductions if by_sequence and tensor.dtype == "int32"]
+        reductions = [tensor for tensor in reductions if tensor not in tables]
+        require(by_sequence or not declaration.scatters, "nothing is appended to")
         require(len(reductions) == 4, f"attention has 4 reductions, not {len(reductions)}")
         require(list(declaration.outputs) == ["dst"], "attention's only output is dst")
         scores, maxima, *last = reductions
         totals, sums = sorted(last, key=_reads_value)
         b, h, i, e, d, j = (tirx.Var(name, INDEX) for name in "bhiedj")
-        _, sets, head_size, keys = problem.inputs["key"].shape
+        (_, sets, head_size, _), keys = problem.inputs["key"].shape, shape_of(scores)[3]
+        starts, owners = _packing(problem, tables)
         sizes = (*problem.outputs["dst"].shape, head_size, keys)
         extents, row = dict(zip((b, h, i, e, d, j), sizes, strict=True)), [b, h, i, index(0)]
+        if starts is not None:
+            extents[b], row[0] = shape_of(starts)[0] - 1, index(0)
+        scalars: dict[Var, Expr] = {}
         score, row_max, total, sum = (
             tirx.Var(n, "float32") for n in ("score", "row_max", "total", "sum")
         )
-        places: dict[Tensor, Sequence[Expr]] = {scores: [b, h, i, j], sums: [b, h, i, e]}
+        places: dict[Tensor, Sequence[Expr]] = {scores: [*row[:3], j], sums: [*row[:3], e]}
         places |= {maxima: row, totals: row}
 
         def named(value: Expr, names: Mapping[Tensor, Var]) -> Expr:
             def name(tensor: Tensor, at: list[Expr]) -> Expr | None:
+                if tensor == owners:
+                    require(at[0].same_as(i), "a query reads only its own segment")
+                    return cast(b, "int32")
+                if by_sequence and tensor.dtype == "int32" and len(at) == 1:
+                    return _scalar(scalars, tensor(*at)) if variables(at) <= {b} else None
                 if is_reduction(tensor):
                     own = tensor in names and same(tensor(*at), tensor(*places[tensor]), extents)
                     require(own, f"only the softmax of its own row reads {tensor.name}")
@@ -104,7 +133,9 @@ class Attention:
             named(term_of(t, places[t], {j: keys}), {scores: score, maxima: row_max})
             for t in (totals, sums)
         )
-        result = named(inline(declaration.outputs["dst"](b, h, i, e)), {sums: sum, totals: total})
+        result = named(
+            inline(declaration.outputs["dst"](*places[sums])), {sums: sum, totals: total}
+        )
         product = matched(product, tirx.Mul, f"{scores.name} sums query x key")
         require(
             same(power, cls.power(logit, row_max), extents), "a probability is exp(logit - row max)"
@@ -112,7 +143,8 @@ class Attention:
         weighted = matched(weighted, tirx.Mul, what := f"{sums.name} adds up probability x value")
         weight, keep = weighted.a, None
         if "dropout_seed" in problem.inputs and isinstance(weight, tirx.Mul):
-            weight, keep = weight.a, weight.b
+            keep = weight.b
+            weight = weight.a
             require(not {score, row_max} & variables(keep), "dropout ignores the scores")
         require(same(weight, power, extents), what)
         operands, group = (product.a, product.b, weighted.b), extents[h] // sets
@@ -123,7 +155,7 @@ class Attention:
         for name, operand in (("key", op.key), ("value", op.value)):
             require(op._is_shared(operand), f"the {name} is the same for all queries of a group")
         require(not {score, row_max} & variables(op.value), "no value depends on the scores")
-        return replace(op, keep=keep)
+        return replace(op, keep=keep, tables=tables, scalars=scalars, starts=starts)
 
     @staticmethod
     def power(logit: Expr, row_max: Expr) -> Expr:
@@ -140,6 +172,11 @@ class Attention:
         logit, offset = self._unmasked(logit, tirx.LE, self.j - self.at[2])
         return logit, length, offset
 
+    @property
+    def place(self) -> list[Expr]:
+        """The index of the result in dst."""
+        return [self.at[0] if self.starts is None else index(0), *self.at[1:]]
+
     def keys_seen(self) -> Expr:
         """How many keys a query can see. No earlier query sees more."""
         _, length, offset = self.masks
@@ -152,12 +189,18 @@ class Attention:
 
     def unscaled(self) -> "Attention":
         """The same with elements of arguments as operands, so that narrow matrix instructions
-        round nothing. What multiplied them multiplies the score or the sum."""
+        round nothing. What multiplied them multiplies the score or the sum.
+
+        A scale for each key is left to the schedule: `key_scale` must multiply the score, and
+        `value_scale` the probability, as `keep` does.
+        """
+        (key, key_scale), (value, value_scale) = map(self._per_key, (self.key, self.value))
+        given = {"query": self.query, "key": key, "value": value}
         operands = []
         scaled: dict[Var, Expr] = {self.score: self.score, self.sum: self.sum}
         uses = {"query": (self.d, self.score), "key": (self.d, self.score)}
         for name, (step, total) in (uses | {"value": (self.j, self.sum)}).items():
-            factor = factor_of(getattr(self, name), Axes({step: self.extents[step]}), self.problem)
+            factor = factor_of(given[name], Axes({step: self.extents[step]}), self.problem)
             plain = factor.type is self.problem.inputs[name].type and factor.zero is None
             if factor.scale is not None:
                 plain &= step not in variables(factor.scale)
@@ -166,7 +209,8 @@ class Attention:
             operands.append(guarded(factor.inside, factor.quantized.astype("float32")))
         logit, result = substitute(self.logit, scaled), substitute(self.result, scaled)
         query, key, value = operands
-        return replace(self, query=query, key=key, value=value, logit=logit, result=result)
+        op = replace(self, query=query, key=key, value=value, logit=logit, result=result)
+        return replace(op, key_scale=key_scale, value_scale=value_scale)
 
     def factor(self, operand: Expr, inside: Expr | None) -> Factor:
         """The key or the value as a factor of a product, with zeros where `inside` fails."""
@@ -196,6 +240,15 @@ class Attention:
         require(not left, "the result is a function of sum / max(1, total)")
         return result
 
+    def _per_key(self, operand: Expr) -> tuple[Expr, Expr | None]:
+        """The operand without a scale that is the same along each key, and that scale."""
+        inside, value = unguarded(operand)
+        if isinstance(value, tirx.Mul):
+            varying = variables(value.b)
+            if self.j in varying and not varying & {self.d, self.at[3]}:
+                return guarded(inside, value.a), guarded(inside, value.b)
+        return operand, None
+
     def _is_shared(self, operand: Expr) -> bool:
         (_, h, i, _), (first, member) = self.at, (tirx.Var(name, INDEX) for name in "sg")
         extents = {**self.extents, first: self.extents[h] // self.group, member: self.group}
@@ -210,7 +263,8 @@ class Attention:
             return logit, None
         if isinstance(logit.condition, test) and type_of(logit.condition.a) == INDEX:
             limit = simplify(logit.condition.b - logit.condition.a + of)
-            if not variables(limit):
+            own = {self.at[0], *self.scalars} if self.scalars or self.tables else set()
+            if variables(limit) <= own:
                 return logit.true_value, limit
         return logit, None
 
@@ -222,6 +276,30 @@ def multipliers(value: Expr, var: Var) -> list[Expr] | None:
             if var not in variables(other) and (found := multipliers(rest, var)) is not None:
                 return [*found, other]
     return [] if value.same_as(var) else None
+
+
+def _scalar(scalars: dict[Var, Expr], read: Expr) -> Var:
+    """The name of an element, which is added to the `scalars` if it is new."""
+    for var, known in scalars.items():
+        if same(known, read, {}):
+            return var
+    scalars[var := tirx.Var("scalar", type_of(read))] = read
+    return var
+
+
+def _packing(problem: Problem, tables: list[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    """The tables of where each segment of queries starts, and of each query's segment."""
+    if not tables or "query_offsets" not in problem.inputs:
+        return None, None
+    total, found = problem.outputs["dst"].shape[2], {table.name: table for table in tables}
+    starts = boundaries(placeholders(problem)["query_offsets"], total)
+    for wanted in (starts, owners := segments(starts, total)):
+        require(wanted.name in found, what := "query_offsets cuts the queries into segments")
+        at, k, reduction = [tirx.Var("i", INDEX)], tirx.Var("k", INDEX), element(wanted, [0])
+        over = {k: next(iter(extents_of(reduction).values()))}
+        a, b = (term_of(t, at, over, reducer_of(reduction)) for t in (wanted, found[wanted.name]))
+        require(same(a, b, {}), what)
+    return found[starts.name], found[owners.name]
 
 
 def _reads_value(reduction: Tensor) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.kernels.reference.attributes import dequantized
 from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, sum_error, wide
+from tilewright.kernels.reference.sequences import each_alone
 from tilewright.kernels.reference.sums import FP8_SUM_ERROR
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
@@ -54,6 +55,8 @@ def _murmur(x: Array) -> Array:
 
 
 def reference(problem: AttentionProblem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    if problem.by_sequence:
+        return each_alone(problem, inputs, reference)
     query, key, value = (dequantized(inputs, name) for name in ("query", "key", "value"))
     (samples, heads, queries, head_size), keys = query.shape, key.shape[3]
     mask = np.broadcast_to(inputs.get("mask", 0.0), (samples, heads, queries, keys))

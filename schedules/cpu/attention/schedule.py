@@ -10,6 +10,9 @@ for each block of rows, shared among threads:
             row_sum = row_sum * rescale + the probabilities, added up
             sums    = sums * rescale + probabilities x values
     result = sums / row_sum
+
+New keys are first appended to their cache. In a packed batch over a cache, the sequences that are
+only decoding then run as single strips, and the others after them.
 """
 
 from math import inf
@@ -18,22 +21,42 @@ from tilewright.dsl import lang
 from tilewright.dsl.lang import Axes
 from tilewright.schedules.cpu.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cpu.attention.space import AttentionSpace
-from tilewright.schedules.cpu.attention.tasks import Tasks
+from tilewright.schedules.cpu.attention.tasks import EvenTasks, PackedTasks, Tasks
 from tilewright.targets.instructions import BF16, MMAS
 from tilewright.targets.sizes import round_up
 
 
 def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
-    op, mma = lang.Attention.of(loops.declaration), MMAS[c.dot]
-    op = op.unscaled() if mma.a == BF16 else op
-    t = Tasks(op, space.lanes, c)
-    softmax = OnlineSoftmax(loops, op, t, c)
+    op = lang.Attention.of(loops.declaration, by_sequence=True)
+    op = op.unscaled() if MMAS[c.dot].a == BF16 or space.hoists_scales else op
+    for table in op.tables:
+        loops.store_table(table)
+    loops.scatter(space.append_threads(c))
+    if op.starts is None:
+        kind = EvenTasks if space.varies else Tasks
+        softmax = _attend(loops, kind(op, space.lanes, c, merged=False))
+        if c.splits > 1:
+            whole = kind(op, space.lanes, c, merged=True)
+            with loops.repeat(whole.task, whole.count, whole.values, whole.where):
+                softmax.finish(whole)
+        return
+    if short := space.decoding(c):
+        _attend(loops, PackedTasks(op, space.lanes, short, 0, short.rows), "short_")
+    tasks = PackedTasks(op, space.lanes, c, short.rows if short else 0, None)
+    assert tasks.owners is not None
+    loops.store_table(tasks.owners)
+    _attend(loops, tasks)
+
+
+def _attend(loops: lang.Loops, t: Tasks, prefix: str = "") -> OnlineSoftmax:
+    op, c, mma = t.op, t.c, MMAS[t.c.dot]
+    softmax = OnlineSoftmax(loops, t, prefix)
     scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
     weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))
     scores.n.limit(t.span, t.grain)
     weighted.k.limit(t.span, t.grain)
 
-    with loops.repeat(t.task, t.count, t.values, threads=c.threads):
+    with loops.repeat(t.task, t.count, t.values, t.where, c.threads):
         softmax.start()
         with loops.repeat(t.block, t.blocks(), t.span_of(c.m_block - 1)):
             keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
@@ -44,10 +67,7 @@ def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
                 _multiply(weighted, values, c, c.value_vectors)
         if c.splits == 1:
             softmax.finish(t)
-    if c.splits > 1:
-        whole = Tasks(op, space.lanes, c, merged=True)
-        with loops.repeat(whole.task, whole.count, whole.values):
-            softmax.finish(whole)
+    return softmax
 
 
 def _queries_by_keys(
@@ -57,10 +77,15 @@ def _queries_by_keys(
     m, n = lang.variable("m"), lang.variable("n")
     a = lang.Factor(s.queries(t.row(m), op.d), s.type)
     b = op.factor(lang.substitute(op.key, t.key_at(n)), t.has_key(n))
-    logit = lang.substitute(op.logit, t.key_at(n) | t.query_at(t.row(m)))
+    score = op.score if op.key_scale is None else op.score * op.key_scale
+    logit = lang.substitute(
+        lang.substitute(op.logit, {op.score: score}), t.key_at(n) | t.query_at(t.row(m))
+    )
     logit = lang.guarded(t.has_key(n), logit, lang.constant(-inf, "float32"))
     axes = Axes({m: c.rows}), Axes({n: c.k_block}), Axes({op.d: op.extents[op.d]})
-    return lang.Contraction(op.problem, "logits", [m, n], Axes({}), *axes, a, b, op.score, logit)
+    return lang.Contraction(
+        op.problem, s.logits.name, [m, n], Axes({}), *axes, a, b, op.score, logit
+    )
 
 
 def _probabilities_by_values(
@@ -73,7 +98,7 @@ def _probabilities_by_values(
     at = [s.slot, t.row(m), n]
     updated = s.sums(*at) * s.rescale(m) + op.sum
     axes = Axes({m: c.rows}), Axes({n: op.extents[n]}), Axes({k: c.k_block})
-    return lang.Contraction(op.problem, "sums", at, Axes({}), *axes, a, b, op.sum, updated)
+    return lang.Contraction(op.problem, s.sums.name, at, Axes({}), *axes, a, b, op.sum, updated)
 
 
 def _b(op: lang.TiledContraction, c: lang.Config, vectors: int) -> lang.Source:

@@ -19,20 +19,30 @@ class OnlineSoftmax:
     A strip's `logits` and `probabilities` stay in L1. `slot` is the task's own part of the state.
     """
 
-    def __init__(self, loops: lang.Loops, op: lang.Attention, t: Tasks, c: lang.Config) -> None:
+    def __init__(self, loops: lang.Loops, t: Tasks, prefix: str) -> None:
+        op, c = t.op, t.c
         self._loops, self._op, self._t, self._c = loops, op, t, c
         self._head_size, self._width = op.extents[op.d], op.extents[op.at[3]]
         self.type = DType.BF16 if MMAS[c.dot].a == BF16 else DType.F32
-        own = partial(loops.memory.allocate, scope=lang.PER_THREAD)
+
+        def own(
+            name: str, shape: Sequence[int], type: DType = DType.F32, shared: bool = False
+        ) -> lang.Tensor:
+            scope = lang.SHARED if shared else lang.PER_THREAD
+            return loops.memory.allocate(prefix + name, shape, type, scope)
+
+        self._factors = [factor for factor in (op.keep, op.value_scale) if factor is not None]
         strip = c.rows, c.k_block + 2 * loops.target.lanes
         self.queries = own("queries", (c.m_block, self._head_size), self.type)
         self.logits, rounded = own("logits", strip), own("probabilities", strip, self.type)
-        self.probabilities = self.logits if self.type is DType.F32 and op.keep is None else rounded
+        self.probabilities = (
+            self.logits if self.type is DType.F32 and not self._factors else rounded
+        )
         self.rescale = own("rescale", (c.rows,))
         # Tasks that share a row's keys leave their state for a second parallel region to merge.
-        state = loops.memory.allocate if c.splits > 1 else own
-        self.slot = t.task if c.splits > 1 else lang.index(0)
-        rows = t.slots, round_up(c.m_block, loops.target.lanes)
+        state = partial(own, shared=c.splits > 1)
+        self.slot = t.item if c.splits > 1 else lang.index(0)
+        rows = t.items if c.splits > 1 else 1, round_up(c.m_block, loops.target.lanes)
         self.row_max, self.row_sum = state("row_max", rows), state("row_sum", rows)
         self.sums = state("sums", (*rows, self._width))
 
@@ -64,8 +74,9 @@ class OnlineSoftmax:
         block_sum = loops.reduction("block_sum", [m, j], [j], self.logits(*at))
         if self.probabilities is not self.logits:
             weight = self.logits(*at)
-            if op.keep is not None:
-                weight *= substitute(op.keep, t.key_at(j.var) | t.query_at(t.row(m.var)))
+            for factor in self._factors:
+                here = substitute(factor, t.key_at(j.var) | t.query_at(t.row(m.var)))
+                weight *= here if factor is op.keep else lang.guarded(t.has_key(j.var), here)
             self._store(self.probabilities, [m, j], at, weight)
         self._store(self.rescale, [m], [m.var], op.power(self.row_max(*row), new_max()))
         self._store(self.row_sum, [m], row, self.row_sum(*row) * self.rescale(m.var) + block_sum())
@@ -76,7 +87,7 @@ class OnlineSoftmax:
         """Store the results of a block of rows, merging the states that its tasks have left."""
         loops, op, s = self._loops, self._op, Dim("s", self._c.splits).whole()
         m, e = t.rows(), Dim("e", self._width).whole()
-        row = [self.slot if s.extent == 1 else t.task * s.extent + s.var, m.var]
+        row = [self.slot if s.extent == 1 else t.item * s.extent + s.var, m.var]
         sum, total = self.sums(*row, e.var), self.row_sum(*row)
         if s.extent > 1:
             greatest = loops.reduction("greatest", [s, m], [s], self.row_max(*row), op.maximum)
@@ -85,7 +96,7 @@ class OnlineSoftmax:
             sum = loops.reduction("sum", [s, m, e], [s], sum * factor())()
         at = t.query_at(m.var) | {op.at[3]: e.var}
         value = substitute(substitute(op.result, at), {op.sum: sum, op.total: total})
-        store = loops.memory.store("dst", [at[var] for var in op.at], value)
+        store = loops.memory.store("dst", substitute(op.place, at), value)
         loops.output("result", [m, e], store, t.has_row(m.var))
         self._vectorize()
 

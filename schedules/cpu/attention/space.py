@@ -1,9 +1,11 @@
 """The knobs of the attention schedule."""
 
 from collections.abc import Iterable
+from copy import copy
 from math import log2
 
 from tilewright.problems import sizes
+from tilewright.problems.drivers.sdpa import CHANNELS, AttentionProblem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
@@ -16,6 +18,8 @@ from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
 
 MOST_TASK_ROWS, MOST_BLOCK_KEYS = 1024, 1024
 """With the head's size, these bound a thread's scratch memory, whatever the sequence's length."""
+_SHARED_APPEND = 1 << 14
+"""The elements of new keys and values beyond which threads share their append."""
 
 
 class AttentionSpace(Space):
@@ -25,13 +29,19 @@ class AttentionSpace(Space):
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
+        assert isinstance(problem, AttentionProblem)
         specs = {**problem.inputs, **problem.outputs}
         if any(0 in spec.shape for spec in specs.values()):
             raise UnsupportedError("attention over an empty dimension is not supported")
         if any(spec.type is DType.F64 for spec in specs.values()):
             raise UnsupportedError("attention in f64 is not supported")
         samples, heads, queries, self.width = specs["dst"].shape
-        _, sets, self.head_size, self.keys = specs["key"].shape
+        (_, sets, self.head_size, _), self.keys = specs["key"].shape, problem.capacity
+        self.group, self.sequences = heads // sets, problem.sequences
+        self.new_elements = sum(spec.span for spec in problem.new)
+        self.varies = problem.by_sequence or problem.variable_keys
+        self.hoists_scales = _can_hoist_scales(problem)
+        self.version += problem.variable_keys or self.hoists_scales
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
@@ -39,20 +49,22 @@ class AttentionSpace(Space):
     def admit(self, ranged: Problem) -> None:
         """Blocks shrink to fit each call. So they are chosen for long sequences, which lets most
         parts of a range have the same code."""
-        queries, keys = ranged.outputs["dst"].shape[2], ranged.inputs["key"].shape[3]
-        self.keys = min(sizes.greatest(keys), 3 * MOST_BLOCK_KEYS)
-        if (typical := sizes.typical(queries)) > 1 and self.all_rows > MOST_ROWS // 2:
-            self.all_rows = self.all_rows // typical * min(sizes.greatest(queries), MOST_TASK_ROWS)
+        assert isinstance(ranged, AttentionProblem)
+        queries, keys = ranged.outputs["dst"].shape[2], ranged.capacity
+        self.varies, self.keys = True, min(sizes.greatest(keys), 3 * MOST_BLOCK_KEYS)
+        if self.sequences.packed or (self.group < self.all_rows > MOST_ROWS // 2):
+            self.all_rows = self.group * min(sizes.greatest(queries), MOST_TASK_ROWS)
 
     @knob
     def dot(self, c: Config) -> Iterable[str]:
-        """The MMA instruction of both products. Those for bf16 need a bf16 query, and unscaled
-        keys and values that bf16 holds exactly. Everything else takes `fma`."""
+        """The MMA instruction of both products. Those for bf16 need a bf16 query, and keys
+        and values that bf16 holds exactly, at most scaled. Everything else takes `fma`."""
         inputs = self.problem.inputs
         exact = all(
             inputs[n].type is DType.BF16 or inputs[n].type.bits <= 8 for n in ("key", "value")
         )
         plain = not any(name.endswith(("_scales", "_zero_points")) for name in inputs)
+        plain |= self.hoists_scales
         types = (BF16, F32) if inputs["query"].type is DType.BF16 and exact and plain else (F32,)
         usable = (mma for mma in MMAS.values() if mma.a in types and mma.m <= self.all_rows)
         return [next(mma.name for mma in usable if mma.runs_on(self.machine.target))]
@@ -105,7 +117,7 @@ class AttentionSpace(Space):
         """How many tasks share the keys of one block of queries, where queries alone would leave
         threads idle. A second parallel region then merges their results."""
         tasks, blocks = self._tasks(c), ceil_div(self.keys, c.k_block)
-        if tasks >= 4 * c.threads or tasks % c.threads == 0:
+        if tasks >= 4 * c.threads or tasks % c.threads == 0 or self.sequences.packed:
             return [1]
         return sorted({min(blocks, n) for n in (1, 2, ceil_div(c.threads, tasks), c.threads)})
 
@@ -137,6 +149,18 @@ class AttentionSpace(Space):
         ]
         return min(splits, key=self._cost)
 
+    def decoding(self, c: Config) -> Config | None:
+        """The config for those sequences of a packed batch that have one query and a cache."""
+        if self.sequences.keys == "packed":
+            return None
+        one = copy(self)
+        one.all_rows = self.group
+        short = one.default()
+        return Config({**short, "threads": c.threads, "m_block": short.rows})
+
+    def append_threads(self, c: Config) -> int:
+        return int(c.threads) if self.new_elements > _SHARED_APPEND else 1
+
     def features(self, c: Config) -> dict[str, float]:
         m = self.machine
         return {
@@ -165,3 +189,10 @@ class AttentionSpace(Space):
         spilled = 4 * c.m_block * (self.width + self.head_size) > self.machine.l2 / 2
         overhead = 16 / c.m_block + 0.03 * spilled + 0.01 * c.splits
         return float(busiest * c.threads / (self.sets * self.all_rows) * (1 + overhead))
+
+
+def _can_hoist_scales(problem: AttentionProblem) -> bool:
+    """Whether there are scales, each the same along a head, and no zero points."""
+    scales, channels = problem.attributes.scales, {"query": 3, **CHANNELS}
+    varying = any(each.mask >> channels[each.argument] & 1 for each in scales)
+    return bool(scales) and not (varying or problem.attributes.zero_points)

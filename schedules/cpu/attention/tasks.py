@@ -17,109 +17,187 @@ class Tasks:
     The rows are the queries of all the heads that share one set of keys, query by query. The loop
     variables are `task`, `block` (of keys) and `strip` (of rows, one register tile high). `span` is
     how many of a block's keys are in use, in whole `grain`s: masked keys at its end cost nothing.
-    Where lengths vary, each call cuts its own into even parts, and each task names those `values`.
+    Tasks that share rows have neighbouring numbers, `item`, of which there are `items`.
     """
 
-    def __init__(
-        self, op: lang.Attention, lanes: int, c: lang.Config, merged: bool = False
-    ) -> None:
-        self._op, self._c, self._varies = op, c, bool(op.problem.ranges)
+    def __init__(self, op: lang.Attention, lanes: int, c: lang.Config, merged: bool) -> None:
+        self.op, self.c, self.splits = op, c, 1 if merged else c.splits
         self.grain = max(lanes, MMAS[c.dot].k_groups * MMAS[c.dot].k_pack)
         names = "task", "block", "strip", "span"
         self.task, self.block, self.strip, self.span = map(lang.variable, names)
         self.values: dict[Var, Expr] = {}
+        self.where: Expr | None = None
+        self._samples, heads, queries, _ = (op.extents[var] for var in op.at)
+        self._sets, self._keys = heads // op.group, op.extents[op.j]
+        self._rows: Expr | int = queries * op.group
+        blocks = ceil_div(queries * op.group, c.m_block)
+        self.items = self._samples * self._sets * blocks * self.splits
+        self._divide(blocks)
 
-        samples, heads, queries, _ = (op.extents[var] for var in op.at)
-        sets, splits = heads // op.group, 1 if merged else c.splits
-        self._rows, self._keys = queries * op.group, op.extents[op.j]
-        height = self._even_height(samples, sets) if self._varies and c.splits == 1 else c.m_block
-        row_blocks = (self._rows + height - 1) // height
-        self.count = samples * sets * row_blocks * splits
-        self.slots = samples * sets * ceil_div(self._rows, c.m_block) * splits if splits > 1 else 1
-        self._height = self._named("height", height)
-        row_block, row_blocks = self.task // splits, self._named("row_blocks", row_blocks)
-        self._first_row = self._named("first_row", row_block % row_blocks * self._height)
-        self._sample = self._named("sample", row_block // row_blocks // sets)
-        self._head = self._named("head", row_block // row_blocks % sets * op.group)
-        self._key_blocks = ceil_div(ceil_div(self._keys, c.k_block), c.splits)
-        self._start = self._end = None
-        if self._varies:
-            seen = clamp(self._seen_by(self._height - 1), low=0)
-            share = self._named("share", round_up(ceil_div(seen, splits), self.grain))
-            self._start = self._named("start", self.task % splits * share)
-            self._end = self._named("end", self._start + share)
+    def _divide(self, row_blocks: int) -> None:
+        """Set the `count` of tasks, and find each one's sample, set of heads and first row."""
+        c, row_block = self.c, self.task // self.splits
+        self.count: Expr | int = self.items
+        self.item: Expr = self.task
+        self._height, self._first_row = index(c.m_block), row_block % row_blocks * c.m_block
+        self._own = {self.op.at[0]: row_block // row_blocks // self._sets}
+        self._set = row_block // row_blocks % self._sets
 
     def rows(self, in_strips: bool = False) -> lang.Axis:
         """A loop over the task's rows, which may run on to the end of a strip."""
-        m = lang.Dim("m", self._c.m_block).whole()
-        if self._varies:
-            m.dim.limit(self.strips() * self._c.rows if in_strips else self._own_rows(), 1)
-        return m
+        return lang.Dim("m", self.c.m_block).whole()
 
     def strips(self) -> Expr:
-        return ceil_div(self._own_rows(), self._c.rows)
+        return ceil_div(self._own_rows(), self.c.rows)
 
     def blocks(self) -> Expr:
         """How many blocks of keys the task's last row sees."""
-        blocks = ceil_div(self._seen(self._height - 1, index(0)), self._c.k_block)
-        return blocks if self._varies else clamp(blocks, high=self._key_blocks)
+        seen = self._seen(self._height - 1, index(0))
+        return clamp(ceil_div(seen, self.c.k_block), high=self._key_blocks())
 
     def span_of(self, last_row: Expr | int) -> dict[Var, Expr]:
-        used = clamp(self._seen(index(last_row), self.block), high=self._c.k_block)
+        used = clamp(self._seen(index(last_row), self.block), high=self.c.k_block)
         return {self.span: round_up(used, self.grain)}
 
     def row(self, row_of_strip: Expr) -> Expr:
         """Its position in the task."""
-        return self.strip * self._c.rows + row_of_strip
+        return self.strip * self.c.rows + row_of_strip
 
     def has_row(self, row: Expr) -> Expr | None:
-        return None if self._varies else self._first_row + row < self._rows
+        return self._first_row + row < self._rows
 
     def query_at(self, row: Expr) -> dict[Var, Expr]:
         """The sample, head and query of a row. Rows past the end repeat the last."""
-        row, group = clamp(self._first_row + row, high=self._rows - 1), self._op.group
-        at = self._sample, self._head + row % group, row // group
-        return dict(zip(self._op.at, at, strict=False))
+        row, (_, h, i, _) = clamp(self._first_row + row, high=self._rows - 1), self.op.at
+        group = self.op.group
+        return self._own | {h: self._set * group + row % group, i: row // group}
 
     def key_at(self, key: Expr) -> dict[Var, Expr]:
         """The position of one of the block's keys, which is the same for all the task's rows."""
-        op = self._op
-        return {op.at[0]: self._sample, op.at[1]: self._head, op.j: self._first(self.block) + key}
+        op = self.op
+        return self._own | {op.at[1]: self._set * op.group, op.j: self._first(self.block) + key}
 
     def has_key(self, key: Expr) -> Expr | None:
         """None if the keys end with a whole grain, so that `span` never passes them."""
         return self._first(self.block) + key < self._keys if self._keys % self.grain else None
 
-    def _named(self, name: str, value: Expr | int) -> Expr:
-        if not self._varies or isinstance(value, int):
-            return index(value)
-        # Without `let`, TVM would expand each name wherever it is used, in exponential time.
-        self.values[var := lang.variable(name)] = lang.let(index(value), lambda named: named)
-        return var
-
-    def _even_height(self, samples: int, sets: int) -> Expr | int:
-        """The rows in a task: fewer than `m_block` if that evens out the threads' shares."""
-        c, rows = self._c, index(self._rows)
-        if c.m_block == c.rows:
-            return int(c.m_block)
-        plenty = 8 * c.threads // clamp(index(samples * sets), low=1)
-        for_threads = clamp(plenty, 1, c.threads // gcd(sets, c.threads))
-        blocks = clamp(ceil_div(rows, LEAST_TASK_ROWS), 1, for_threads)
-        blocks = clamp(blocks, low=ceil_div(rows, c.m_block))
-        return clamp(round_up((rows + blocks - 1) // blocks, c.rows), c.rows, c.m_block)
-
     def _own_rows(self) -> Expr:
         return clamp(self._rows - self._first_row, high=self._height)
 
+    def _key_blocks(self) -> int:
+        return int(ceil_div(ceil_div(self._keys, self.c.k_block), self.splits))
+
     def _first(self, block: Expr) -> Expr:
         """A block's first key."""
-        if self._start is not None:
-            return self._start + block * self._c.k_block
-        return (self.task % self._c.splits * self._key_blocks + block) * self._c.k_block
+        return (self.task % self.splits * self._key_blocks() + block) * self.c.k_block
 
     def _seen_by(self, row: Expr) -> Expr:
-        return lang.substitute(self._op.keys_seen(), self.query_at(row))
+        return lang.substitute(self.op.keys_seen(), self.query_at(row))
 
     def _seen(self, row: Expr, block: Expr) -> Expr:
         """How many of the task's keys a row sees, from the start of a block on."""
+        return clamp(self._seen_by(row) - self._first(block), low=0)
+
+
+class EvenTasks(Tasks):
+    """For lengths that only the call knows. It cuts them into even parts, which are dealt to the
+    threads in turn. A task names its `values`, and runs `where` it has any rows."""
+
+    def _divide(self, row_blocks: int) -> None:
+        c, items = self.c, self._count_items()
+        self.count, turns = round_up(items, c.threads), ceil_div(items, c.threads)
+        item = self._named("dealt", self.task % turns * c.threads + self.task // turns)
+        self.item = self._named("item", clamp(item, high=items - 1))
+        self._set = self._named("set", self.item // self.splits % self._sets)
+        self._own = {}
+        self._find_rows(self._named("tile", self.item // (self.splits * self._sets)))
+        self._own |= {var: self._named(var.name, self._at(x)) for var, x in self.op.scalars.items()}
+        self.where = lang.all_of([item < items, self._first_row < self._rows])
+        seen = clamp(self._seen_by(self._height - 1), low=0)
+        share = self._named("share", ceil_div(seen, self.splits * self.grain))
+        self._start = self._named("start", self.item % self.splits * share) * self.grain
+        self._end = self._named("end", clamp(self._start + share * self.grain, high=seen))
+
+    def rows(self, in_strips: bool = False) -> lang.Axis:
+        m = super().rows()
+        m.dim.limit(self.strips() * self.c.rows if in_strips else self._own_rows(), 1)
+        return m
+
+    def blocks(self) -> Expr:
+        return ceil_div(clamp(self._end - self._start, low=0), self.c.k_block)
+
+    def has_row(self, row: Expr) -> None:
+        return None
+
+    def has_key(self, key: Expr) -> Expr:
+        return self._first(self.block) + key < self._end
+
+    def _count_items(self) -> Expr:
+        """Rows make more tasks than `m_block` demands if that evens out the threads' shares."""
+        c, rows, sets = self.c, index(self._rows), index(self._samples * self._sets)
+        blocks = clamp(ceil_div(rows, c.m_block), low=1)
+        if c.splits == 1 and c.m_block > c.rows:
+            even = c.threads // gcd(self._sets, c.threads)
+            most = clamp(8 * c.threads // clamp(sets, low=1), 1, even)
+            blocks = clamp(clamp(ceil_div(rows, LEAST_TASK_ROWS), high=most), low=blocks)
+        self._blocks = blocks
+        return sets * blocks * self.splits
+
+    def _find_rows(self, tile: Expr) -> None:
+        blocks = self._named("blocks", self._blocks)
+        self._own[self.op.at[0]] = self._named("sample", tile // blocks)
+        self._cut(index(0), blocks, tile % blocks)
+
+    def _cut(self, first: Expr, blocks: Expr, block: Expr) -> None:
+        """Take one of so many even blocks of the rows from the `first` on."""
+        height = round_up((self._rows - first + blocks - 1) // blocks, self.c.rows)
+        self._height = self._named("height", height)
+        self._first_row = self._named("first_row", first + block * self._height)
+
+    def _named(self, name: str, value: Expr) -> Expr:
+        # Without `let`, TVM would expand each name wherever it is used, in exponential time.
+        named = lang.variable(name, lang.type_of(value))
+        self.values[named] = lang.let(value, lambda same: same)
+        return named
+
+    def _at(self, value: Expr) -> Expr:
+        return lang.substitute(value, self._own)
+
+    def _first(self, block: Expr) -> Expr:
+        return self._start + block * self.c.k_block
+
+    def _seen(self, row: Expr, block: Expr) -> Expr:
         return clamp(clamp(self._seen_by(row), high=self._end) - self._first(block), low=0)
+
+
+class PackedTasks(EvenTasks):
+    """For the sequences of a packed batch that have more than `fewest` rows, and at most `most`.
+
+    `owners` is the table that gives each task its sequence. Without one, each has one task.
+    """
+
+    def __init__(
+        self, op: lang.Attention, lanes: int, c: lang.Config, fewest: int, most: int | None
+    ) -> None:
+        assert op.starts is not None
+        self._starts, self._step = op.starts, max(1, c.m_block // op.group)
+        queries, self._parts = op.extents[op.at[2]], ceil_div(op.group, c.m_block)
+        self.owners = None if most else lang.segments(op.starts, queries, self._step, spare=1)
+        super().__init__(op, lanes, c, merged=True)
+        limit = None if most is None else self._length <= most
+        self.where = lang.all_of([self.where, self._length > fewest, limit])
+
+    def _count_items(self) -> Expr:
+        tiles = self._samples if self.owners is None else lang.shape(self.owners)[0] * self._parts
+        return index(tiles * self._sets)
+
+    def _find_rows(self, tile: Expr) -> None:
+        owner = tile if self.owners is None else index(self.owners(tile // self._parts))
+        segment = self._own[self.op.at[0]] = self._named("segment", owner)
+        first, end = (self._named("query", index(self._starts(segment + n))) for n in (0, 1))
+        self._rows, self._length = end * self.op.group, (end - first) * self.op.group
+        block = index(0)
+        if self.owners is not None:
+            block = tile - (first // self._step + segment) * self._parts
+        blocks = clamp(ceil_div(self._length, self.c.m_block), low=1)
+        self._cut(first * self.op.group, blocks, block)

@@ -38,6 +38,8 @@ class CudaAttentionSpace(Space):
     def __init__(self, problem: Any, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_hopper(problem, machine)
+        if problem.by_sequence:
+            raise UnsupportedError("wgmma takes no cache or packed batch")
         self.type = problem.src.type
         if self.type not in HALVES or {problem.keys.type, problem.values.type} != {self.type}:
             raise UnsupportedError("query, key and value must be all bf16 or all f16")

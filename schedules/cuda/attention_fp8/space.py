@@ -25,6 +25,8 @@ def is_fp8(problem: AttentionProblem) -> bool:
 
 def require_dense(problem: AttentionProblem) -> None:
     """Refuse inputs beyond whole operands, masks, dropout and scales that can leave the sums."""
+    if problem.by_sequence:
+        raise UnsupportedError("this form of attention takes no cache or packed batch")
     for name, spec in problem.inputs.items():
         if name in _SUMMED and spec.shape[_SUMMED[name]] > 1:
             raise UnsupportedError(f"the tensor cores need {name} that stay the same along a sum")

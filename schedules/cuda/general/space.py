@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
@@ -32,6 +33,8 @@ class GeneralSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
+        if getattr(problem, "new", ()):
+            raise UnsupportedError("--append is not supported on a GPU")
         yield_to(self, CudaGemmSpace, MixedSpace, CudaAttentionSpace, TiledSpace)
 
     def admit(self, ranged: Problem) -> None:
