@@ -36,7 +36,9 @@ class View:
         cuts += [slice(None)] * (len(self.shape) - len(cuts))
         starts, kept = [], []
         for cut, size, stride in zip(cuts, self.shape, self.spec.layout.strides, strict=True):
-            if isinstance(cut, slice):
+            if cut == slice(None):
+                cut = Slice(0, size)
+            elif isinstance(cut, slice):
                 steps = range(size)[cut]
                 cut = Slice(steps.start, len(steps))
             starts.append(cut.start if isinstance(cut, Slice) else cut)
@@ -53,7 +55,7 @@ class View:
         dims = list(zip(self.shape, self.spec.layout.strides, strict=True))
         (outer, step), (inner, stride) = dims[dim : dim + 2]
         assert 1 in (outer, inner) or step == inner * stride, "there are gaps between them"
-        dims[dim : dim + 2] = [(outer * inner, stride if inner > 1 else step)]
+        dims[dim : dim + 2] = [(outer * inner, stride if inner != 1 else step)]
         return self._over(self.at, dims)
 
     def _over(self, at: At, dims: list[tuple[int, int]]) -> "View":

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from tvm import ir, tirx
 
-from tilewright.dsl.expr import Expr, Tensor, Var, as_read, called, is_argument, type_of
+from tilewright.dsl.expr import Expr, Tensor, Var, as_read, called, is_argument, size_in, type_of
 from tilewright.dsl.expr.extremes import extreme_of
+from tilewright.problems.sizes import greatest, least
 
 Bound: TypeAlias = Any
 """A number, or an array of them."""
@@ -45,6 +46,11 @@ class Term:
             return _RULES[self.kind](*(operand.interval(box) for operand in self.operands))
 
 
+def spans_of(extents: Mapping[Var, int]) -> dict[Var, Interval]:
+    """The values that each index may take, at any call."""
+    return {var: (0, greatest(extent) - 1) for var, extent in extents.items()}
+
+
 class Terms:
     """Makes terms, given what each integer argument can hold. `infinity` stands in for one."""
 
@@ -57,7 +63,9 @@ class Terms:
             number = value.value if isfinite(value.value) else self._infinity
             return Term(str(value.value), span=(number, number) if number % 1 == 0 else UNKNOWN)
         if isinstance(value, tirx.Var):
-            return Term(value.name, span=ranges.get(value, UNKNOWN))
+            size = size_in(value)
+            span = UNKNOWN if size is None else (least(size), greatest(size))
+            return Term(value.name, span=ranges.get(value, span))
         operands = tuple(self.of(operand, ranges) for operand in operands_of(value))
         if found := as_read(value):
             return Term(f"{found[0].name}[...]", operands, self.span_of(found[0]))

@@ -29,7 +29,7 @@ from tilewright.dsl.expr import (
     reductions,
     type_of,
 )
-from tilewright.dsl.expr.intervals import Interval, Terms
+from tilewright.dsl.expr.intervals import Interval, Terms, spans_of
 from tilewright.dsl.expr.reads import stray_read
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.typed import Sizes, shape_from
@@ -288,13 +288,11 @@ def _element(
         raise InputError(f"{name} adds comparisons; use lang.real() on each, or | for either")
     extents = {expect(i, Var): size for i, size in zip(at, sizes, strict=True)}
     if type_of(result) in ("bool", expr.INDEX):
-        low, high = trace.magnitudes.of(
-            result, {v: (0, n - 1) for v, n in extents.items()}
-        ).interval()
+        low, high = trace.magnitudes.of(result, spans_of(extents)).interval()
         needs_integers = _EXACT_IN_F32 < max(-low, high) * count < 2**31
         result = expr.cast(result, "int32") if needs_integers else real(result)
     elif type_of(result) == "int32" and count > 1:
-        _refuse_overflow(name, result, {v: (0, n - 1) for v, n in extents.items()}, count)
+        _refuse_overflow(name, result, spans_of(extents), count)
     result = map_reads(result, lambda tensor, indices: read(tensor, *indices))
     if stray := stray_read(result, extents, trace.terms):
         raise InputError(f"{name} {stray}")

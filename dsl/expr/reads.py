@@ -16,29 +16,40 @@ from tilewright.dsl.expr import (
     shape_of,
     simplify,
 )
-from tilewright.dsl.expr.intervals import Term, Terms, operands_of
+from tilewright.dsl.expr.intervals import Term, Terms, operands_of, spans_of
+from tilewright.problems.sizes import Size, least
 
 _MOST_BOXES = 1 << 21
 
 
 def stray_read(value: Expr, extents: Mapping[Var, int], terms: Terms) -> str | None:
     """A description of the first read that may leave its tensor, and of what to do."""
-    ranges = {var: (0, extent - 1) for var, extent in extents.items()}
+    ranges = spans_of(extents)
     for tensor, at, conditions in _reads(value, ()):
         guards = [part for c, holds in conditions for part in _parts(terms.of(c, ranges), holds)]
         for dim, (position, size) in enumerate(zip(at, shape_of(tensor), strict=True)):
             index = terms.of(position, ranges)
-            if _search(index, size, guards, whole=index) is None:
+            if _search(index, least(size), guards, whole=index) is None:
                 continue
-            inside = tirx.all(position >= 0, position < size)
-            if not reads_in(position) and constant_of(simplify(inside, extents)) == 1:
+            if not reads_in(position) and _is_inside(position, size, extents, conditions):
                 continue
-            if (how := _search(index, size, guards)) is not None:
+            if (how := _search(index, least(size), guards)) is not None:
                 return f"may read past dimension {dim} of {tensor.name}, of size {size}: {how}"
     return None
 
 
 Conditions = tuple[tuple[Expr, bool], ...]
+
+
+def _is_inside(position: Expr, size: int, extents: Mapping[Var, int], known: Conditions) -> bool:
+    """By algebra, which unlike intervals can compare an index with a size that varies."""
+    inside = tirx.all(position >= 0, position < size)
+    for condition, holds in known if isinstance(size, Size) else ():
+        if not reads_in(condition):
+            inside = tirx.if_then_else(
+                condition, *(inside, tirx.const(True))[:: 1 if holds else -1]
+            )
+    return constant_of(simplify(inside, extents)) == 1
 
 
 def _reads(value: Expr, known: Conditions) -> Iterator[tuple[Tensor, list[Expr], Conditions]]:

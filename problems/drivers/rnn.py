@@ -130,7 +130,7 @@ class Recurrent(Primitive):
             (not self.is_lstm and (self.peephole or self.projection), "only LSTM has those"),
             (not self.projection and self.hidden != self.output, "dic is dhc without projection"),
             (self.layers > 1 and self.src.shape[2] != self.output, "stacked layers need slc = dic"),
-            (self.steps > 1 and self.state != self.output, "several steps need sic = dic"),
+            (self.steps != 1 and self.state != self.output, "several steps need sic = dic"),
             ("gru" in self.alg and self.state != self.output, "a GRU needs sic = dic"),
             (self.has_attention and self.layers * self.ways > 1, "AUGRU has one layer, one way"),
             (self.src.type.is_integer and self.prop != "fwd_i", "int8 is only for FWD_I"),
@@ -139,6 +139,8 @@ class Recurrent(Primitive):
             if broken:
                 extras = " with peephole" * self.peephole + " with projection" * self.projection
                 raise ConflictError(f"{self.alg.upper()}{extras}, {sizes}: {rule}")
+        if self.prop == "bwd_dw" and self.ranges:
+            raise UnsupportedError("backward propagation needs a fixed batch and number of steps")
         if self.src.layout.blocks or self.dst.layout.blocks:
             raise UnsupportedError("rnn takes no blocked layouts")
 
@@ -200,9 +202,12 @@ class Recurrent(Primitive):
     def has_attention(self) -> bool:
         return self.alg.endswith("augru")
 
+    def is_reversed(self, way: int) -> bool:
+        return bool(way) or self.direction == "right2left"
+
     def times(self, way: int) -> range:
         """The steps in the order in which one direction takes them."""
-        return range(self.steps)[:: -1 if way or self.direction == "right2left" else 1]
+        return range(self.steps)[:: -1 if self.is_reversed(way) else 1]
 
     @cached_property
     def _sources(self) -> dict[str, TensorSpec]:

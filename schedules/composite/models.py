@@ -12,6 +12,8 @@ from tilewright.targets.machine import Machine
 
 
 def model_of(problem: Problem, machine: Machine) -> Problem | None:
+    if problem.ranges and not problem.is_part:  # Each of its parts has one.
+        return None
     if isinstance(problem, Staged):
         return problem.first
     if isinstance(problem, Grouped) and not machine.target.backend.on_device:
@@ -21,7 +23,8 @@ def model_of(problem: Problem, machine: Machine) -> Problem | None:
 
 def _one_group(p: Grouped) -> Matmul:
     """It takes any number of rows, and is blocked for those of a typical row's group."""
-    rows = any_rows(max(2, sum(size * size for size in p.sizes) // sum(p.sizes)))
+    sizes = p.at(p.sample_point).sizes
+    rows = any_rows(max(2, sum(size * size for size in sizes) // max(1, sum(sizes))))
 
     def own(quantizers: tuple[Quantizer, ...]) -> tuple[Quantizer, ...]:
         return tuple(replace(q, mask=q.mask >> 1) if q.argument == "wei" else q for q in quantizers)

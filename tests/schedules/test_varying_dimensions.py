@@ -18,7 +18,7 @@ ROWS = [
     "bnorm --size=n=0:3@2+h=1:20@8 --tag=aBx8b --flags=CH mb{n}ic5ih{h}",
 ]
 PRODUCTS = [
-    "matmul --size=l=0:40@2 --weights=variable --wtag=acb 2x{l}x16:2x16x{l}",
+    "matmul --size=n=0:40@20 --weights=variable --wtag=acb 2x3x16:2x16x{n}",
     "matmul --size=l=0:70@32 --weights=variable 2x{l}x{l}:2x{l}x16",
     "matmul --size=k=0:70@32 --weights=variable --dt=s8:s8:f32 5x{k}:{k}x16",
     "brgemm --size=m=0:20@4 --bs=3 {m}x8:8x16",
@@ -37,9 +37,12 @@ WINDOWS = [
     "conv --size=h=1:12@2 --attr-post-ops=dw:k3s2p1 mb1ic8ih{h}oc16kh1",
     "deconv --size=h=1:12@4 mb1ic16ih{h}oc16kh4sh2ph1",
 ]
+COMPOSITES = [
+    "rnn --size=n=1:3@1+t=1:5@2 --alg=VANILLA_LSTM --direction=concat l1t{t}mb{n}sic16",
+]
 
 
-@pytest.mark.parametrize("text", ROWS + PRODUCTS + WINDOWS)
+@pytest.mark.parametrize("text", ROWS + PRODUCTS + WINDOWS + COMPOSITES)
 def test_right_at_the_ends_and_between(text):
     assert_right_at_sizes(text)
 

@@ -18,5 +18,5 @@ def plan(space: Space, kernel: Composer, c: lang.Config) -> None:
         where: dict[str, At | Count] = {"rows": lang.most(0, ends[group + 1] - ends[group])}
         for name, view in kernel.arguments.items():
             first = group if name.startswith(("wei", "bia")) else ends[group]
-            where[name] = view.at.element(view.spec, first if view.shape[0] > 1 else 0)
+            where[name] = view.at.element(view.spec, first if view.shape[0] != 1 else 0)
         kernel.append(lang.Call(matmul, where))

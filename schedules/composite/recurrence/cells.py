@@ -7,7 +7,8 @@ for each block of columns, shared among threads:
 An equation whose result has no memory is inlined into those that read it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -54,8 +55,10 @@ class _Values:
 
 
 class Steps:
-    def __init__(self, kernel: Composer, blocks: int) -> None:
-        self.kernel, self.blocks = kernel, blocks
+    """Their kernels each take one thread if there are several `blocks`, or if they run `alone`."""
+
+    def __init__(self, kernel: Composer, blocks: int, alone: bool = False) -> None:
+        self.kernel, self.blocks, self._alone = kernel, blocks, alone or blocks > 1
         self._block: Count = Formula("block") if blocks > 1 else 0
         self._packed: dict[tuple[View, int], Call] = {}
         names = ("src_scales", "src_zero_points", "projection_scales", "alpha")
@@ -74,8 +77,16 @@ class Steps:
                 cut = {
                     name: self._columns(view) for name, view in {**self._scales, **views}.items()
                 }
-                region.append(self._equations(known, stored, cut, alone=self.blocks > 1))
+                region.append(self._equations(known, stored, cut, alone=self._alone))
         self._share(self.kernel.run, region)
+
+    @contextmanager
+    def repeated(self, counter: Formula, count: int) -> Iterator[None]:
+        """The steps that are `run` inside it become the body of a loop."""
+        start = len(self.kernel.run)
+        yield
+        body = [step for step in self.kernel.run[start:] if not isinstance(step, Switch)]
+        self.kernel.run[start:] = [Each(counter, count, body)]
 
     def convert(self, dst: View, *terms: View) -> None:
         """`dst` = the sum of the terms, any of which may be quantized."""
@@ -114,7 +125,7 @@ class Steps:
             self._columns(weights),
             zero_point=self._scales.get("src_zero_points"),
             packed=True,
-            alone=self.blocks > 1,
+            alone=self._alone,
         )
         if call.module.pack is None:
             return call

@@ -10,7 +10,10 @@ from functools import partial
 from tilewright.dsl.lang import Config, View
 from tilewright.kernels import rnn_cells
 from tilewright.kernels.rnn_cells import GateProduct
+from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.dtypes import DType
+from tilewright.problems.places import Count, Formula
+from tilewright.problems.sizes import Size
 from tilewright.schedules.composite.composer import Composer, Views
 from tilewright.schedules.composite.recurrence import backward
 from tilewright.schedules.composite.recurrence.cells import Steps, numbered, sums_of
@@ -18,7 +21,10 @@ from tilewright.schedules.composite.recurrence.space import RecurrenceSpace
 
 
 def plan(space: RecurrenceSpace, kernel: Composer, c: Config) -> None:
-    p, steps, given = space.rnn, Steps(kernel, c.blocks), kernel.arguments
+    p, given = kernel.problem, kernel.arguments
+    assert isinstance(p, Recurrent)
+    varies = isinstance(p.steps, Size)
+    steps = Steps(kernel, c.blocks, alone=varies)
     if p.prop == "bwd_dw":
         backward.Backward(p, steps).run()
         return
@@ -47,6 +53,22 @@ def plan(space: RecurrenceSpace, kernel: Composer, c: Config) -> None:
         )
         return results[op.result][gates], views[op.left], stack[gates]
 
+    def own_to(at: tuple[int, int], sequence: View, count: Count) -> Views:
+        """What only one step reads and writes, so many steps into its direction."""
+        t = p.steps - 1 - count if p.is_reversed(at[1]) else count
+        views = numbered("x", x[t].transposed(1, 0, 2)) | {"h": sequence[t]}
+        views |= {"c": cells[count % 2]} if p.is_lstm else {}
+        views |= {"attention": given["attention"][t]} if p.has_attention else {}
+        if workspace := given.get("workspace"):
+            views |= {name: workspace[at][t, k] for k, name in enumerate(p.kept)}
+        return views
+
+    def step(at: tuple[int, int], views: Views, sequence: View, count: Count) -> None:
+        before = {} if count == 0 else own_to(at, sequence, count - 1)
+        views = {**views, **{f"{name}_prev": before[name] for name in "hc" if name in before}}
+        views |= own_to(at, sequence, count)
+        steps.run(cell, views, partial(operands, at, views))
+
     cell, zero = rnn_cells.forward(p), given.get("src_zero_points")
     for way in range(p.ways):
         sequence = given["src_layer"]
@@ -64,17 +86,18 @@ def plan(space: RecurrenceSpace, kernel: Composer, c: Config) -> None:
                 steps.convert(cells[1], given["src_iter_c"][at])
             if p.peephole:
                 own |= numbered("peephole", given["weights_peephole"][at])
-            for count, t in enumerate(p.times(way)):
-                views = own | numbered("x", x[t].transposed(1, 0, 2)) | {"h": sequence[t]}
-                views |= {"c": cells[count % 2]} if p.is_lstm else {}
-                views |= {"attention": given["attention"][t]} if p.has_attention else {}
-                if workspace := given.get("workspace"):
-                    views |= {name: workspace[at][t, k] for k, name in enumerate(p.kept)}
-                steps.run(cell, views, partial(operands, at, views))
-                own |= {f"{name}_prev": views[name] for name in "hc" if name in views}
-            steps.convert(given["dst_iter"][at], own["h_prev"])
+            take = partial(step, at, own, sequence)
+            if varies:
+                take(0)
+                with steps.repeated(later := Formula("step"), p.steps - 1):
+                    take(later + 1)
+            else:
+                for count in range(p.steps):
+                    take(count)
+            last = own_to(at, sequence, p.steps - 1)
+            steps.convert(given["dst_iter"][at], last["h"])
             if p.is_lstm:
-                steps.convert(given["dst_iter_c"][at], own["c_prev"])
+                steps.convert(given["dst_iter_c"][at], last["c"])
     top, dst = states[(p.layers - 1) % states.shape[0]], given["dst_layer"]
     if p.direction == "concat":
         for way in range(2):

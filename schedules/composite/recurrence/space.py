@@ -5,6 +5,7 @@ from math import gcd, log2
 
 from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import Size
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, packing_knob
@@ -21,12 +22,15 @@ class RecurrenceSpace(Space):
         assert isinstance(problem, Recurrent)
         self.rnn, self.on_device = problem, machine.target.backend.on_device
 
+    def admit(self, ranged: Problem) -> None:
+        """The batch and the number of steps may vary."""
+
     @packing_knob
     def blocks(self, c: Config) -> Iterable[int]:
         """The number of equal blocks of columns in a time step. One thread takes a block through
         the product and its gates. With one block, all threads share the product and then the
-        gates."""
-        if self.on_device:
+        gates. Where the number of steps varies, one thread takes them all, as one block."""
+        if self.on_device or isinstance(self.ranged.inputs["src_layer"].shape[0], Size):
             return [1]
         p, lanes = self.rnn, self.machine.target.lanes
         width = gcd(p.state, p.hidden, p.output)
