@@ -28,6 +28,8 @@ from tilewright.schedules.compiler import build
 from tilewright.schedules.registry import default_config, for_target, space_of
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
+from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.cuda_case import case_for
 from tilewright.tuner.measure.device import device_for
 from tilewright.tuner.measure.timing import Samples
 
@@ -117,7 +119,8 @@ def compare(problem: Problem, target: str, images: bool, rounds: int) -> Row:
         return Row(f"refused {fixed}: {error}")
     if not rounds:
         return Row(f"built {fixed}", None, compiling)
-    device, case = device_for(machine), machine.target.backend.case(ranged, sizes=point)
+    device = device_for(machine)
+    case = (case_for if machine.target.backend.on_device else Case)(ranged, sizes=point)
     runners = [device.load(device.link(module), case) for module in modules]
     case.check(runners[1].run)
     theirs, ours = (Samples(runner, cold=False) for runner in runners)
