@@ -24,6 +24,10 @@ def test_each_part_is_right_at_every_size(queries, options):
     assert_right_at_sizes(f"sdpa {SIZES.format(queries)} {options} {SHAPES}", threads=2)
 
 
+def test_one_query_of_ungrouped_heads():
+    assert_right_at_sizes("sdpa --size=q=1:3@1+k=1:40@9 1x2x{q}x8:1x2x8x{k}:1x2x{k}x8")
+
+
 def test_slices_of_a_fused_projection_and_of_a_cache_are_read_in_place():
     strides = "{96*new}x16x96x1:2048x1024x1x16:2048x1024x16x1:"
     shapes = "2x4x{new}x16:2x2x16x{past+new}:2x2x{past+new}x16"

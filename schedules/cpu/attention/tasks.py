@@ -120,7 +120,8 @@ class EvenTasks(Tasks):
 
     def rows(self, in_strips: bool = False) -> lang.Axis:
         m = super().rows()
-        m.dim.limit(self.strips() * self.c.rows if in_strips else self._own_rows(), 1)
+        if self.c.m_block > (self.c.rows if in_strips else 1):
+            m.dim.limit(self.strips() * self.c.rows if in_strips else self._own_rows(), 1)
         return m
 
     def blocks(self) -> Expr:
