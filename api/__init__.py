@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilewright.constructors import softmax as softmax
     from tilewright.exporter.bundle import export as export
     from tilewright.frontends.graph.builder import Graph as Graph
+    from tilewright.frontends.model.load import model as model
     from tilewright.problems.errors import InputError as InputError
     from tilewright.problems.errors import TilewrightError as TilewrightError
     from tilewright.problems.errors import UnsupportedError as UnsupportedError
@@ -42,6 +43,7 @@ _HOMES = {
     "layer_norm": "constructors",
     "linear": "constructors",
     "matmul": "constructors",
+    "model": "frontends.model.load",
     "problem": "problems.parser:parse",
     "quantize": "quantization",
     "rms_norm": "constructors",

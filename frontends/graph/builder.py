@@ -16,7 +16,7 @@ from tilewright.problems.network import Network
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.typed import shape_from
 
-_RESERVED = ("packed", "rows", "stream", "status", "self")
+RESERVED = ("packed", "rows", "stream", "status", "self")
 
 
 class Graph(Layers):
@@ -75,8 +75,8 @@ class Graph(Layers):
 
 def _checked_name(name: str) -> str:
     usable = isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)
-    if not usable or keyword.iskeyword(name) or name in _RESERVED:
-        raise InputError(f"{name!r} cannot be a name; use an identifier other than {_RESERVED}")
+    if not usable or keyword.iskeyword(name) or name in RESERVED:
+        raise InputError(f"{name!r} cannot be a name; use an identifier other than {RESERVED}")
     return name
 
 

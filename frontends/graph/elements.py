@@ -35,6 +35,7 @@ from tilewright.problems.terms import Term, apply
 from tilewright.problems.typed import shape_from, type_from
 
 _FUNCTIONS = ("sin", "cos", "erf", "floor", "ceil")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _DIVISIONS = ("floordiv", "mod", "truncdiv", "fmod")
 
 
@@ -95,6 +96,13 @@ class Elements:
         for x, other, is_first in ((src0, src1, True), (src1, src0, False)):
             value = uniform(other) if isinstance(other, Tensor) else number(other).value
             fits = isinstance(x, Tensor) and x.type == type and prod(x.shape) == prod(shape)
+            if (
+                fits
+                and value == _NEUTRAL.get(alg)
+                and value is not None
+                and (is_first or alg in ("add", "mul"))
+            ):
+                return reshaped(checked(x), shape)
             if fits and (how := _as_eltwise(alg, value, is_first)):
                 return reshaped(self.eltwise(how[0], checked(x), *how[1:]), shape)
         if len(tensors) < 2:

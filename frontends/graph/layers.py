@@ -88,10 +88,16 @@ class Layers(Moves):
         stride: Sizes | None = None,
         padding: Padding = 0,
         dilation: Sizes = 1,
+        ceil_mode: bool = False,
     ) -> Tensor:
         """`max`, or an average that counts the padding (`avg_p`) or does not (`avg_np`)."""
         taps = per_axis("kernel", kernel, len(checked(src).shape) - 2, least=1)
         window = _window(src, taps, stride or taps, padding, dilation)
+        if ceil_mode and (wider := _rounded_up(window)) != list(window.padding):
+            if alg == "avg_p":  # It counts the padding that was asked for, and not the rest.
+                src, alg = self.pad(src, [(0, 0), (0, 0), *window.padding]), "avg_np"
+                wider = [(0, b - a) for (_, a), (_, b) in zip(window.padding, wider, strict=True)]
+            window = _window(src, taps, stride or taps, wider, dilation)
         shape = (*src.shape[:2], *window.output)
         return made("pool", shape, src.type, {"src": src}, window=window, alg=_word(alg))
 
@@ -223,6 +229,17 @@ def _window(
     if min(map(sizes.least, output), default=0) < 1:
         raise InputError(f"a window of {list(kernel)} does not fit {src}")
     return WindowShape(src.shape[2:], output, kernel, strides, gaps, pairs)
+
+
+def _rounded_up(w: WindowShape) -> list[tuple[int, int]]:
+    """The padding that gives one more window wherever a part of one starts before the end."""
+    pairs = []
+    axes = zip(w.input, w.output, map(extent, w.kernel, w.dilations), w.strides, strict=True)
+    for (size, count, covered, step), (before, after) in zip(axes, w.padding, strict=True):
+        needed = count * step + covered - before - size
+        has_more = needed - after < step and count * step < before + size
+        pairs.append((before, needed if has_more else after))
+    return pairs
 
 
 def _unrepeated(x: Tensor) -> Tensor:

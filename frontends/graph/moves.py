@@ -7,6 +7,7 @@ from math import prod
 from tilewright.frontends.graph.elements import Elements
 from tilewright.frontends.graph.programs import formula, is_linear, joined
 from tilewright.frontends.graph.tensor import (
+    Operand,
     Tensor,
     axis_of,
     broadcast_shape,
@@ -94,6 +95,19 @@ class Moves(Elements):
             term = apply("where", apply("lt", index(d), before + size), term, other)
             term = apply("where", apply("lt", index(d), before), other, term)
         return computed(shape, src.type, apply("int", term) if src.type.is_integer else term, [src])
+
+    def repeat(self, src: Tensor, counts: Sequence[int]) -> Tensor:
+        """The whole of src so many times along each dimension."""
+        pairs = list(zip(counts, ranked(checked(src), len(counts)).shape, strict=False))
+        spread = self.reshape(src, [n for _, size in pairs for n in (1, size)])
+        return reshaped(
+            self.expand(spread, [n for pair in pairs for n in pair]), tuple(map(prod, pairs))
+        )
+
+    def triangle(self, src: Tensor, diagonal: Operand = 0, *, upper: bool = False) -> Tensor:
+        """As `tril`, or `triu`: zeros beyond a diagonal of the last two dimensions."""
+        above = self.binary("sub", self.positions(src, -1), self.positions(src, -2))
+        return self.where(self.compare("ge" if upper else "le", above, diagonal), src, 0)
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
         """The table's row for each id. An id out of range is clamped."""
