@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network
 from tilewright.problems.places import PACKED
-from tilewright.problems.verbose import is_verbose, kernel_lines
+from tilewright.problems.verbose import call_lines, is_verbose
 from tilewright.runtime.cuda_memory import DeviceMemory, DeviceTensor, device_of, on, view_of
 from tilewright.runtime.cuda_route import Launcher, Route, SizeValues
 from tilewright.runtime.module import CompiledModule
@@ -54,8 +54,7 @@ class CudaKernel:
         self._outputs = list(module.problem.outputs)
         self._results = namedtuple("Outputs", self._outputs)  # type: ignore[misc]
         self._in_place = getattr(module.problem, "inplace", False)
-        self._verbose = is_verbose()
-        self._kernel_lines = kernel_lines(module.problem) if self._verbose else ""
+        self._lines = partial(call_lines, module.problem) if is_verbose() else None
         self._bound: frozenset[str] = frozenset()
         self._held: dict[str, DeviceMemory] = {}
         self._routes: dict[object, tuple[Route, _Arguments]] = {}
@@ -81,7 +80,7 @@ class CudaKernel:
                 return self._returned(
                     [given[n] if n in given else next(new) for n in self._outputs]
                 )
-        call = self._prepare(given, stream, self._sizes(given))
+        call = self._prepare(given, stream, values := self._sizes(given))
         arguments = call.arguments
         needed = (a for a in arguments.values() if a.read and a.name not in self._bound)
         if missing := [a for a in needed if a.name not in call.addresses]:
@@ -101,10 +100,8 @@ class CudaKernel:
         self._run(call.addresses, call.stream)
         call.finish()
         mark_written(map(given.get, self._outputs))
-        if self._verbose:
-            sys.stderr.write(
-                f"{self._kernel_lines}tilewright_verbose,{self.problem} # {self._about()}\n"
-            )
+        if self._lines:
+            sys.stderr.write(self._lines(values, self._about()) + "\n")
         elif layouts and layouts not in self._routes:
             pairs = zip(given, addresses, strict=True)
             if all(name in self._ranges or at == call.addresses[name] for name, at in pairs):

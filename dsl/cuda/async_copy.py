@@ -53,7 +53,7 @@ class AsyncOperand:
         batch, line, k = (variable(name) for name in ("batch", "line", "k"))
         self._axes = Axes({batch: op.batch.size}), Axes({line: outer.size}), Axes({k: op.k.size})
         self._at, self._inside = (
-            [batch if self._place.spec.shape[0] > 1 else index(0), line, k],
+            [batch if self._place.spec.shape[0] != 1 else index(0), line, k],
             None,
         )
 
@@ -108,7 +108,7 @@ class AsyncOperand:
                 )
 
     def _runs_along(self, axes: Axes) -> bool:
-        moving = [var for var, extent in axes.extents.items() if extent > 1]
+        moving = [var for var, extent in axes.extents.items() if extent not in (0, 1)]
         if not moving or (self._inside is not None and moving[-1] in variables(self._inside)):
             return False
         whole = len(moving) == 1 or axes.extents[moving[-1]] % self._lanes == 0

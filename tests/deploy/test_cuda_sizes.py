@@ -4,6 +4,7 @@ import pytest
 
 import tilewright as tw
 from support import machine_or_skip
+from tilewright import deploy
 
 pytestmark = pytest.mark.gpu
 
@@ -72,3 +73,11 @@ def test_a_call_past_32_bits_of_index_is_right(torch):
     for rows in (5, 2_200_000):
         src = torch.empty(rows, 1000, dtype=torch.bfloat16, device="cuda").uniform_(-1, 1)
         assert kernel(src=src).equal(src.relu_())
+
+
+def test_a_bundle_keeps_its_ranges(torch, tmp_path):
+    tw.export([LINEAR], tmp_path / "bundle", targets="cuda")
+    kernel = deploy.load(tmp_path / "bundle").kernel(LINEAR)
+    for rows in (3, 257):
+        src, wei = integers(torch, rows, 136), integers(torch, 200, 136).T
+        assert kernel(src=src, wei=wei).equal(src.float() @ wei.float())
