@@ -9,16 +9,19 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilewright.deploy.database.records import FilePath, Objective
-from tilewright.exporter import files, install
+from tilewright.exporter import files, install, model
 from tilewright.exporter.packing import packing
 from tilewright.exporter.plan import Exported, ExportedKernel, Source, bases, plan
 from tilewright.exporter.tables import tables
+from tilewright.exporter.weights import write_weights
 from tilewright.problems import Problem, parse, sizes
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.model import Model, problem_in
 from tilewright.problems.parser import tokens
 from tilewright.runtime.module_cache import COMPILER
 from tilewright.runtime.portable.bundle import Bundle
@@ -34,7 +37,7 @@ from tilewright.schedules.registry import for_target
 
 
 def export(
-    problems: Iterable[Problem | str] | Problem | str,
+    problems: Iterable[Problem | str | Model] | Problem | str | Model,
     directory: FilePath,
     *,
     db: FilePath | None = None,
@@ -48,13 +51,17 @@ def export(
 
     `machines` names the processor models whose records to take; by default, all. `objective` is as
     in `deploy.query`. Whatever this host can run is checked against the reference before the bundle
-    replaces an older one.
+    replaces an older one. One of the problems may be a model, whose weights the bundle then holds.
     """
     _check_name(name)
     objective = None if objective is None else str(Objective.named(objective))
     given = _listed(problems)
-    if not (parsed := [parse(problem) for problem in given]):
+    if not (parsed := [problem_in(problem) for problem in given]):
         raise InputError("there are no problems to export")
+    if len(whole := [each for each in given if isinstance(each, Model)]) > 1:
+        raise InputError("a bundle holds one model; export each to a folder, under its own name")
+    if whole:
+        model.check_names(whole[0])
     spellings: dict[str, list[str]] = {}
     for text, problem in zip(given, parsed, strict=True):
         if isinstance(text, str):
@@ -68,12 +75,13 @@ def export(
     parsed = [for_target(problem, target) for problem in parsed]
     on_device = target.backend.on_device
     architecture = platform.machine() if on_device else target.architecture
-    install.check_folder(Path(directory), name)
+    install.check_folder(Path(directory), name, _weights_file(name) * bool(whole))
     plans = plan(parsed, defaults, Source(db, models, threads, objective), name)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
+        version = FORMAT if whole or any(each.ranges for each in parsed) else FIXED_FORMAT
         manifest: JsonObject = {
-            FORMAT_FIELD: (version := FORMAT if any(p.ranges for p in parsed) else FIXED_FORMAT),
+            FORMAT_FIELD: version,
             "name": name,
             "compiler": COMPILER,
             "architecture": architecture,
@@ -81,9 +89,16 @@ def export(
             "kernels": [_entry(each) for each in plans],
             "package": files.write_packages(folder, name, version),
         }
+        of_model = model.NO_MODEL
+        for each in whole:
+            position = [kernel.problem.text for kernel in plans].index(each.network.text)
+            plans[position] = kernel = replace(plans[position], model=each)
+            weights = write_weights(folder / _weights_file(name), each, kernel)
+            manifest["model"] = model.entry(each, kernel, weights)
+            of_model = model.tables(each, kernel, position, weights)
         checksum = identity(manifest)
         objects = list(dict.fromkeys(module.code for each in plans for module in each.modules))
-        source = tables(plans, spellings, name, checksum, architecture)
+        source = tables(plans, spellings, name, checksum, architecture) + of_model
         files.write_libraries(folder, name, architecture, source, objects, on_device)
         code = (folder / (file := f"lib{name}.so")).read_bytes()
         library = {"file": file, "bytes": len(code), "crc32": zlib.crc32(code)}
@@ -96,8 +111,12 @@ def export(
     return [choice for each in plans for variant, _ in each.variants for choice in variant.choices]
 
 
+def _weights_file(name: str) -> str:
+    return f"{name}.weights"
+
+
 def _listed(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | Problem) else list(values)
+    return [values] if isinstance(values, str | Problem | Model) else list(values)
 
 
 def _check_name(name: str) -> None:

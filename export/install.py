@@ -1,8 +1,8 @@
 """Putting a bundle's files into a user's folder, beside whatever else is there.
 
 The new files are copied into the folder as `_COPYING`, which is renamed to `PENDING` once it is
-whole. From there each moves into place: the Python package, which reads either bundle, then the
-shared library, then the manifest. Between those two, readers take the manifest from `PENDING`.
+whole. From there each moves into place: the Python package, which reads either bundle, then any
+weights, the shared library, and the manifest. Between the last two, readers take it from `PENDING`.
 What a killed export left pending, the next one finishes first.
 """
 
@@ -24,12 +24,13 @@ _TOP_FILES = ("{}.h", "{}.pc", "{}Config.cmake", "lib{}.a", "lib{}.so")
 _UNLISTED = "__init__ argument bundle errors kernel library manifest memory misses sparse tensors"
 
 
-def check_folder(folder: Path, name: str) -> None:
+def check_folder(folder: Path, name: str, weights: str = "") -> None:
     """Refuse, before anything is built, a folder that the bundle cannot go into."""
     with _explained(folder):
         if folder.exists():
             with _locked(folder):
-                _check(folder, name, _files({"name": name, "package": ["__init__.py"]}))
+                files = _files({"name": name, "package": ["__init__.py"]})
+                _check(folder, name, files + [Path(weights)] * bool(weights))
 
 
 def install(built: Path, folder: Path) -> None:
@@ -86,7 +87,9 @@ def _files(manifest: JsonObject) -> list[Path]:
         return []
     name, package = manifest["name"], manifest.get("package")
     modules = package or [f"{module}.py" for module in _UNLISTED.split()]
-    return [*(Path(name, file) for file in modules), *(Path(f.format(name)) for f in _TOP_FILES)]
+    top = [manifest["model"]["weights"]["file"]] if "model" in manifest else []
+    top += [file.format(name) for file in _TOP_FILES]
+    return [*(Path(name, file) for file in modules), *map(Path, top)]
 
 
 def _check(folder: Path, name: str, files: Iterable[Path]) -> None:
@@ -126,8 +129,8 @@ def _stage(built: Path, folder: Path, name: str) -> None:
                 copy_access(folder / name, stage / file)
                 continue
             (stage / file).touch(0o777 if source.suffix == ".so" else 0o666)
-            with (stage / file).open("wb") as copy:
-                copy.write(source.read_bytes())
+            with source.open("rb") as original, (stage / file).open("wb") as copy:
+                shutil.copyfileobj(original, copy, 1 << 20)
                 copy.flush()
                 os.fsync(copy.fileno())
             old = folder / file

@@ -34,16 +34,16 @@ def example(network: Network, name: str) -> Array:
     return rng.uniform(0, 8, 256).astype(spec.dtype)
 
 
-def reference(network: Network, memory: Mapping[str, Array]) -> dict[str, Bounds]:
+def reference(network: Network, memory: Mapping[str, Array], trials: int = 2) -> dict[str, Bounds]:
     """`memory` has the bytes of each input.
 
     Bounds do not carry through a step. So two trial runs give every result on the way one end of
     its bounds and then the other, and show how far the errors that are allowed move an output.
     """
-    exact, *trials = (_run(network, memory, end) for end in (None, False, True))
+    exact, *tried = (_run(network, memory, end) for end in (None, False, True)[: 1 + trials])
     bounds = {}
     for name, (value, low, high) in exact.items():
-        gaps = np.abs([trial[name][0] - value for trial in trials])
+        gaps = np.abs([trial[name][0] - value for trial in tried])
         error = _MARGIN * gaps.max(initial=0, where=np.isfinite(gaps))
         if error > np.abs(value).max(initial=0, where=np.isfinite(value)) / 2:
             error = np.inf  # So wide a range would pass a wrong kernel.
@@ -57,6 +57,7 @@ def _run(
     sizes = {SHARED: network.shared_bytes, PACKED: network.kept_bytes}
     sizes |= {name: spec.nbytes for name, spec in network.outputs.items()}
     memory = {**{base: np.zeros(size, np.uint8) for base, size in sizes.items()}, **inputs}
+    memory |= {name: memory[name].copy() for name in inputs.keys() & network.outputs.keys()}
     rng, results = np.random.default_rng(0), {}
     for step in network.steps:
         given = {name: _operand(step, name, memory) for name in step.problem.inputs}

@@ -11,6 +11,7 @@ from tilewright.deploy.lookup import warn_of_rivals, winners
 from tilewright.deploy.ranges import PartRecord, RangeRecords
 from tilewright.problems import ranges
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.model import Model
 from tilewright.problems.problem import Problem
 from tilewright.problems.samples import Part, Point
 from tilewright.runtime.config import Config
@@ -102,6 +103,7 @@ class ExportedKernel:
     problem: Problem
     given: Sequence[Problem]
     variants: list[tuple[Variant, CompiledModule]]
+    model: Model | None = None
 
     @property
     def modules(self) -> list[CompiledModule]:

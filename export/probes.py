@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.deploy.ranges import range_space
 from tilewright.exporter import network
 from tilewright.exporter.corners import corner
-from tilewright.exporter.plan import Variant
+from tilewright.exporter.plan import ExportedKernel, Variant
 from tilewright.kernels.reference import examples, expected
 from tilewright.kernels.reference.bounds import Array, Bounds
 from tilewright.problems import ranges
@@ -17,10 +17,13 @@ from tilewright.problems.custom import Custom
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.dtypes import DType
+from tilewright.problems.model import Model
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.problems.samples import Point
 from tilewright.problems.tensor import TensorSpec
+from tilewright.runtime.portable.argument import Argument
+from tilewright.runtime.signature import signature
 from tilewright.schedules.composite.network.space import NetworkSpace
 from tilewright.tuner.check.buffers import GuardedBuffer
 from tilewright.tuner.check.inputs import random_input
@@ -31,6 +34,9 @@ _PERIODS = (127, 131, 113, 109, 107, 103)
 _SAMPLES = 48
 _MOST_ELEMENTS = 2**27  # Beyond it, the float64 reference takes gigabytes.
 _MOST_GPU_OPERATIONS = 2**35  # A GPU's problems can be far more than its host computes in a minute.
+_ODD = 3
+# A model is checked at small sizes, and at more of them while its references take a few seconds.
+_MODEL_OPERATIONS, _OPERATIONS_A_WEIGHT = 2**33, 100
 _MOST_ENTRIES = 2048  # Of a sparse operand. Indices cannot be repeated, so all are stored.
 # What is done to real inputs, in turn, until every output has finite values to compare.
 _REMEDIES: tuple[Callable[[Array], Array], ...] = (np.asarray, np.abs, lambda x: np.abs(x) / 16)
@@ -45,6 +51,44 @@ class Probe:
     samples: list[Sample]
 
 
+def probes_of(kernel: ExportedKernel) -> Iterator[tuple[Point, Probe | None]]:
+    problem = kernel.problem
+    points = probed_points(problem, [variant for variant, _ in kernel.variants])
+    if not kernel.model:
+        yield from ((point, probe(problem.at(point), kernel.on_device)) for point in points)
+        return
+    small = {name: min(max(r.low, _ODD), r.high) for name, r in problem.ranges.items()}
+    weights = sum(array.size for array in kernel.model.weights.values())
+    budget = _MODEL_OPERATIONS
+    for i, point in enumerate([small, *(point for point in points if point != small)]):
+        budget -= (call := problem.at(point)).operations + _OPERATIONS_A_WEIGHT * weights
+        if budget >= 0 or not i:
+            assert isinstance(call, Network)
+            yield point, _model_probe(kernel.model, call)
+
+
+def _model_probe(model: Model, call: Network) -> Probe | None:
+    """With the model's own weights, and its state as it starts."""
+    patterns, rng = {}, np.random.default_rng(0)
+    for i, port in enumerate(model.inputs.values()):
+        dtype, period = call.inputs[port.argument].dtype, _PERIODS[i % len(_PERIODS)]
+        low, high = port.limits or (1, 1)  # Other integers are mostly masks.
+        is_integer = dtype.kind in "iu"
+        values = rng.integers(low, high + 1, period) if is_integer else rng.normal(size=period)
+        patterns[port.argument] = values.astype(dtype).tobytes()
+    memory = {name: _repeated(each, call.inputs[name]).data for name, each in patterns.items()}
+    memory |= {name: np.zeros(_specs(call)[name].nbytes, np.uint8) for name in model.state}
+    for argument in (Argument(**each) for each in signature(call)):
+        if argument.name in model.weights:
+            array = argument.memory(model.weights[argument.name])[0]
+            memory[argument.name] = array.ravel("K").view(np.uint8)
+    with np.errstate(all="ignore"):
+        bounds = network.reference(call, memory, trials=1)
+        specs = ((port.argument, call.outputs[port.argument]) for port in model.outputs.values())
+        found = [_samples(n, s, np.zeros(len(s.shape), int), s.shape, bounds[n]) for n, s in specs]
+    return Probe(patterns, [sample for each in found for sample in each]) if any(found) else None
+
+
 def probed_points(problem: Problem, variants: Sequence[Variant]) -> list[Point]:
     """Sizes at which every part runs: those of a range, or of a graph's kernels."""
     if not ranges.is_whole(problem):
@@ -56,19 +100,29 @@ def probed_points(problem: Problem, variants: Sequence[Variant]) -> list[Point]:
 
 
 def _covering(graph: Network, variants: Sequence[Variant]) -> list[Point]:
-    """From the least work up, each sample point that reaches a part which no earlier one does."""
+    """From the least work up, each point that reaches a part which no earlier one does."""
     lowest = {name: min(max(r.low, 1), r.high) for name, r in graph.ranges.items()}
     kernels = []
     for machine, config in ((each.whole.machine, each.whole.config) for each in variants):
-        for kernel, own in NetworkSpace(graph, machine).parted(config).items():
-            if ranges.is_whole(kernel):
-                space = range_space(kernel, machine)
-                kernels.append((kernel, [part for part, _ in space.parted(own or space.default())]))
-    candidates = [lowest, *({**lowest, **part.at} for _, parts in kernels for part in parts)]
+        configs = NetworkSpace(graph, machine).parted(config)
+        for step in {(step.problem, step.sizes): step for step in graph.steps}.values():
+            if ranges.is_whole(step.problem):
+                space = range_space(step.problem, machine)
+                parts = space.parted(configs[step.problem] or space.default())
+                kernels.append((step, [part for part, _ in parts]))
+    candidates = [point := lowest]
+    while growing := [name for name, r in graph.ranges.items() if point[name] < r.high]:
+        name = min(growing, key=point.__getitem__)
+        candidates.append(point := point | {name: min(2 * point[name], graph.ranges[name].high)})
+    own = (part.at for step, parts in kernels if not step.sizes for part in parts)
+    candidates += [{**lowest, **at} for at in own]
     points: list[Point] = []
     reached: set[tuple[int, int]] = set()
     for point in sorted(candidates, key=lambda point: prod(point.values())):
-        taken = {(i, ranges.serving(*each, point)) for i, each in enumerate(kernels)}
+        taken = {
+            (i, ranges.serving(step.problem, parts, step.point(point)))
+            for i, (step, parts) in enumerate(kernels)
+        }
         points += [point] * (not points or not taken <= reached)
         reached |= taken
     return points

@@ -1,14 +1,14 @@
 """A bundle's kernels as the C tables that runtime/c/tables.h describes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from tilewright.exporter import c_text as c
 from tilewright.exporter.packing import Packing, packing
 from tilewright.exporter.plan import Exported, ExportedKernel, Variant
-from tilewright.exporter.probes import probe, probed_points
+from tilewright.exporter.probes import probes_of
 from tilewright.exporter.spellings import Spellings
 from tilewright.problems import sizes
 from tilewright.problems.places import PACKED
-from tilewright.problems.samples import Point
 from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.module import CompiledModule, Routine
 from tilewright.runtime.portable.argument import Argument
@@ -16,8 +16,6 @@ from tilewright.runtime.signature import specs_of
 from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
 _SLOTS = {PACKED: "SLOT_PACKED", "stream": "SLOT_STREAM", "status": "SLOT_STATUS"}
-_VARIES, _MOST = -1, 2**63 - 1
-_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 -_:=+.,*()")
 
 
 def tables(
@@ -40,9 +38,9 @@ def tables(
             f"#define ON_DEVICE {int(plans[0].on_device)}",
             f"#define MOST_ARGUMENTS {most}",
             f"#define MOST_FORMS {max(len(each.forms) for each in texts) + 1}",
-            f"typedef {name}_size tw_size;",
+            f"typedef {name}_size tw_range;",
             f"typedef {name}_kernel tw_exported;",
-            f"typedef {name}_argument tw_tensor;",
+            f"typedef {name}_argument tw_operand;",
             *(
                 f"void {symbol}(void *const *, void *, void *, int64_t, int64_t);"
                 for symbol in symbols
@@ -58,11 +56,11 @@ def tables(
 def _targets(architecture: str) -> Iterator[str]:
     """How to detect each feature, and the features of the architecture's targets."""
     targets = [target for target in CPU_TARGETS.values() if target.architecture == architecture]
-    features = (_braces((*f.word, f.bit, f.state)) for f in FEATURES.values())
+    features = (c.braces((*f.word, f.bit, f.state)) for f in FEATURES.values())
     yield f"#define ALL_FEATURES {_mask(*targets)}"
-    yield f"static const tw_feature all_features[] = {_braces(features)};"
-    entries = (_braces((_text(target.name), _mask(target))) for target in targets)
-    yield f"static const tw_target all_targets[] = {_braces(entries)};"
+    yield f"static const tw_feature all_features[] = {c.braces(features)};"
+    entries = (c.braces((c.text(target.name), _mask(target))) for target in targets)
+    yield f"static const tw_target all_targets[] = {c.braces(entries)};"
 
 
 def _mask(*targets: Target) -> str:
@@ -78,36 +76,38 @@ def _kernel(plan: ExportedKernel, spellings: Spellings) -> str:
     tensors = [Argument(**fields) for fields in plan.arguments]
     arguments = [_argument(plan, tensor) for tensor in tensors]
     arguments += [
-        _struct(name=_text(n), type=_text("s64"), bytes=8, read=1) for n in problem.ranges
+        c.struct(name=c.text(n), type=c.text("s64"), bytes=8, read=1) for n in problem.ranges
     ]
     shapes = [[each.nbytes, *each.shape, *each.strides] * bool(each.ranges) for each in tensors]
     forms = (
-        _braces((sizes.least(n), min(sizes.greatest(n), _MOST), _program([n], problem.ranges)))
+        c.braces((sizes.least(n), min(sizes.greatest(n), c.MOST), c.program([n], problem.ranges)))
         for n in spellings.forms
     )
-    declared = [_braces((_text(r.name), r.low, r.high)) for r in problem.ranges.values()]
+    declared = [c.braces((c.text(r.name), r.low, r.high)) for r in problem.ranges.values()]
     probes, unchecked = _probes(plan)
-    return _struct(
-        spellings=_array("char *const", [*map(_text, spellings.texts), 0]),
-        driver=_text(problem.driver),
-        dims=_array("int64_t", dims),
+    return c.struct(
+        spellings=c.array("char *const", [*map(c.text, spellings.texts), 0]),
+        driver=c.text(problem.driver),
+        dims=c.array("int64_t", dims),
         dim_count=len(dims),
-        arguments=_array("tw_tensor", arguments),
+        arguments=c.array("tw_operand", arguments),
         argument_count=len(names),
-        sizes=_array("tw_size", declared),
+        sizes=c.array("tw_range", declared),
         size_count=len(declared),
-        shapes=_array("int64_t *const", [_program(s, problem.ranges) for s in shapes if declared]),
-        forms=_array("tw_form", list(forms)),
+        shapes=c.array(
+            "int64_t *const", [c.program(s, problem.ranges) for s in shapes if declared]
+        ),
+        forms=c.array("tw_form", list(forms)),
         form_count=len(spellings.forms),
-        measures=_program(problem.measures * bool(plan.variants[0][0].parts), problem.ranges),
+        measures=c.program(problem.measures * bool(plan.variants[0][0].parts), problem.ranges),
         measure_count=len(problem.measures),
         in_place=int(problem.inplace),
-        variants=_array("tw_variant", [_variant(plan, *each) for each in plan.variants]),
+        variants=c.array("tw_variant", [_variant(plan, *each) for each in plan.variants]),
         variant_count=len(plan.variants),
-        probes=_array("tw_probe", probes),
+        probes=c.array("tw_probe", probes),
         probe_count=len(probes),
         unchecked=int(unchecked),
-        kernel_lines=_text(kernel_lines(problem)),
+        kernel_lines=c.text(kernel_lines(problem)),
     )
 
 
@@ -116,16 +116,17 @@ def _argument(plan: ExportedKernel, argument: Argument) -> str:
     if argument.default is not None and not (argument.ranges or plan.on_device) and argument.nbytes:
         bits = argument.default if spec.type.bits > 4 else (argument.default & 15) * 0x11
         size = spec.dtype.itemsize
-        fallback = _array(f"uint{8 * size}_t", [f"[0 ... {argument.nbytes // size - 1}] = {bits}u"])
+        fallback = c.array(
+            f"uint{8 * size}_t", [f"[0 ... {argument.nbytes // size - 1}] = {bits}u"]
+        )
     (size, growth), *steps = (_line(n, plan) for n in (argument.nbytes, *argument.strides))
-    shape = [_VARIES if isinstance(n, sizes.Size) else n for n in argument.shape]
-    return _struct(
-        name=_text(argument.name),
-        type=_text(spec.type),
-        rank=len(shape),
-        shape=_array("int64_t", shape),
-        strides=_array("int64_t", [start for start, _ in steps]),
-        row_strides=_array("int64_t", [step for _, step in steps]),
+    return c.struct(
+        name=c.text(argument.name),
+        type=c.text(spec.type),
+        rank=len(argument.shape),
+        shape=c.shape(argument.shape),
+        strides=c.array("int64_t", [start for start, _ in steps]),
+        row_strides=c.array("int64_t", [step for _, step in steps]),
         bytes=size,
         row_bytes=growth,
         read=int(argument.read),
@@ -144,7 +145,7 @@ def _line(number: int, plan: ExportedKernel) -> tuple[int, int]:
         one, two, *more = (sizes.evaluated(number, {name: n}) for n in (1, 2, 3, 1000))
         if more == [one + n * (two - one) for n in (2, 999)]:
             return 2 * one - two, two - one
-    return _VARIES, 0
+    return c.VARIES, 0
 
 
 def _variant(plan: ExportedKernel, variant: Variant, module: CompiledModule) -> str:
@@ -152,20 +153,20 @@ def _variant(plan: ExportedKernel, variant: Variant, module: CompiledModule) -> 
 
     def part(choice: Exported, limits: Sequence[int | None] = ()) -> str:
         point = choice.problem.sample_point.values() if choice.problem.is_part else ()
-        return _struct(
-            at=_array("int64_t", list(point)),
-            limits=_array("int64_t", [_MOST if n is None else min(n, _MOST) for n in limits]),
-            info=_braces(_info(plan, choice, module, packed, here) for here in (False, True)),
+        return c.struct(
+            at=c.array("int64_t", list(point)),
+            limits=c.array("int64_t", [c.MOST if n is None else min(n, c.MOST) for n in limits]),
+            info=c.braces(_info(plan, choice, module, packed, here) for here in (False, True)),
         )
 
-    return _struct(
+    return c.struct(
         features=_mask(module.target),
-        machine=_text(variant.whole.machine.model if variant.is_tuned else ""),
+        machine=c.text(variant.whole.machine.model if variant.is_tuned else ""),
         run=_step(module.run, names, packed.offset),
-        pack=_array("tw_step", [_step(module.pack, names, packed.offset)] if module.pack else []),
-        copies=_array("size_t", [packed.copies.get(name, 0) for name in names]),
+        pack=c.array("tw_step", [_step(module.pack, names, packed.offset)] if module.pack else []),
+        copies=c.array("size_t", [packed.copies.get(name, 0) for name in names]),
         whole=part(variant.whole),
-        parts=_array("tw_part", [part(choice, each.limits) for each, choice in variant.parts]),
+        parts=c.array("tw_part", [part(choice, each.limits) for each, choice in variant.parts]),
     )
 
 
@@ -173,13 +174,13 @@ def _info(
     plan: ExportedKernel, choice: Exported, module: CompiledModule, packed: Packing, here: bool
 ) -> str:
     tuned = choice.seconds is not None
-    return _struct(
-        problem=_text(plan.problem.text),
-        target=_text(choice.target.name),
-        instructions=_text(module.instructions),
-        config=_text(repr(choice.config)),
-        match=_text("nearest" if tuned and not here else choice.match),
-        machine=_text(choice.machine.model if tuned else ""),
+    return c.struct(
+        problem=c.text(plan.problem.text),
+        target=c.text(choice.target.name),
+        instructions=c.text(module.instructions),
+        config=c.text(repr(choice.config)),
+        match=c.text("nearest" if tuned and not here else choice.match),
+        machine=c.text(choice.machine.model if tuned else ""),
         seconds=choice.seconds or 0,
         threads=choice.machine.threads,
         argument_count=len(_names(plan)),
@@ -189,62 +190,41 @@ def _info(
 
 
 def _step(routine: Routine, names: list[str], offset: int) -> str:
-    regions = [_braces((region.symbol, region.threads)) for region in routine.regions]
+    regions = [c.braces((region.symbol, region.threads)) for region in routine.regions]
     slots = [_SLOTS.get(name) or names.index(name) for name in routine.arguments]
     shared, own = (
         min(sizes.greatest(n), 1 << 50) for n in (routine.shared_bytes, routine.own_bytes)
     )
-    native = _struct(
-        regions=_array("tw_region", regions),
+    native = c.struct(
+        regions=c.array("tw_region", regions),
         region_count=len(regions),
         threads=max((region.threads for region in routine.regions), default=1),
         shared_bytes=shared,
         own_bytes=own,
-        needs=_array("int64_t", routine.needs),
+        needs=c.array("int64_t", routine.needs),
     )
-    return _struct(
-        routine=native, slots=_array("short", slots), slot_count=len(slots), offset=offset
+    return c.struct(
+        routine=native, slots=c.array("short", slots), slot_count=len(slots), offset=offset
     )
 
 
 def _probes(plan: ExportedKernel) -> tuple[list[str], bool]:
     """Those that there are, and whether any is missing."""
     names, found = _names(plan), []
-    points: list[Point] = probed_points(plan.problem, [variant for variant, _ in plan.variants])
-    for point in points:
-        if each := probe(plan.problem.at(point), plan.on_device):
+    wanted = list(probes_of(plan))
+    for point, each in wanted:
+        if each:
             patterns = [each.patterns.get(name, b"") for name in names]
-            samples = [_braces((names.index(name), *rest)) for name, *rest in each.samples]
-            fields = _struct(
-                sizes=_array("int64_t", [point[name] for name in plan.problem.ranges]),
-                patterns=_array("tw_pattern", [_braces((_text(p), len(p))) for p in patterns]),
-                samples=_array("tw_sample", samples),
+            samples = [c.braces((names.index(name), *rest)) for name, *rest in each.samples]
+            fields = c.struct(
+                sizes=c.array("int64_t", [point[name] for name in plan.problem.ranges]),
+                patterns=c.array("tw_pattern", [c.braces((c.text(p), len(p))) for p in patterns]),
+                samples=c.array("tw_sample", samples),
                 sample_count=len(samples),
             )
             found.append(fields)
-    return found, len(found) < len(points)
+    return found, len(found) < len(wanted)
 
 
 def _names(plan: ExportedKernel) -> list[str]:
     return [*specs_of(plan.problem), *plan.problem.ranges]
-
-
-def _program(numbers: Sequence[int], names: Iterable[str]) -> str:
-    return _array("int64_t", sizes.postfix(numbers, names))
-
-
-def _text(value: str | bytes) -> str:
-    data = value.encode() if isinstance(value, str) else value
-    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in data) + '"'
-
-
-def _braces(items: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
-
-
-def _struct(**fields: object) -> str:
-    return "\n" + _braces(f".{name} = {value}" for name, value in fields.items())
-
-
-def _array(type: str, items: Sequence[object]) -> str:
-    return f"(const {type}[]){_braces(items)}" if items else "0"

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from tilewright.problems import sizes
 from tilewright.problems.places import At
@@ -19,6 +20,10 @@ class Step:
     constant: bool
     sizes: tuple[tuple[str, int], ...] = ()
     """What it gives the sizes of its problem. Those left out are the network's of the same name."""
+
+    def point(self, values: Mapping[str, int]) -> dict[str, int]:
+        """The sizes of its problem, at these of the network."""
+        return {**values, **{name: sizes.evaluated(size, values) for name, size in self.sizes}}
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,17 @@ class Network(Listed):
             for name, each in step.problem.ranges.items()
         )
         return sizes.ranges_in([*map(sizes.named, super().ranges.values()), *inner])
+
+    def at(self, values: Mapping[str, int]) -> Self:
+        """With numbers for all of its sizes, the steps that bind sizes become fixed too."""
+        mapped = super().at(values)
+        if not all(isinstance(values.get(name), int) for name in self.ranges):
+            return mapped
+        steps = (
+            replace(new, problem=old.problem.at(old.point(values)), sizes=()) if old.sizes else new
+            for old, new in zip(self.steps, mapped.steps, strict=True)
+        )
+        return replace(mapped, steps=tuple(steps))
 
     @property
     def text(self) -> str:

@@ -23,7 +23,7 @@ from tilewright.runtime.module import CompiledModule, Routine
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.portable.kernel import EntryPoint, Kernel
 from tilewright.runtime.portable.library import Library
-from tilewright.runtime.portable.memory import address, lasting
+from tilewright.runtime.portable.memory import Array, address, lasting
 from tilewright.runtime.signature import signature
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
@@ -95,6 +95,15 @@ class Executable:
         packed here either way. The sizes are those `at` a point, by default the sample point.
         """
         return _Timer(self._run, [self._table(addresses, at) for addresses in address_sets])
+
+    def packed(self, constants: Mapping[str, Array]) -> Array:
+        """What packing makes of the constants' memory, with zeros in its gaps."""
+        (packed := lasting(self.module.packed_bytes))[:] = 0
+        least = {name: np.array(r.low, np.int64) for name, r in self.module.problem.ranges.items()}
+        memory = {**constants, **least, PACKED: packed}
+        if self._pack:
+            self._pack.call(self._pack.table({n: address(each) for n, each in memory.items()}))
+        return packed
 
     def _table(
         self, given: Mapping[str, int], at: Mapping[str, int] | None = None

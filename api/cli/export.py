@@ -57,7 +57,7 @@ def command(
     selection.keep_supported(
         *(host.resolve(t, threads, runnable=False) for t in targets or ["host"])
     )
-    chosen = list(selection.announce(strict))
+    chosen = [selection.models.get(problem, problem) for problem in selection.announce(strict)]
     kernels = export(
         chosen,
         directory,

@@ -131,11 +131,18 @@ class CompositeKernel:
         self.run: list[Call | Each | Switch] = []
         self.pack: list[Call | Each | Switch] = []
         self.used = {SHARED: 0, PER_THREAD: 0, PACKED: 0}
+        self.used_to_pack = 0
 
     def reserve(self, size: int, base: str = SHARED) -> At:
         """The place of so many new bytes, in the scope `SHARED`, `PER_THREAD` or `PACKED`."""
         place = At(base, self.used[base])
         self.used[base] += aligned(size)
+        return place
+
+    def reserve_to_pack(self, size: int) -> At:
+        """The place of so many new bytes that only `pack` uses. It then has no other `SHARED`."""
+        place = At(SHARED, self.used_to_pack)
+        self.used_to_pack += aligned(size)
         return place
 
     def packed(
@@ -219,10 +226,11 @@ class CompositeKernel:
         text = _HEAD + _FLOOR * bool(self.problem.ranges)
         text += '#include "workspace.h"\n' * self.machine.target.backend.on_device
         text += "".join(f"void {p.symbol}({_PARAMETERS});\n" for r in routines for p in r.regions)
-        run = _Glue(self, self.run, f"{prefix}_run")
+        run = _Glue(self, self.run, f"{prefix}_run", self.used)
         if not self.pack:
             return text + run.text, run.routine, None
-        pack = _Glue(self, self.pack, f"{prefix}_pack")
+        used = self.used | {SHARED: self.used_to_pack or self.used[SHARED]}
+        pack = _Glue(self, self.pack, f"{prefix}_pack", used)
         return text + run.text + pack.text, run.routine, pack.routine
 
 
@@ -230,12 +238,16 @@ class _Glue:
     """The C `text` of one `routine`."""
 
     def __init__(
-        self, kernel: CompositeKernel, steps: Sequence[Call | Each | Switch], prefix: str
+        self,
+        kernel: CompositeKernel,
+        steps: Sequence[Call | Each | Switch],
+        prefix: str,
+        used: Mapping[str, int],
     ) -> None:
         calls, on_gpu = list(_calls(steps)), kernel.machine.target.backend.on_device
         places = (call.where.get(name) for call in calls for name in call.routine.arguments)
         bases = {place.base for place in places if isinstance(place, At)}
-        problem, self._used = kernel.problem, kernel.used
+        problem, self._used = kernel.problem, used
         names = [*dict.fromkeys([*problem.inputs, *problem.outputs, PACKED])]
         read = "".join(str(call.where) for call in calls)
         names = [n for n in names if n in bases or f"[{_slot(n)}]" in read]
@@ -244,9 +256,7 @@ class _Glue:
         self._sizes = {name: sizes.named(each) for name, each in problem.ranges.items()}
         self._shared = self._own = 0
         if on_gpu:
-            bodies = [
-                (self._queued(steps, anchor, kernel.used[SHARED] + kernel.used[PER_THREAD]), 1)
-            ]
+            bodies = [(self._queued(steps, anchor, used[SHARED] + used[PER_THREAD]), 1)]
         else:
             bodies = [body for step in steps for body in self._regions(step)] or [("", 1)]
         regions = [ParallelRegion(f"{prefix}{i}", threads) for i, (_, threads) in enumerate(bodies)]

@@ -18,3 +18,7 @@
 
 #include "call.c"
 #include "self_check.c"
+
+#include "weights.c"
+
+#include "context.c"

@@ -29,7 +29,8 @@ typedef enum {
     BUNDLE_NO_MEMORY = 6,
     BUNDLE_WRONG_RESULT = 7,
     BUNDLE_DEVICE_ERROR = 8,
-    BUNDLE_UNCHECKED = 9
+    BUNDLE_UNCHECKED = 9,
+    BUNDLE_BAD_FILE = 10
 } bundle_status;
 
 /* What went wrong in the latest call that failed on this thread. */
@@ -149,11 +150,80 @@ bundle_status bundle_run(const bundle_kernel *kernel, void *const *arguments, co
                          const bundle_options *options);
 
 /* Run all the code that this host can, and compare samples with references stored at export.
-   If all that is right but a kernel has no reference, the result is BUNDLE_UNCHECKED. */
+   If all that is right but a kernel has no reference, the result is BUNDLE_UNCHECKED. So it is
+   for a model, which needs its weights: see `bundle_model_self_check`. */
 bundle_status bundle_self_check(void);
 
 /* A checksum of the manifest's description of the kernels. */
 uint32_t bundle_identity(void);
+
+/* ---- A whole model, if the bundle has one ----
+ *
+ *     bundle_model *model;
+ *     bundle_context *context;
+ *     bundle_tensor result;
+ *     bundle_model_open("path/to/bundle", &model);
+ *     bundle_context_open(model, NULL, &context);
+ *     bundle_set_input(context, "input_ids", "s64", (int64_t[]){1, 12}, 2, ids);
+ *     bundle_context_run(context);
+ *     bundle_get_output(context, "last_hidden_state", &result);
+ *
+ * Any number of contexts run at once over one model. Each serves one thread at a time.
+ * Tensors are row-major and in the host's memory, in a CUDA bundle too.
+ */
+
+typedef struct bundle_model bundle_model;
+typedef struct bundle_context bundle_context;
+
+/* An input or output. The library owns it, and may add fields at its end. */
+typedef struct {
+    const char *name;     /* the model's own, in UTF-8 */
+    const char *type;     /* "f32", "s64", ..., or "bool", which takes a byte */
+    int rank;
+    const int64_t *shape; /* -1 where it depends on the sizes */
+    int64_t low, high;    /* the values that an input may hold; any, if low > high */
+} bundle_port;
+
+const bundle_port *bundle_input_at(int index); /* NULL past the end */
+const bundle_port *bundle_output_at(int index);
+
+/* The kernel that runs the model, for its sizes and its description. NULL if there is no model. */
+const bundle_kernel *bundle_model_kernel(void);
+
+/* Map the weights file in the bundle's folder. A CUDA bundle copies them to the thread's GPU. */
+bundle_status bundle_model_open(const char *folder, bundle_model **model);
+void bundle_model_close(bundle_model *model); /* after its contexts */
+
+/* The weights' checksum, the whole model against references stored at export, and other kernels. */
+bundle_status bundle_model_self_check(const bundle_model *model);
+
+/* A context holds inputs, outputs and the model's state, such as a key-value cache, which starts
+   as zeros. It keeps a copy of the options. On a GPU it has its own stream, unless they name one. */
+bundle_status bundle_context_open(const bundle_model *model, const bundle_options *options,
+                                  bundle_context **context);
+bundle_status bundle_context_reset(bundle_context *context); /* the state, to zeros */
+void bundle_context_close(bundle_context *context);
+
+/* Check and copy an input. It stays set for later runs. */
+bundle_status bundle_set_input(bundle_context *context, const char *name, const char *type,
+                               const int64_t *shape, int rank, const void *data);
+
+/* For a size that no input's shape gives. -1 takes it back. */
+bundle_status bundle_set_size(bundle_context *context, const char *name, int64_t value);
+
+bundle_status bundle_context_run(bundle_context *context);
+
+/* Its pointers are the context's, and last until the next run. */
+typedef struct {
+    const char *type;
+    int rank;
+    const int64_t *shape;
+    const void *data;
+    size_t bytes;
+} bundle_tensor;
+
+bundle_status bundle_get_output(const bundle_context *context, const char *name,
+                                bundle_tensor *tensor);
 
 #ifdef __cplusplus
 }

@@ -229,10 +229,8 @@ static double milliseconds(void) {
 /* As problems/verbose.py has it: the sizes start the comment of each line. */
 __attribute__((cold)) static void log_call(const bundle_kernel *kernel, const int64_t *sizes,
                                            double took) {
-    char at[MESSAGE] = "";
-    for (int i = 0, used = 0; i < kernel->size_count && used < MESSAGE; i++)
-        used += snprintf(at + used, MESSAGE - used, "%s%s=%lld", i ? "+" : " at ",
-                         kernel->sizes[i].name, (long long)sizes[i]);
+    char at[MESSAGE];
+    sizes_text(at, kernel, sizes);
     const bundle_info *info = bundle_describe_at(kernel, sizes);
     const char *rest = kernel->kernel_lines;
     flockfile(stderr);

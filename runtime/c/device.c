@@ -15,6 +15,10 @@ static struct {
     int (*cuMemFree_v2)(void *memory);
     int (*cuMemcpy)(void *to, const void *from, size_t bytes);
     int (*cuMemsetD32Async)(void *memory, unsigned value, size_t count, void *stream);
+    int (*cuMemcpyAsync)(void *to, const void *from, size_t bytes, void *stream);
+    int (*cuStreamCreate)(void **stream, unsigned flags);
+    int (*cuStreamSynchronize)(void *stream);
+    int (*cuStreamDestroy_v2)(void *stream);
 } cuda;
 static int cuda_error = NO_DEVICE;
 
@@ -24,7 +28,9 @@ static void open_cuda(void) {
     if (library && FOUND(cuInit) && FOUND(cuPointerGetAttribute) && FOUND(cuCtxGetDevice) &&
         FOUND(cuDevicePrimaryCtxRetain) && FOUND(cuCtxPushCurrent_v2) &&
         FOUND(cuCtxPopCurrent_v2) && FOUND(cuCtxSynchronize) && FOUND(cuMemAlloc_v2) &&
-        FOUND(cuMemFree_v2) && FOUND(cuMemcpy) && FOUND(cuMemsetD32Async))
+        FOUND(cuMemFree_v2) && FOUND(cuMemcpy) && FOUND(cuMemsetD32Async) &&
+        FOUND(cuMemcpyAsync) && FOUND(cuStreamCreate) && FOUND(cuStreamSynchronize) &&
+        FOUND(cuStreamDestroy_v2))
         cuda_error = cuda.cuInit(0);
 }
 
@@ -50,6 +56,15 @@ static int leave_device(int error) {
     void *context;
     cuda.cuCtxPopCurrent_v2(&context);
     return error;
+}
+
+/* The same two, for code that serves CPUs too. */
+static bundle_status enter(const void *memory) {
+    return ON_DEVICE ? from_driver(enter_device(memory)) : BUNDLE_OK;
+}
+
+static void leave(void) {
+    if (ON_DEVICE) leave_device(0);
 }
 
 /* In the order of the stream, and in a way that a CUDA graph can capture. */

@@ -99,19 +99,22 @@ static bundle_status try_probe(const bundle_kernel *kernel, const tw_variant *va
     return status;
 }
 
-/* A kernel that cannot run here, or has no reference, does not stop the others' checks. */
-bundle_status bundle_self_check(void) {
+/* A kernel that cannot run here, or has no reference, does not stop the others' checks.
+   A model's is passed over, and counts as unchecked unless it is the one that is `done`. */
+static bundle_status check_kernels(const bundle_kernel *done) {
     bundle_status support = BUNDLE_OK;
     char left_out[MESSAGE] = "";
     int unchecked = 0, compared = 0;
     for (const bundle_kernel *kernel = all_kernels; kernel < all_kernels + KERNELS; kernel++) {
         if (!kernel->chosen) support = require_variant(kernel);
+        int is_model = exported.file && kernel == &all_kernels[MODEL_KERNEL];
+        compared |= kernel == done && kernel->probe_count;
         if (kernel->unchecked) {
             size_t used = strlen(left_out);
             snprintf(left_out + used, MESSAGE - used, "%s %s", unchecked++ ? ";" : "",
                      problem_of(kernel));
         }
-        for (int v = 0; v < kernel->variant_count; v++)
+        for (int v = 0; v < kernel->variant_count && !is_model; v++)
             for (int p = 0; p < kernel->probe_count && runs_here(kernel->variants[v].features);
                  p++) {
                 bundle_status status = try_probe(kernel, &kernel->variants[v], &kernel->probes[p]);
@@ -120,6 +123,8 @@ bundle_status bundle_self_check(void) {
             }
     }
     if (support) return support;
+    if (exported.file && !done)
+        return fail(BUNDLE_UNCHECKED, "the model was not checked: call bundle_model_self_check");
     if (unchecked)
         return fail(BUNDLE_UNCHECKED,
                     "%d of %d kernels were not checked, being too large for a reference or without "
@@ -127,3 +132,5 @@ bundle_status bundle_self_check(void) {
     if (!compared) return fail(BUNDLE_UNCHECKED, "nothing was checked: every output is empty");
     return BUNDLE_OK;
 }
+
+bundle_status bundle_self_check(void) { return check_kernels(NULL); }

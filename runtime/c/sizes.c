@@ -22,13 +22,26 @@ static inline int first_outside(const bundle_kernel *kernel, const int64_t *size
     return -1;
 }
 
+static bundle_status outside(const bundle_size *size, int64_t value) {
+    return fail(BUNDLE_BAD_ARGUMENT, "%s is %lld, outside its range, %lld to %lld", size->name,
+                (long long)value, (long long)size->low, (long long)size->high);
+}
+
 static inline bundle_status check_sizes(const bundle_kernel *kernel, const int64_t *sizes) {
     int i = first_outside(kernel, sizes);
     if (i < 0) return BUNDLE_OK;
     if (!sizes) return fail(BUNDLE_BAD_ARGUMENT, "the array of sizes is NULL");
-    const bundle_size *size = &kernel->sizes[i];
-    return fail(BUNDLE_BAD_ARGUMENT, "%s is %lld, outside its range, %lld to %lld", size->name,
-                (long long)sizes[i], (long long)size->low, (long long)size->high);
+    return outside(&kernel->sizes[i], sizes[i]);
+}
+
+/* As " at batch=2+length=77", or empty for a kernel with no sizes. */
+static const char *sizes_text(char text[MESSAGE], const bundle_kernel *kernel,
+                              const int64_t *sizes) {
+    *text = 0;
+    for (int i = 0, used = 0; i < kernel->size_count && used < MESSAGE; i++)
+        used += snprintf(text + used, MESSAGE - used, "%s%s=%lld", i ? "+" : " at ",
+                         kernel->sizes[i].name, (long long)sizes[i]);
+    return text;
 }
 
 static inline const int64_t *shape_program(const bundle_kernel *kernel, int index) {

@@ -94,3 +94,39 @@ struct bundle_kernel {
     const tw_variant *chosen;
     int measured_here;
 };
+
+/* ---- A model ---- */
+
+enum { MOST_RANK = 12 };
+
+/* `program` gives its shape, which lies between `least` and `most`, and reads as `expected`. */
+typedef struct {
+    bundle_port port;
+    int argument, element_bytes;
+    const int64_t *program, *least, *most;
+    const char *expected;
+} tw_named;
+
+/* A variant's packed weights in the file. At offset 0, they are packed when it is opened. */
+typedef struct {
+    size_t offset, bytes;
+} tw_stored;
+
+typedef struct {
+    int argument;
+    size_t bytes;
+} tw_state;
+
+/* The dimension of an input that gives a size, once those before it are known; or input -1. */
+typedef struct {
+    int size, input, dim;
+} tw_source;
+
+typedef struct {
+    const char *file; /* NULL if the bundle has no model */
+    uint64_t file_bytes, stamp;
+    const size_t *plain; /* each argument's offset in the file, or 0 */
+    const tw_stored *stored;
+    const tw_state *states; /* one of no bytes ends them */
+    const tw_source *sources;
+} tw_network;

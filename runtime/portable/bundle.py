@@ -4,13 +4,14 @@ import ctypes
 import os
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_void_p
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from math import prod
 from typing import Any
 
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
 from tilewright.runtime.portable import manifest
 from tilewright.runtime.portable.argument import Argument
+from tilewright.runtime.portable.bundled_model import BundledModel, Opened, open_model
 from tilewright.runtime.portable.kernel import PACKED, EntryPoint, Kernel
 from tilewright.runtime.portable.library import Library
 from tilewright.runtime.portable.manifest import JsonObject
@@ -46,6 +47,8 @@ class Bundle:
         self._library = _loaded(self._code, self._manifest["library"]["file"], settings)
         if self._function("identity", c_uint32)() != self._manifest["library"]["identity"]:
             raise edited
+        self._folder = os.path.abspath(folder)
+        self._invoke = partial(_invoke, self._library, self._manifest["name"])
         self._entries = {entry["problem"]: entry for entry in self._manifest["kernels"]}
         self._on_device = ":" in self._manifest["targets"][0]  # As in BACKEND:ARCHITECTURE.
         self.problems: tuple[str, ...] = tuple(self._entries)
@@ -60,17 +63,32 @@ class Bundle:
                 text = entry["problem"]
         return self._kernel(text, threads, strict, {})
 
+    def model(self, *, threads: int | None = None) -> BundledModel:
+        """The bundle's model, with new state if it has any. All share one map of the weights."""
+        options, opened = _options(threads), self._model
+        entry = self._manifest["model"]
+        declared = self._entries[entry["kernel"]].get("sizes", "")
+        return BundledModel(self._invoke, opened, entry, declared, options)
+
+    @cached_property
+    def _model(self) -> Opened:
+        if "model" not in self._manifest:
+            raise InputError(f"{self._folder} has no model, only kernels; use kernel()")
+        return open_model(self._invoke, self._folder)
+
     def self_check(self) -> None:
         """Run all the code that this host can. Raises unless every kernel was found right."""
-        self._check(self._function("self_check")())
+        if "model" in self._manifest:
+            self._invoke("model_self_check", self._model.handle)
+        else:
+            self._invoke("self_check")
         if "package" not in self._manifest and all(map(_had_no_probe, self._entries.values())):
             raise UnsupportedError("nothing was checked: the bundle has no samples; export again")
 
     def _kernel(
         self, text: str, threads: int | None, strict: bool, defaults: dict[str, int | None]
     ) -> Kernel:
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
-            raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
+        options = _options(threads)
         if self._on_device:
             raise UnsupportedError(
                 "use tilewright.deploy.load for a CUDA bundle, or call it from C"
@@ -97,7 +115,6 @@ class Bundle:
         ]
         ranges = manifest.ranges(entry)
         names = [argument.name for argument in arguments] + list(ranges)
-        options = (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
         run, pack = (self._caller(name, handle, options) for name in ("run", "pack"))
         unpacked = EntryPoint([*names, None], run)
         if not (packed := entry["packed"]):
@@ -128,9 +145,25 @@ class Bundle:
         return function
 
     def _check(self, status: int) -> None:
-        if status:
-            message = self._function("message", c_char_p)().decode(errors="replace")
-            raise _ERRORS.get(status, InputError)(message)
+        _raise_for(self._library, self._manifest["name"], status)
+
+
+def _invoke(library: Library, prefix: str, name: str, *arguments: object) -> None:
+    """Call a function that gives a status, or one that closes something and gives nothing."""
+    status = getattr(library.symbols, f"{prefix}_{name}")(*arguments)
+    _raise_for(library, prefix, 0 if name.endswith("_close") else status)
+
+
+def _raise_for(library: Library, prefix: str, status: int) -> None:
+    if status:
+        (message := library.symbols[f"{prefix}_message"]).restype = c_char_p
+        raise _ERRORS.get(status, InputError)(message().decode(errors="replace"))
+
+
+def _options(threads: int | None) -> object:
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+        raise InputError(f"threads is {threads!r}; use a whole number from 1 to 1024")
+    return (c_size_t * _OPTIONS_WORDS)(threads) if threads else None
 
 
 @lru_cache(maxsize=4096)

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from support.kernels import machine_or_skip
 from tilewright import deploy
+from tilewright.deploy.ranges import range_space
 from tilewright.exporter.plan import Exported, Variant
 from tilewright.exporter.probes import probed_points
 from tilewright.problems import ranges, read_workload
-from tilewright.problems.samples import parts_of
 from tilewright.schedules.registry import default_config
 from tilewright.targets import host
 
@@ -76,7 +77,8 @@ def test_the_self_check_reaches_every_part():
     points = probed_points(graph, [Variant(Exported(graph, here, default_config(graph, here)))])
     assert {"m": 1} in points and len(points) > 1
     for each in graph.kernels:
-        assert ranges.serving(each, parts := parts_of(each), points[-1]) == len(parts) - 1
+        parts = [part for part, _ in range_space(each, here).parted(default_config(each, here))]
+        assert {ranges.serving(each, parts, at) for at in points} == set(range(len(parts)))
 
 
 @avx2
@@ -94,3 +96,13 @@ def test_an_earlier_releases_range_of_rows_runs_and_its_records_answer(tmp_path)
     where = {"machine": exported[0].machine}
     assert [deploy.query(db, part, **where).kind for part in parts] == ["exact"] * 2
     assert deploy.query(db, "matmul 3x16:16x16", **where).at == {"rows": 4}
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    machine_or_skip("cuda")
+    tw.export([EXP, block()], tmp_path, targets="cuda")
+    (bundle := deploy.load(tmp_path)).self_check()
+    assert (bundle.kernel("eltwise --alg=exp 2x3x4")(src=np.zeros((3, 7, 8), "f4")) == 1).all()
+    layer = bundle.kernel(block()).bind(up=np.ones((16, 32), "f4"), down=np.ones((32, 16), "f4"))
+    assert (layer(x=np.ones((37, 16), "f4")) == 512).all()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from support.kernels import machine_or_skip
 from tilewright import deploy
 from tilewright.deploy.database.records import Objective, Trial
 from tilewright.deploy.database.writing import Database
@@ -135,3 +136,15 @@ def test_tune_then_compile(tmp_path):
     assert tw.compile(whole, config=result.config, threads=1).config == result.config
     src = np.arange(80, dtype="f4").reshape(5, 16)
     np.testing.assert_array_equal(kernel.bind(wei=np.eye(16, dtype="f4"))(src=src), src)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    machine_or_skip("cuda")
+    whole, db = "matmul --dt=f16 --size=m=100:400 {m}x256:256x256", tmp_path / "db"
+    [result] = tw.tune(whole, db, target="cuda", trials=3, progress=False)
+    kernel = tw.compile(whole, db=db, target="cuda")
+    assert (kernel.match, kernel.config, result.failures) == ("exact", result.config, 0)
+    assert (kernel(src=np.ones((333, 256), "f2"), wei=np.ones((256, 256), "f2")) == 256).all()
+    tw.export(whole, tmp_path / "bundle", db=db, targets="cuda")
+    deploy.load(tmp_path / "bundle").self_check()

@@ -5,10 +5,10 @@ from functools import partial
 from tqdm import tqdm
 
 from tilewright.dsl import lang
-from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules.composite.composer import Composer
+from tilewright.schedules.composite.network.constants import placed
 from tilewright.schedules.composite.network.space import NetworkSpace
 from tilewright.schedules.composite.workers import helped
 
@@ -26,7 +26,7 @@ def plan(space: NetworkSpace, kernel: Composer, c: lang.Config) -> None:
         built = kernel.build_all([partial(build, problem) for problem in configs])
     modules = dict(zip(configs, built, strict=True))
     kernel.reserve(space.network.shared_bytes)
-    kernel.reserve(space.network.kept_bytes, lang.PACKED)
-    for step in space.network.steps:
-        where: dict[str, At | int] = {**dict(step.places), **dict(step.sizes)}
-        kernel.append(lang.Call(modules[step.problem], where), step.constant)
+    steps = space.network.steps
+    calls = [lang.Call(modules[s.problem], {**dict(s.places), **dict(s.sizes)}) for s in steps]
+    for step, call in zip(steps, placed(kernel, space.network, calls), strict=True):
+        kernel.append(call, step.constant)
