@@ -64,6 +64,13 @@ def test_gradients_do_not_cancel_where_values_share_an_offset():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("slope", [-0.02, 0.002, 0.02, 0.5])
+def test_gradients_follow_a_maximum_that_keeps_moving(slope):
+    text = f"sdpa --dir=BWD_D --dt=f16 --mask=buffer_1d {HEADS}"
+    assert_right(text, "cuda", inputs={"mask": slope * (np.arange(1100) - 1100)})
+
+
+@pytest.mark.gpu
 def test_a_wholly_masked_row_has_no_gradient():
     mask = np.zeros((150, 1100))
     mask[3], mask[4, :900], mask[5, 1:], mask[:, 9] = -np.inf, -1e30, -np.inf, -np.inf

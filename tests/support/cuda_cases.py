@@ -200,8 +200,8 @@ ATTENTION_MMA = [
 ]
 
 _STEPS = [
-    {"warpgroups": 2, "key_step": 128, "query_step": 128, "stages": 2},
-    {"warpgroups": 2, "key_step": 32, "query_step": 32, "stages": 4},
+    {"warpgroups": 2, "key_step": 128, "query_step": 128, "stages": 2, "split": 1},
+    {"warpgroups": 2, "key_step": 32, "query_step": 32, "stages": 4, "split": 3},
 ]
 ATTENTION_BACKWARD = [
     (f"sdpa --dir=BWD_D {text}", configs)

@@ -8,7 +8,7 @@ for each tile of keys, and each step of the queries that see it, in all heads of
     scores' = keys x q;  diffs' = values x diff_dst;  p' = softmax(scores'), by those statistics
     diff_value += p' x diff_dst;  diff_key += p' * (diffs' - mean) x q
 
-Each sum has one owner, so results repeat bit for bit. A head of over 128 takes a launch of each
+Sums are always taken in the same order, so results repeat bit for bit. A head of over 128 takes a launch of each
 kind for each part of its columns.
 """
 
@@ -33,6 +33,8 @@ def plan(space: AttentionBackwardSpace, loops: cuda.Loops, c: lang.Config) -> No
         passes.over_queries(column)
     for column in range(0, max(space.head_size, space.width), PART):
         passes.over_keys(column)
+    for partial in passes.partials:
+        partial.reduce()
 
 
 class _Passes:
@@ -49,6 +51,9 @@ class _Passes:
         self.padded = round_up(space.queries, self.rows)
         shape = space.heads, STATISTICS, self.padded
         self.statistics = loops.allocate(TensorSpec.plain(shape, DType.F32))
+        outputs = op.key, op.value
+        self.partials = [cuda.PartialSums(loops, each, c.split) for each in outputs if c.split > 1]
+        self.outputs = [partial.op for partial in self.partials] or outputs
 
     def over_queries(self, column: int) -> None:
         op, space, step = self.op, self.space, self.c.key_step
@@ -83,6 +88,7 @@ class _Passes:
                         mma.wait(0, covariance, keys, *words)
                         block.streamed.release(stage.index)
                     block.own.release(own.index)
+                    softmax.update(covariance, keys)
                     self.store_statistics(grid, softmax, at)
                     epilogue.store(covariance, at.moved(columns=column))
                 epilogue.drain()
@@ -91,17 +97,17 @@ class _Passes:
         op, space, step = self.op, self.space, self.c.query_step
         sizes = enumerate((space.head_size, space.width))
         mmas = {which: self.summing(size, column) for which, size in sizes if size > column}
-        with self.launch(space.shared_heads, space.keys) as grid:
+        with self.launch(self.c.split * space.shared_heads, space.keys) as grid:
             epilogues = {
                 which: cuda.Epilogue(
-                    grid, (op.key, op.value)[which], mma.n, 4 * self.c.warpgroups, 1
+                    grid, self.outputs[which], mma.n, 4 * self.c.warpgroups, 1
                 )
                 for which, mma in mmas.items()
             }
             block = _Block(self, grid, self.keys, self.queries, step, by_key=True)
 
             with block.roles.producer(), block.each_tile() as at:
-                block.own.load(at.batch * op.group, at.row)
+                block.own.load(at.batch % space.shared_heads * op.group, at.row)
                 with block.each_query_step(at) as (head, row):
                     rows = [self.statistic(grid, head, n, row) for n in range(STATISTICS)]
                     block.streamed.load(head, row, rows)
@@ -282,12 +288,14 @@ class _Block:
 
     @contextmanager
     def each_query_step(self, tile: cuda.TileOrigin) -> Iterator[tuple[Expr, Expr]]:
-        """The head and the first query of each step that sees a tile of keys."""
-        group, step = self.passes.op.group, self.mma.n
+        """The head and the first query of each step that sees a tile of keys. Under a split,
+        the tile's batch index counts the part too, which takes every so-many-th step."""
+        p, step = self.passes, self.mma.n
+        part, shared = (cuda.bind(x) for x in lang.unflatten(tile.batch, [p.c.split, p.space.shared_heads]))
         first = 0 if self.offset is None else cuda.greatest(tile.row - self.offset, 0) // step
         with (
-            cuda.loop(tile.batch * group, (tile.batch + 1) * group) as head,
-            cuda.loop(first, ceil_div(self.heads.queries, step)) as n,
+            cuda.loop(shared * p.op.group, (shared + 1) * p.op.group) as head,
+            cuda.loop(first + part, ceil_div(self.heads.queries, step), p.c.split) as n,
         ):
             yield head, cuda.bind(n * step)
 

@@ -11,13 +11,15 @@ from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 STATISTICS = 3
 """A row's are the base of its powers, one over their total, and the mean of its diffs."""
 
+_HEADROOM = 2.0  # Powers may reach two to this before their base is raised.
+
 
 class OnlineGradient(OnlineSoftmax):
     """Also keeps each row's mean so far of its diffs, under its probabilities.
 
-    The gradient of a query is the covariance of diffs and keys under those. Welford's update finds
-    it in one pass and without cancellation: when the mean moves, the sum so far is corrected by
-    that much of the sum of powers x keys.
+    The gradient of a query is the `covariance` of diffs and keys under those. Welford's update
+    finds it in one pass and without cancellation: when the mean moves, the sum so far is corrected
+    by that much of the sum of powers x `keys`. It is moved only when a row's maximum has risen far.
     """
 
     def __init__(self, grid: cuda.Grid, scale: float | None) -> None:
@@ -25,33 +27,50 @@ class OnlineGradient(OnlineSoftmax):
         self._weighted, self._mean, self._share, self._total = (
             cuda.Registers(2, fill=0) for _ in range(4)
         )
+        self._rescale.fill(1)
 
-    def centre(
-        self,
-        powers: cuda.Registers,
-        diffs: cuda.Registers,
-        covariance: cuda.Registers,
-        keys: cuda.Registers,
-    ) -> None:
-        """After `absorb`, turn diffs into the gradient of the logits, as far as is known. Bring
-        the earlier sums of that x keys, and of powers x keys, up to date."""
+    def absorb(self, scores: cuda.Registers) -> None:
+        risen = []
         for row in range(2):
-            own = [i for i in range(len(powers)) if i // 2 % 2 == row]
-            rescale = self._rescale[row]
-            terms = (powers[i] * diffs[i] for i in own)
-            self._weighted[row] = reduce(add, terms, self._weighted[row] * rescale)
+            own, old = _of_row(scores, row), cuda.bind(self._max[row])
+            peak = self._across_row(cuda.greatest, reduce(cuda.greatest, (scores[i] for i in own)))
+            risen.append(cuda.bind((peak - old) * self._scale > _HEADROOM))
+            self._max[row] = cuda.select(risen[-1], peak, old)
+            base = self._base(self._max[row])
+            self._rescale[row] = self._grid.exp2(self._exponent(old, base, fused=False))
+            for i in own:
+                scores[i] = self._grid.exp2(self._exponent(scores[i], base))
+            earlier = self._sum[row] * self._rescale[row]
+            self._sum[row] = reduce(add, (scores[i] for i in own), earlier)
+        self._risen = cuda.Registers.of([lang.cast(risen[0] | risen[1], "int32")])
+        vote = "{.reg .pred p; setp.ne.s32 p, %0, 0; vote.sync.any.pred p, p, -1; selp.s32 %0, 1, 0, p;}"
+        cuda.asm(vote, updates=list(self._risen))
+
+    def centre(self, powers: cuda.Registers, diffs: cuda.Registers, *sums: cuda.Registers) -> None:
+        """After `absorb`, turn diffs into the gradient of the logits, as far as is known."""
+        for row in range(2):
+            terms = (powers[i] * diffs[i] for i in _of_row(powers, row))
+            self._weighted[row] = reduce(add, terms, self._weighted[row] * self._rescale[row])
+        with cuda.when(self._risen[0] != 0):
+            self.update(*sums)
+        for row in range(2):
+            shift = cuda.bind(-self._mean[row] * self._share[row])
+            for i in _of_row(powers, row):
+                diffs[i] = powers[i] * (diffs[i] * self._share[row] + shift)
+
+    def update(self, covariance: cuda.Registers, keys: cuda.Registers) -> None:
+        """Bring the sums up to date with each row's maximum, total and mean."""
+        for row in range(2):
             total, weighted = (self._across_row(add, x[row]) for x in (self._sum, self._weighted))
-            zero = lang.cast(0, "float32")
-            share = cuda.bind(cuda.select(total == 0, zero, self._grid.reciprocal(total)))
-            mean = cuda.bind(weighted * share)
+            share = cuda.bind(cuda.select(total == 0, total, self._grid.reciprocal(total)))
+            mean, rescale = cuda.bind(weighted * share), cuda.bind(self._rescale[row])
             remains = cuda.bind(self._total[row] * rescale * share)
-            moved, shift = cuda.bind((self._mean[row] - mean) * share), cuda.bind(-mean * share)
-            for i in (i for i in range(len(keys)) if i // 2 % 2 == row):
+            moved = cuda.bind((self._mean[row] - mean) * share)
+            for i in _of_row(keys, row):
                 keys[i] *= rescale
                 covariance[i] = covariance[i] * remains + keys[i] * moved
-            for i in own:
-                diffs[i] = powers[i] * (diffs[i] * share + shift)
             self._mean[row], self._share[row], self._total[row] = mean, share, total
+        self._rescale.fill(1)
 
     def statistics(self, row: int) -> Sequence[Expr]:
         return self._base(self._max[row]), self._share[row], self._mean[row]
@@ -59,3 +78,7 @@ class OnlineGradient(OnlineSoftmax):
     def probability(self, score: Expr, base: Expr, share: Expr) -> Expr:
         """From the first two of its row's statistics."""
         return self._grid.exp2(self._exponent(score, base)) * share
+
+
+def _of_row(sums: cuda.Registers, row: int) -> list[int]:
+    return [i for i in range(len(sums)) if i // 2 % 2 == row]

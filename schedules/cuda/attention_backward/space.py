@@ -19,6 +19,8 @@ PART = 128
 _MAX_HEAD = 256
 _REGISTERS = 192  # for two sums, the scores and their gradient
 _STATISTICS_BYTES = 2048
+# What they cost, in steps: a tile's start and end, the launches that add parts, and a partial tile.
+_TILE_STEPS, _ADDING_STEPS, _PARTIAL_STEPS = 3, 4, 0.08
 
 
 class AttentionBackwardSpace(Space):
@@ -26,7 +28,7 @@ class AttentionBackwardSpace(Space):
 
     name = "attention_backward"
     drivers = ("backward.sdpa",)
-    version = 1
+    version = 2
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -68,6 +70,13 @@ class AttentionBackwardSpace(Space):
         step = max(config.key_step, config.query_step)
         return range(2, min(4, self._room(config.warpgroups) // self._stage_bytes(step)) + 1)
 
+    @knob
+    def split(self, config: Config) -> Iterable[int]:
+        """The blocks that share the queries of one tile of keys. Later launches add up their sums.
+        It pays where tiles of keys are too few, as when many heads share them."""
+        most = min(ceil_div(self.queries, config.query_step), 4 * self.machine.threads // self._key_tiles(config))
+        return [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n == 1 or n <= most]
+
     def tile_stages(self, config: Config) -> int:
         """Two, if there is room to fetch the next tile's own rows early."""
         step = max(config.key_step, config.query_step)
@@ -79,17 +88,30 @@ class AttentionBackwardSpace(Space):
         few = 2 * tiles <= self.machine.threads or max(self.queries, self.keys) <= SLAB
         plain = not (self.forward.mask_type or self.forward.attributes.dropout)
         step = 128 if plain else 64
-        return self.nearest(
+        config = self.nearest(
             {"warpgroups": 1 if few else 2, "key_step": step, "query_step": step, "stages": 3}
         )
+        splits = (self.nearest({**config, "split": n}) for n in self.knobs["split"].values(self, config))
+        return min(splits, key=self._key_steps)
 
     def features(self, config: Config) -> dict[str, float]:
         rows, processors = config.warpgroups * SLAB, self.machine.threads
         return {
             "waves": ceil_div(self.heads * ceil_div(self.queries, rows), processors),
-            "key_waves": ceil_div(self.shared_heads * ceil_div(self.keys, rows), processors),
+            "key_steps": self._key_steps(config),
             "steps": ceil_div(self.keys, config.key_step),
         }
+
+    def _key_tiles(self, config: Config) -> int:
+        return self.shared_heads * ceil_div(self.keys, config.warpgroups * SLAB)
+
+    def _key_steps(self, config: Config) -> float:
+        """About the time, in steps, of the gradients of keys and values."""
+        tiles = self._key_tiles(config) * config.split
+        pairs = 1 + self.forward.mask.startswith("causal")  # Two tiles then take one's steps.
+        steps = ceil_div(self.queries, config.query_step * config.split) * self.heads // self.shared_heads
+        adding = (_ADDING_STEPS + tiles * _PARTIAL_STEPS) * (config.split > 1)
+        return float(ceil_div(tiles, pairs * self.machine.threads) * (steps + _TILE_STEPS) + adding)
 
     def _steps(self, config: Config, sums: int, length: int) -> list[int]:
         """They divide a tile, so that a step reads only statistics that a tile has written."""
