@@ -52,7 +52,6 @@ def hashed(seed: Expr, offset: Expr, row: Expr, column: Expr) -> Expr:
     """An int32 of 24 random bits, for an element of a matrix that is never stored.
 
     It takes two multiplications an element, along rows or columns alike. Philox would take twenty.
-    Leave the seed a read of memory: TVM takes very long to simplify this over plain variables.
     """
     first, second = (tirx.const(factor, "uint64") for factor in _SPREAD)
     key = (seed * first + offset + tirx.const(1, "uint64")) * second

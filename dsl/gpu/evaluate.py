@@ -94,8 +94,16 @@ class Evaluator:
         return self._binary(node, known)
 
     def with_scalars(self, node: Expr) -> Expr:
-        """The expression, with what it reads at fixed indices loaded here, once."""
-        return map_reads(node, lambda t, at: None if variables(at) else bind(self(t(*at), {})))
+        """The expression, with what it reads at fixed indices loaded here, once.
+
+        Seeds stay reads, since TVM takes minutes to simplify a hash of plain variables.
+        """
+
+        def loaded(tensor: Tensor, at: list[Expr]) -> Expr | None:
+            stays = variables(at) or tensor.dtype == "uint64"
+            return None if stays else bind(self(tensor(*at), {}))
+
+        return map_reads(node, loaded)
 
     def lanes(self, node: Expr, known: Known, var: Var, count: int) -> list[dict[Expr, Expr]]:
         """Load as vectors what an expression reads at `count` steps of a variable.

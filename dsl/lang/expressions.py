@@ -47,6 +47,7 @@ from tilewright.dsl.expr.operators import (
 )
 from tilewright.dsl.expr.ragged import segments
 from tilewright.dsl.expr.reductions import along, extents_of
+from tilewright.dsl.patterns.attention import multipliers
 from tilewright.dsl.patterns.matching import around_sum, factors_in, require
 
 __all__ = [
@@ -81,6 +82,7 @@ __all__ = [
     "map_reads",
     "maximum",
     "minimum",
+    "multipliers",
     "placeholders",
     "real",
     "reduce",

@@ -50,6 +50,18 @@ def test_an_infinite_f32_value_stays_infinite():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("length", [-1, 1, 201])
+@pytest.mark.parametrize("layouts", ["--ktag=abdc", "--vtag=abdc"])
+def test_mma_never_reads_keys_past_a_given_length(length, layouts):
+    text = (
+        f"sdpa {layouts} --keys=variable --mask=causal_bottom_right 1x4x3x64:1x2x64x300:1x2x300x64"
+    )
+    used = np.where(np.arange(300) < length, np.cos(np.arange(300)), np.nan)
+    inputs = {"key_length": length, "key": used, "value": used[:, None]}
+    assert np.isfinite(assert_right(text, "cuda", inputs=inputs)).all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("schedule", ["attention_fp8", "attention_mma"])
 def test_each_fp8_scale_counts(schedule):
     scales = "--attr-scales=query:common:1+key:common:1+value:common:1"

@@ -8,8 +8,8 @@ for each tile of keys, and each step of the queries that see it, in all heads of
     scores' = keys x q;  diffs' = values x diff_dst;  p' = softmax(scores'), by those statistics
     diff_value += p' x diff_dst;  diff_key += p' * (diffs' - mean) x q
 
-Sums are always taken in the same order, so results repeat bit for bit. A head of over 128 takes a launch of each
-kind for each part of its columns.
+Sums are always taken in the same order, so results repeat bit for bit. A head of over 128 takes a
+launch of each kind for each part of its columns.
 """
 
 from collections.abc import Iterator, Sequence
@@ -99,9 +99,7 @@ class _Passes:
         mmas = {which: self.summing(size, column) for which, size in sizes if size > column}
         with self.launch(self.c.split * space.shared_heads, space.keys) as grid:
             epilogues = {
-                which: cuda.Epilogue(
-                    grid, self.outputs[which], mma.n, 4 * self.c.warpgroups, 1
-                )
+                which: cuda.Epilogue(grid, self.outputs[which], mma.n, 4 * self.c.warpgroups, 1)
                 for which, mma in mmas.items()
             }
             block = _Block(self, grid, self.keys, self.queries, step, by_key=True)
@@ -135,7 +133,6 @@ class _Passes:
                             for n, mma in mmas.items()
                         ]
                         block.mma.wait(0, *sums.values(), *words)
-                        cuda.asm("bar.warp.sync -1")  # Every lane has read its statistics.
                         block.streamed.release(stage.index)
                     block.own.release(own.index)
                     for which, epilogue in epilogues.items():
@@ -220,7 +217,7 @@ class _Tiles(cuda.Pipeline):
         self.grid, self.operands, self.rows = grid, operands, rows
         first, second = (x.tile(0, rows).nbytes for x in operands)
         self.offsets, self.size = (0, first, first + second), first + second + 4 * rows * statistics
-        super().__init__(grid, stages, self.size, consumers)
+        super().__init__(grid, stages, self.size, consumers, by_thread=statistics > 0)
         self.position = self.state()
 
     def load(self, batch: Expr, row: Expr, statistics: Sequence[Expr] = ()) -> None:
@@ -269,6 +266,7 @@ class _Block:
         grid, heads, p = self.grid, self.heads, self.passes
         grid.await_inputs()
         self.logit, offset = grid.evaluate.with_scalars(heads.scores.epilogue), heads.causal_offset
+        self.keep = None if heads.keep is None else grid.evaluate.with_scalars(heads.keep)
         self.offset = None if offset is None else lang.cast(grid.evaluate(offset, {}), "int32")
         with (
             cuda.loop(grid.block * p.run, p.tiles, grid.launched() * p.run) as first,
@@ -291,7 +289,9 @@ class _Block:
         """The head and the first query of each step that sees a tile of keys. Under a split,
         the tile's batch index counts the part too, which takes every so-many-th step."""
         p, step = self.passes, self.mma.n
-        part, shared = (cuda.bind(x) for x in lang.unflatten(tile.batch, [p.c.split, p.space.shared_heads]))
+        part, shared = (
+            cuda.bind(x) for x in lang.unflatten(tile.batch, [p.c.split, p.space.shared_heads])
+        )
         first = 0 if self.offset is None else cuda.greatest(tile.row - self.offset, 0) // step
         with (
             cuda.loop(shared * p.op.group, (shared + 1) * p.op.group) as head,
@@ -333,9 +333,9 @@ class _Block:
 
     def keeps(self, like: cuda.Registers, at: cuda.TileOrigin) -> list[Expr]:
         """Dropout's factor for each score, if there is dropout."""
-        if self.heads.keep is None:
+        if self.keep is None:
             return []
-        return self.fragments.values(self.heads.keep, self.heads.scores.total, like, at)
+        return self.fragments.values(self.keep, self.heads.scores.total, like, at)
 
     def add(
         self, mma: cuda.Wgmma, acc: cuda.Registers, a: cuda.Registers, b: cuda.Descriptor

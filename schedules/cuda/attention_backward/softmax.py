@@ -43,8 +43,7 @@ class OnlineGradient(OnlineSoftmax):
             earlier = self._sum[row] * self._rescale[row]
             self._sum[row] = reduce(add, (scores[i] for i in own), earlier)
         self._risen = cuda.Registers.of([lang.cast(risen[0] | risen[1], "int32")])
-        vote = "{.reg .pred p; setp.ne.s32 p, %0, 0; vote.sync.any.pred p, p, -1; selp.s32 %0, 1, 0, p;}"
-        cuda.asm(vote, updates=list(self._risen))
+        cuda.asm("redux.sync.or.b32 %0, %0, -1", updates=list(self._risen))
 
     def centre(self, powers: cuda.Registers, diffs: cuda.Registers, *sums: cuda.Registers) -> None:
         """After `absorb`, turn diffs into the gradient of the logits, as far as is known."""

@@ -28,7 +28,7 @@ class AttentionBackwardSpace(Space):
 
     name = "attention_backward"
     drivers = ("backward.sdpa",)
-    version = 2
+    version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -74,7 +74,10 @@ class AttentionBackwardSpace(Space):
     def split(self, config: Config) -> Iterable[int]:
         """The blocks that share the queries of one tile of keys. Later launches add up their sums.
         It pays where tiles of keys are too few, as when many heads share them."""
-        most = min(ceil_div(self.queries, config.query_step), 4 * self.machine.threads // self._key_tiles(config))
+        most = min(
+            ceil_div(self.queries, config.query_step),
+            4 * self.machine.threads // self._key_tiles(config),
+        )
         return [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n == 1 or n <= most]
 
     def tile_stages(self, config: Config) -> int:
@@ -91,7 +94,9 @@ class AttentionBackwardSpace(Space):
         config = self.nearest(
             {"warpgroups": 1 if few else 2, "key_step": step, "query_step": step, "stages": 3}
         )
-        splits = (self.nearest({**config, "split": n}) for n in self.knobs["split"].values(self, config))
+        splits = (
+            self.nearest({**config, "split": n}) for n in self.knobs["split"].values(self, config)
+        )
         return min(splits, key=self._key_steps)
 
     def features(self, config: Config) -> dict[str, float]:
@@ -109,7 +114,11 @@ class AttentionBackwardSpace(Space):
         """About the time, in steps, of the gradients of keys and values."""
         tiles = self._key_tiles(config) * config.split
         pairs = 1 + self.forward.mask.startswith("causal")  # Two tiles then take one's steps.
-        steps = ceil_div(self.queries, config.query_step * config.split) * self.heads // self.shared_heads
+        steps = (
+            ceil_div(self.queries, config.query_step * config.split)
+            * self.heads
+            // self.shared_heads
+        )
         adding = (_ADDING_STEPS + tiles * _PARTIAL_STEPS) * (config.split > 1)
         return float(ceil_div(tiles, pairs * self.machine.threads) * (steps + _TILE_STEPS) + adding)
 

@@ -5,6 +5,8 @@ and not 4. Scales multiply the scores and the result.
 """
 
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
@@ -16,7 +18,11 @@ from tilewright.schedules.cuda.attention_fp8.space import AttentionFp8Space
 def plan(space: AttentionFp8Space, loops: cuda.Loops, c: lang.Config) -> None:
     heads = loops.attention(space.inner.packed)
     output = replace(heads.output, b=widened(loops, heads.output.b, DType.F16))
-    attend(space.inner, loops, c, replace(heads, output=output), loops.place("query").spec.type)
+    scores = heads.scores
+    if scales := lang.multipliers(scores.epilogue, scores.total):  # One product then does for all.
+        scores = replace(scores, epilogue=scores.total * reduce(mul, scales))
+    heads = replace(heads, scores=scores, output=output)
+    attend(space.inner, loops, c, heads, loops.place("query").spec.type)
 
 
 def widened(loops: cuda.Loops, factor: lang.Factor, type: DType) -> lang.Factor:

@@ -95,6 +95,7 @@ class _Warp:
         self.softmaxes = [_Softmax(grid, heads.scale) for _ in tops]
         self.fragments = cuda.Fragments(grid, heads.scores)
         self.logit = grid.evaluate.with_scalars(heads.scores.epilogue)
+        self.keep = None if heads.keep is None else grid.evaluate.with_scalars(heads.keep)
         self.length, self.offset = (
             None if x is None else cuda.bind(lang.cast(grid.evaluate(x, {}), "int32"))
             for x in (heads.length, heads.causal_offset)
@@ -132,8 +133,8 @@ class _Warp:
                         seen = self._sees(heads.position(row), key)
                         scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
             softmax.absorb(scores)
-            if heads.keep is not None:
-                for i, keep in enumerate(fragments.values(heads.keep, total, scores, at)):
+            if self.keep is not None:
+                for i, keep in enumerate(fragments.values(self.keep, total, scores, at)):
                     scores[i] *= keep
 
     def multiply_values(self, powers: Sequence[cuda.Registers], values: cuda.WarpTile) -> None:
