@@ -69,3 +69,19 @@ def test_an_axis_that_is_summed_over_stays_whole(text):
 def test_only_large_problems_repeat():
     assert not isinstance(case_for(parse("eltwise --alg=relu 600x64")), RepeatedCase)
     assert isinstance(case_for(parse("eltwise --alg=relu 20000x64")), RepeatedCase)
+
+
+def test_attentions_gradient_repeats_by_head_and_each_of_its_outputs_is_checked():
+    case = repeated("sdpa --dir=BWD_D 4x10x520x4:4x5x4x6:4x5x6x4")
+    assert period_of(case.problem).forward.dst.shape == (3, 6, 520, 4)
+    inputs = {name: case.buffers[name].read() for name in case.problem.inputs}
+    results = {name: np.float32(x.value) for name, x in expected(case.problem, inputs).items()}
+
+    def run():
+        for name, values in results.items():
+            case.buffers[name].write(values)
+
+    assert case.check(run) < 0.01
+    results["diff_value"][3, 4, 5, 3] += 0.1
+    with pytest.raises(WrongResultError, match="diff_value"):
+        case.check(run)

@@ -8,13 +8,14 @@ tile in the wrong place does not pass for its neighbour.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tilewright.kernels.reference.bounds import Array
+from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.tuner.check.buffers import NAN_BYTE, GuardedBuffer
@@ -50,7 +51,7 @@ class RepeatedCase(Case):
             buffer.write(_repeated(self._period.buffers[name].read(), buffer.spec))
         if problem.inplace:
             self.buffers["src"] = self.buffers["dst"]
-        self._blank = {"dst": self.buffers["dst"].memory.copy()}
+        self._blank = {name: self.buffers[name].memory.copy() for name in problem.outputs}
 
     @property
     def nbytes(self) -> int:
@@ -59,18 +60,29 @@ class RepeatedCase(Case):
     def check(self, run: Callable[[], None]) -> float:
         self.refill()
         run()
-        if self.buffers["dst"].strayed_from(self._blank["dst"]):
-            raise WrongResultError("memory outside the elements of dst was written")
-        small = self._period.buffers["dst"]
-        periods = _distinct_periods(self.buffers["dst"].read(), small.spec.shape)
-        return max(self._period.check(partial(small.write, each)) for each in periods)
+        small, periods = self._period.buffers, {}
+        for name, blank in self._blank.items():
+            if self.buffers[name].strayed_from(blank):
+                raise WrongResultError(f"memory outside the elements of {name} was written")
+            periods[name] = _distinct_periods(self.buffers[name].read(), small[name].spec.shape)
+        firsts = {name: next(each) for name, each in periods.items()}
+        others = ({name: each} for name, rest in periods.items() for each in rest)
+
+        def write(other: dict[str, Array]) -> None:
+            for name, values in (firsts | other).items():
+                small[name].write(values)
+
+        return max(self._period.check(partial(write, each)) for each in chain([{}], others))
 
 
-def period_of(problem: Problem) -> Problem:
+def period_of(problem: Problem, along_queries: bool = True) -> Problem:
     """The problem cut down along each independent axis; itself, if there is none to cut."""
+    if isinstance(problem, Gradient) and problem.forward.driver == "sdpa":
+        forward = period_of(problem.forward, along_queries=False)  # A key's gradient sums them.
+        return problem if forward is problem.forward else replace(problem, forward=forward)
     if list(problem.outputs) != ["dst"]:
         return problem
-    for cut in _cuts(problem):
+    for cut in _cuts(problem, along_queries):
         fields, sizes = dict[str, Any](), set()
         for field, (dim, period) in cut.items():
             if (spec := getattr(problem, field)) and spec.shape[dim] > period:
@@ -83,17 +95,17 @@ def period_of(problem: Problem) -> Problem:
     return problem
 
 
-def _cuts(problem: Any) -> Iterator[Cut]:
+def _cuts(problem: Any, along_queries: bool) -> Iterator[Cut]:
     if problem.driver == "matmul":
         yield dict.fromkeys(("src", "dst", "bias"), (-2, _LINES))
         yield dict.fromkeys(("wei", "dst", "bias"), (-1, _LINES))
         for dim in range(len(problem.dst.shape) - 2):
             yield dict.fromkeys(("src", "wei", "dst", "bias"), (dim, _SLICES))
-    elif problem.driver == "sdpa" and not problem.attributes.dropout:
+    elif problem.driver == "sdpa" and not (problem.attributes.dropout or problem.by_sequence):
         heads = _SLICES * problem.src.shape[1] // problem.keys.shape[1]
         yield dict.fromkeys(("src", "dst", "keys", "values"), (0, _SLICES))
         yield {"src": (1, heads), "dst": (1, heads), "keys": (1, _SLICES), "values": (1, _SLICES)}
-        if not problem.mask.startswith("causal"):
+        if along_queries and not problem.mask.startswith("causal"):
             yield dict.fromkeys(("src", "dst"), (2, _LINES))
     elif problem.driver in _BY_SAMPLE or (problem.driver == "softmax" and problem.axis > 0):
         rank = len(problem.dst.shape)
