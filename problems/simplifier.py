@@ -76,6 +76,10 @@ def _of_integers(term: Term, spans: Spans) -> Term:
         return x if (below >= 0) == (op == "min") else y
     if op == "mod" and sizes.least(a) >= 0 and below > 0:
         return x
+    if op in ("floordiv", "mod") and x.op == "add":  # (high * y + low) in its parts
+        for high, low in (x.operands, x.operands[::-1]):
+            if high.op == "mul" and high.operands[1] == y and spans.within(low, 0, c - 1):
+                return low if op == "mod" else high.operands[0]
     if op == "ne" and y == number(0) and spans.within(x, 0, 1):
         return x
     if op in COMPARISONS:

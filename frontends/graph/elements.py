@@ -48,7 +48,10 @@ class Elements:
 
     def arange(self, start: int, end: int | None = None, step: int = 1) -> Tensor:
         """Of s64, from `start` up to `end`, or from 0 up to `start`. Both may be sizes."""
-        start, end = (0, start) if end is None else (start, end)
+        given = (0, start, step) if end is None else (start, end, step)
+        start, end, step = (
+            int(n) if type(n) is not sizes.Size and n % 1 == 0 else n for n in given
+        )
         if number(start).is_real or number(end).is_real or number(step).is_real or step == 0:
             raise InputError("arange takes whole numbers, and a step other than 0")
         if sizes.greatest(count := sizes.larger(-((start - end) // step), 0)) == 0:
@@ -122,6 +125,11 @@ class Elements:
         """`and`, `or` or `xor` of two operands, or `not` of one. All that is not 0 is true."""
         alg = values.word(str(alg), ("and", "or", "xor", "not")).replace("xor", "ne")
         return applied(lambda *each: apply(alg, *map(_truth, each)), *operands, type=BOOLEAN)
+
+    def absolute(self, src: Tensor) -> Tensor:
+        if checked(src).type.is_integer:
+            return applied(lambda x: apply("max", x, apply("sub", 0, x)), src)
+        return self.eltwise("abs", src)
 
     def isnan(self, src: Tensor) -> Tensor:
         return applied(partial(apply, "isnan"), src, type=BOOLEAN, alg="isnan")
@@ -215,6 +223,8 @@ def _as_eltwise(alg: str, c: float | None, is_first: bool) -> tuple[str, float, 
     if alg == "div" and is_first and 2**-126 < abs(c) < 2**126:
         has_exact_inverse = abs(math.frexp(c)[0]) == 0.5
         return ("linear", 1 / c, 0) if has_exact_inverse else ("divide", c, 0)
+    if alg == "div" and c == 1:
+        return "pow", 1, -1
     return {
         "add": ("linear", 1, c),
         "sub": ("linear", 1, -c) if is_first else ("linear", -1, c),

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from tilewright.frontends.graph.programs import Program, is_costly, is_pointwise, is_trivial
+from tilewright.frontends.graph.programs import (
+    Program,
+    is_costly,
+    is_pointwise,
+    is_trivial,
+    uniform,
+)
 from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry, base_of
 from tilewright.problems import terms
 from tilewright.problems.sizes import typical
@@ -137,7 +143,7 @@ def _kernels(results: Collection[Tensor]) -> dict[Tensor, Group | Fused]:
 
 def _joins(tensor: Tensor, root: Tensor, is_private: bool) -> bool:
     """Whether the kernel of `root` should compute it. Only a trifle is computed more than once."""
-    if is_trivial(tensor):
+    if is_trivial(tensor) or uniform(tensor) is not None:
         return True
     if not is_private or tensor.constant != root.constant:
         return False

@@ -68,6 +68,9 @@ class Layers(Moves):
         if src.shape[1] != wei.shape[1] * groups or wei.shape[0] % groups:
             raise InputError(f"{wei} in {groups} groups does not fit the channels of {src}")
         window = _window(src, wei.shape[2:], stride, padding, dilation)
+        if zeros := src.options.get("zeros"):
+            sides = [(a + c, b + d) for (a, b), (c, d) in zip(window.padding, zeros, strict=True)]
+            window = _window(src := src.src, wei.shape[2:], stride, sides, dilation)
         shape = (src.shape[0], wei.shape[0], *window.output)
 
         def grouped(t: Tensor) -> Tensor:
@@ -170,6 +173,26 @@ class Layers(Moves):
 
     def rms_norm(self, src: Tensor, scale: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
         return self._normalized("M", src, scale, None, eps)
+
+    def group_norm(
+        self,
+        src: Tensor,
+        groups: int,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        *,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """The scale and the shift have a value for each channel, or for each group."""
+        rows = self.reshape(floats(src), (src.shape[0], groups, -1))
+        result = reshaped(self.layer_norm(rows, eps=eps), src.shape)
+        for alg, x in (("mul", scale), ("add", shift)):
+            if x:
+                each = self.expand(self.reshape(x, (-1, 1)), (-1, src.shape[1] // x.shape[0]))
+                result = self.binary(
+                    alg, result, self.reshape(each, (-1, *(1 for _ in src.shape[2:])))
+                )
+        return stored_as(result, src.type)
 
     def batch_norm(
         self,

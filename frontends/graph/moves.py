@@ -94,7 +94,11 @@ class Moves(Elements):
         for d, (size, (before, _)) in pairs if mode == "constant" else ():
             term = apply("where", apply("lt", index(d), before + size), term, other)
             term = apply("where", apply("lt", index(d), before), other, term)
-        return computed(shape, src.type, apply("int", term) if src.type.is_integer else term, [src])
+        # A convolution reads such an image without its zeros.
+        is_border = mode == "constant" and value == 0 and {*map(tuple, padding[:2])} == {(0, 0)}
+        is_border = is_border and all(sizes.least(n) >= 0 for pair in padding for n in pair)
+        term = apply("int", term) if src.type.is_integer else term
+        return computed(shape, src.type, term, [src], zeros=tuple(padding[2:]) * is_border)
 
     def repeat(self, src: Tensor, counts: Sequence[int]) -> Tensor:
         """The whole of src so many times along each dimension."""

@@ -49,7 +49,7 @@ RULES |= {
     "Swish": partial(_eltwise, "swish", {"alpha": 1.0}),
     "Reciprocal": lambda g, n: g.eltwise("pow", n[0], 1, -1),
     "Neg": lambda g, n: g.binary("mul", n[0], -1),
-    "Abs": lambda g, n: absolute(g, n[0]),
+    "Abs": lambda g, n: g.absolute(n[0]),
     "PRelu": lambda g, n: g.where(g.compare("gt", n[0], 0), n[0], g.binary("mul", n[0], n[1])),
     "Sum": partial(_chained, "add"),
     "Mean": lambda g, n: g.binary("div", _chained("add", g, n), len(n.inputs)),
@@ -64,10 +64,6 @@ RULES |= {
     "Where": lambda g, n: g.where(n[0], n[1], n[2]),
     "Cast": lambda g, n: g.cast(n[0], dtype_of(n.get("to"))),
 }
-
-
-def absolute(g: Graph, x: Tensor) -> Tensor:
-    return g.binary("max", x, g.binary("mul", x, -1)) if x.type.is_integer else g.eltwise("abs", x)
 
 
 @rule("CastLike")

@@ -6,7 +6,6 @@ from math import prod
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, axis_of, stored_as
-from tilewright.frontends.onnx.elements import absolute
 from tilewright.frontends.onnx.nodes import RULES, Node, require, rule
 from tilewright.problems.drivers.window import extent
 
@@ -99,7 +98,7 @@ RULES |= {
 def _reduction(alg: str, g: Graph, n: Node) -> Tensor:
     x, axes = n[0], n.known(1, "axes")
     axes = axes if axes or n.get("noop_with_empty_axes", 0) else list(range(len(x.shape)))
-    x = absolute(g, x) if alg == "l1" else g.binary("mul", x, x) if alg in ("l2", "square") else x
+    x = g.absolute(x) if alg == "l1" else g.binary("mul", x, x) if alg in ("l2", "square") else x
     x = g.reduce("sum" if alg in ("l1", "l2", "square") else alg, x, axes) if axes else x
     return _kept(g, n, stored_as(g.eltwise("sqrt", x) if alg == "l2" else x, n[0].type), axes)
 
@@ -145,15 +144,11 @@ def _rows(g: Graph, x: Tensor, dim: int) -> Tensor:
     return g.reshape(x, (*x.shape[: axis_of(x, dim)], prod(x.shape[dim:])))
 
 
-def affine(g: Graph, x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    scaled = g.binary("mul", x, scale)
-    return stored_as(g.binary("add", scaled, shift) if shift else scaled, x.type)
-
-
 def _norm(is_centred: bool, g: Graph, n: Node) -> Tensor:
     rows, eps = _rows(g, n[0], n.get("axis", -1)), n.get("epsilon", 1e-5)
     normalized = g.layer_norm(rows, eps=eps) if is_centred else g.rms_norm(rows, eps=eps)
-    return affine(g, g.reshape(normalized, n[0].shape), n[1], n.optional(2))
+    scaled = g.binary("mul", g.reshape(normalized, n[0].shape), n[1])
+    return g.binary("add", scaled, n[2]) if n.has(2) else scaled
 
 
 RULES["LayerNormalization"] = partial(_norm, True)
@@ -162,12 +157,8 @@ RULES["RMSNormalization"] = RULES["SimplifiedLayerNormalization"] = partial(_nor
 
 @rule("InstanceNormalization", "GroupNormalization")
 def _group_norm(g: Graph, n: Node) -> Tensor:
-    """Before opset 21, the scale and the shift are for each group."""
-    x, groups = n[0], n.get("num_groups", n[0].shape[1])
-    rows = g.layer_norm(g.reshape(x, (x.shape[0], groups, -1)), eps=n.get("epsilon", 1e-5))
-    scale, shift = (g.reshape(n[i], (-1, 1)) for i in (1, 2))
-    rows = g.reshape(rows, (x.shape[0], scale.shape[0], -1))
-    return g.reshape(affine(g, rows, scale, shift), x.shape)
+    groups = n.get("num_groups", n[0].shape[1])
+    return g.group_norm(n[0], groups, n[1], n[2], eps=n.get("epsilon", 1e-5))
 
 
 @rule("BatchNormalization")

@@ -50,9 +50,7 @@ def _constant_of_shape(g: Graph, n: Node) -> Tensor:
 
 @rule("Range")
 def _range(g: Graph, n: Node) -> Tensor:
-    ends = [n.known(i)[0] for i in range(3)]
-    whole = [int(each) if isinstance(each, float) and each.is_integer() else each for each in ends]
-    return g.cast(g.arange(*whole), n[2].type)
+    return g.cast(g.arange(*(n.known(i)[0] for i in range(3))), n[2].type)
 
 
 @rule("Reshape")

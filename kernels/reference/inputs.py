@@ -4,7 +4,7 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tilewright.kernels.reference import pointwise
+from tilewright.kernels.reference import pointwise, sequences
 from tilewright.kernels.reference.bounds import Array
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.pointwise import Pointwise
@@ -26,7 +26,11 @@ def structured(problem: Problem, rng: np.random.Generator) -> dict[str, Array]:
         case Grouped():
             return {"offsets": np.cumsum(problem.sizes)}
         case AttentionProblem():  # Near the usual scale, but too far for a kernel to ignore.
-            return {"sm_scale": np.array([0.75 * problem.scale]), **_drawn(problem, rng)}
+            return {
+                "sm_scale": np.array([0.75 * problem.scale]),
+                **_drawn(problem, rng),
+                **sequences.examples(problem, rng),
+            }
         case Pointwise():
             return pointwise.examples(problem, rng)
         case Sparse():
