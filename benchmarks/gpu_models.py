@@ -1,16 +1,19 @@
 """Time whole models in bf16 on the GPU, beside eager PyTorch and Inductor, by wall time.
 
-    python benchmarks/gpu_models.py [--db tuning.db] [MODEL...]
+    python benchmarks/gpu_models.py [--db tuning.db] [--tune SECONDS] [MODEL...]
 
 It needs `torch`, `torchvision` and `transformers`. docs/benchmarks.md describes the method.
 """
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,8 @@ import click
 import torch
 import torchvision
 import transformers
+
+import tilewright as tw
 
 ROUNDS = 7
 ROUND_SECONDS = 0.04
@@ -71,35 +76,47 @@ def medians(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
+_model: dict[str, Any] = {}
+"""In a model's own process: its `input`, its `exact` result, the `sides` and their `errors`."""
+
+
 @torch.no_grad()
-def compare(name: str, db: Path | None, compiled: Any, gpu: Any) -> dict[str, float]:
-    """Prints a row. All models compile at once, and then take turns at the GPU."""
-    try:
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            model, x = MODELS[name]()
-        model = model.eval().to(torch.bfloat16)
-        ours = partial(torch.compile, model, backend="tilewright")
-        sides = {
-            "eager": model,
-            "inductor": torch.compile(model, mode="reduce-overhead"),
-            "default": ours(options={"db": db}),
-            "replay": ours(options={"db": db, "replay": True}),
-            "freeze": ours(options={"db": db, "freeze": True}),
-        }
-        torch.backends.cudnn.allow_tf32, errors = False, {}
-        exact = _first(deepcopy(model).float()(x.float() if x.is_floating_point() else x))
-        torch.backends.cudnn.benchmark = True
-        for side, run in sides.items():
-            for _ in range(WARM_UP_CALLS):
-                errors[side] = float((_first(run(x)).float() - exact).norm() / exact.norm())
-    finally:
-        compiled.wait()
-    with gpu:
-        seconds = medians({side: partial(run, x) for side, run in sides.items()})
-        times = (f"{side} {seconds[side] * 1e3:.2f} ms ({errors[side]:.0e})" for side in sides)
-        click.echo(f"{name:14}{'  '.join(times)}")
-    return {f"{a} / {b}": seconds[b] / seconds[a] for a in sides if a not in PEERS for b in PEERS}
+def prepare(name: str, tunes: bool) -> Counter[Any]:
+    """Compile the untuned sides, and give the workload to tune."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    with torch.device("cuda"):
+        model, x = MODELS[name]()
+    model = model.eval().to(torch.bfloat16)
+    torch.backends.cudnn.allow_tf32 = False
+    exact = _first(deepcopy(model).float()(x.float() if x.is_floating_point() else x))
+    torch.backends.cudnn.benchmark = True
+    workload = tw.pytorch.explain(model, x).workload if tunes else Counter()
+    _model.update(input=x, exact=exact, sides={}, errors={})
+    ours = partial(torch.compile, model, backend="tilewright")
+    _add("eager", model)
+    _add("default", ours(options={"db": None}))
+    _add("replay", ours(options={"db": None, "replay": True}))
+    _add("inductor", torch.compile(model, mode="reduce-overhead"))
+    return workload
+
+
+def add_tuned(db: Path) -> None:
+    options = {"db": db, "replay": True}
+    _add("tuned", torch.compile(_model["sides"]["eager"], backend="tilewright", options=options))
+
+
+@torch.no_grad()
+def _add(side: str, run: Callable[[Any], Any]) -> None:
+    for _ in range(WARM_UP_CALLS):
+        error = (_first(run(_model["input"])).float() - _model["exact"]).norm()
+    _model["sides"][side], _model["errors"][side] = run, float(error / _model["exact"].norm())
+
+
+@torch.no_grad()
+def measure() -> tuple[dict[str, float], dict[str, float], str]:
+    calls = {side: partial(run, _model["input"]) for side, run in _model["sides"].items()}
+    return medians(calls), _model["errors"], torch.cuda.get_device_name()
 
 
 def _first(outputs: Any) -> Any:
@@ -107,18 +124,31 @@ def _first(outputs: Any) -> Any:
 
 
 @click.command()
-@click.option("--db", type=Path, help="Take configs from this database.")
+@click.option("--db", type=Path, help="Also time the winners of this database.")
+@click.option("--tune", type=float, default=0, help="First tune all models for so many seconds.")
 @click.argument("names", nargs=-1, type=click.Choice(list(MODELS)))
-def main(names: Sequence[str], db: Path | None) -> None:
+def main(names: Sequence[str], db: Path | None, tune: float) -> None:
     """Each row has times, and errors against eager f32. Ratios are our speed over a peer's."""
-    names, spawn = names or list(MODELS), get_context("spawn")
-    with spawn.Manager() as shared, ProcessPoolExecutor(len(names), spawn) as pool:
-        turns = {"compiled": shared.Barrier(len(names)), "gpu": shared.Lock()}
-        rows = list(pool.map(partial(compare, db=db, **turns), names))
-    click.echo(torch.cuda.get_device_name())
-    for pair in rows[0]:
-        ratios = [row[pair] for row in rows]
-        click.echo(f"{pair}: {statistics.geometric_mean(ratios):.2f}x, {min(ratios):.2f}x at least")
+    db, rows = db or (Path("tuning.db") if tune else None), []
+    with ExitStack() as stack:  # The models compile at once, and then take turns at the GPU.
+        start = partial(ProcessPoolExecutor, 1, get_context("spawn"))
+        processes = {name: stack.enter_context(start()) for name in names or MODELS}
+        workloads = [each.submit(prepare, name, tune > 0) for name, each in processes.items()]
+        workload = sum((each.result() for each in workloads), Counter())
+        if tune:
+            tw.tune(workload, db, time=tune, target="cuda", progress=False)
+        for built in [process.submit(add_tuned, db) for process in processes.values() if db]:
+            built.result()
+        for name, process in processes.items():
+            seconds, errors, device = process.submit(measure).result()
+            times = (f"{side} {t * 1e3:.2f} ms ({errors[side]:.0e})" for side, t in seconds.items())
+            click.echo(f"{name:14}{'  '.join(times)}")
+            rows.append(seconds)
+    click.echo(device)
+    for side, peer in product((side for side in rows[0] if side not in PEERS), PEERS):
+        ratios = [seconds[peer] / seconds[side] for seconds in rows]
+        mean = statistics.geometric_mean(ratios)
+        click.echo(f"{side} / {peer}: {mean:.2f}x, {min(ratios):.2f}x at least")
 
 
 if __name__ == "__main__":

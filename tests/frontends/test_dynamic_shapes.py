@@ -5,6 +5,7 @@ import math
 import pytest
 
 import tilewright as tw
+from support import machine_or_skip
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -143,3 +144,15 @@ def test_a_models_floats_stay_constants_and_its_arguments_do_not():
     torch.testing.assert_close(fast(x, 1.5), model(x, 1.5))
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(fast(x, 2.5), model(x, 2.5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("freeze", [False, True])
+def test_sizes_on_a_gpu(work, freeze):
+    machine_or_skip("cuda")
+    model, (built, _) = nn.Sequential(Residual(), nn.LayerNorm(16)).cuda().half(), work
+    fast = torch.compile(model, backend="tilewright", dynamic=True, options={"freeze": freeze})
+    for shape in ((3, 5), (2, 300), (3, 5), (9, 9), (3, 5), (3, 5), (3, 5)):
+        x = torch.randn(*shape, 16, device="cuda", dtype=torch.half)
+        torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
+    assert [len(network.ranges) for network in built] == [2]
