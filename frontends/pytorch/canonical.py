@@ -8,6 +8,7 @@ and the layout of packed weights.
 from collections.abc import Collection
 from dataclasses import replace
 
+from tilewright.frontends.graph.texts import has_gaps
 from tilewright.problems import sizes
 from tilewright.problems.attributes import BinaryOp
 from tilewright.problems.drivers.contraction import ContractionProblem
@@ -44,6 +45,8 @@ def _layer(step: Step, constants: Collection[str]) -> Step | None:
 
 def _with_rows(spec: TensorSpec) -> TensorSpec:
     shape = (_ROWS, *spec.shape[1:])
+    if has_gaps(spec):
+        return replace(spec, shape=shape)
     order = sorted(spec.order, key=bool) if spec.shape[0] == 1 else spec.order
     return replace(spec, shape=shape, layout=Layout.dense(shape, order))
 
@@ -53,11 +56,9 @@ def _renamed(step: Step) -> Step:
     problem = step.problem
     specs = (*problem.outputs.values(), *problem.inputs.values())
     dims = [n for spec in specs for n in spec.shape if isinstance(n, sizes.Size) and n != _ROWS]
-    if not dims:
-        return step
     names = [*(name for n in dims for name in n.ranges), *problem.ranges]
     names = [name for name in dict.fromkeys(names) if name != "rows"]
-    if not step.sizes and len(specs[0].shape) == 2:
+    if dims and not step.sizes and len(specs[0].shape) == 2:
         merged = problem.at(dict.fromkeys(problem.ranges, 1) | {names[0]: _ROWS})
         if merged.at({"rows": dims[0]}) == problem:
             return replace(step, problem=merged, sizes=(("rows", dims[0]),))

@@ -11,7 +11,9 @@ import torch
 from tilewright.frontends.pytorch.plans import Plan
 from tilewright.frontends.pytorch.support import Tensors
 from tilewright.frontends.pytorch.weights import Watch, watch
+from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.problem import Problem
+from tilewright.problems.tensor import TensorSpec
 from tilewright.runtime.config import Config
 from tilewright.schedules.composite.network.space import NetworkSpace
 from tilewright.schedules.composite.range.space import RangeSpace
@@ -56,6 +58,8 @@ def packing_of(plan: Plan, config: Config, machine: Machine) -> Packing:
 def _layout(problem: Problem, config: Config | None, machine: Machine) -> object:
     config = config or default_config(problem, machine)
     bare = replace(problem, attributes=replace(problem.attributes, post_ops=()))
+    if isinstance(bare, Matmul):  # Its rows may lie in any way.
+        bare = replace(bare, src=TensorSpec.plain(bare.src.shape, bare.src.type))
     if isinstance(space := space_of(problem, machine, config), RangeSpace):
         part, config = space.parted(config)[-1]
         space = space_of(problem.near(part.at), machine, config)

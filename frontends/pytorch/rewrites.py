@@ -1,6 +1,5 @@
 """Changes to a traced model that keep its meaning, and let more of it into fewer kernels."""
 
-import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,14 +13,7 @@ from tilewright.frontends.pytorch.symbols import converted, holders, symbols_in
 from tilewright.frontends.pytorch.translate import Node, aten
 from tilewright.problems.errors import UnsupportedError
 
-_Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
-
-_CUBIC = (aten.mul.Tensor, (aten.pow.Tensor_Scalar, "x", 3), 0.044715)
-_TANH = (
-    aten.tanh.default,
-    (aten.mul.Tensor, (aten.add.Tensor, "x", _CUBIC), math.sqrt(2 / math.pi)),
-)
-_GELU = (aten.mul.Tensor, (aten.mul.Tensor, "x", 0.5), (aten.add.Tensor, _TANH, 1))
+_Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def is_dynamic() -> bool:
@@ -48,7 +40,7 @@ def fix_floats(module: torch.fx.GraphModule) -> None:
 def simplify(graph: torch.fx.Graph) -> None:
     """In a graph of ATen's operations."""
     for node in graph.nodes:
-        if call := _slice(node) or _gelu(node) or _size(node):
+        if call := _slice(node) or _size(node):
             with graph.inserting_before(node):
                 simpler = graph.call_function(*call)
             node.replace_all_uses_with(simpler, propagate_meta=True)
@@ -62,30 +54,12 @@ def _slice(node: Node) -> _Call | None:
         return None
     split, position = node.args
     if split.target == aten.unbind.int:
-        return aten.select.int, (*(*split.args, 0)[:2], position), {}
+        return aten.select.int, (*(*split.args, 0)[:2], position)
     x, _, dim = (*split.args, 0)[:3]
     lengths = [piece.shape[dim] for piece in split.meta["val"][: position + 1]]
     if not all(isinstance(length, int) for length in lengths):
         return None
-    return aten.slice.Tensor, (x, dim, sum(lengths[:-1]), sum(lengths)), {}
-
-
-def _gelu(node: Node) -> _Call | None:
-    """Its approximation by tanh, as GPT-2 spells it out."""
-    found: dict[str, object] = {}
-
-    def matches(value: object, pattern: object) -> bool:
-        if isinstance(pattern, str):
-            return found.setdefault(pattern, value) is value
-        if not isinstance(pattern, tuple):
-            return value == pattern
-        if not isinstance(value, torch.fx.Node) or value.target != pattern[0] or value.kwargs:
-            return False
-        return all(map(matches, value.args, pattern[1:]))
-
-    if matches(node, _GELU) and node.args[0].args[0].meta["val"].is_floating_point():
-        return aten.gelu.default, (found["x"],), {"approximate": "tanh"}
-    return None
+    return aten.slice.Tensor, (x, dim, sum(lengths[:-1]), sum(lengths))
 
 
 def _size(node: Node) -> _Call | None:
@@ -99,7 +73,7 @@ def _size(node: Node) -> _Call | None:
 
     with suppress(KeyError, UnsupportedError):
         size(*(given[symbol].meta["val"].node.hint for symbol in symbols))
-        return size, tuple(given[symbol] for symbol in symbols), {}
+        return size, tuple(given[symbol] for symbol in symbols)
     return None
 
 

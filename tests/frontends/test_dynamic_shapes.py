@@ -156,3 +156,12 @@ def test_sizes_on_a_gpu(work, freeze):
         x = torch.randn(*shape, 16, device="cuda", dtype=torch.half)
         torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
     assert [len(network.ranges) for network in built] == [2]
+
+
+def test_a_layer_reads_a_slice_of_rows_in_place(work):
+    model, (_, packed) = Residual(), work
+    fast = compiled(lambda x: model.layer(x[:, 0]))
+    for shape in ((3, 5), (4, 2), (1, 6)):
+        x = torch.randn(*shape, 16)
+        torch.testing.assert_close(fast(x), model.layer(x[:, 0]))
+    assert len(packed) == 1

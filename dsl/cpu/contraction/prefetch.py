@@ -1,6 +1,7 @@
 """Prefetches in the inner loop of a contraction. Each does nothing where it does not apply."""
 
 from itertools import product
+from math import log2
 
 from tvm import ir, tirx
 
@@ -11,12 +12,19 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import Expr, Load, expect, find, index, substitute
 from tilewright.targets.sizes import ceil_div, round_up
 
+PAGE = 4096
+
 
 def prefetch_panel(p: Plan, acc: Accumulator, ahead: int) -> None:
-    """Ask for packed B, `ahead` bytes further along the panel that is being read."""
+    """Ask for packed B, `ahead` bytes further along the panel that is being read.
+
+    Over a page, that is the next block of so many bytes, whose pages are asked for in turn. The
+    hardware follows each page as a stream of its own, and so keeps more reads of memory in flight.
+    """
     if ahead and (packed := acc.b.packed):
         stored, length = packed.stored(acc.op.weight_set()), _pass_bytes(acc, packed)
-        lines = [_further(stored, ahead + at) for at in range(0, length, LINE)]
+        distance = _interleaved(stored, length, ahead // PAGE) if ahead > PAGE else ahead
+        lines = [_further(stored, distance + at) for at in range(0, length, LINE)]
         p.prefetch(acc.b.panel or acc, acc.tile.kt, lines)
 
 
@@ -82,6 +90,15 @@ def _prefetch_next_block(p: Plan, acc: Accumulator) -> None:
     lines = (t.mt.var * share + i for i in range(share))
     places = ({n: n + i % across * per_line, k: k + t.ko.unit + i // across} for i in lines)
     p.prefetch(acc, t.kt, [substitute(load, place) for place in places], level=2)
+
+
+def _interleaved(stored: Load, length: int, streams: int) -> Expr:
+    """From a pass of `length` bytes to the one that it asks for, in the next block of streams."""
+    run, offset = 1 << max(0, round(log2(PAGE / length))), index(0)
+    for at, extent in zip(stored.indices, stored.source.shape, strict=True):
+        offset = offset * extent + at
+    now = offset * (stored.ty.dtype.bits // 8) // length % (streams * run)
+    return (streams * run - now + now % streams * run + now // streams) * length
 
 
 def _pass_bytes(acc: Accumulator, packed: PackedB) -> int:

@@ -160,8 +160,9 @@ class GemmSpace(Space):
 
     @knob
     def prefetch(self, c: Config) -> Iterable[int]:
-        """How many bytes ahead the inner loop prefetches packed weights, or 0 for not at all."""
-        return [0, 512, 1024, 2048, 4096] if self.streams(c) else [0]
+        """How many bytes ahead the inner loop prefetches packed weights, or 0 for not at all.
+        Beyond 4096 it takes so many bytes' pages in turn, which suits weights read from memory."""
+        return [0, 512, 1024, 2048, 4096, 16384, 32768] if self.streams(c) else [0]
 
     @knob
     def lookahead(self, c: Config) -> Iterable[int]:
@@ -314,7 +315,8 @@ class GemmSpace(Space):
         if self.shape.m <= 2 and self.transposes(c):  # each column is a stream of its own
             wanted["vectors"] = 1
         unaided = self.machine.streams_unaided and self.compression(c) == 1
-        wanted["prefetch"] = 4096 if distant and self.shape.m <= c.rows and not unaided else 0
+        ahead = 4096 if self.machine.streams_unaided else 16384
+        wanted["prefetch"] = ahead if distant and self.shape.m <= c.rows and not unaided else 0
         wide = self.shape.n > 4 * c.vectors * self.lanes(c)
         if (wide and not self.src_is_operand(c)) or not self.shape.a_along_k:
             wanted["src"] = "copy"
