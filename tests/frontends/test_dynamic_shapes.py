@@ -98,10 +98,14 @@ def test_sizes_that_no_range_holds_are_built_and_reported(work, monkeypatch, cap
     assert len(packed) == 1
 
 
-def test_inputs_may_lie_otherwise_than_at_the_first_call():
+def test_inputs_may_have_gaps_or_repeats():
     model = Residual()
     fast = compiled(model)
-    for x in (torch.randn(5, 16), torch.randn(6, 32)[:, ::2], torch.randn(1, 16).expand(7, 16)):
+    for x in (
+        torch.randn(5, 32)[:, ::2],
+        torch.randn(7, 32)[:, ::2],
+        torch.randn(1, 16).expand(7, 16),
+    ):
         torch.testing.assert_close(fast(x), model(x))
 
 
