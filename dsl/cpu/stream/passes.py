@@ -169,6 +169,8 @@ class Passes:
             if terms // run < min(LEAST_TERMS * threads, most_terms):
                 steps |= {dim: max(1, dim.typical) for dim in nest.reduced}
                 steps[largest] = min(largest.bound, longest[largest])
+            elif largest.varies and largest is not last:
+                steps[largest] = min(2 * LEAST_TERMS, longest[largest])
         blocks = block_sizes(nest.kept if is_last else nest.dims, threads, steps, longest)
         uncut = [dim for dim in nest.reduced if dim.varies and blocks.get(dim, 0) >= dim.bound]
         tiling = Tiling(

@@ -5,6 +5,7 @@ from math import log2, prod
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import greatest
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
@@ -74,7 +75,8 @@ class ElementwiseSpace(StreamingSpace):
             raise UnsupportedError("a reduction is not elementwise")
 
     def admit(self, ranged: Problem) -> None:
-        if ranged.operations or (ranged.driver in ("pool", "lrn") and ranged.outputs["dst"].span):
+        slides = ranged.driver in ("pool", "lrn") and greatest(prod(ranged.outputs["dst"].shape))
+        if greatest(ranged.operations) or slides:
             super().admit(ranged)
 
     def default(self) -> Config:

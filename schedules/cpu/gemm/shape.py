@@ -71,6 +71,12 @@ def runs(problem: ContractionProblem, axes: dict[str, list[int]]) -> dict[str, i
     return {"scale_group": run("scales"), "zero_group": run("zero_points")}
 
 
+def n_varies(problem: Problem) -> bool:
+    """Whether the number of columns is known only at run time."""
+    is_product = problem.driver in ("matmul", "brgemm")
+    return is_product and bool(ranges_in(problem.outputs["dst"].shape[-1:]))
+
+
 def k_varies(problem: Problem) -> bool:
     """Whether the length of the sum is known only at run time."""
     src = problem.inputs["src"].shape

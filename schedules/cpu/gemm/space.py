@@ -10,7 +10,13 @@ from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cpu.gemm.shape import GemmShape, gemm_shape, k_varies, refuse_varying
+from tilewright.schedules.cpu.gemm.shape import (
+    GemmShape,
+    gemm_shape,
+    k_varies,
+    n_varies,
+    refuse_varying,
+)
 from tilewright.schedules.space import Space, knob, packing_knob
 from tilewright.targets.instructions import MMAS, TILE_REGISTERS, Mma
 from tilewright.targets.machine import Machine
@@ -22,6 +28,9 @@ MOST_ROWS = 16
 MANY_ROWS = 1536
 """Where M is known only at run time, blocks are chosen as for so many rows."""
 
+USUAL_LENGTH = 256
+"""Where N or K is known only at run time, tiles and blocks are chosen as for this length."""
+
 WORK_PER_THREAD = 6000
 """The instructions that a second thread must take over to pay for waking it, about 1 us."""
 
@@ -32,6 +41,7 @@ class GemmSpace(Space):
     version = 1
     least_fill = 0.4
     """The share of a tile's K that integers must fill for it to beat vectors."""
+    _work_share = 1.0
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -45,7 +55,11 @@ class GemmSpace(Space):
             raise UnsupportedError("only matrix instructions gain from copying every window")
 
     def admit(self, ranged: Problem) -> None:
-        refuse_varying(ranged, self.shape)
+        """An N or a K that varies is taken to be of a usual length, so few configs serve all."""
+        refuse_varying(ranged, s := self.shape)
+        n, k = (USUAL_LENGTH * varies(ranged) for varies in (n_varies, k_varies))
+        self.shape = replace(s, n=n or s.n, k=k or s.k)
+        self._work_share = s.n * s.k / (self.shape.n * self.shape.k)
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
         return gemm_shape(problem)
@@ -93,7 +107,10 @@ class GemmSpace(Space):
             if self.compression(c) == 1:
                 return ["step"]
             return ["panel"] if MMAS[c.dot].uses_tiles else ["step", *reused]
-        if self.needs_column_sums(c) or (self.shape.b_along_k and k_varies(self.ranged)):
+        # Code that transposes weights would be repeated for every remainder of M, N and K.
+        one_row = self.ranged.outputs["dst"].shape[-2] == 1
+        ragged = k_varies(self.ranged) or (n_varies(self.ranged) and not one_row)
+        if self.needs_column_sums(c) or (self.shape.b_along_k and ragged):
             return ["packed"]
         return ["panel", "packed"] if MMAS[c.dot].uses_tiles else [*reused, "step", "packed"]
 
@@ -103,6 +120,7 @@ class GemmSpace(Space):
         in a contiguous `copy`, which pays when many columns reuse it."""
         mma = MMAS[c.dot]
         whole_words = self.shape.a_along_k and self.shape.k % mma.k_pack == 0
+        whole_words &= not k_varies(self.ranged)
         if mma.uses_tiles or (mma.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
             return ["copy"]
         return ["place", "copy"]
@@ -235,7 +253,7 @@ class GemmSpace(Space):
     def instructions(self, c: Config) -> float:
         """Vector multiply-adds, with a store counted as a few of them."""
         s, mma = self.shape, MMAS[c.dot]
-        vectors = s.batch * s.m * ceil_div(s.n, self.lanes(c))
+        vectors = s.batch * s.m * ceil_div(s.n, self.lanes(c)) * self._work_share
         return vectors * (s.taps * s.k / mma.k_pack / (8 if mma.uses_tiles else 1) + 4)
 
     def balance(self, c: Config) -> float:
@@ -283,6 +301,8 @@ class GemmSpace(Space):
         many = self._with_rows(MANY_ROWS)._for_shape()
         useful = int(self.instructions(many) / WORK_PER_THREAD)
         threads = self.nearest({**many, "threads": useful}).threads
+        if n_varies(self.ranged) or k_varies(self.ranged):  # Their code is long, so one serves all.
+            return self._for_any_shape(many, threads)
         far = many.wei == "panel" or self.weight_bytes > self.machine.l2
         counts = (many.rows, *[max(32, 2 * many.rows)] * far)
         rows = next((n for n in counts if self.shape.m <= n), MANY_ROWS)
@@ -290,6 +310,16 @@ class GemmSpace(Space):
         c = self._with_rows(rows)._for_shape(threads, lambda c: some.balance(c) ** 0.25)
         few = {"m_block": min(c.m_block, round_up(rows, c.rows)), "threads": threads}
         return self.nearest({**c, **few})
+
+    def _for_any_shape(self, many: Config, threads: int) -> Config:
+        """Where K varies, a block's sums wait in L1 for the next block of K."""
+        wanted = {**many, "threads": threads, "order": "rows", "n_block": USUAL_LENGTH}
+        wanted |= {"m_block": 96, "prefetch": 0, "lookahead": 0, "fetch_dst": 0}
+        if many.wei == "panel":
+            wanted["wei"] = (
+                "step" if self.types[1].bits == MMAS[many.dot].b.bits == 32 else "packed"
+            )
+        return self.nearest(wanted)
 
     def _with_rows(self, rows: int) -> Self:
         space = copy(self)
