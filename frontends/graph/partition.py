@@ -59,7 +59,7 @@ def _limits(results: Iterable[Tensor]) -> dict[str, tuple[int, int]]:
         for ids, (low, high) in zip(indices, lookup.options["limits"], strict=True):
             while ids.op in ("reshape", "permute") or is_copy(ids):
                 ids = ids.src
-            if ids.op == "input" and not ids.constant and ids.type.is_integer:
+            if ids.op == "input" and ids.type.is_integer:
                 before = found.get(name := ids.options["name"], ids.type.limits)
                 found[name] = max(before[0], least(low)), min(before[1], greatest(high))
     return found

@@ -70,7 +70,7 @@ def _cat(g: Graph, tensors: Sequence[Tensor | None], dim: int) -> Tensor:
     return g.concat([tensor for tensor in tensors if tensor], dim)
 
 
-@rule(POINTWISE, aten.arange.default, aten.arange.start, aten.arange.start_step)
+@rule(FREE, aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(g: Graph, *ends: int, **_: object) -> Tensor:
     return g.arange(*ends)
 
@@ -81,12 +81,14 @@ def _full(
     return g.full(shape, value, dtype)
 
 
-POINTWISE |= {
+FREE |= {
     aten.full.default: _full,
-    aten.full_like.default: lambda g, x, value, dtype, **_: g.full(x.shape, value, dtype or x.type),
     aten.scalar_tensor.default: lambda g, value, **more: _full(g, (), value, **more),
     aten.ones.default: lambda g, shape, **more: _full(g, shape, 1, **more),
     aten.zeros.default: lambda g, shape, **more: _full(g, shape, 0, **more),
+}
+POINTWISE |= {
+    aten.full_like.default: lambda g, x, value, dtype, **_: g.full(x.shape, value, dtype or x.type),
     aten.new_ones.default: lambda g, x, shape, **more: _full(g, shape, 1, **more),
     aten.tril.default: Graph.triangle,
     aten.triu.default: partial(Graph.triangle, upper=True),
