@@ -1,13 +1,18 @@
 """Tune, check and time a workload on the GPU, beside cuBLASLt, cuDNN, FlashAttention and PyTorch.
 
-    python benchmarks/gpu.py --db tuning.db --trials 24 benchmarks/workloads/gpu-dense.txt
+    python benchmarks/gpu.py --db tuning.db --time 45 benchmarks/workloads/gpu-wide.txt
 
 docs/gpu.md describes the method.
 """
 
 import json
+import os
 import random
+import signal
 import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -22,13 +27,16 @@ import torch
 import tilewright as tw
 from tilewright.problems import Problem, read_workload
 from tilewright.problems.tensor import TensorSpec
-from tilewright.targets import host
+from tilewright.runtime.config import Config
+from tilewright.targets import affinity, host
 
 ROUNDS = 21
 ROUND_SECONDS = 0.01
 MOST_SETS = 64
 LEAST_CALLS = 16
-OURS = "tilewright"
+OURS, DEFAULT, ALONE = "tilewright", "default", "backward alone"
+CORES_A_TUNER = 2
+GRACE_SECONDS = 20
 
 
 def random_tensor(name: str, spec: TensorSpec) -> Any:
@@ -61,7 +69,13 @@ def input_sets(problem: Problem) -> list[dict[str, Any]]:
     return sets
 
 
-def bound(kernel: Any, problem: Problem, tensors: Mapping[str, Any]) -> Callable[[], Any]:
+def needs_forward(problem: Problem) -> bool:
+    return {"query", "diff_dst"} <= problem.inputs.keys()
+
+
+def bound(
+    kernel: Any, problem: Problem, tensors: Mapping[str, Any], alone: bool
+) -> Callable[[], Any]:
     """A call with its weights packed beforehand, if the kernel packs any."""
     constants = {name: tensors[name] for name in problem.constants if kernel.packed_bytes}
     if "wei" in constants and problem.inputs["wei"].type.bits == 4:
@@ -69,7 +83,7 @@ def bound(kernel: Any, problem: Problem, tensors: Mapping[str, Any]) -> Callable
         constants["wei"] = codes[::2] | codes[1::2] << 4
     rest = {name: tensor for name, tensor in tensors.items() if name not in constants}
     call = partial(kernel.bind(**constants), **rest)
-    if not {"query", "diff_dst"} <= tensors.keys():
+    if alone or not needs_forward(problem):
         return call
     forward = tw.compile(problem.forward, target="cuda")  # The peers cannot leave it out.
     operands = {name: tensors[name] for name in problem.forward.inputs}
@@ -114,7 +128,10 @@ def compare(problem: Problem, kernels: Mapping[str, Any], rounds: int = ROUNDS) 
     """The median seconds and the relative error of each kernel and peer, in alternating rounds."""
     sets = input_sets(problem)
     exact, theirs = gpu_peers.exact(problem, sets[0]), [gpu_peers.peers(problem, t) for t in sets]
-    calls = {name: [bound(kernel, problem, t) for t in sets] for name, kernel in kernels.items()}
+    calls = {
+        name: [bound(kernel, problem, t, name == ALONE) for t in sets]
+        for name, kernel in kernels.items()
+    }
     calls |= {name: [each[name] for each in theirs] for name in theirs[0]}
     sides = {name: Side(each, exact) for name, each in calls.items()}
     order = random.Random(0)  # Under a power limit, each side's clock depends on the one before.
@@ -132,34 +149,95 @@ def build(problem: Problem, db: Path | None) -> None:
     tw.compile(problem, db, target="cuda")
 
 
+def tune_together(workload: Sequence[Problem], db: Path, **budget: Any) -> None:
+    """Deal the problems among tuners with cores of their own, which take turns at the GPU.
+
+    One that is still computing a reference well after the time limit is interrupted.
+    """
+    cores, ordered = sorted(affinity.cpus()), sorted(workload, key=lambda p: p.operations)
+    count = max(1, min(len(workload), len(cores) // CORES_A_TUNER))
+    limit = budget["time"] and time.monotonic() + budget["time"] + GRACE_SECONDS
+    tuners = []
+    for i in range(count):
+        options = {"target": "cuda", "cores": cores[i::count], "progress": False, **budget}
+        tune = partial(tw.tune, [problem.text for problem in ordered[i::count]], db, **options)
+        tuners.append(get_context("spawn").Process(target=tune))
+        tuners[-1].start()
+    for tuner in tuners:
+        tuner.join(limit and max(0, limit - time.monotonic()))
+        if tuner.is_alive():
+            os.kill(tuner.pid, signal.SIGINT)
+            tuner.join()
+
+
+def measure(problem: Problem, db: Path | None) -> dict[str, Any]:
+    """With a database, the default config is timed too, and the stored time is looked up."""
+    kernel, default = (tw.compile(problem, each, target="cuda") for each in (db, None))
+    kernels = {OURS: kernel} | ({DEFAULT: default} if default.config != kernel.config else {})
+    stored = tw.deploy.query(db, problem, target="cuda", strict=True).seconds if db else None
+    sides = compare(
+        problem, kernels | ({ALONE: kernel} if stored and needs_forward(problem) else {})
+    )
+    seconds = {name: side["seconds"] for name, side in sides.items()}
+    peer = min(each for name, each in seconds.items() if name not in (OURS, DEFAULT, ALONE))
+    return {
+        "problem": problem.text,
+        "config": dict(kernel.config),
+        "match": kernel.match,
+        "sides": sides,
+        "ratio": peer / seconds[OURS],
+        "untuned": peer / seconds.get(DEFAULT, seconds[OURS]),
+        "stored": stored and stored / seconds.get(ALONE, seconds[OURS]),
+    }
+
+
+def show(result: Mapping[str, Any]) -> None:
+    click.echo(f"{result['problem']}\n  {Config(result['config'])} ({result['match']})")
+    for name, side in result["sides"].items():
+        seconds, error = side["seconds"], side["error"]
+        ratio = seconds / result["sides"][OURS]["seconds"]
+        click.echo(f"  {name:16}{seconds * 1e6:9.1f} us{ratio:7.2f}x  error {error:.1e}")
+    if result["stored"]:
+        ratios = f"untuned {result['untuned']:.2f}x, tuned {result['ratio']:.2f}x"
+        click.echo(f"  {ratios}; the stored time is {result['stored'] - 1:+.1%} from this")
+
+
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.option("--db", type=Path, help="Take configs from this database.")
+@click.option("--db", type=Path, help="Take configs from this database, and time the defaults too.")
 @click.option("--trials", type=int, help="First tune into --db, with this many trials a problem.")
+@click.option("--time", "seconds", type=float, help="First tune into --db, for this many seconds.")
+@click.option("--records", type=Path, help="Write the best trials of --db here, as for logs/.")
 @click.option("--json", "as_json", is_flag=True, help="Print an object a line.")
 @click.argument("problems", nargs=-1, required=True)
-def main(problems: Sequence[str], db: Path | None, trials: int | None, as_json: bool) -> None:
-    workload, model, ratios = read_workload(problems).problems, host.resolve("cuda").model, []
-    if trials is not None:
-        tw.tune(workload, db := db or Path("tuning.db"), target="cuda", trials=trials)
-    with ProcessPoolExecutor(min(8, host.default_threads()), get_context("spawn")) as pool:
-        list(pool.map(partial(build, db=db), workload))
+def main(
+    problems: Sequence[str],
+    db: Path | None,
+    trials: int | None,
+    seconds: float | None,
+    records: Path | None,
+    as_json: bool,
+) -> None:
+    workload, model, results = read_workload(problems).problems, host.resolve("cuda").model, []
+    if trials is not None or seconds is not None:
+        tune_together(workload, db := db or Path("tuning.db"), trials=trials, time=seconds)
+    if db and records:
+        export = "db", "export", "--db", db, "--keep", "24", "-o", records
+        subprocess.run([sys.executable, "-m", "tilewright", *export], check=True)
+    with ProcessPoolExecutor(min(16, host.default_threads()), get_context("spawn")) as pool:
+        for built in [pool.submit(build, p, each) for each in {db, None} for p in workload]:
+            built.result()
     for problem in workload:
-        kernel = tw.compile(problem, db, target="cuda")
-        sides = compare(problem, {OURS: kernel})
-        ours = sides[OURS]["seconds"]
-        ratios.append(min(side["seconds"] for name, side in sides.items() if name != OURS) / ours)
-        if as_json:
-            about = {"problem": problem.text, "gpu": model, "config": dict(kernel.config)}
-            click.echo(json.dumps({**about, "match": kernel.match, "sides": sides}))
-            continue
-        click.echo(f"{problem}\n  {kernel.config} ({kernel.match})")
-        for name, side in sides.items():
-            seconds, error = side["seconds"], side["error"]
-            click.echo(
-                f"  {name:16}{seconds * 1e6:9.1f} us{seconds / ours:7.2f}x  error {error:.1e}"
-            )
-    mean = statistics.geometric_mean(ratios)
-    click.echo(f"{model}: {mean:.3f}x the fastest peer, {min(ratios):.2f}x at least", err=as_json)
+        results.append(result := measure(problem, db))
+        click.echo(json.dumps({"gpu": model, **result})) if as_json else show(result)
+    for name, key in (
+        {"untuned": "untuned", "tuned": "ratio"} if db else {"untuned": "ratio"}
+    ).items():
+        ratios = [result[key] for result in results]
+        mean = f"{statistics.geometric_mean(ratios):.3f}x the fastest peer"
+        click.echo(f"{model}, {name}: {mean}, {min(ratios):.2f}x at least", err=as_json)
+    if stored := [result["stored"] - 1 for result in results if result["stored"]]:
+        spread = f"{min(stored):+.1%} to {max(stored):+.1%}"
+        click.echo(f"{len(stored)} of {len(results)} stored times: {spread}", err=as_json)
 
 
 if __name__ == "__main__":

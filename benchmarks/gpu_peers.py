@@ -24,6 +24,8 @@ _ACTIVATIONS = {
 def peers(problem: Any, t: Tensors) -> Calls:
     tf32 = problem.attributes.fpmath != "strict"
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    if "gate" in t:
+        return _libraries(partial(_plain, problem, t))
     if problem.driver == "matmul":
         return _dense(problem, t) if t["src"].dtype == t["wei"].dtype else _mixed(problem, t)
     if problem.driver == "grouped":
@@ -60,6 +62,10 @@ def exact(problem: Any, t: Tensors) -> Any:
 def _plain(problem: Any, t: Tensors) -> Any:
     src, affine = t["src"], (t.get("scale"), t.get("shift"))
     match problem.driver:
+        case "matmul" if "gate" in t:
+            return _ACTIVATIONS[problem.attributes.post_ops[0].activation.alg](src @ t["gate"]) * (
+                src @ t["wei"]
+            )
         case "matmul":
             x = _dequantized(t, "src") @ _dequantized(t, "wei") + t.get("bia", 0)
         case "conv":

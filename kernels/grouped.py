@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tilewright.dsl.expr import Expr, cast, read
+from tilewright.dsl.expr import Expr, Tensor, cast, read
 from tilewright.dsl.expr.declaration import Declaration, placeholders, summed
-from tilewright.dsl.expr.post_ops import biased, finished
+from tilewright.dsl.expr.post_ops import biased, finished, with_gate
 from tilewright.dsl.expr.quantization import dequantized
 from tilewright.problems.drivers.grouped import Grouped
 
@@ -20,12 +20,17 @@ def declare(problem: Grouped) -> Declaration:
 
     group = summed([rows], [len(problem.sizes) - 1], has_ended, "group")
 
-    def product(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-        return read(src, at[0], *k) * read(wei, group(at[0]), *k, at[1])
+    def product(weights: Tensor) -> Tensor:
+        def term(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
+            return read(src, at[0], *k) * read(weights, group(at[0]), *k, at[1])
 
-    total = summed(problem.dst.shape, [terms], product)
+        return summed(problem.dst.shape, [terms], term, "sum" if weights is wei else "gate_sum")
+
+    total = product(wei)
 
     def value(i: Expr, j: Expr) -> Expr:
         return biased(inputs, total(i, j), lambda bias: read(bias, group(i), j))
 
-    return Declaration(problem, {"dst": finished(problem, inputs, value)})
+    return Declaration(
+        problem, {"dst": finished(problem, with_gate(problem, inputs, product), value)}
+    )

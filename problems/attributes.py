@@ -88,7 +88,14 @@ class DepthwiseOp:
     type: DType
 
 
-PostOp = EltwiseOp | BinaryOp | SelectOp | SumOp | PReluOp | DepthwiseOp
+@dataclass(frozen=True)
+class GateOp:
+    """Multiplies by a second product, src times the weights `gate`, after its `activation`."""
+
+    activation: EltwiseOp | None = None
+
+
+PostOp = EltwiseOp | BinaryOp | SelectOp | SumOp | PReluOp | DepthwiseOp | GateOp
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from tilewright.problems.attributes import (
     BinaryOp,
     DepthwiseOp,
     EltwiseOp,
+    GateOp,
     PostOp,
     PReluOp,
     SelectOp,
@@ -82,7 +83,12 @@ def read(text: str, dst: TensorSpec, policies: dict[str, int]) -> PostOp:
         return _sum(rest, dst.type)
     if name == "dw":
         return _depthwise(rest)
-    known = ", ".join((*sorted(ELTWISE), *BINARY, "select", "prelu", "sum", "dw"))
+    if name == "gate":
+        activation = read(rest, dst, policies) if rest else None
+        if not isinstance(activation, EltwiseOp | None):
+            raise InputError(f"gate takes an eltwise op, such as swish:1, not {values.quote(rest)}")
+        return GateOp(activation)
+    known = ", ".join((*sorted(ELTWISE), *BINARY, "select", "prelu", "sum", "dw", "gate"))
     raise InputError(f"{values.quote(written)} is not a post-op: {known}")
 
 
@@ -101,6 +107,8 @@ def write(op: PostOp) -> str:
             return _join(parts, ["", "1", "0", ""])
         case PReluOp():
             return _join(["prelu", str(op.mask)], ["", "0"])
+        case GateOp():
+            return f"gate:{write(op.activation)}" if op.activation else "gate"
         case DepthwiseOp():
             return f"dw:k{op.kernel}s{op.stride}p{op.padding}:{op.type}"
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from tilewright.problems import masks, post_ops, quantization, randomness, sizes, values
-from tilewright.problems.attributes import Attributes, DepthwiseOp, PostOp, Quantizer
+from tilewright.problems.attributes import Attributes, DepthwiseOp, GateOp, PostOp, Quantizer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError
 from tilewright.problems.options import Options, tag_text
@@ -207,6 +207,11 @@ class Primitive(Problem):
             ops.append(op := post_ops.read(entry, dst, self.policies("post_op")))
             if isinstance(op, DepthwiseOp):
                 dst = self.after(op)
+        gates = sum(isinstance(op, GateOp) for op in ops)
+        if gates > (self.driver in ("matmul", "grouped")):
+            raise ConflictError(
+                "only a dense or grouped matmul takes the gate post-op, and only one"
+            )
         return tuple(ops)
 
     def _quantizers(self, kind: Kind, options: Options) -> tuple[Quantizer, ...]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from tilewright.problems import tags
-from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, Quantizer
+from tilewright.problems.attributes import Attributes, DepthwiseOp, Dropout, GateOp, Quantizer
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, UnsupportedError
 from tilewright.problems.primitive import Primitive
@@ -47,12 +47,12 @@ class Staged(Problem):
             )
         if given.rounding_seed is not None and type not in NARROW_FLOATS:
             raise ConflictError(f"stochastic rounding needs a float dst of 16 bits or less: {type}")
-        unusual = any(isinstance(op, DepthwiseOp) for op in given.post_ops)
+        unusual = any(isinstance(op, DepthwiseOp | GateOp) for op in given.post_ops)
         unusual |= bool(whole.ranges) or len(whole.outputs) > 1
         if whole.driver not in _DRIVERS or unusual or type is DType.F64:
             raise UnsupportedError(
                 f"dropout, stochastic rounding and computed scales are for {', '.join(_DRIVERS)}, "
-                "without f64, run-time sizes, compensation or the dw post-op"
+                "without f64, run-time sizes, compensation or the dw and gate post-ops"
             )
         return Staged(whole, attributes=given, inplace=whole.inplace, name=whole.name)
 

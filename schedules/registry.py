@@ -38,10 +38,12 @@ from tilewright.schedules.cuda.attention_fp8.space import AttentionFp8Space
 from tilewright.schedules.cuda.attention_mma.space import AttentionMmaSpace
 from tilewright.schedules.cuda.columns.space import ColumnsSpace
 from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
+from tilewright.schedules.cuda.depthwise_gradient.space import CudaDepthwiseGradientSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.general.space import GeneralSpace
 from tilewright.schedules.cuda.gradient_rows.space import CudaGradientRowsSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
+from tilewright.schedules.cuda.multistage.space import MultistageSpace
 from tilewright.schedules.cuda.rows.space import CudaRowsSpace
 from tilewright.schedules.cuda.tiled.space import TiledSpace
 from tilewright.schedules.cuda.transpose.space import TransposeSpace
@@ -75,6 +77,7 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
     CUDA.name: (
         CudaGemmSpace,
         MixedSpace,
+        MultistageSpace,
         CudaAttentionSpace,
         AttentionFp8Space,
         AttentionMmaSpace,
@@ -85,6 +88,7 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         TransposeSpace,
         TiledSpace,
         CudaDepthwiseSpace,
+        CudaDepthwiseGradientSpace,
         GeneralSpace,
         *_COMPOSITE,
     ),
@@ -108,6 +112,12 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if problem.ranges and not problem.is_part and not isinstance(problem, Network):
         return [RangeSpace(problem, machine, spaces_for)]
     refuse_overflow(problem.at({name: each.high for name, each in problem.ranges.items()}))
+    if (
+        "gate" in problem.inputs
+        and problem.driver in ("matmul", "grouped")
+        and machine.target.backend is not CUDA
+    ):
+        raise UnsupportedError(f"the gate post-op needs cuda; on {machine.target}, use two matmuls")
     if found := mirror(problem):
         problem = found.problem
     problem = model_of(problem, machine) or problem

@@ -42,18 +42,27 @@ class Fragments:
         moved = origin.moved(across, down) if self._transposed else origin.moved(down, across)
         return moved.row, moved.column
 
-    def values(self, node: Expr, total: Var, acc: Registers, origin: TileOrigin) -> list[Expr]:
-        """An expression at each sum, which `total` stands for. Past an edge, the edge repeats."""
+    def values(
+        self, node: Expr, total: Var, acc: Registers, origin: TileOrigin, gate: Var | None = None
+    ) -> list[Expr]:
+        """An expression at each sum, which `total` stands for. Past an edge, the edge repeats.
+
+        With a `gate`, the second half of the sums are its values at the places of the first.
+        """
+        count = len(acc) if gate is None else len(acc) // 2
+        firsts = {total: 0} if gate is None else {total: 0, gate: count}
         columns = self._roles[2]
         paired = not self._transposed and columns.size % 2 == 0 and len(columns.extents) == 1
         values = []
-        for i in range(0, len(acc), 2):
+        for i in range(0, count, 2):
             if paired:
                 known = self._known(origin, i, 2)
                 pair = self.evaluate.lanes(node, known, next(iter(columns.extents)), 2)
             else:
                 pair = [self._known(origin, i), self._known(origin, i + 1)]
-            values += [bind(self.evaluate(node, pair[j] | {total: acc[i + j]})) for j in range(2)]
+            for j, known in enumerate(pair, i):
+                sums = {var: acc[first + j] for var, first in firsts.items()}
+                values.append(bind(self.evaluate(node, known | sums)))
         return values
 
     def _known(self, origin: TileOrigin, i: int, lanes: int = 1) -> dict[Expr, Expr]:
@@ -276,13 +285,13 @@ class Epilogue:
             start = grid.shared(room, 1024) if borrowed is None else borrowed
             self._writer = RowWriter(grid, op, start, hopper=borrowed is None)
 
-    def store(self, acc: Registers, origin: TileOrigin) -> None:
+    def store(self, acc: Registers, origin: TileOrigin, gate: Contraction | None = None) -> None:
         """Finish and store the 64 rows at an origin. Nothing past the output, or past the
-        origin's `end`, is written."""
+        origin's `end`, is written. With a `gate`, the second half of the sums are that's."""
         op, fragments, evaluate = self._op, self.fragments, self._grid.evaluate
-        if self._writer and 2 * len(acc) != self._columns:
-            raise InputError(f"this epilogue stores {self._columns} columns, not {2 * len(acc)}")
-        values = fragments.values(op.epilogue, op.total, acc, origin)
+        values = fragments.values(op.epilogue, op.total, acc, origin, gate.total if gate else None)
+        if self._writer and 2 * len(values) != self._columns:
+            raise InputError(f"this epilogue stores {self._columns} columns, not {2 * len(values)}")
         if self._writer:
             self._writer.write(values, origin)
             return

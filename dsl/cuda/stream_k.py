@@ -14,6 +14,7 @@ from tilewright.dsl.gpu.statements import Registers, bind, loop, select, when
 from tilewright.dsl.gpu.tiles import TileOrigin, TileScheduler
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import greatest, larger, smaller
 from tilewright.problems.tensor import TensorSpec
 
 _WORDS_IN_FLIGHT = 32
@@ -37,11 +38,12 @@ class StreamKScheduler(TileScheduler):
         if self.split * self.parts > 1 or self.depth:
             raise InputError("stream-K takes no split, parts or depth")
         self._tiles, self._threads = super().blocks // self.cluster, threads
-        self._clusters = min(clusters, self._tiles * self.k_tiles)
-        self._cut = min(self._tiles, self._tiles % self._clusters + self._clusters)
-        self._share, self._longer = divmod(self._cut * self.k_tiles, self._clusters)
-        sums = TensorSpec.plain((self.blocks, self.rows, self.columns), DType.S32)
-        flags = TensorSpec.plain((self.blocks * threads // WARP,), DType.S32)
+        self._clusters = min(clusters, greatest(self._tiles * self.k_tiles))
+        self._cut = smaller(self._tiles, self._tiles % self._clusters + self._clusters)
+        steps, blocks = self._cut * self.k_tiles, self._clusters * self.cluster
+        self._share, self._longer = steps // self._clusters, steps % self._clusters
+        sums = TensorSpec.plain((blocks, self.rows, self.columns), DType.S32)
+        flags = TensorSpec.plain((blocks * threads // WARP,), DType.S32)
         self._sums, self._flags = loops.allocate(sums), loops.allocate(flags)
         zeros = compute(flags.shape, lambda _: tirx.const(0, "int32"), "flags")
         loops.store_elements(zeros, self._flags)
@@ -51,7 +53,7 @@ class StreamKScheduler(TileScheduler):
         """The number of blocks to launch."""
         if not hasattr(self, "_clusters"):
             raise InputError("call reserve() of a StreamKScheduler before launching it")
-        return self._clusters * self.cluster
+        return smaller(self._clusters, self._tiles * self.k_tiles) * self.cluster
 
     @contextmanager
     def each(self, grid: AnyGrid, first: Expr = 0, every: int = 1) -> Iterator[TileOrigin]:
@@ -114,4 +116,4 @@ class StreamKScheduler(TileScheduler):
         return cluster * self._share + tirx.min(cluster, self._longer)
 
     def _owner(self, step: Expr) -> Expr:
-        return tirx.max(step // (self._share + 1), (step - self._longer) // self._share)
+        return tirx.max(step // (self._share + 1), (step - self._longer) // larger(self._share, 1))

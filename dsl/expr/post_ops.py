@@ -9,7 +9,15 @@ from tilewright.dsl.expr import Expr, Tensor, broadcast, cast, compute, let, rea
 from tilewright.dsl.expr.activations import activation
 from tilewright.dsl.expr.extremes import maximum, minimum
 from tilewright.dsl.expr.quantization import quantized, real
-from tilewright.problems.attributes import BinaryOp, EltwiseOp, PostOp, PReluOp, SelectOp, SumOp
+from tilewright.problems.attributes import (
+    BinaryOp,
+    EltwiseOp,
+    GateOp,
+    PostOp,
+    PReluOp,
+    SelectOp,
+    SumOp,
+)
 from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
 
@@ -46,6 +54,10 @@ def _post_op(op: PostOp, x: Expr, operand: Callable[[str], Expr], old: Callable[
             return activation(op.alg, x, op.alpha, op.beta)
         case BinaryOp():
             return binary(op.alg, x, other())
+        case GateOp():
+            return x * (
+                _post_op(op.activation, other(), operand, old) if op.activation else other()
+            )
         case SelectOp():
             return tirx.Select(tirx.NE(operand("_condition"), tirx.const(0, "int32")), x, other())
         case PReluOp():
@@ -71,6 +83,14 @@ def finished(problem: Problem, inputs: Mapping[str, Tensor], value: Callable[...
         return quantized(inputs, "dst", x, shape, at)
 
     return compute(shape, result, "result")
+
+
+def with_gate(
+    problem: Problem, inputs: Mapping[str, Tensor], product: Callable[[Tensor], Tensor]
+) -> Mapping[str, Tensor]:
+    """The inputs and, as the operand of any gate post-op, the `product` with its weights."""
+    gates = (i for i, op in enumerate(problem.attributes.post_ops) if isinstance(op, GateOp))
+    return {**inputs, **{f"post_op{i}": product(inputs["gate"]) for i in gates}}
 
 
 def biased(inputs: Mapping[str, Tensor], value: Expr, bias: Callable[[Tensor], Expr]) -> Expr:

@@ -30,6 +30,7 @@ from tilewright.dsl.gpu.reductions import GridReduction, ThreadReduction, expand
 from tilewright.dsl.gpu.statements import bind, loop, when
 from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
+from tilewright.dsl.patterns.gated import gated
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.matching import require
 from tilewright.dsl.patterns.weight_gradient import weight_gradient
@@ -51,6 +52,13 @@ class Loops(Builder[G]):
         if "diff_wei" in self.declaration.outputs:
             return weight_gradient(self.declaration)
         return (GroupedContraction if grouped else Contraction).of(self.declaration)
+
+    def gated(self, grouped: bool = False) -> tuple[Contraction, Contraction | None]:
+        """The `contraction` and, under a gate post-op, the second product of the same A. The
+        epilogue of the first then reads the `total` of the second."""
+        if "gate" not in self.problem.inputs:
+            return self.contraction(grouped), None
+        return gated(self.declaration, GroupedContraction if grouped else Contraction)
 
     def attention(self, packed: bool = False) -> Heads:
         """The declaration as two contractions around a softmax.

@@ -5,6 +5,7 @@ from tilewright.dsl.cuda.cluster import cluster_reduce
 from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
 from tilewright.dsl.cuda.grid import WARPGROUP, Grid
 from tilewright.dsl.cuda.loops import Loops
+from tilewright.dsl.cuda.operand_pair import OperandPair
 from tilewright.dsl.cuda.operands import Operand, is_constant
 from tilewright.dsl.cuda.pipeline import (
     OrderedBarrier,
@@ -48,6 +49,7 @@ __all__ = [
     "Heads",
     "Loops",
     "Operand",
+    "OperandPair",
     "OrderedBarrier",
     "PartialSums",
     "Pipeline",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tilewright.kernels.reference.activations import activated
-from tilewright.kernels.reference.bounds import EPSILON, Array, Bounds, wide
-from tilewright.problems.attributes import BinaryOp, EltwiseOp, PReluOp, SelectOp, SumOp
+from tilewright.kernels.reference.bounds import EPSILON, TINY, Array, Bounds, wide
+from tilewright.problems.attributes import BinaryOp, EltwiseOp, GateOp, PReluOp, SelectOp, SumOp
 from tilewright.problems.primitive import Primitive
 from tilewright.problems.problem import Problem
 
@@ -73,8 +73,16 @@ def apply_prelu(x: Bounds, slope: Array) -> Bounds:
     return Bounds(y.value, np.where(across, np.minimum(y.low, 0), y.low), y.high)
 
 
-def finished(problem: Problem, inputs: Mapping[str, Array], x: Bounds) -> Bounds:
-    """The value of dst after the post-ops, scale and zero point."""
+def _times(x: Bounds, y: Bounds) -> Bounds:
+    corners = [a * b for a in (x.low, x.high) for b in (y.low, y.high)]
+    product = Bounds(x.value * y.value, np.fmin.reduce(corners), np.fmax.reduce(corners))
+    return product.widened(3, TINY)
+
+
+def finished(
+    problem: Problem, inputs: Mapping[str, Array], x: Bounds, gate: Bounds | None = None
+) -> Bounds:
+    """The value of dst after the post-ops, scale and zero point. A `gate` is a second product."""
     shape = problem.outputs["dst"].shape
     if problem.attributes.post_ops and x.low is x.high and problem.operations:
         x = x.map(lambda v: wide(v.astype(np.float32)), ulps=0)  # an exact sum, as post-ops see it
@@ -85,6 +93,8 @@ def finished(problem: Problem, inputs: Mapping[str, Array], x: Bounds) -> Bounds
                 x = activated(x, op.alg, op.alpha, op.beta)
             case BinaryOp():
                 x = apply_binary(op.alg, x, wide(inputs[name].astype(np.float32)))
+            case GateOp(activation=f) if gate:
+                x = _times(x, activated(gate, f.alg, f.alpha, f.beta) if f else gate)
             case SelectOp():
                 x = _selected(x, inputs[f"{name}_condition"], wide(inputs[name].astype(np.float32)))
             case PReluOp():

@@ -46,7 +46,9 @@ class CutAxes:
 def role(name: str) -> str:
     """The tensor whose dimensions an argument has."""
     name = re.sub("^diff_|_(scales|zero_points|precomputed_reductions)$", "", name)
-    return "dst" if name.startswith(("post_op", "dropout_mask")) else name
+    if name.startswith(("post_op", "dropout_mask")):
+        return "dst"
+    return "wei" if name == "gate" else name
 
 
 def axes_of(p: Any) -> CutAxes:
@@ -88,7 +90,7 @@ def axes_of(p: Any) -> CutAxes:
             return CutAxes({"src": "_m", "wei": "__n", "dst": "mn", "bia": "mn"})
         case "grouped":
             return CutAxes({"src": "m", "wei": "__n", "dst": "mn", "bia": "_n"})
-        case "sdpa" if not p.attributes.dropout:
+        case "sdpa" if not (p.attributes.dropout or p.by_sequence):
             letters = dict.fromkeys(("src", "query", "mask", "dst"), "bhq")
             letters |= dict.fromkeys(("key", "value"), "bh")
             return CutAxes(letters, coupled="q" * p.mask.startswith("causal"))

@@ -1,6 +1,6 @@
 """Matmul in all its forms, and inner product."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
@@ -16,9 +16,23 @@ _DENSE_AT_ONCE = 1 << 21
 
 
 def matmul(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    k = inputs["src"].shape[-1]
-    total = contracted(problem, inputs, np.matmul, k, summed_axes=([-1], [-2]))
-    return {"dst": finished(problem, inputs, plus(total, inputs.get("bia")))}
+    return _gated(problem, inputs, np.matmul, inputs.get("bia"))
+
+
+def _gated(
+    problem: Problem,
+    inputs: Mapping[str, Array],
+    multiply: Callable[[Array, Array], Array],
+    bias: Array | None,
+) -> dict[str, Bounds]:
+    """The product, finished with that of the gate's weights if there are any."""
+    k, axes = inputs["src"].shape[-1], ([-1], [-2])
+    total, *gate = (
+        contracted(problem, {**inputs, "wei": inputs[name]}, multiply, k, axes)
+        for name in ("wei", "gate")
+        if name in inputs
+    )
+    return {"dst": finished(problem, inputs, plus(total, bias), *gate)}
 
 
 def ip(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
@@ -44,15 +58,13 @@ def brgemm(problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
 
 
 def grouped(problem: Grouped, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
-    rows, k = problem.src.shape
+    rows = problem.src.shape[0]
     group = np.searchsorted(inputs["offsets"][:-1], np.arange(rows), "right")
 
     def multiply(src: Array, wei: Array) -> Array:
         return np.concatenate([src[group == g] @ weights for g, weights in enumerate(wei)])
 
-    total = contracted(problem, inputs, multiply, k, summed_axes=([-1], [-2]))
-    bias = inputs["bia"][group] if "bia" in inputs else None
-    return {"dst": finished(problem, inputs, plus(total, bias))}
+    return _gated(problem, inputs, multiply, inputs["bia"][group] if "bia" in inputs else None)
 
 
 def sparse(problem: Sparse, inputs: Mapping[str, Array]) -> dict[str, Bounds]:

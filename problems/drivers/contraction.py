@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tilewright.problems import masks
+from tilewright.problems.attributes import GateOp
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError
 from tilewright.problems.options import Options, settings, tag_text, types_text
@@ -32,7 +33,18 @@ class ContractionProblem(Primitive):
     def constants(self) -> tuple[str, ...]:
         if self.variable_weights:
             return ()
-        return tuple(n for n in ("wei", "wei_scales", "wei_zero_points") if n in self.inputs)
+        return tuple(
+            n for n in ("wei", "wei_scales", "wei_zero_points", "gate") if n in self.inputs
+        )
+
+    @property
+    def products(self) -> int:
+        """Two under a gate post-op, and otherwise one."""
+        return 1 + any(isinstance(op, GateOp) for op in self.attributes.post_ops)
+
+    def post_op_inputs(self, index: int) -> dict[str, TensorSpec]:
+        is_gate = isinstance(self.attributes.post_ops[index], GateOp)
+        return {"gate": self.wei} if is_gate else super().post_op_inputs(index)
 
     def in_place_weights(self) -> Self:
         return replace(self, variable_weights=True)
@@ -52,6 +64,12 @@ class ContractionProblem(Primitive):
         src, wei, dst = self.src.type, self.wei.type, self.dst.type
         if DType.S32 in (src, wei) or {src, dst} & {DType.S4, DType.U4}:
             raise ConflictError(f"{self.driver} has no form with the types {src}:{wei}:{dst}")
+        if self.products > 1:
+            quantized = any(q.argument != "dst" for q in self.attributes.scales)
+            if quantized or src is not wei or src not in (DType.BF16, DType.F16, DType.F32):
+                raise ConflictError(
+                    "the gate post-op needs src and wei of one float type, unscaled"
+                )
         if src.is_integer and not wei.is_integer:
             raise ConflictError(f"a src of {src} needs integer weights, not {wei}")
         if wei.is_integer and not src.is_integer and not self.attributes.fpmath_on_integers:

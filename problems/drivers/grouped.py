@@ -58,7 +58,7 @@ class Grouped(ContractionProblem):
 
     @property
     def operations(self) -> int:
-        return 2 * self.src.shape[0] * self.src.shape[1] * self.dst.shape[1]
+        return 2 * self.products * self.src.shape[0] * self.src.shape[1] * self.dst.shape[1]
 
     def policies(self, argument: str) -> dict[str, int]:
         own = {"per_oc": 0b101, "per_ocic": 0b111, "per_tensor": 0b111}
@@ -73,7 +73,7 @@ class Grouped(ContractionProblem):
                 raise UnsupportedError(
                     f"grouped matmul needs a plain {name}, not empty, whose groups start on a byte"
                 )
-            by_row = name not in ("bia", "offsets") and not name.startswith("wei")
+            by_row = name not in ("bia", "offsets", "gate") and not name.startswith("wei")
             if by_row and (tag_text(spec) or spec.shape[0] not in (1, self.src.shape[0])):
                 raise UnsupportedError(f"grouped matmul needs a row-major {name}, with every row")
         if 4 in (self.src.type.bits, self.dst.type.bits):

@@ -78,7 +78,7 @@ class Matmul(ContractionProblem):
 
     @property
     def operations(self) -> int:
-        return 2 * prod(self.dst.shape) * self.src.shape[-1]
+        return 2 * self.products * prod(self.dst.shape) * self.src.shape[-1]
 
     def quantizable(self, kind: Kind) -> dict[str, str]:
         return {"src": "src"} if kind is REDUCTIONS else super().quantizable(kind)

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
+from tilewright.schedules.cuda.gating import with_gates
 from tilewright.schedules.cuda.shape import FP8, HALVES
 
 
 def on_gpu(problem: Problem) -> Problem:
     """Dense weights that wgmma can read as they lie are not packed, so their layout joins the key.
-    And fp8 products go to the tensor cores, whose sums are `relaxed`, unless `f32` is asked for."""
+    And fp8 products go to the tensor cores, whose sums are `relaxed`, unless `f32` is asked for.
+    A graph's gated pairs of products become one kernel each."""
     if isinstance(problem, Network):
         steps = (replace(step, problem=on_gpu(step.problem)) for step in problem.steps)
-        return replace(problem, steps=tuple(steps))
+        return replace(problem, steps=with_gates(list(steps)))
     names = ("query", "key", "value") if problem.driver == "sdpa" else ("src", "wei")
     if not all(name in problem.inputs for name in names):
         return problem

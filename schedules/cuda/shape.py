@@ -34,6 +34,7 @@ class MmaShape:
     A convolution has so many input `channels` in a group, and `slides` unless it reads each pixel
     just where it lies. In the gradient `of_weights`, the sum runs over pixels, and it is the
     columns that run over taps and those channels. It `reorders` many that lie in another order.
+    Under a gate post-op each result has two `sums`, and `columns` counts both.
     """
 
     a: DType
@@ -49,6 +50,7 @@ class MmaShape:
     slides: bool = False
     of_weights: bool = False
     reorders: bool = False
+    sums: int = 1
 
     @property
     def table_bytes(self) -> int:
@@ -69,14 +71,18 @@ class MmaShape:
         if problem.driver in ("conv", "deconv"):
             return cls._of_convolution(problem)
         batch, columns, k = 1, dst.shape[1], prod(src.shape[1:])
+        sums = 1 + ("gate" in problem.inputs)
         if problem.driver == "grouped":
             if len(problem.sizes) > _MAX_GROUPS:
                 raise UnsupportedError(f"the tensor cores take at most {_MAX_GROUPS} groups")
             rows = min(dst.shape[0], max(16, *problem.sizes))
-            return cls(src.type, wei.type, batch, rows, columns, k, sizes=problem.sizes)
+            return cls(
+                src.type, wei.type, batch, rows, sums * columns, k, sizes=problem.sizes, sums=sums
+            )
         if problem.driver == "matmul":
             batch, columns, k = prod(wei.shape[:-2]), dst.shape[-1], src.shape[-1]
-        return cls(src.type, wei.type, batch, prod(dst.shape) // batch // columns, columns, k)
+        rows = prod(dst.shape) // batch // columns
+        return cls(src.type, wei.type, batch, rows, sums * columns, k, sums=sums)
 
     @classmethod
     def _of_convolution(cls, conv: Any) -> "MmaShape":

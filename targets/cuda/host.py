@@ -8,12 +8,14 @@ from tilewright.targets.cuda.hardware import HOPPER
 from tilewright.targets.machine import KIB, Machine
 from tilewright.targets.target import Target, target_named
 
-# Multiprocessors, and KiB of shared memory and of L2: an A100, A10, L40 and H100.
+# Multiprocessors, and KiB of shared memory and of L2: an A100, A10, L40, H100, B200 and RTX 5090.
 _GENERIC = {
     "sm_80": (108, 163, 40960),
     "sm_86": (72, 99, 6144),
     "sm_89": (142, 99, 98304),
     HOPPER: (132, 227, 51200),
+    "sm_100": (148, 227, 129024),
+    "sm_120": (170, 99, 98304),
 }
 _MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
 

@@ -54,6 +54,7 @@ def test_default_configs_neither_spill_nor_serialize_wgmma(workload):
     ("schedule", "instructions"),
     [
         ("gemm", ["wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix"]),
+        ("multistage", ["mma.sync.aligned", "cp.async.c", "ldmatrix"]),
         ("mixed", ["wgmma.mma_async", "cp.async.bulk.tensor", "lop3"]),
         ("attention", ["wgmma.mma_async", "cp.async.bulk.tensor", "ex2.approx"]),
         ("gradient_rows", ["ld.global.v4", "st.global.v4", "prefetch.global"]),
@@ -78,13 +79,31 @@ def test_a_convolution_gathers_its_windows_by_tma():
 
 
 @needs_nvcc
-def test_an_older_gpu_stays_on_cuda_cores():
-    machine, problem = (
-        host.resolve("cuda:sm_80", runnable=False),
-        on_gpu("matmul --dt=bf16 8x8:8x8"),
-    )
-    image = compiler.build(problem, machine, default_config(problem, machine))
-    assert (image.config["schedule"], image.instructions) == ("tiled", "cuda cores")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_120"])
+def test_a_gpu_without_wgmma_takes_mma_sync(architecture):
+    machine = host.resolve(f"cuda:{architecture}", runnable=False)
+    problem = on_gpu("matmul --dt=bf16 --attr-post-ops=relu 2000x2000:2000x2000")
+    config = default_config(problem, machine)
+    program = compiler.schedule(problem, machine, config)
+    assert (config["schedule"], program.instructions[:8]) == ("multistage", "mma.sync")
+    assert set(re.findall(r"(\d+) bytes spill", nvcc.cubin(program.source(), architecture)[1])) == {
+        "0"
+    }
+
+
+@pytest.mark.parametrize(
+    ("layer", "schedule"),
+    [
+        ("--dt=f16 mb8ic64oc64ih28kh3ph1", "gemm"),
+        ("--dt=f16 mb8ic3oc64ih56kh7sh2ph3", "multistage"),
+        ("--dt=f16 g8mb8ic64oc64ih28kh3ph1", "multistage"),
+        ("--attr-fpmath=tf32 mb8ic64oc64ih28kh3ph1", "multistage"),
+        ("--dt=f16 g64mb8ic64oc64ih28kh3ph1", "depthwise_gradient"),
+        ("mb8ic64oc64ih28kh3ph1", "tiled"),
+    ],
+)
+def test_the_gradient_of_weights_and_bias_has_a_schedule_that_suits_it(layer, schedule):
+    assert default_config(on_gpu(f"conv --dir=BWD_WB {layer}"), HOPPER)["schedule"] == schedule
 
 
 @pytest.mark.parametrize(

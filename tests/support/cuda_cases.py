@@ -93,6 +93,10 @@ GEMM = [
     ("conv --dir=BWD_W --attr-fpmath=tf32 mb2ic16ih9oc24kh3ph1", []),
     (f"ip {_WEIGHTS} mb333ic24ih3iw3oc56", _TEAMS[:1]),
     ("ip --dir=BWD_WB --dt=bf16:f32:bf16 --stag=abx mb37ic24ih3iw3oc50", []),
+    ("matmul --dt=bf16 --wtag=ba --attr-post-ops=gate:swish:1 333x456:456x520", _TEAMS),
+    ("matmul --dt=f16 --bia-dt=f32 --attr-post-ops=gelu_tanh+gate+sum 2x70x131:2x131x96", _TEAMS),
+    ("matmul --attr-fpmath=tf32 --attr-post-ops=gate:relu 9x200:200x37", []),
+    (grouped(_UNEVEN, 456, 520, "--dt=bf16 --wtag=acb --attr-post-ops=gate:swish:1"), _TEAMS[::3]),
     ("matmul --dt=bf16 --wtag=ba --attr-post-ops=sum 1333x1000:1000x520", _STREAMS),
     ("matmul --dt=s8:s8:s32 --wtag=acb 2x70x9000:2x9000x72", _STREAMS[:2]),
     (f"matmul {_FP8} --wtag=ba {BLOCKS} 333x2432:2432x384", _STREAMS[:1]),
@@ -124,6 +128,7 @@ MIXED = [
     (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} 5x640:640x200", _SPLITS),
     (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} --bia-dt=bf16 150x640:640x200", _SPLITS),
     (f"matmul --dt=bf16:u4:bf16 {BF16} {INT4} --attr-post-ops=sum 1100x384:384x2120", _SPLITS[:1]),
+    (f"matmul --dt=f16:s8:f16 {F16} --attr-scales=wei:per_oc 700x300:300x136", _SPLITS),
     (f"matmul --dt=f16:s4:f32 {F16} --attr-scales=wei:per_ocic:f32:32x1 17x416:416x70", _SPLITS),
     (f"matmul --dt=bf16:s8:bf16 {BF16} --attr-scales=wei:per_oc 16x1001:1001x130", _SPLITS),
     (f"matmul --dt=bf16:u8:f32 {BF16} --attr-zero-points=wei:per_oc:u8 2x9x300:2x300x66", []),
@@ -132,6 +137,33 @@ MIXED = [
     ("matmul --dt=f16:f8_e5m2:f16 --attr-scales=wei:per_oc 33x256:256x64", []),
     (grouped(_UNEVEN, 640, 200, f"--dt=bf16:u4:bf16 {BF16} {INT4} --bia-dt=f32"), _SPLITS),
     (grouped(_MANY, 200, 70, f"--dt=f16:s8:f16 {F16} --attr-scales=wei:per_oc"), []),
+]
+
+_WARPS = [
+    {"warp_rows": 64, "warp_columns": 64, "down": 2, "across": 2, "depth": 128, "split": 1},
+    {"warp_rows": 16, "warp_columns": 48, "down": 1, "across": 3, "depth": 64, "split": 99},
+    {"warp_rows": 32, "warp_columns": 16, "down": 4, "across": 2, "stages": 2, "split": 1},
+]
+
+MULTISTAGE = [
+    ("conv --dt=f16 --attr-post-ops=relu g3mb2ic48ih19oc72kh3ph1", _WARPS),
+    ("matmul --dt=bf16 --wtag=ba --attr-post-ops=sum 333x1456:1456x520", _WARPS),
+    ("matmul --dt=f16 --stag=ba --wtag=ab 328x451:451x520", _WARPS),
+    ("matmul --dt=bf16:bf16:f32 --bia-dt=f32 --attr-post-ops=gelu_erf 2x77x131:1x131x93", []),
+    ("matmul --dt=bf16 1x4000:4000x1", []),
+    ("matmul --attr-fpmath=tf32 --wtag=ba 130x200:200x140", _WARPS[:1]),
+    (f"matmul --dt=u8:s8:u8 {_QUANTIZED} --bia-dt=f32 3x99x1300:3x1300x176", _WARPS),
+    (f"conv --dt=u8:s8:s8 {_QUANTIZED} mb2ic20ih9oc32kh3ph0", []),
+    ("conv --dt=bf16 --stag=abx --weights=variable mb2ic3ih20oc32kh7sh2ph3", _WARPS[:1]),
+    ("conv --dir=BWD_D --dt=f16 g2mb3ic32ih15iw12oc60kh3kw3sh2sw2ph1pw1", _WARPS[:1]),
+    (f"conv {_WEIGHTS} g3mb5ic48ih19oc72kh3ph1", _WARPS),
+    (f"conv {_WEIGHTS} g6mb5ic48ih19oc48kh3sh2ph1", _WARPS[1:2]),
+    (f"conv {_WEIGHTS} --wtag=acdb mb2ic3ih40oc32kh7sh2ph3", _WARPS[:1]),
+    ("conv --dir=BWD_WB --attr-fpmath=tf32 mb3ic20ih17iw9oc76kh3kw2sh2sw3dh1ph2pw0", _WARPS),
+    (f"deconv {_WEIGHTS} --stag=abx --dtag=abx mb2ic32ih7oc24kh3sh2ph1", []),
+    ("ip --dir=BWD_WB --attr-fpmath=tf32 mb333ic24ih3iw3oc56", []),
+    (grouped(_UNEVEN, 456, 520, "--dt=bf16 --wtag=acb"), _WARPS),
+    ("matmul --dt=bf16 --attr-post-ops=gate:swish:1 333x456:456x520", _WARPS),
 ]
 
 _WALKS = [
@@ -280,6 +312,19 @@ DEPTHWISE = [
     ("deconv --attr-post-ops=add:f32:per_tensor g8mb2ic8ih7oc8kh3sh2ph1", _TILES[:1]),
 ]
 
+_RUNS = [{"lanes": 2, "pixels": 4, "width": 8, "threads": 128}, {"lanes": 8, "pixels": 1}]
+
+DEPTHWISE_GRADIENT = [
+    (f"conv {_WEIGHTS} g40mb3ic40ih13iw17oc40kh7kw7ph3pw3", _RUNS),
+    ("conv --dir=BWD_W --dt=bf16 g6mb2ic24ih9iw11oc24kh3kw3sh2sw2", _RUNS),
+    ("conv --dir=BWD_WB g7mb2ic21ih17iw19oc7kh3kw2sh2sw3dh1dw2ph2pw0", _RUNS[:1]),
+    (f"conv {_WEIGHTS} g8mb2ic8iw50oc16kw4pw3ow50", _RUNS[:1]),
+    (f"conv {_WEIGHTS} g8mb2ic8id5ih6iw7oc8kd2kh3kw3pd0ph1pw1", []),
+    (f"conv {_WEIGHTS} g32mb1ic32ih20oc32kh31ph15", _RUNS[:1]),
+    ("conv --dir=BWD_WB --stag=abx mb2ic3ih21oc24kh3sh2ph1", []),
+    (f"deconv {_WEIGHTS} g8mb2ic8ih7oc8kh3sh2ph1", []),
+]
+
 _SIDES = [{"rows": 128, "columns": 128, "depth": 8}]
 
 TILED = [
@@ -296,6 +341,7 @@ TILED = [
 GENERAL = [
     ("matmul --bia-dt=f32 --attr-post-ops=tanh 33x47:47x19", []),
     ("matmul 16x0:0x16", []),
+    ("matmul --attr-post-ops=gate:swish:1 33x47:47x19", []),
     ("matmul 0x4:4x3", []),
     ("matmul --wtag=ba 2x5000:5000x3", [{"threads": 512}]),
     ("matmul --dt=f32:u4:f32 --attr-fpmath=strict:true 9x64:64x30", []),
@@ -331,6 +377,7 @@ GENERAL = [
 CASES = {
     "gemm": GEMM,
     "mixed": MIXED,
+    "multistage": MULTISTAGE,
     "attention": ATTENTION,
     "attention_fp8": ATTENTION_FP8,
     "attention_mma": ATTENTION_MMA,
@@ -340,6 +387,7 @@ CASES = {
     "columns": COLUMNS,
     "transpose": TRANSPOSE,
     "depthwise": DEPTHWISE,
+    "depthwise_gradient": DEPTHWISE_GRADIENT,
     "tiled": TILED,
     "general": GENERAL,
 }

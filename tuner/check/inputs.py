@@ -97,7 +97,7 @@ def _is_narrow(type: DType | None) -> bool:
 
 def _deviation(problem: Problem, name: str) -> float:
     """The standard deviation of a real input."""
-    if name == "wei":
+    if name in ("wei", "gate"):
         return 1 / sqrt(_terms(problem)) if problem.inputs[name].type.bits > 8 else 1
     if not name.startswith("src"):
         return 1

@@ -1,5 +1,6 @@
 """Running and timing kernels on this host's CPU, through the runtime that they ship on."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from tilewright.runtime.executable import Executable, link
@@ -39,6 +40,9 @@ class CpuDevice:
 
     def load(self, binary: LinkedKernel, case: Case) -> CpuRunner:
         return CpuRunner(self._machine, binary, case)
+
+    def steady(self, runner: object) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def peak(self, instructions: str) -> float:
         return probe.peak(self._machine, instructions)

@@ -5,9 +5,10 @@ Processes that share the GPU take turns at it, so that none disturbs another's t
 
 import ctypes
 import fcntl
+import math
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 from tilewright.problems.places import PACKED
@@ -21,10 +22,11 @@ from tilewright.runtime.portable.library import Library
 from tilewright.targets.cuda import driver
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
-from tilewright.tuner.measure.device import LinkedKernel
+from tilewright.tuner.measure.device import LinkedKernel, Runner
 
 _MOST_COPIES = 64
 _CAPTURED_CALLS = 16
+_WARM_UP_SECONDS = 0.3
 _LONG_SECONDS = 0.00025
 """Calls that take longer hardly overlap, and so need no long graph."""
 
@@ -43,6 +45,14 @@ class CudaDevice:
             if case not in self._mirrors:
                 self._mirrors[case] = _Mirror(case, self._machine, self._stream)
             return CudaRunner(binary.module, library, case, self._mirrors[case], self._stream)
+
+    @contextmanager
+    def steady(self, runner: Runner) -> Iterator[None]:
+        """A busy GPU soon lowers its clock to stay within its power, and a burst would not show
+        that. No other tuner gets a turn meanwhile."""
+        with self._stream.turn():
+            runner.time(math.ceil(_WARM_UP_SECONDS / max(runner.time(1, True), 1e-6)), True)
+            yield
 
     def peak(self, instructions: str) -> float:
         return 0.0
@@ -124,12 +134,16 @@ class _Stream:
         driver.call("cuDeviceGetUuid_v2", name := ctypes.create_string_buffer(16), self.device)
         cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock = cache.directory() / f"gpu-{name.raw.hex()}.lock"
+        self._is_held = False
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Have the GPU alone, until all that is queued within has ended."""
-        with self._lock.open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with ExitStack() as stack:
+            if not self._is_held:
+                fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX)
+                stack.callback(setattr, self, "_is_held", False)
+                self._is_held = True
             yield
             with on(self.device):
                 driver.call("cuStreamSynchronize", self.handle)

@@ -9,6 +9,7 @@ Consumers either cooperate on a tile, or play ping-pong with one each, so that o
 behind the other's products. The blocks of a cluster share their loads, or else split K.
 A wider split than a cluster holds stores partial sums, which a second launch adds up.
 With stream-K, a block may have only some of a tile's steps, and hands its sums on to another.
+Under a gate post-op, half of a tile of B has the gate's weights for the same columns.
 A grouped matmul differs only in its tile scheduler, which reads the groups' ends on the device.
 """
 
@@ -25,7 +26,7 @@ from tilewright.targets.cuda.hardware import LINE, SLAB
 
 def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
     grouped = bool(space.product.sizes)
-    op, mma = loops.contraction(grouped), loops.wgmma(space.product.a, space.product.b, c.columns)
+    (op, gate), mma = loops.gated(grouped), loops.wgmma(space.product.a, space.product.b, c.columns)
     k_tile = LINE * 8 // mma.a.bits
     if space.product.windowed and space.product.of_weights:
         a = loops.operand(op, "a", mma.a, k_tile, copy=True)
@@ -35,14 +36,15 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
     else:
         a = loops.operand(op, "a", mma.a, k_tile, copy=True)
         b = loops.operand(op, "b", mma.b, k_tile, copy=True)
+    if gate:
+        b = cuda.OperandPair(b, loops.operand(gate, "b", mma.b, k_tile, copy=True))
     op = loops.hoist_scales(op, "float32" if space.promotes else mma.sum_type)
     scheduler = cuda.GroupedTileScheduler if grouped else cuda.TileScheduler
     scheduler = cuda.StreamKScheduler if c.team == "stream" else scheduler
     split, parts = space.splits(c)
-    steps = larger(
-        a.k_tiles, c.split
-    )  # Each part of a short run-time K needs one, if only of zeros.
-    tiles = scheduler(op, c.rows, c.columns, steps, c.down, c.across, split, c.band, parts)
+    steps = larger(a.k_tiles, c.split)  # Each part of a short run-time K needs one, if of zeros.
+    columns = c.columns // space.product.sums
+    tiles = scheduler(op, c.rows, columns, steps, c.down, c.across, split, c.band, parts)
     partials = cuda.PartialSums(loops, op, parts) if parts > 1 or space.product.reorders else None
     consumers, pingpong = space.consumers(c), c.team == "pingpong"
     slabs = range(0, space.slabs(c) * SLAB, SLAB)  # Each consumer has an accumulator for each.
@@ -142,7 +144,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
                     at = partials.origin(at, tiles.part(grid))
                 with cuda.when(stores):
                     for row, acc in zip(slabs, accs, strict=True):
-                        epilogue.store(acc, at.moved(rows=row))
+                        epilogue.store(acc, at.moved(rows=row), gate)
             epilogue.drain()
             pipeline.drain()
     if partials:

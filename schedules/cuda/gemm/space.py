@@ -42,6 +42,7 @@ _MAX_SCALES = 4  # of B, in the width of a tile
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
 _L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
 _PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from an H200
+_BURST_RATE, _SHORT_STEPS = 62, 32
 _HANDING_RATE = 24  # for stream-K to store a tile's sums, or to read them
 _CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
@@ -103,13 +104,14 @@ class CudaGemmSpace(Space):
         cores, which hides the epilogue and suits a short K. `stream` is stream-K: they cooperate,
         and the last tiles are cut along K so that every multiprocessor has as many steps."""
         streams = self.steps >= 2 * _LEAST_PART_STEPS and not self.product.sizes
-        streams &= not self.ranged.ranges
+        streams &= self.product.sums == 1
         return ["cooperative", *["pingpong"] * (not self.promotes), *["stream"] * streams]
 
     @knob
     def rows(self, config: Config) -> Iterable[Value]:
         """The height (M) of a block's tile, in multiples of the 64 rows of one wgmma."""
-        return range(SLAB, min(256, ceil_div(self.product.rows, SLAB) * SLAB) + 1, SLAB)
+        most = 128 if self.product.sums > 1 and config.team == "pingpong" else 256
+        return range(SLAB, min(most, ceil_div(self.product.rows, SLAB) * SLAB) + 1, SLAB)
 
     @knob
     def columns(self, config: Config) -> Iterable[Value]:
@@ -117,6 +119,7 @@ class CudaGemmSpace(Space):
         each product, and a smaller one leaves fewer multiprocessors idle in the last wave."""
         step = 16 if self.product.a.is_integer or self._itemsize == 1 else 8
         step = SLAB if self.product.of_weights and self.product.windowed else step
+        step = 2 * (SLAB if self._panelled else 16) if self.product.sums > 1 else step
         most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
         most = min(256, most, ceil_div(self.product.columns, step) * step)
         sizes = [n for n in range(step, most + 1, step) if n >= 96 or n % 16 == 0 or n == most]
@@ -129,7 +132,7 @@ class CudaGemmSpace(Space):
         are too few tiles for the multiprocessors. Up to 8 form a cluster and add their sums in
         shared memory. More store theirs in scratch memory, and a second launch adds them."""
         most = min(_MAX_CLUSTER, self.steps, 2 * self.machine.threads // self._tiles(config))
-        if config.team != "cooperative":
+        if config.team != "cooperative" or self.product.sums > 1:
             return [1]
         room = self._most_stages(config) * self._stage_bytes(config)
         near = [n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room]
@@ -197,7 +200,9 @@ class CudaGemmSpace(Space):
         return bool(sums > _SUMS_WITHOUT_TRADING[self.consumers(config)])
 
     def stored_columns(self, config: Config) -> int:
-        return int(config.columns // owners(config.columns, self.splits(config)[0]))
+        return int(
+            config.columns // self.product.sums // owners(config.columns, self.splits(config)[0])
+        )
 
     def buffers(self, config: Config) -> int:
         """Staging buffers for each warp's output: what the pipeline leaves room for."""
@@ -209,7 +214,11 @@ class CudaGemmSpace(Space):
         """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
         teams = {"cooperative": 256 * 176, "pingpong": 128 * 128, "stream": 128 * 256}
         heights = (64, 128, 256) if self.block_scaled else (64, 128, 192, 256)
-        shapes = combinations(teams, heights, (32, 64, 96, 112, 128, 144, 160, 176, 192, 256))
+        shapes = (
+            (team, rows, columns)
+            for team, rows in combinations(teams, heights)
+            for columns in (32, 64, 96, 128, 160, 176, 192, 256, *self._filling_widths(rows))
+        )
         clusters = [{}, {"down": 2}, {"across": 2}]
         splits = [{"split": n} for n in (2, 3, 4, 6)]
         splits += [each | {"split": self.machine.threads} for each in clusters]
@@ -220,7 +229,11 @@ class CudaGemmSpace(Space):
             for more in (clusters + splits if team == "cooperative" else clusters)
             if rows * columns <= teams[team] and (rows == SLAB or rows < 2 * self.product.rows)
         )
-        configs = dict.fromkeys(map(self.nearest, wanted))
+        configs = (
+            c
+            for c in dict.fromkeys(map(self.nearest, wanted))
+            if c.rows * c.columns <= teams[c.team]
+        )
         return min(filter(self._is_safe, configs), key=self._cycles)
 
     def features(self, config: Config) -> dict[str, float]:
@@ -235,6 +248,13 @@ class CudaGemmSpace(Space):
             "buffers": self.buffers(config),
             "steps": self.steps / config.split,
         }
+
+    def _filling_widths(self, rows: int) -> list[int]:
+        """The widths at which tiles of that height just fill one wave, or two."""
+        height, columns = self.product.row_tiles(rows), self.product.columns
+        counts = (waves * self.machine.threads // height for waves in (1, 2))
+        widths = (ceil_div(columns, 8 * count) * 8 for count in counts if count)
+        return [n if n >= 96 else ceil_div(n, 16) * 16 for n in widths if 32 < n <= 256]
 
     def _is_safe(self, config: Config) -> bool:
         """Whether it may be the default. Clusters of 7 or 8 fit the GPU unevenly. A call's groups
@@ -269,7 +289,9 @@ class CudaGemmSpace(Space):
         )
         busy = min(1, self._tiles(config) * config.split / processors + (config.team == "stream"))
         arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
-        loading = max(arriving, busy * self._loaded_bytes(config) / _L2_RATE)
+        # A short launch ends before the demands on L2 have built up.
+        rate = _BURST_RATE if waves * self.steps <= _SHORT_STEPS else _L2_RATE
+        loading = max(arriving, busy * self._loaded_bytes(config) / rate)
         step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
         steps = self.steps * self._needed if self.skips_taps(config) else self.steps
         summing = math.ceil(steps / config.split) * step

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
 from tilewright.schedules.space import Space, knob
-from tilewright.targets.cuda.hardware import BARRIER_BYTES, SLAB, owners, require_hopper
+from tilewright.targets.cuda.hardware import BARRIER_BYTES, BOX_BYTES, SLAB, owners, require_hopper
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
 
@@ -40,7 +41,12 @@ class MixedSpace(Space):
         if "src_zero_points" in problem.inputs or (zeros and not self._subtracts(zeros.type)):
             raise UnsupportedError(f"these zero points cannot be subtracted exactly in {p.a}")
         self.promotes = bool(run_of(problem, "wei_scales"))
-        self.steps = ceil_div(p.k, K_TILE)
+        self.steps, self._is_tall = ceil_div(p.k, K_TILE), p.rows > 128
+        self.version += self._is_tall
+
+    def admit(self, ranged: Problem) -> None:
+        if ranges_in(ranged.inputs["wei"].shape):
+            raise UnsupportedError("weights that are decoded need a fixed shape")
 
     def _subtracts(self, zeros: DType) -> bool:
         """bf16 holds the integers up to 256; f16, up to 2048."""
@@ -83,6 +89,28 @@ class MixedSpace(Space):
         """Registers that hold them, in each thread."""
         return int(config.rows // 2 * (1 + self.promotes))
 
+    def is_persistent(self, config: Config) -> bool:
+        """With many rows, blocks take one tile after another, and keep their pipelines full."""
+        return self._is_tall and config.split == 1
+
+    def decodes_ahead(self, config: Config) -> bool:
+        """Whether a step's first weights are decoded behind the products of the step before."""
+        roomy = config.warpgroups <= 2 or self.sums(config) <= 32
+        return self._is_tall and self.group == K_TILE and roomy
+
+    def across(self, config: Config) -> int:
+        """The blocks that share each tile of activations by multicast."""
+        tiles = ceil_div(self.product.columns, SLAB * config.warpgroups)
+        waves = self._slabs(config) / config.warpgroups / self.machine.threads
+        pairs = (tiles % 2 == 0 or tiles > 16) and waves > 1 and not self.product.sizes
+        return 2 if pairs and self.is_persistent(config) else 1
+
+    def buffers(self, config: Config) -> int:
+        """Staging buffers for each warp's output: what the pipeline leaves room for."""
+        spare = self.machine.l1 - BARRIER_BYTES - config.stages * self._stage_bytes(config)
+        fitting = min(config.rows // SLAB, spare // (4 * config.warpgroups * BOX_BYTES))
+        return int(fitting) if self.is_persistent(config) else 0
+
     def default(self) -> Config:
         """As many warpgroups as hide the decoding, in blocks that all run at once."""
         config, processors = self.nearest({"rows": 256}), self.machine.threads
@@ -91,7 +119,8 @@ class MixedSpace(Space):
         warpgroups = ceil_div(slabs * split, processors) if split <= 2 else 1
         if config.rows >= 128:  # Two share each load of the activations, and have registers enough.
             warpgroups, split = 2, min(split, 2)
-        return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": 8})
+        stages = 4 if self._is_tall and split == 1 else 8  # This leaves room to stage the output.
+        return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": stages})
 
     def features(self, config: Config) -> dict[str, float]:
         blocks = self._slabs(config) * config.split / config.warpgroups / self.machine.threads

@@ -84,6 +84,11 @@ class _Panel:
         flat = [grid.thread + i for i in range(0, size * k_tile, _THREADS)]
         if cuda.first_step(grid.evaluate.place, operand, [*op.k.extents][-1]) == 1:
             self._spots = [(i // k_tile, i % k_tile) for i in flat]
+        elif op.output == "diff_wei":  # A thread finds the sample and pixel of just one k.
+            side = _THREADS // k_tile
+            self._spots = [
+                (grid.thread % side + i, grid.thread // side) for i in range(0, size, side)
+            ]
         else:  # Neighbouring threads read neighbouring elements.
             self._spots = [(i % size, i // size) for i in flat]
         lines = (cuda.bind(cuda.least(first + i, outer.size - 1)) for i, _ in self._spots)

@@ -8,6 +8,7 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
+from tilewright.schedules.cuda.multistage.space import MultistageSpace
 from tilewright.schedules.cuda.rivals import yield_to
 from tilewright.schedules.cuda.shape import GRADIENTS, LAYERS, MmaShape
 from tilewright.schedules.space import Space, knob
@@ -28,10 +29,12 @@ class TiledSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        yield_to(self, CudaGemmSpace, MixedSpace)
+        yield_to(self, CudaGemmSpace, MixedSpace, MultistageSpace)
         self.product = p = MmaShape.of(problem)
         if DType.F64 in (p.a, p.b) or min(p.rows, p.columns) < _LEAST_SIDE:
             raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
+        if p.sums > 1:
+            raise UnsupportedError("tiles take no gate")
         self.version += p.of_weights
 
     def admit(self, ranged: Problem) -> None:
