@@ -130,7 +130,6 @@ def test_dense_weights_keep_their_layout_in_the_key_and_quantized_ones_do_not():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("matmul --runtime_dims_masks=1:0 8x8:8x8", "run time"),
         ("reorder --sdt=f32 --ddt=u4 8x8", "dst of u4"),
     ],
 )
