@@ -9,11 +9,14 @@ bytes that share a page with other data are compared.
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from mmap import PAGESIZE
 
 import torch
 
 from tilewright.frontends.pytorch.pages import Pages, Span
+from tilewright.problems.places import aligned
+from tilewright.runtime.portable.memory import lasting
 from tilewright.runtime.portable.tensors import has_memory
 
 _LEAST_WATCHED = 4 * PAGESIZE
@@ -39,13 +42,13 @@ class Watch:
     def copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """What to pack: copies that no thread writes to, and that are the weights' values whenever
         `unchanged` holds. None if the weights have changed since the first copies were made."""
-        copies = [
-            tensor.detach()
-            .as_strided([(end - start) // tensor.element_size()], [1])
-            .clone()
-            .as_strided(tensor.shape, tensor.stride())
-            for tensor, (start, end) in zip(tensors, self._spans, strict=True)
-        ]
+        # One mapping goes back to the system, where many blocks of the heap would not.
+        offsets = [0, *accumulate(aligned(end - start) for start, end in self._spans)]
+        block, copies = torch.from_numpy(lasting(offsets[-1])), []
+        for tensor, (start, end), at in zip(tensors, self._spans, offsets, strict=False):
+            ctypes.memmove(block.data_ptr() + at, start, end - start)
+            elements = block[at : at + end - start].view(tensor.dtype)
+            copies.append(elements.as_strided(tensor.shape, tensor.stride()))
         seen = list(map(bytes, self._edges_at([copy.data_ptr() for copy in copies])))
         self._seen = self._seen or seen
         return copies if seen == self._seen else None
