@@ -33,7 +33,7 @@ WINDOWS = [
     "conv --size=h=1:24@8 mb1ic3ih{h}oc16kh7sh2ph3",
     "conv --size=h=1:20@4 g24mb1ic24ih{h}oc24kh3ph1",
     "conv --size=n=1:3@1+h=1:9@2 mb{n}ic24ih{h}oc24kh1sh2",
-    "conv --size=n=1:2@1+h=1:14@4 --alg=wino mb{n}ic16ih{h}oc16kh3ph1",
+    "conv --size=n=0:5@1 --alg=wino mb{n}ic16ih4oc16kh3ph1",
     "conv --size=h=1:12@2 --attr-post-ops=dw:k3s2p1 mb1ic8ih{h}oc16kh1",
     "deconv --size=h=1:12@4 mb1ic16ih{h}oc16kh4sh2ph1",
 ]

@@ -86,7 +86,7 @@ class ConvSpace(GemmSpace):
         """The pixels of a line in one task. It is all of them, unless lines are long or too few to
         share among the threads. Where their length varies, it is the most."""
         if self.rows_vary:
-            sizes = [round_up(pixels, c.rows) for pixels in (512, 256, 128, 64, 32, 16)]
+            sizes = [round_up(pixels, c.rows) for pixels in (512, 256, 128, 64, 16)]
             return [size for size in sizes if self._fits(c, 1, size)] or [c.rows]
         sizes = even_blocks(self.shape.m, c.rows, c.threads)
         if c.src == "place" and self.image.border and self.shape.m < 4 * LONG_LINE:

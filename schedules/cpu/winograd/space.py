@@ -6,6 +6,7 @@ from math import log2, prod
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob, packing_knob
@@ -35,7 +36,9 @@ class WinogradSpace(Space):
             raise UnsupportedError("Winograd would be no faster than direct convolution")
 
     def admit(self, ranged: Problem) -> None:
-        """The batch and the image's sides may vary."""
+        """Its parts are slow to compile, and take minutes if an image's sides vary."""
+        if self.conv.alg != "wino" or ranges_in(ranged.inputs["src"].shape[2:]):
+            raise UnsupportedError("of sizes, Winograd takes only a batch, under --alg=wino")
 
     @packing_knob
     def tile(self, c: Config) -> Iterable[int]:
