@@ -12,7 +12,7 @@ from tilewright.exporter.corners import corner
 from tilewright.exporter.plan import ExportedKernel, Variant
 from tilewright.kernels.reference import examples, expected
 from tilewright.kernels.reference.bounds import Array, Bounds
-from tilewright.problems import ranges
+from tilewright.problems import ranges, sizes
 from tilewright.problems.custom import Custom
 from tilewright.problems.drivers.grouped import Grouped
 from tilewright.problems.drivers.sparse import Sparse
@@ -53,18 +53,28 @@ class Probe:
 
 def probes_of(kernel: ExportedKernel) -> Iterator[tuple[Point, Probe | None]]:
     problem = kernel.problem
-    points = probed_points(problem, [variant for variant, _ in kernel.variants])
     if not kernel.model:
+        points = probed_points(problem, [variant for variant, _ in kernel.variants])
         yield from ((point, probe(problem.at(point), kernel.on_device)) for point in points)
         return
     small = {name: min(max(r.low, _ODD), r.high) for name, r in problem.ranges.items()}
     weights = sum(array.size for array in kernel.model.weights.values())
-    budget = _MODEL_OPERATIONS
-    for i, point in enumerate([small, *(point for point in points if point != small)]):
-        budget -= (call := problem.at(point)).operations + _OPERATIONS_A_WEIGHT * weights
+    budget, ladder = _MODEL_OPERATIONS, _doubling(problem)[::2]
+    for i, point in enumerate([small, *(point for point in ladder if point != small)]):
+        budget -= sizes.evaluated(problem.operations, point) + _OPERATIONS_A_WEIGHT * weights
         if budget >= 0 or not i:
+            call = problem.at(point)
             assert isinstance(call, Network)
             yield point, _model_probe(kernel.model, call)
+
+
+def _doubling(problem: Problem) -> list[dict[str, int]]:
+    """From the least sizes that are not empty, doubling the smallest at each step."""
+    points = [point := {name: min(max(r.low, 1), r.high) for name, r in problem.ranges.items()}]
+    while growing := [name for name, r in problem.ranges.items() if point[name] < r.high]:
+        name = min(growing, key=point.__getitem__)
+        points.append(point := point | {name: min(2 * point[name], problem.ranges[name].high)})
+    return points
 
 
 def _model_probe(model: Model, call: Network) -> Probe | None:
@@ -101,7 +111,7 @@ def probed_points(problem: Problem, variants: Sequence[Variant]) -> list[Point]:
 
 def _covering(graph: Network, variants: Sequence[Variant]) -> list[Point]:
     """From the least work up, each point that reaches a part which no earlier one does."""
-    lowest = {name: min(max(r.low, 1), r.high) for name, r in graph.ranges.items()}
+    candidates = _doubling(graph)
     kernels = []
     for machine, config in ((each.whole.machine, each.whole.config) for each in variants):
         configs = NetworkSpace(graph, machine).parted(config)
@@ -110,12 +120,8 @@ def _covering(graph: Network, variants: Sequence[Variant]) -> list[Point]:
                 space = range_space(step.problem, machine)
                 parts = space.parted(configs[step.problem] or space.default())
                 kernels.append((step, [part for part, _ in parts]))
-    candidates = [point := lowest]
-    while growing := [name for name, r in graph.ranges.items() if point[name] < r.high]:
-        name = min(growing, key=point.__getitem__)
-        candidates.append(point := point | {name: min(2 * point[name], graph.ranges[name].high)})
     own = (part.at for step, parts in kernels if not step.sizes for part in parts)
-    candidates += [{**lowest, **at} for at in own]
+    candidates += [{**candidates[0], **at} for at in own]
     points: list[Point] = []
     reached: set[tuple[int, int]] = set()
     for point in sorted(candidates, key=lambda point: prod(point.values())):
