@@ -103,16 +103,27 @@ def is_verbose() -> bool:
     return os.environ.get("TILEWRIGHT_VERBOSE", "0") not in ("", "0")
 
 
-def kernel_lines(problem: Problem) -> str:
-    """What our log has before the line of a graph's call: a line for each kernel that it runs."""
-    kernels = problem.kernels.items() if isinstance(problem, Network) else ()
-    return "".join(f"tilewright_verbose,{each} # {_IN_GRAPH}\n" * count for each, count in kernels)
+def kernel_lines(problem: Problem, sizes: Mapping[str, int] | None = None) -> str:
+    """What our log has before the line of a graph's call: a line for each kernel that it runs.
+
+    Without `sizes`, C adds the graph's after each ` # `, which a step with sizes of its own lacks.
+    """
+    lines = []
+    for step in problem.steps if isinstance(problem, Network) else ():
+        comment = _at(step.point(sizes)) if sizes else "" if step.sizes else " "
+        lines += [f"tilewright_verbose,{step.problem} #{comment}{_IN_GRAPH}\n"] * (
+            not step.constant
+        )
+    return "".join(lines)
 
 
 def call_lines(problem: Problem, sizes: Mapping[str, int], about: str) -> str:
     """Our log of one call, less its last newline. Its sizes start each line's comment."""
-    lines = f"{kernel_lines(problem)}tilewright_verbose,{problem} # {about}"
-    return lines.replace(" # ", f" # at {point_text(sizes)} ") if sizes else lines
+    return f"{kernel_lines(problem, sizes)}tilewright_verbose,{problem} #{_at(sizes)}{about}"
+
+
+def _at(sizes: Mapping[str, int]) -> str:
+    return f" at {point_text(sizes)} " if sizes else " "
 
 
 def _ours(rest: str) -> Event:

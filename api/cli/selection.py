@@ -142,7 +142,8 @@ def _model(file: str, declared: Sequence[str], quantize: str | None) -> Model:
     for text in declared:
         name, _, ends = text.rpartition("=")
         with values.context(f"--size {values.quote(text)}"):
-            limits[name] = tuple(map(values.integer, values.fields(ends, 2, "NAME=LOW:HIGH")))
+            low, high = values.fields(ends, 2, "NAME=LOW:HIGH")
+            limits[name] = values.integer(low), values.integer(high or low)
     model: Model = import_module("tilewright").model(file, sizes=limits, quantize=quantize)
     return model
 

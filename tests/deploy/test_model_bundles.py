@@ -15,6 +15,7 @@ from tilewright.problems.model import Model
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import At
 from tilewright.problems.ports import Port
+from tilewright.targets import host
 
 IDS = 'ids "??/ %s\n\xe9'
 RNG = np.random.default_rng(0)
@@ -94,6 +95,17 @@ found = model.model()(**{{{IDS!r}: np.ones((1, 2), int)}}, keep=np.ones((1, 2, 1
 print(found["out/0"].shape, "tilewright" in sys.modules)
 """
     assert run(sys.executable, "-Bc", code, PYTHONPATH=folder, PATH="") == "(1, 2, 512) False\n"
+
+
+def test_each_target_has_its_own_packing_and_shares_the_rest(monkeypatch, tmp_path):
+    lowest = host.runnable_targets()[0].name
+    tw.export(lookup(), tmp_path, targets=[lowest, "host"])
+    table, packed = WEIGHTS["table"].nbytes, 2 * WEIGHTS["left"].nbytes
+    assert (tmp_path / "bundle.weights").stat().st_size < 1.05 * (table + 2 * packed)
+    monkeypatch.setenv("TILEWRIGHT_MAX_TARGET", lowest)
+    bundle = deploy.load(tmp_path)
+    assert bundle.kernel(lookup().network).target == lowest
+    assert_right(bundle.model())
 
 
 def test_each_weight_is_stored_once(folder):

@@ -30,11 +30,11 @@ def fixed(rows):
     return tw.problem(f"matmul {rows}x64:64x192")
 
 
-def simulate(db, weights, trials, seconds_of, stop=lambda batch: False):
+def simulate(db, weights, trials, seconds_of, stop=lambda batch: False, seconds=None):
     """Tune with made-up times, and nothing built."""
     weights, plans = planned(weights, "host")
     with Database(db) as database:
-        how = PriorRecords(database, ()), Budget.of(trials, None), 2, 0, plans
+        how = PriorRecords(database, ()), Budget.of(trials, seconds), 2, 0, plans
         tasks, clock = TaskScheduler(weights, HERE, Objective(), database, *how), 0
         while (batch := tasks.next_batch()) and not stop(batch):
             for config in batch.configs:
@@ -95,6 +95,12 @@ def test_an_interrupted_run_still_gives_a_legal_config(tmp_path):
     match = deploy.query(db, WHOLE, machine=HERE)
     assert match.kind == "nearest" and "parts are not tuned" in match.reason
     assert range_space(WHOLE, HERE).is_legal(match.config) and match.parts[0].trial
+
+
+def test_with_no_time_left_the_parts_are_joined_by_the_query(tmp_path):
+    db, is_whole = tmp_path / "db", lambda batch: not batch.problem.is_part
+    [result] = simulate(db, {WHOLE: 1}, None, by_vectors, is_whole, seconds=1e-3)
+    assert deploy.query(db, WHOLE, machine=HERE, strict=True).config == result.config is not None
 
 
 def test_boundaries_move_to_where_neighbours_cross():

@@ -4,6 +4,8 @@ from tilewright.deploy.database.records import Roof
 from tilewright.problems import Problem
 from tilewright.problems.ranges import sampled
 
+_IMPOSSIBLE = 8
+
 
 def footprint(problem: Problem) -> int:
     """The bytes that any kernel must touch, at the problem's sample point."""
@@ -21,4 +23,5 @@ def share(problem: Problem, roof: Roof, seconds: float) -> tuple[float, str] | N
         shares.append((problem.operations / roof.peak / seconds, "peak"))
     if roof.bandwidth:
         shares.append((footprint(problem) / roof.bandwidth / seconds, "bandwidth"))
-    return max(shares, default=None)
+    # Far over the limit, it reads only some of its tensors, as a gather does of its table.
+    return max((each for each in shares if each[0] < _IMPOSSIBLE), default=None)

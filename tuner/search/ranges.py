@@ -112,8 +112,11 @@ class RangeSearch:
         found = ((part, search.winner) for part, search in self._parts)
         return [t if t and self._has(self.layout, part, t.config) else None for part, t in found]
 
-    def to_join(self) -> Config | None:
-        """The parts' winners, once; unless an earlier run has joined the same."""
+    def to_join(self, is_late: bool) -> Config | None:
+        """The parts' winners, once; unless an earlier run has joined the same.
+
+        If it `is_late`, a CPU's are left for a query to join, at the usual boundaries.
+        """
         winners = self._winners()
         if self._is_sent or not any(winners):
             return None
@@ -135,6 +138,9 @@ class RangeSearch:
             if [(p.at, c) for p, c in earlier] == [(p.at, c) for p, c in parts]:
                 self.joined = replace(latest, config=in_order(latest.config, [self._space]))
                 return None
+        elif is_late and all(winners) and not self.task.machine.target.backend.on_device:
+            self.joined = self._timed(Trial(config, self._space.version_of(config)))
+            return None
         return config
 
     def _in_turns(self, parts: list[Tuned], winners: Sequence[Trial | None]) -> list[Tuned]:
@@ -158,6 +164,10 @@ class RangeSearch:
         return turns
 
     def record(self, trial: Trial) -> None:
+        self.joined = self._timed(trial)
+        self._database.add(self.task, [self.joined])
+
+    def _timed(self, trial: Trial) -> Trial:
         """The trial of the whole has the mean of its parts' times, by their weights."""
         pairs = zip(self.plan.weights, self._winners(), strict=True)
         timed = [(weight, t.seconds or 0, t.speedup or 0) for weight, t in pairs if t]
@@ -168,5 +178,4 @@ class RangeSearch:
         if trial.ok:
             seconds = total / sum(weight for weight, *_ in timed)
             trial = replace(trial, seconds=seconds, speedup=usual / total)
-        self.joined = trial
-        self._database.add(self.task, [trial])
+        return trial

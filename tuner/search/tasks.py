@@ -211,8 +211,9 @@ class TaskScheduler:
                 whole.advance(self._room_to_explore)
         if batch := self._choose_search():
             return batch
+        is_late = self._budget.spent > (self._budget.seconds or math.inf)
         for problem, whole in self._ranges.items():
-            if self._closed.issuperset(whole.plan.problems) and (config := whole.to_join()):
+            if self._closed.issuperset(whole.plan.problems) and (config := whole.to_join(is_late)):
                 return Batch(problem, (config,), final=True)
         return None
 
