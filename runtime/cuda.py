@@ -87,8 +87,9 @@ class CudaKernel:
             raise InputError(
                 "missing " + ", ".join(f"{a.name} ({a.type} {a.shape})" for a in missing)
             )
+        overlaps = list(self._overlaps(arguments, call.addresses))  # New outputs can have none.
         results = [call.output(arguments[name], given.get(name)) for name in self._outputs]
-        for output, other in self._overlaps(arguments, call.addresses):
+        for output, other in overlaps:
             # Kernels write while they still read, so they get a copy of any input under an output.
             if other.written:
                 raise InputError(f"the outputs {output} and {other.name} overlap")
