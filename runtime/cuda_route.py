@@ -85,7 +85,9 @@ class Route:
         # What is given comes before a default of the same name.
         slot = {name: i for i, name in [*enumerate([*given, *specs, *held])][::-1]}
         # The last position is spare, since a getter of one item would not give a tuple.
-        self._steps = [(x.launch, itemgetter(*map(slot.__getitem__, x.names), 0)) for x in launchers]
+        self._steps = [
+            (x.launch, itemgetter(*map(slot.__getitem__, x.names), 0)) for x in launchers
+        ]
         self._graphs = GraphCache[CudaGraph]() if replays else None
 
     def __call__(self, given: Sequence[int]) -> list[object]:

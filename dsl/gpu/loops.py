@@ -168,14 +168,26 @@ class Loops(Builder[G]):
             self.places[result] = self.allocate(spec)
         if not (count := prod(shape)):
             return
-        team = reduction.team_size(count, threads)
+        axes = Axes({at[d]: shape[d] for d in order})
+        for team in reduction.team_sizes(count, threads):
+            self._reduce(reduction, results, axes, team, threads)
+
+    def _reduce(
+        self,
+        reduction: GridReduction,
+        results: Sequence[Tensor],
+        axes: Axes,
+        team: int,
+        threads: int,
+    ) -> None:
+        count = axes.size
         with self.launch(-(-count * team // threads), threads) as grid:
             evaluate = grid.evaluate
             position = (
                 cast(grid.block, evaluate.index_type) * (threads // team) + grid.thread // team
             )
-            index = unflatten(tirx.min(position, count - 1), [shape[d] for d in order])
-            known = {at[d]: bind(i) for d, i in zip(order, index, strict=True)}
+            index = unflatten(tirx.min(position, count - 1), list(axes.extents.values()))
+            known = dict(zip(axes.extents, map(bind, index), strict=True))
             totals = ThreadReduction(evaluate, reduction.combiner)
             with loop(
                 cast(grid.thread % team, evaluate.index_type), reduction.steps, team, 4

@@ -1,6 +1,6 @@
 """Reductions: unrolled into an expression, or looped over by a team of threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from math import gcd, inf, prod
 
@@ -32,7 +32,7 @@ from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.patterns.contraction import Axes, factors_of
 from tilewright.problems.problem import Problem
-from tilewright.problems.sizes import factor, generic, typical
+from tilewright.problems.sizes import factor, generic, greatest, ranges_in, smaller
 from tilewright.problems.tensor import TensorSpec
 
 _THREADS_PER_PROCESSOR = 2048
@@ -135,13 +135,24 @@ class GridReduction:
         """Positions of the axes, from the one that moves furthest in the largest tensor read."""
         return sorted(range(len(axes)), key=lambda i: -(self._stride(axes[i]) or inf))
 
-    def team_size(self, count: int, threads: int) -> int:
+    def team_sizes(self, count: int, threads: int) -> Iterator[int]:
         """Enough threads for each of `count` results to fill the GPU and, where the terms lie
-        side by side, to read whole cache lines."""
-        filling = self._loops.machine.threads * _THREADS_PER_PROCESSOR // max(typical(count), 1)
+        side by side, to read whole cache lines. If that depends on a call's sizes, there are
+        several, and the launches of each turn serve only the calls that it suits."""
+        room = self._loops.machine.threads * _THREADS_PER_PROCESSOR
         least = _THREADS_PER_LINE if self._stride(self._along) == 1 else 1
-        most = min(typical(self.steps) // 2, threads)
-        return 1 << max(min(max(filling, least), most), 1).bit_length() - 1
+        if not ranges_in([count, self.steps]):
+            team = min(max(room // count, least), self.steps // 2, threads)
+            yield 1 << max(team, 1).bit_length() - 1
+            return
+        unserved = 1  # It is positive in the calls that no larger team has taken.
+        for team in sorted({threads, 32, _THREADS_PER_LINE, 1}, reverse=True):
+            suits = self.steps - team + 1 if team > 1 else 1
+            suits = suits if team <= least else smaller(suits, 2 * room - count * team + 1)
+            if greatest(wanted := smaller(unserved, suits)) > 0:
+                with self._loops.only_if(wanted):
+                    yield team
+            unserved = smaller(unserved, 1 - suits)
 
     def load(
         self, evaluate: Evaluator, known: dict[Expr, Expr], step: Expr

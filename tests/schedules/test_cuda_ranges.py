@@ -13,6 +13,7 @@ from tilewright.targets import host
 HOPPER = host.resolve("cuda:sm_90a", runnable=False)
 
 LINEAR = "matmul --size=m=0:700@300 --dt=bf16 --wtag=ba --bia-dt=bf16 {m}x2560:2560x200"
+MIXED = "matmul --dt=bf16:u4:bf16 --attr-fpmath=bf16:true --attr-scales=wei:per_ocic:bf16:128x1"
 BLOCKS = "--attr-scales=src:per_tensor:f32:1x128+wei:per_tensor:f32:128x128"
 NHWC, IMAGES = "--dt=f16 --stag=axb --dtag=axb", "--size=n=0:5@2+h=3:30@14+w=3:30@14"
 
@@ -40,6 +41,15 @@ PARTS = [
     ("gemm", f"conv {IMAGES} {NHWC} mb{{n}}ic64ih{{h}}iw{{w}}oc64kh3kw3sh2sw2ph1pw1", {}),
     ("gemm", f"conv {IMAGES} --dt=f16 mb{{n}}ic32ih{{h}}iw{{w}}oc24kh1kw1", {}),
     ("gemm", f"deconv {IMAGES} {NHWC} mb{{n}}ic64ih{{h}}iw{{w}}oc64kh3kw3sh2sw2ph1pw1", {}),
+    ("mixed", f"{MIXED} --size=m=0:150@16 {{m}}x512:512x256", {}),
+    ("multistage", LINEAR, {"split": 3}),
+    ("multistage", "matmul --size=l=0:200@64 --dt=f16 --weights=variable 3x{l}x{l}:3x{l}x64", {}),
+    ("multistage", f"conv {IMAGES} {NHWC} mb{{n}}ic3ih{{h}}iw{{w}}oc40kh3kw3sh2sw2ph1pw1", {}),
+    (
+        "gemm",
+        "matmul --size=m=0:300@99 --dt=bf16 --wtag=ba --attr-post-ops=gate:swish:1 {m}x256:256x256",
+        {},
+    ),
     ("tiled", "matmul --size=m=0:300@99+k=0:70@32 --weights=variable {m}x{k}:{k}x50", {}),
     ("tiled", f"conv {IMAGES} mb{{n}}ic8ih{{h}}iw{{w}}oc24kh3kw3ph1pw1", {}),
     ("depthwise", f"conv {IMAGES} {NHWC} g32mb{{n}}ic32ih{{h}}iw{{w}}oc32kh3kw3ph1pw1", {}),
@@ -51,6 +61,7 @@ PARTS = [
     ("general", "binary --size=n=1:6@2+l=0:40@9 --alg=add {n}x3x{l}x{l}:{n}x1x1x{l}", {}),
     ("general", "concat --size=a=0:20@4+b=0:20@4 --axis=1 2x{a}:2x{b}", {}),
     ("general", "reduction --size=n=0:30@4+l=1:200@64 --alg=mean {n}x{l}:{n}x1", {}),
+    ("general", "softmax --size=n=0:40@4+l=0:600@64 --axis=1 {n}x{l}x70", {}),
     ("general", f"reorder {IMAGES} --stag=abx --dtag=aBx16b {{n}}x40x{{h}}x{{w}}", {}),
     ("general", f"pool {IMAGES} --alg=avg_np mb{{n}}ic8ih{{h}}iw{{w}}kh3kw3sh2sw2ph1pw1", {}),
     ("general", f"gnorm {IMAGES} --tag=axb --flags=CH g4mb{{n}}ic32ih{{h}}iw{{w}}", {}),
