@@ -243,6 +243,8 @@ class ConvSpace(GemmSpace):
         return {
             **(self.for_tiles(c, distant) if MMAS[c.dot].uses_tiles else {}),
             **({"passing": "none"} if near else {}),
+            # In place, each pixel at a border that varies is a branch in the inner loop.
+            **({"src": "patch"} if self.rows_vary and self.image.border > 2 else {}),
             "unroll": 1 if overlap else 2,  # unrolled, overlapping rows would spill
             "k_block": ceil_div(self.shape.k, ceil_div(panel, self.machine.l2 * 5 // 8)),
             "lookahead": int(self.shape.n * self.k_block_bytes(c) > self.machine.l2),
