@@ -65,6 +65,7 @@ class HostKernel:
         self._positions = list(map(arguments.position, given))
         names = [*given, *network.outputs, *network.ranges, PACKED]
         self._order = [names.index(str(name)) for name in self._run.names]
+        self._limits = [(arguments.position(name), *ends) for name, ends in network.limits]
         needs_none = self._pack and network.inputs.keys().isdisjoint(self._pack.names)
         self._folded = self.pack({}) if needs_none else np.empty(0)
 
@@ -85,6 +86,9 @@ class HostKernel:
         def call(tensors: list[torch.Tensor], packed: Array | None) -> Tensors:
             for i, form in copies.items():
                 tensors[i] = _as(tensors[i], form)
+            for i, low, high in self._limits:
+                if not all(low <= int(end) <= high for end in tensors[i].aminmax()):
+                    raise InputError("an index is out of range")
             results = [torch.empty_strided(*f, dtype=type, device="cpu") for f, type in outputs]
             addresses = _addresses([*map(tensors.__getitem__, self._positions), *results])
             addresses += map(ctypes.addressof, cells)
@@ -98,14 +102,21 @@ class HostKernel:
 class DeviceKernel:
     """A kernel for a GPU. To pack is to bind it to the `weights`."""
 
-    def __init__(self, kernel: Any, arguments: Arguments, weights: Collection[str]) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        arguments: Arguments,
+        weights: Collection[str],
+        types: Sequence[torch.dtype],
+    ) -> None:
         self._kernel, self._arguments = kernel, arguments
+        self._boolean_types = types if torch.bool in types else None
         self._given = {
             n: arguments.position(n) for n in arguments.network.inputs if n not in weights
         }
 
     def pack(self, weights: Mapping[str, torch.Tensor]) -> object:
-        return self._kernel.bind(**weights)
+        return self._kernel.bind(**{name: _stored(x) for name, x in weights.items()})
 
     def at(self, values: Mapping[str, int], inputs: Tensors) -> Callable[..., Tensors]:
         arguments, network = self._arguments, self._arguments.network
@@ -119,13 +130,19 @@ class DeviceKernel:
             kernel, given = bound or self._kernel, map(tensors.__getitem__, self._given.values())
             if route := routes.get(kernel):
                 return route(_addresses(given) + tokens)
-            named = dict(zip(self._given, given, strict=True)) | counts
+            named = dict(zip(self._given, map(_stored, given), strict=True)) | counts
             results = kernel(**named)
             if route := kernel.route(named):
                 routes[kernel] = route
             return results if isinstance(results, tuple) else [results]
 
+        if types := self._boolean_types:
+            return lambda *given: list(map(torch.Tensor.view, call(*given), types))
         return call
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 def _form(spec: TensorSpec, values: Mapping[str, int]) -> _Form:

@@ -45,10 +45,10 @@ class _Built:
             db = db or "tuning.db"
             tune(network, db, time=options.tune, target=target, threads=threads)
         kernel = compile(network, db, target, threads)
-        if self._region.device.type != "cpu":
-            bindable = DeviceKernel(kernel, self.arguments, plan.weights)
-            return bindable, Packing(bindable, plan.binding is not None)
         types = [node.meta["val"].dtype for node in self._region.outputs]
+        if self._region.device.type != "cpu":
+            bindable = DeviceKernel(kernel, self.arguments, plan.weights, types)
+            return bindable, Packing(bindable, plan.binding is not None)
         packing = packing_of(plan, Config(kernel.config), host.resolve(target, threads))
         return HostKernel(kernel, self.arguments, types), packing
 

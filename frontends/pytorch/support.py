@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.frontends.graph.builder import Graph
-from tilewright.frontends.graph.tensor import Tensor
+from tilewright.frontends.graph.tensor import Tensor, stored_type
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.symbols import (
     Symbol,
@@ -32,12 +32,11 @@ from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import MOST
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.problems.typed import type_from
 
 Tensors = Sequence[torch.Tensor]
 Forward = Callable[..., Tensors]
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 
 
 class Support:
@@ -50,6 +49,9 @@ class Support:
         for node in operations:  # The first of several results exists only inside a graph.
             if any(_picks_result(user) and user in self.reasons for user in node.users):
                 self.reasons.setdefault(node, "its other results are used")
+        for node in operations:
+            if node.target == aten.embedding.default and node.args[1].op == "call_function":
+                self.reasons.setdefault(node.args[1], "it gives indices, which each call checks")
         possible = [node for node in operations if node not in self.reasons]
         self.free = {n for n in possible if n.target in FREE and not _picks_result(n)}
         self.taken = {node for node in possible if node.target in LAYERS}
@@ -76,7 +78,7 @@ class Support:
 def tag_of(tensor: torch.Tensor) -> str:
     """The order of a real or traced tensor's dimensions in memory."""
     shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
-    return tags.write(TensorSpec(shape, type_from(tensor.dtype), Layout(strides)).order)
+    return tags.write(TensorSpec(shape, stored_type(tensor.dtype), Layout(strides)).order)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -100,6 +102,8 @@ def _refusal(node: Node, given: Mapping[Symbol, torch.SymInt], options: BackendO
         user.target == aten.convolution.default and node not in user.args[1:] for user in node.users
     ):
         return "only a convolution's padding is taken"
+    if node.target == aten.embedding.default and not node.meta["val"].is_cpu:
+        return "checking its indices would wait for the GPU"
     try:
         _alone(node, hint)
     except InputError as error:
@@ -118,6 +122,10 @@ def _refusal(node: Node, given: Mapping[Symbol, torch.SymInt], options: BackendO
     return ""
 
 
+def _no_input(_: Node) -> object:
+    raise UnsupportedError("it makes a tensor of a number that changes")
+
+
 def _alone(node: Node, size: Callable[[Any], int]) -> tuple[torch.device, Iterable[Problem]]:
     """Where it runs, and its kernels. `size` gives what stands for a traced size."""
     graph, devices = Graph(), set()
@@ -132,6 +140,9 @@ def _alone(node: Node, size: Callable[[Any], int]) -> tuple[torch.device, Iterab
         shape = tuple(map(size, value.shape))
         if shape == (0,) and node.target == aten.cat.default and source is not node:
             return None
+        if source.target == aten.scalar_tensor.default and value.dtype in _TYPES:
+            devices.add(value.device)
+            return translated(graph, source, _no_input)
         if value.dtype not in _TYPES or not shape or None in shape or value.layout != torch.strided:
             raise UnsupportedError(f"it has a tensor of {value.dtype} {list(shape)}")
         devices.add(value.device)
