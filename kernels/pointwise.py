@@ -80,6 +80,8 @@ def declare(problem: Pointwise) -> Declaration:
             case op if op in TRUTHS:
                 return tirx.Select(truth(term, at, spans), index(1), index(0))
         x, *others = (value(each, at, spans) for each in term.operands)
+        if term.op in ("int", *post_ops.ELTWISE) and term.operands[0].op != "load":
+            x = _opaque(x)
         match term.op:
             case "real":
                 return cast(x, real)
@@ -108,6 +110,11 @@ def declare(problem: Pointwise) -> Declaration:
 def _wrapped(type: DType, x: Expr) -> Expr:
     least = type.limits[0]
     return ((x - index(least)) & index((1 << type.bits) - 1)) + index(least)
+
+
+def _opaque(x: Expr) -> Expr:
+    """TVM fails on a named float that it finds to be constant, if it has copied the name."""
+    return tirx.reinterpret(type_of(x), tirx.reinterpret(type_of(x).replace("float", "int"), x))
 
 
 def _truncated(x: Expr) -> Expr:
