@@ -48,11 +48,11 @@ class Staged(Problem):
         if given.rounding_seed is not None and type not in NARROW_FLOATS:
             raise ConflictError(f"stochastic rounding needs a float dst of 16 bits or less: {type}")
         unusual = any(isinstance(op, DepthwiseOp | GateOp) for op in given.post_ops)
-        unusual |= bool(whole.ranges) or len(whole.outputs) > 1
+        unusual |= len(whole.outputs) > 1
         if whole.driver not in _DRIVERS or unusual or type is DType.F64:
             raise UnsupportedError(
                 f"dropout, stochastic rounding and computed scales are for {', '.join(_DRIVERS)}, "
-                "without f64, run-time sizes, compensation or the dw and gate post-ops"
+                "without f64, compensation or the dw and gate post-ops"
             )
         return Staged(whole, attributes=given, inplace=whole.inplace, name=whole.name)
 

@@ -39,6 +39,7 @@ WINDOWS = [
 ]
 COMPOSITES = [
     "rnn --size=n=1:3@1+t=1:5@2 --alg=VANILLA_LSTM --direction=concat l1t{t}mb{n}sic16",
+    "softmax --size=l=1:20@4 --attr-dropout=0.5:7 3x{l}",
 ]
 
 
