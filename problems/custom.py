@@ -4,14 +4,16 @@ import importlib.util
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 from tilewright.problems.drivers import DRIVERS
 from tilewright.problems.errors import InputError, TilewrightError, UnsupportedError
+from tilewright.problems.options import Options, types_text
 from tilewright.problems.problem import Listed, Problem
 
 loading: list[Path] = []
@@ -40,6 +42,12 @@ class Custom(Listed):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"definition": None}
 
+    def at(self, values: Mapping[str, int]) -> Self:
+        """The function is traced again, unless that would leave a tensor empty."""
+        if not self.ranges:
+            return self
+        return cast(Self, _traced_at(self, self.operator, tuple(values.items())))
+
     @property
     def revision(self) -> int:
         return int(self.has_extremes)
@@ -63,6 +71,20 @@ class Custom(Listed):
         if name not in DRIVERS:
             raise InputError(f"{name} must be defined at the top level of {self.source}")
         return DRIVERS[name]
+
+
+@lru_cache(maxsize=256)
+def _traced_at(problem: Custom, operator: Any, values: tuple[tuple[str, int], ...]) -> Problem:
+    moved = Problem.at(problem, dict(values))
+    if any(0 in spec.shape for spec in (*moved.inputs.values(), *moved.outputs.values())):
+        return moved
+    options = Options({"ddt": types_text(*problem.outputs.values())})
+    traced: Problem = operator.problem(
+        moved.inputs, dict(problem.parameters), options, problem.name
+    )
+    if traced.outputs != moved.outputs:
+        raise InputError(f"the outputs of {traced} do not have the shapes that {problem} gives")
+    return traced
 
 
 def load(file: str | os.PathLike[str]) -> None:

@@ -312,7 +312,7 @@ def _define(name: str, on_sizes: Callable[[int, int], object] | None, reflected:
         order = -1 if reflected else 1
         if on_sizes and isinstance(other, Size | Integral):
             return on_sizes(*(size, other if isinstance(other, Size) else int(other))[::order])
-        if hasattr(other, "ty"):
+        if hasattr(other, "ty") or hasattr(other, "asobject"):
             return getattr(operator, name)(*(Size.as_index(size), other)[::order])
         return NotImplemented
 

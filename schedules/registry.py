@@ -107,10 +107,13 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
 
     A problem that has a mirror or a model has the spaces of that.
     """
-    if isinstance(problem, Custom):
-        return [stock.space_for(problem, machine)]
     if problem.ranges and not problem.is_part and not isinstance(problem, Network):
         return [RangeSpace(problem, machine, spaces_for)]
+    if isinstance(problem, Custom):
+        kind = stock.kind_for(problem, machine)
+        # An author's schedule sees the sizes themselves, so it cannot mistake one for a number.
+        is_written = kind in problem.operator.written.values()
+        return [kind(problem, machine) if is_written else _space(kind, problem, machine)]
     refuse_overflow(problem.at({name: each.high for name, each in problem.ranges.items()}))
     if (
         "gate" in problem.inputs

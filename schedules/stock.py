@@ -26,6 +26,11 @@ class _Like(DelegatingSpace, _Stock):
         assert isinstance(self.problem, Custom) and self.problem.like
         return self.problem.like
 
+    def admit(self, ranged: Problem) -> None:
+        assert isinstance(ranged, Custom) and ranged.like
+        self.inner.ranged = ranged.like
+        self.inner.admit(ranged.like)
+
 
 class StockContractionSpace(_Like, delegate=GemmSpace):
     name = "contraction"
@@ -41,6 +46,9 @@ class StockElementwiseSpace(StreamingSpace, _Stock):
     name = "elementwise"
     version = 1
 
+    def admit(self, ranged: Problem) -> None:
+        """Passes over memory take any size."""
+
     def default(self) -> Config:
         return self.nearest(self.usual())
 
@@ -49,7 +57,7 @@ class StockGeneralSpace(GeneralSpace, _Stock):
     name = "custom"
 
 
-def space_for(problem: Custom, machine: Machine) -> Space:
+def kind_for(problem: Custom, machine: Machine) -> type[Space]:
     backend, written = machine.target.backend, problem.operator.written
     kind: type[Space] = StockGeneralSpace if backend.on_device else StockElementwiseSpace
     if backend.name in written:
@@ -66,4 +74,4 @@ def space_for(problem: Custom, machine: Machine) -> Space:
             f"{taken} schedule on {machine.target}",
             stacklevel=1,
         )
-    return kind(problem, machine)
+    return kind

@@ -86,10 +86,10 @@ class BoundsInference:
     def _position(self, dim: Dim, outer: Path) -> IndexRange:
         while any(axis.dim is dim for _, axis in outer):
             if outer[-1][1].dim is dim:
-                return IndexRange(self._start(outer), min(outer[-1][1].unit, int(dim.size)))
+                return IndexRange(self._start(outer), min(outer[-1][1].unit, _length(dim)))
             outer = outer[:-1]
         origin = self._origin(dim, outer)
-        return IndexRange(origin.low, origin.extent + int(dim.size) - 1)
+        return IndexRange(origin.low, origin.extent + _length(dim) - 1)
 
     def _origin(self, dim: Dim, outer: Path) -> IndexRange:
         if (window := self._owners.get(dim)) is None:
@@ -99,7 +99,7 @@ class BoundsInference:
             return IndexRange(dim.origin)
         own = self.box(window, site)[window.dims.index(dim)]
         lows = self._span(own.low, outer) or IndexRange(index(0), dim.bound - own.extent + 1)
-        return IndexRange(lows.low, lows.extent + own.extent - int(dim.size))
+        return IndexRange(lows.low, lows.extent + own.extent - _length(dim))
 
     def _start(self, loops: Path) -> Var:
         """The first element of the current step of the last of these loops."""
@@ -207,3 +207,8 @@ class BoundsInference:
         if isinstance(at, tirx.FloorMod) and c > 0:
             return IndexRange(a.low % c) if a.extent == 1 else IndexRange(index(0), c)
         return None
+
+
+def _length(dim: Dim) -> int:
+    """Its size once it is narrowed, or the most that a call can give."""
+    return dim.size if isinstance(dim.size, int) else dim.bound

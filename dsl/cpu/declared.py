@@ -17,6 +17,7 @@ from tilewright.dsl.expr import (
     is_reduction,
     map_reads,
     shape_of,
+    size_in,
     substitute,
     term_in,
     variable,
@@ -131,7 +132,7 @@ class DeclaredStages(Builder):
         check(name not in self._staged, f"{name} has a stage already; make it once")
         used = {getattr(axis, "dim", None) for axis in axes}
         shared = ([dim for dim in dims if dim in used] for dims in self._dims.values())
-        dims = next((d for d in shared if [dim.bound for dim in d] == [*shape_of(tensor)]), own)
+        dims = next((d for d in shared if [size_in(x.size) for x in d] == [*shape_of(tensor)]), own)
         _require_whole(label, axes, [*dims, *reduced])
         at, label = [dim.index for dim in dims], self._unique(label)
         value, reducer = tensor(*at) if is_argument(tensor) else element(tensor, at), None
@@ -140,6 +141,11 @@ class DeclaredStages(Builder):
             value, reducer = substitute(term_in(value), over), reducer_of(value)
         value, summed = self._inlined(label, value, axes), [a for a in axes if a.dim in reduced]
         if dims == own:
+            check(
+                all(isinstance(dim.size, int) for dim in dims),
+                f"the bounds of {name} cannot be inferred, since it has a run-time size; "
+                "give it its readers' axes, or leave it to be inlined",
+            )
             stage = self.window(label, axes, dims, value, reducer)
         elif reducer:
             stage = self.reduction(label, axes, summed, value, reducer)

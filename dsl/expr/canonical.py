@@ -23,12 +23,14 @@ from tilewright.dsl.expr import (
     map_reads,
     operators,
     read,
+    size_in,
     substitute,
     term_in,
     type_of,
 )
 from tilewright.dsl.expr.reductions import identity_of
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.sizes import least
 
 
 def canonical(outputs: Mapping[str, Tensor], trace: operators.Trace) -> dict[str, Tensor]:
@@ -61,7 +63,7 @@ def _restated(
     tensor: Tensor, sources: Mapping[Tensor, Tensor], name: str | None, trace: operators.Trace
 ) -> Tensor:
     body, axes = tensor.op.body[tensor.value_index], [*tensor.op.axis, *tensor.op.reduce_axis]
-    sizes = [constant_of(axis.dom.extent) or 0 for axis in axes]
+    sizes = [size_in(axis.dom.extent) or 0 for axis in axes]
     if 0 in sizes:
         raise UnsupportedError(f"{tensor.name} must have constant sizes; mask terms with where()")
     how = _how(tensor.name, body) if isinstance(body, tirx.Reduce) else None
@@ -115,7 +117,7 @@ def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
     def divided(node: tirx.FloorDiv | tirx.FloorMod, mutator: Mutator) -> Expr:
         """By zero it gives zero, as NumPy does. Lanes that are masked out must not trap either."""
         node = mutator.default_mutate(node)
-        if constant_of(node.b) is not None:
+        if constant_of(node.b) is not None or least(size_in(node.b) or 0) > 0:
             return node
         zero, one = (tirx.const(number, type_of(node)) for number in (0, 1))
         unusable = tirx.EQ(node.b, zero)

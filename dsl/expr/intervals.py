@@ -114,8 +114,10 @@ def operands_of(value: Expr) -> Sequence[Expr]:
 
 
 def _range_of(axis: tirx.IterVar) -> Interval:
-    first, count = (getattr(end, "value", nan) for end in (axis.dom.min, axis.dom.extent))
-    return first, first + count - 1
+    first, count = size_in(axis.dom.min), size_in(axis.dom.extent)
+    return (
+        UNKNOWN if first is None or count is None else (least(first), greatest(first + count) - 1)
+    )
 
 
 def _corners(function: Callable[[Bound, Bound], Bound]) -> Callable[[Interval, Interval], Interval]:

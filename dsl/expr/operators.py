@@ -32,6 +32,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.intervals import Interval, Terms, spans_of
 from tilewright.dsl.expr.reads import stray_read
 from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.sizes import Size, greatest
 from tilewright.problems.typed import Sizes, shape_from
 
 REDUCERS = {"sum": tirx.Add, "prod": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
@@ -135,7 +136,7 @@ def reduce(
     name = _current().name(name, how)
 
     def checked(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
-        count = prod(steps) if how == "sum" else 1
+        count = greatest(prod(steps)) if how == "sum" else 1
         return _element(name, term, (*at, *k), (*sizes, *steps), count)
 
     return reductions.reduced(sizes, steps, checked, name, _current().function(REDUCERS[how]))
@@ -252,7 +253,7 @@ def _current() -> Trace:
 
 def _sizes(given: Sequence[int]) -> tuple[int, ...]:
     if isinstance(given, Iterable):  # A tensor's own `shape` holds TVM's integers.
-        given = [size.value if isinstance(size, tirx.IntImm) else size for size in given]
+        given = [expr.size_in(n) if isinstance(n, ir.Expr) else n for n in given]
     if 0 in (sizes := shape_from("a tensor's shape", given)):
         raise InputError(f"a tensor cannot be empty, as {list(sizes)} is")
     return sizes
@@ -261,6 +262,8 @@ def _sizes(given: Sequence[int]) -> tuple[int, ...]:
 def _expr(value: object) -> Expr:
     if isinstance(value, Real):
         return real(float(value))
+    if isinstance(value, Size):
+        return expr.index(value)
     value = value.asobject() if hasattr(value, "asobject") else value
     if isinstance(value, te.Tensor):
         raise InputError(f"{value.name} is a whole tensor; index it, as in {value.name}[i, j]")

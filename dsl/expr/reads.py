@@ -15,9 +15,12 @@ from tilewright.dsl.expr import (
     reads_in,
     shape_of,
     simplify,
+    size_in,
+    sized_stride_of,
+    substitute,
 )
 from tilewright.dsl.expr.intervals import Term, Terms, operands_of, spans_of
-from tilewright.problems.sizes import Size, least
+from tilewright.problems.sizes import Size, larger, least, smaller
 
 _MOST_BOXES = 1 << 21
 
@@ -43,6 +46,9 @@ Conditions = tuple[tuple[Expr, bool], ...]
 
 def _is_inside(position: Expr, size: int, extents: Mapping[Var, int], known: Conditions) -> bool:
     """By algebra, which unlike intervals can compare an index with a size that varies."""
+    low, high = _ends(position, extents) or (-1, 0)
+    if least(low) >= 0 and least(size - 1 - high) >= 0:
+        return True
     inside = tirx.all(position >= 0, position < size)
     for condition, holds in known if isinstance(size, Size) else ():
         if not reads_in(condition):
@@ -50,6 +56,17 @@ def _is_inside(position: Expr, size: int, extents: Mapping[Var, int], known: Con
                 condition, *(inside, tirx.const(True))[:: 1 if holds else -1]
             )
     return constant_of(simplify(inside, extents)) == 1
+
+
+def _ends(position: Expr, extents: Mapping[Var, int]) -> tuple[int, int] | None:
+    """The least and greatest value of an index that is linear in the variables."""
+    low = high = size_in(simplify(substitute(position, dict.fromkeys(extents, 0))))
+    for var, extent in extents.items():
+        if low is None or high is None or (stride := sized_stride_of(position, var)) is None:
+            return None
+        low += smaller(stride, 0) * (extent - 1)
+        high += larger(stride, 0) * (extent - 1)
+    return None if low is None or high is None else (low, high)
 
 
 def _reads(value: Expr, known: Conditions) -> Iterator[tuple[Tensor, list[Expr], Conditions]]:

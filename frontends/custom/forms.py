@@ -15,8 +15,9 @@ from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.options import tag_text
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import generic
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.problems.values import dims_text
+from tilewright.problems.values import dims_text, size_option
 
 
 def _contraction(declaration: Declaration) -> Problem:
@@ -45,7 +46,7 @@ def _rows(declaration: Declaration) -> Problem:
     if (first := next(filter(is_reduction, declaration.tensors()), None)) is None:
         raise UnsupportedError("there is no reduction")
     kept, length = shape_of(first), prod(extents_of(first.op.body[0]).values())
-    src = max(declaration.problem.inputs.values(), key=lambda spec: prod(spec.shape))
+    src = max(declaration.problem.inputs.values(), key=lambda spec: generic(prod(spec.shape)))
     whole = {d: (*kept[:d], length, *kept[d + 1 :]) for d, size in enumerate(kept) if size == 1}
     axis = next((d for d, shape in whole.items() if shape == src.shape), None)
     result = next(iter(declaration.problem.outputs.values())).shape
@@ -56,6 +57,7 @@ def _rows(declaration: Declaration) -> Problem:
         )
     Rows(declaration)  # It may refuse.
     options = f"--dir=FWD_I --sdt={src.type} --stag={tag_text(src)} --axis={axis}"
+    options += f" {size_option(src.shape)}"
     return parse(f"softmax {options} {dims_text(src.shape)}")
 
 

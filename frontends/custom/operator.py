@@ -26,6 +26,7 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.options import Options, tag_text, tags_text, types_text
 from tilewright.problems.primitive import ATTRIBUTE_OPTIONS
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import declaration as declaration_of
 from tilewright.problems.tensor import TensorSpec
 from tilewright.problems.typed import shape_from, type_from
 from tilewright.schedules.written import Schedule
@@ -100,11 +101,14 @@ class Operator:
         """`dtype` is one type, or one for each input."""
         types = ":".join(map(type_from, dtype if isinstance(dtype, tuple | list) else [dtype]))
         options = " ".join(f"--{name}={values.real(str(v)):.17g}" for name, v in keywords.items())
-        sizes = values.dims_text(*(shape_from("each input", shape) for shape in shapes))
-        return parse(f"{self.name} --dt={types} {options} {sizes}")
+        dims = [shape_from("each input", shape) for shape in shapes]
+        options += f" {values.size_option(*dims)}"
+        return parse(f"{self.name} --dt={types} {options} {values.dims_text(*dims)}")
 
     def build(self, options: Options, descriptor: str, name: str = "") -> Problem:
-        if given := [option for option in ATTRIBUTE_OPTIONS if options[option]]:
+        if given := [
+            option for option in ATTRIBUTE_OPTIONS if options[option] and option != "size"
+        ]:
             raise UnsupportedError(f"{self.name} takes no --{given[0]}; put it in the expression")
         inputs = self._input_specs(options, descriptor)
         parameters = {
@@ -113,6 +117,16 @@ class Operator:
             )
             for key, usual in self._keywords.items()
         }
+        return self.problem(inputs, parameters, options, name)
+
+    def problem(
+        self,
+        inputs: Mapping[str, TensorSpec],
+        parameters: Mapping[str, float],
+        options: Options,
+        name: str = "",
+    ) -> Custom:
+        """Trace the function. Of the `options`, only `ddt` and `revision` are read."""
         problem = Custom(
             self.name,
             tuple(inputs.items()),
@@ -138,6 +152,7 @@ class Operator:
         if options["revision"] not in ("", revision):
             raise UnsupportedError(f"the expression of {self.name} has been edited since")
         written = {
+            "size": declaration_of(problem.ranges),
             "dt": types_text(*inputs.values()),
             "ddt": types_text(*outputs.values()),
             "tag": tags_text(*inputs.values()) if any(map(tag_text, inputs.values())) else "",

@@ -24,7 +24,7 @@ from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.runtime import module_cache
 from tilewright.runtime.module import CompiledModule
-from tilewright.schedules.registry import default_config, for_target
+from tilewright.schedules.registry import default_config, for_target, steps_version
 from tilewright.targets.machine import Machine
 
 Views = Mapping[str, View]
@@ -61,7 +61,9 @@ class Composer(CompositeKernel):
         """
         machine = replace(self.machine, threads=1) if alone else self.machine
         chosen = config or default_config(problem, machine)
-        script = declared.script() if declared else ""
+        script = (
+            declared.script() if declared else str(steps_version(problem, machine, chosen) or "")
+        )
         identity = module_cache.identity(problem, machine, chosen) + script
         prefix = f"_part{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from tilewright.problems.custom import Custom, blaming
 from tilewright.problems.errors import InputError, TilewrightError
 from tilewright.problems.problem import Problem
+from tilewright.problems.samples import Point, parts_of
 from tilewright.runtime import module_cache
 from tilewright.runtime.config import Config
 from tilewright.runtime.executable import Executable
@@ -42,7 +43,8 @@ def build(
 
     def checked() -> CompiledModule:
         try:
-            _check(module, machine)
+            for point in _points(problem):
+                _check(module, machine, point)
         except WrongResultError as error:
             raise WrongResultError(f"{problem} fails its check, with {config}: {error}") from None
         return module
@@ -68,17 +70,27 @@ def _runs_here(machine: Machine) -> bool:
         return False
 
 
-def _check(module: CompiledModule, machine: Machine) -> None:
+def _points(problem: Problem) -> list[Point]:
+    """Where ranges are checked: at their least, and a little past each sample point."""
+    ranges = problem.ranges
+    if not ranges:
+        return [{}]
+    samples = [problem.sample_point] if problem.is_part else [p.at for p in parts_of(problem)]
+    past = ({name: min(n + 1, ranges[name].high) for name, n in at.items()} for at in samples)
+    return [{name: max(each.low, min(each.high, 1)) for name, each in ranges.items()}, *past]
+
+
+def _check(module: CompiledModule, machine: Machine, point: Point) -> None:
     if machine.target.backend.on_device:
-        device, case = device_for(machine), Case(module.problem)
+        device, case = device_for(machine), Case(module.problem, sizes=point)
         case.check(device.load(device.link(module), case).run)
         return
-    case = Case(module.problem, guarded=True)
+    case = Case(module.problem, guarded=True, sizes=point)
     addresses = {name: buffer.address for name, buffer in case.buffers.items()}
     executable = Executable(module)
 
     def run() -> None:
-        executable.raw_timer(addresses)(1)
+        executable.raw_timer(addresses, at=case.sizes)(1)
 
     if number := _fatal_signal(run):
         raise WrongResultError(f"the kernel crashed ({signal.strsignal(number)})")
