@@ -1,6 +1,7 @@
 """Grouped matmul, for mixtures of experts: each run of rows has weights of its own."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Self
 
 from tilewright.problems import masks, values
@@ -8,6 +9,7 @@ from tilewright.problems.drivers.contraction import ContractionProblem, has_vari
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import ConflictError, InputError, UnsupportedError
 from tilewright.problems.options import Options, tag_text
+from tilewright.problems.sizes import Size
 from tilewright.problems.tensor import TensorSpec
 
 _FORM = "0:GROUPS:ROWS+ROWS..."
@@ -17,12 +19,19 @@ _FORM = "0:GROUPS:ROWS+ROWS..."
 class Grouped(ContractionProblem):
     """[M, K] times [G, K, N], with a bias [G, N]. A call's `offsets` say where its groups end.
 
-    The last group runs to row M whatever its offset. `sizes` are those that are tuned for.
+    The last group runs to row M whatever its offset. `sizes` are those that are tuned for. If M
+    is known only at run time they are proportions, which are scaled to the rows of any one call.
     """
 
     driver = "grouped"
 
     sizes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        rows, total = self.src.shape[0], sum(self.sizes)
+        if not isinstance(rows, Size) and total not in (0, rows):
+            ends = [0, *(end * rows // total for end in accumulate(self.sizes))]
+            object.__setattr__(self, "sizes", tuple(b - a for a, b in pairwise(ends)))
 
     @classmethod
     def read(cls, options: Options, descriptor: str) -> Self:
@@ -31,7 +40,8 @@ class Grouped(ContractionProblem):
             raise InputError("a grouped matmul is MxK:GxKxN")
         (rows, _), (groups, _, columns) = shapes
         sizes = options.read("grouped", _sizes)
-        if len(sizes) != groups or sum(sizes) != rows:
+        fits = any(sizes) if isinstance(rows, Size) else sum(sizes) == rows
+        if len(sizes) != groups or not fits:
             raise ConflictError(
                 f"--grouped has {len(sizes)} groups of {sum(sizes)} rows in all, "
                 f"but the shapes have {groups} and {rows}"
