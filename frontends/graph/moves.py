@@ -86,6 +86,7 @@ class Moves(Elements):
         mode = values.word(mode, ("constant", "reflect", "replicate", "circular"))
         if len(padding) != len(checked(src).shape):
             raise InputError(f"padding needs a pair for each dimension of {src}")
+        src, padding = cropped(self, src, padding) if mode == "circular" else (src, padding)
         pairs = list(enumerate(zip(src.shape, padding, strict=True)))
         shape = shape_from("the padded shape", [size + sum(pair) for _, (size, pair) in pairs])
         at = [_padded(mode, apply("sub", index(d), pair[0]), size) for d, (size, pair) in pairs]
@@ -223,6 +224,16 @@ class Moves(Elements):
                 )
             x, reach = computed(x.shape, x.type, term, [x]), reach * _SCAN_RADIX
         return x if src.type.is_integer and alg in ("add", "mul") else stored_as(x, src.type)
+
+
+def cropped(
+    g: Moves, x: Tensor, padding: Sequence[tuple[int, int]]
+) -> tuple[Tensor, list[tuple[int, int]]]:
+    """x without what negative padding takes from it, and the padding that is left."""
+    left = [(sizes.larger(before, 0), sizes.larger(after, 0)) for before, after in padding]
+    for dim, ((before, after), (a, b)) in enumerate(zip(padding, left, strict=True)):
+        x = g.slice(x, dim, a - before, x.shape[dim] - (b - after))
+    return x, left
 
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:

@@ -42,6 +42,7 @@ def _embeddings(g: Graph, n: Node) -> list[Tensor]:
 @rule("com.microsoft.Attention")
 def _attention(g: Graph, n: Node) -> Tensor:
     require(not n.has(4) and not n.get("do_rotary", 0), "a past state or rotary embedding")
+    require(not n.get("past_present_share_buffer", 0), "a past state")
     whole = _biased(g, g.matmul(n[0], n[1]), n.optional(2))
     a, b, _ = n.get("qkv_hidden_sizes", [whole.shape[-1] // 3] * 3)
     parts = [g.slice(whole, -1, *ends) for ends in ((0, a), (a, a + b), (a + b, None))]
@@ -79,6 +80,7 @@ def _heads(
 @rule("com.microsoft.RotaryEmbedding")
 def _rotary(g: Graph, n: Node) -> Tensor:
     x, at, side_by_side = n[0], n[1], bool(n.get("interleaved", 0))
+    require(not n.get("is_packed_batching", 0) and n.get("scale", 1.0) == 1, "packing or a scale")
     is_flat = len(x.shape) == 3
     if is_flat:
         heads = n.get("num_heads", 0) or x.shape[2] // (2 * n[2].shape[1])

@@ -20,6 +20,14 @@ from tilewright.problems import sizes, values
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model
 
+_HARMLESS = {
+    *("stash_type", "saturate", "round_mode", "momentum", "seed", "ratio", "storage_order"),
+    *("kernel_shape", "cubic_coeff_a", "nearest_mode", "extrapolation_value", "keepdims", "beta"),
+    *("coordinate_transformation_mode", "noop_with_empty_axes", "mask_index_type", "num_heads"),
+    *("mask_filter_value", "rotary_embedding_dim"),
+}
+"""Attributes that mean nothing, or nothing new, wherever a rule does not read them."""
+
 
 def imported(path: Path, given: GivenSizes) -> Model:
     file, assembly = OnnxFile(path), Assembly(path.stem)
@@ -127,6 +135,8 @@ class _Walk:
         if operator not in RULES:
             raise UnsupportedError
         made = RULES[operator](g, call)
+        if ignored := attributes.keys() - call.asked - _HARMLESS:
+            raise UnsupportedError(f"its attribute {min(ignored)} is not supported")
         results = [made] if isinstance(made, Tensor | np.ndarray) else list(made)
         given = {position for position, result in enumerate(results) if result is not None}
         if absent := [

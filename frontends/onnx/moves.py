@@ -7,6 +7,7 @@ from math import floor, prod
 import numpy as np
 
 from tilewright.frontends.graph.builder import Graph
+from tilewright.frontends.graph.moves import cropped
 from tilewright.frontends.graph.tensor import Tensor, axis_of, broadcast_shape, stored_type
 from tilewright.frontends.model.assembly import Array
 from tilewright.frontends.onnx.folding import integers
@@ -25,7 +26,7 @@ def _given(n: Node) -> Value:
 
 RULES |= {
     "Identity": lambda g, n: _given(n),
-    "Shape": lambda g, n: integers(_given(n).shape[n.get("start", 0) : n.attributes.get("end")]),
+    "Shape": lambda g, n: integers(_given(n).shape[n.get("start", 0) : n.get("end", sizes.MOST)]),
     "Size": lambda g, n: integers(prod(_given(n).shape)),
     "Concat": lambda g, n: g.concat(n.tensors, n.get("axis")),
     "Transpose": lambda g, n: g.permute(n[0], n.get("perm", range(len(n[0].shape))[::-1])),
@@ -36,7 +37,7 @@ RULES |= {
 @rule("Constant")
 def _constant(g: Graph, n: Node) -> Array:
     types = {"value": None, "value_float": np.float32, "value_int": np.int64}
-    name, value = next(iter(n.attributes.items()), ("", None))
+    value = n.get(name := next(iter(n.attributes), "value"))
     require(name.removesuffix("s") in types, f"a constant given as {name!r}")
     return np.asarray(value, types[name.removesuffix("s")])
 
@@ -114,6 +115,7 @@ def _pad(g: Graph, n: Node) -> Tensor:
     axes = [axis_of(x, dim) for dim in n.known(3) or range(len(x.shape))]
     pairs = dict(zip(axes, zip(widths, widths[len(axes) :], strict=False), strict=False))
     padding = [pairs.get(dim, (0, 0)) for dim in range(len(x.shape))]
+    x, padding = cropped(g, x, padding)
     return g.pad(x, padding, next(iter(n.known(2)), 0), _PADDINGS.get(mode, mode))
 
 
@@ -166,7 +168,8 @@ def _depth_to_space(g: Graph, n: Node) -> Tensor:
 def _space_to_depth(g: Graph, n: Node) -> Tensor:
     (batch, channels, height, width), side = n[0].shape, n.get("blocksize")
     x = g.reshape(n[0], (batch, channels, height // side, side, width // side, side))
-    return g.reshape(g.permute(x, (0, 3, 5, 1, 2, 4)), (batch, -1, height // side, width // side))
+    order = (0, 1, 3, 5, 2, 4) if n.get("mode", "DCR") == "CRD" else (0, 3, 5, 1, 2, 4)
+    return g.reshape(g.permute(x, order), (batch, -1, height // side, width // side))
 
 
 @rule("Resize")

@@ -1,7 +1,7 @@
 """One node of an ONNX graph, as the rule for its operator sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -29,6 +29,8 @@ class Node:
     attributes: Mapping[str, Any]
     outputs: Sequence[str]
     as_tensor: Callable[[int], Tensor]
+    asked: set[str] = field(default_factory=set)
+    """The attributes that the rule has looked at."""
 
     def has(self, position: int) -> bool:
         value = self.inputs[position] if position < len(self.inputs) else None
@@ -49,6 +51,7 @@ class Node:
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute, which is required unless it has a default."""
+        self.asked.add(name)
         if default is None and name not in self.attributes:
             raise InputError(f"the attribute {name} is missing")
         return self.attributes.get(name, default)
@@ -56,7 +59,7 @@ class Node:
     def known(self, position: int, attribute: str = "") -> list[Any]:
         """The elements of an input, or of the attribute that it was in an earlier opset."""
         if attribute in self.attributes:
-            return list(np.ravel(self.attributes[attribute]).tolist())
+            return list(np.ravel(self.get(attribute)).tolist())
         if not self.has(position):
             return []
         if isinstance(value := self.inputs[position], np.ndarray):
