@@ -94,7 +94,7 @@ def _slice(g: Graph, n: Node) -> Tensor:
 
 @rule("Split")
 def _split(g: Graph, n: Node) -> list[Tensor]:
-    axis, count = axis_of(n[0], n.get("axis", 0)), len(n.outputs)
+    axis, count = axis_of(n[0], n.get("axis", 0)), n.get("num_outputs", len(n.outputs))
     lengths = n.known(1, "split") or [-(-n[0].shape[axis] // count)] * count
     return [g.slice(n[0], axis, *ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
