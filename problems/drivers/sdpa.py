@@ -104,6 +104,13 @@ class AttentionProblem(Primitive):
         return bool(own or self.new)
 
     @property
+    def scales_whole_heads(self) -> bool:
+        """Whether there are scales, each the same along a head, and no zero points."""
+        scales, channels = self.attributes.scales, {"query": 3, **CHANNELS}
+        varying = any(each.mask >> channels[each.argument] & 1 for each in scales)
+        return bool(scales) and not (varying or self.attributes.zero_points)
+
+    @property
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
         return self.keys.shape[3] * (self.sequences.pages or 1)

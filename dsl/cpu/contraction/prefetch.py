@@ -48,17 +48,26 @@ def prefetch_next_panel(p: Plan, acc: Accumulator) -> None:
     p.prefetch(acc, t.kt, lines, level=2)
 
 
-def prefetch_rows(p: Plan, acc: Accumulator, ahead: int) -> None:
-    """For a B that is read where it lies: ask for what a step reads, so many of its rows ahead."""
+def prefetch_rows(p: Plan, acc: Accumulator, ahead: int, evenly: bool = False) -> None:
+    """For a B that is read where it lies: ask for what a step reads, so many of its rows ahead.
+
+    `evenly`, the steps over a transposed B take turns to ask for whole rows, each line once.
+    """
     op, t, type = acc.op, acc.tile, acc.op.b.factor.type
     if not ahead or type is None or acc.b.packed:
         return
     n, k, per_line = op.n.index, op.k.index, LINE * 8 // type.bits
+    load = find(op.b.element(), ir.TensorLoad)[0]
+    if acc.b.transposed and evenly:
+        rows = ceil_div(t.nt.unit, t.kt.extent)
+        lines = product(range(ahead, ahead + rows), range(0, op.k.bound, per_line))
+        turns = ({n: n + t.kt.var * rows + i, k: index(j)} for i, j in lines)
+        p.prefetch(acc, t.kt, [substitute(load, turn) for turn in turns])
+        return
     if acc.b.transposed:
         places = product(range(ahead, ahead + t.nt.unit), range(0, t.kt.unit, per_line))
     else:
         places = product(range(0, t.nt.unit, per_line), range(ahead, ahead + t.kt.unit))
-    load = find(op.b.element(), ir.TensorLoad)[0]
     p.prefetch(acc, t.kt, [substitute(load, {n: n + i, k: k + j}) for i, j in places])
 
 

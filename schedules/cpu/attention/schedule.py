@@ -15,6 +15,7 @@ New keys are first appended to their cache. In a packed batch over a cache, the 
 only decoding then run as single strips, and the others after them.
 """
 
+from dataclasses import replace
 from math import inf
 
 from tilewright.dsl import lang
@@ -54,7 +55,7 @@ def _attend(loops: lang.Loops, t: Tasks, prefix: str = "") -> OnlineSoftmax:
     scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
     weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))
     scores.n.limit(t.span, t.grain)
-    weighted.k.limit(t.span, t.grain)
+    weighted.k.limit(*((t.used, 1) if t.streams else (t.span, t.grain)))
 
     with loops.repeat(t.task, t.count, t.values, t.where, c.threads):
         softmax.start()
@@ -62,9 +63,9 @@ def _attend(loops: lang.Loops, t: Tasks, prefix: str = "") -> OnlineSoftmax:
             keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
             span = t.span_of((t.strip + 1) * c.rows - 1)
             with loops.repeat(t.strip, t.strips(), span, where=t.span > 0):
-                _multiply(scores, keys, c, c.key_vectors)
+                _multiply(scores, keys, t, c.key_vectors)
                 softmax.update()
-                _multiply(weighted, values, c, c.value_vectors)
+                _multiply(weighted, values, t, c.value_vectors)
         if c.splits == 1:
             softmax.finish(t)
     return softmax
@@ -77,6 +78,8 @@ def _queries_by_keys(
     m, n = lang.variable("m"), lang.variable("n")
     a = lang.Factor(s.queries(t.row(m), op.d), s.type)
     b = op.factor(lang.substitute(op.key, t.key_at(n)), t.has_key(n))
+    if t.streams and op.problem.inputs["key"].order[-1] == 2:
+        b = replace(op.factor(lang.substitute(op.key, t.key_at(t.readable(n))), None), inside=None)
     score = op.score if op.key_scale is None else op.score * op.key_scale
     logit = lang.substitute(
         lang.substitute(op.logit, {op.score: score}), t.key_at(n) | t.query_at(t.row(m))
@@ -95,6 +98,7 @@ def _probabilities_by_values(
     m, n, k = lang.variable("m"), op.at[3], lang.variable("k")
     a = lang.Factor(s.probabilities(m, k), s.type)
     b = op.factor(lang.substitute(op.value, t.key_at(k)), t.has_key(k))
+    b = replace(b, inside=None) if t.streams else b
     at = [s.slot, t.row(m), n]
     updated = s.sums(*at) * s.rescale(m) + op.sum
     axes = Axes({m: c.rows}), Axes({n: op.extents[n]}), Axes({k: c.k_block})
@@ -108,11 +112,12 @@ def _b(op: lang.TiledContraction, c: lang.Config, vectors: int) -> lang.Source:
     return op.transpose(op.b) if op.b.lies_along(op.k) else op.b
 
 
-def _multiply(op: lang.TiledContraction, b: lang.Source, c: lang.Config, vectors: int) -> None:
+def _multiply(op: lang.TiledContraction, b: lang.Source, t: Tasks, vectors: int) -> None:
     """One strip, a register tile at a time."""
-    mma, width = op.mma, vectors * op.mma.n
+    c, mma, width = t.c, op.mma, vectors * op.mma.n
     transposed = isinstance(b, lang.ReadB) and b.transposed
     step = (mma.n if transposed else max(2, mma.k_groups)) * mma.k_pack
+    step = max(step, 4) if t.streams else step
     mo, mt, mi = op.m.split("mt", mo=c.rows, mt=c.rows, mi=mma.m)
     no, nt, ni = op.n.split("nt", no=round_up(op.n.bound, width), nt=width, ni=mma.n)
     ko, kt, ki = op.k.split("kt", ko=round_up(op.k.bound, step), kt=step, ki=mma.k)
@@ -124,4 +129,4 @@ def _multiply(op: lang.TiledContraction, b: lang.Source, c: lang.Config, vectors
     p.keep_in_registers(acc)
     p.unroll(acc, ki, mi, ni)
     p.tensorize(acc, acc.intrinsic())
-    lang.prefetch_rows(p, acc, ahead=c.prefetch)
+    lang.prefetch_rows(p, acc, ahead=c.prefetch, evenly=t.streams)

@@ -5,7 +5,7 @@ from copy import copy
 from math import log2
 
 from tilewright.problems import sizes
-from tilewright.problems.drivers.sdpa import CHANNELS, AttentionProblem
+from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
@@ -40,7 +40,7 @@ class AttentionSpace(Space):
         self.group, self.sequences = heads // sets, problem.sequences
         self.new_elements = sum(spec.span for spec in problem.new)
         self.varies = problem.by_sequence or problem.variable_keys
-        self.hoists_scales = _can_hoist_scales(problem)
+        self.hoists_scales = problem.scales_whole_heads
         self.version += problem.variable_keys or self.hoists_scales
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
@@ -189,10 +189,3 @@ class AttentionSpace(Space):
         spilled = 4 * c.m_block * (self.width + self.head_size) > self.machine.l2 / 2
         overhead = 16 / c.m_block + 0.03 * spilled + 0.01 * c.splits
         return float(busiest * c.threads / (self.sets * self.all_rows) * (1 + overhead))
-
-
-def _can_hoist_scales(problem: AttentionProblem) -> bool:
-    """Whether there are scales, each the same along a head, and no zero points."""
-    scales, channels = problem.attributes.scales, {"query": 3, **CHANNELS}
-    varying = any(each.mask >> channels[each.argument] & 1 for each in scales)
-    return bool(scales) and not (varying or problem.attributes.zero_points)

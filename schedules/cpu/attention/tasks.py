@@ -27,6 +27,7 @@ class Tasks:
         self.task, self.block, self.strip, self.span = map(lang.variable, names)
         self.values: dict[Var, Expr] = {}
         self.where: Expr | None = None
+        self.streams, self.used = False, lang.variable("used")
         self._samples, heads, queries, _ = (op.extents[var] for var in op.at)
         self._sets, self._keys = heads // op.group, op.extents[op.j]
         self._rows: Expr | int = queries * op.group
@@ -81,6 +82,10 @@ class Tasks:
         """None if the keys end with a whole grain, so that `span` never passes them."""
         return self._first(self.block) + key < self._keys if self._keys % self.grain else None
 
+    def readable(self, key: Expr) -> Expr:
+        """A key of the block that is in memory: this one, if it is in use."""
+        return key
+
     def _own_rows(self) -> Expr:
         return clamp(self._rows - self._first_row, high=self._height)
 
@@ -101,10 +106,15 @@ class Tasks:
 
 class EvenTasks(Tasks):
     """For lengths that only the call knows. It cuts them into even parts, which are dealt to the
-    threads in turn. A task names its `values`, and runs `where` it has any rows."""
+    threads in turn. A task names its `values`, and runs `where` it has any rows.
+
+    One that `streams` its keys and values, as a single strip, has no time to test each of them. It
+    repeats the last key, and stops at the last value that is `used`.
+    """
 
     def _divide(self, row_blocks: int) -> None:
         c, items = self.c, self._count_items()
+        self.streams = c.m_block == c.rows and not MMAS[c.dot].uses_tiles
         self.count, turns = round_up(items, c.threads), ceil_div(items, c.threads)
         item = self._named("dealt", self.task % turns * c.threads + self.task // turns)
         self.item = self._named("item", clamp(item, high=items - 1))
@@ -126,6 +136,14 @@ class EvenTasks(Tasks):
 
     def blocks(self) -> Expr:
         return ceil_div(clamp(self._end - self._start, low=0), self.c.k_block)
+
+    def span_of(self, last_row: Expr | int) -> dict[Var, Expr]:
+        used = clamp(self._seen(index(last_row), self.block), high=self.c.k_block)
+        return {self.used: used, self.span: round_up(self.used, self.grain)}
+
+    def readable(self, key: Expr) -> Expr:
+        is_whole = not self._keys % self.grain and "key_offsets" not in self.op.problem.inputs
+        return key if is_whole else clamp(key, high=self._end - self._first(self.block) - 1)
 
     def has_row(self, row: Expr) -> None:
         return None
