@@ -30,6 +30,7 @@ from tilewright.dsl.expr import (
     index,
     inline,
     is_reduction,
+    let,
     map_reads,
     reads_in,
     shape_of,
@@ -161,6 +162,17 @@ class Attention:
     def power(logit: Expr, row_max: Expr) -> Expr:
         """A logit's probability, not yet normalized. Of an earlier row max, the rescale factor."""
         return tirx.exp(logit - tirx.Max(tirx.min_value("float32"), row_max))
+
+    @classmethod
+    def flushed_power(cls, logit: Expr, row_max: Expr) -> Expr:
+        """`power`, or 0 below e^-70. A CPU is many times slower over an exponential that
+        underflows, as a masked key's does, and over products with denormal numbers."""
+        least = tirx.const(-70, "float32")
+
+        def flushed(x: Expr) -> Expr:
+            return tirx.Select(x < least, tirx.const(0, "float32"), tirx.exp(tirx.Max(least, x)))
+
+        return let(logit - tirx.Max(tirx.min_value("float32"), row_max), flushed)
 
     @property
     def masks(self) -> tuple[Expr, Expr | None, Expr | None]:

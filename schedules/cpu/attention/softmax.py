@@ -70,7 +70,7 @@ class OnlineSoftmax:
         block_max = loops.reduction("block_max", [m, j], [j], self.logits(*at), op.maximum)
         new_max = loops.stage("new_max", [m], op.maximum(block_max(), self.row_max(*row)))
         # Probabilities replace the logits, and are added up before they are rounded.
-        self._store(self.logits, [m, j], at, op.power(self.logits(*at), new_max()))
+        self._store(self.logits, [m, j], at, op.flushed_power(self.logits(*at), new_max()))
         block_sum = loops.reduction("block_sum", [m, j], [j], self.logits(*at))
         if self.probabilities is not self.logits:
             weight = self.logits(*at)

@@ -25,7 +25,7 @@ _SHARED_APPEND = 1 << 14
 class AttentionSpace(Space):
     name = "attention"
     drivers = ("sdpa",)
-    version = 1
+    version = 2
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -41,7 +41,6 @@ class AttentionSpace(Space):
         self.new_elements = sum(spec.span for spec in problem.new)
         self.varies = problem.by_sequence or problem.variable_keys
         self.hoists_scales = problem.scales_whole_heads
-        self.version += problem.variable_keys or self.hoists_scales
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD

@@ -139,7 +139,7 @@ class EvenTasks(Tasks):
 
     def span_of(self, last_row: Expr | int) -> dict[Var, Expr]:
         used = clamp(self._seen(index(last_row), self.block), high=self.c.k_block)
-        return {self.used: used, self.span: round_up(self.used, self.grain)}
+        return {self.used: used, self.span: round_up(index(self.used), self.grain)}
 
     def readable(self, key: Expr) -> Expr:
         is_whole = not self._keys % self.grain and "key_offsets" not in self.op.problem.inputs
