@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tilewright.frontends.graph.idioms import recognised
 from tilewright.frontends.graph.layers import Layers
@@ -17,6 +17,8 @@ from tilewright.problems.tensor import Shape, TensorSpec
 from tilewright.problems.typed import shape_from
 
 RESERVED = ("packed", "rows", "stream", "status", "self")
+Pass = Callable[[Layers, Sequence[Tensor]], list[Tensor]]
+"""From a graph's results to others, which take their places."""
 
 
 class Graph(Layers):
@@ -32,6 +34,7 @@ class Graph(Layers):
         self._tf32 = {values.word(str(layer), ("conv", "matmul")) for layer in tf32}
         self.name, self._conv_alg = _checked_name(name), "auto" if winograd else "direct"
         self._inputs: dict[str, Tensor] = {}
+        self.passes: list[Pass] = [recognised, merged]
 
     def input(
         self, name: str, shape: Sequence[int], dtype: object = "f32", tag: str = "abx"
@@ -56,8 +59,9 @@ class Graph(Layers):
             tensor, tag = given if isinstance(given, tuple) else (given, None)
             tensors.append(tensor := ranked(checked(tensor), 1))
             specs.append(_spec(tensor.shape, tensor.type, tag) if tag else None)
-        results = merged(self, recognised(self, tensors))
-        wanted = dict(zip(outputs, zip(results, specs, strict=True), strict=True))
+        for rewrite in self.passes:
+            tensors = rewrite(self, tensors)
+        wanted = dict(zip(outputs, zip(tensors, specs, strict=True), strict=True))
         return partition(self.name, self._inputs, wanted)
 
     def _argument(
@@ -66,8 +70,10 @@ class Graph(Layers):
         if _checked_name(name) in self._inputs:
             raise InputError(f"the graph already has an input called {name}")
         spec = _spec(shape_from(name, shape), stored_type(dtype), tag)
-        if 0 in spec.shape or spec.type.bits < 8:
-            raise InputError(f"{name} must have elements, of 8 bits or more")
+        if 0 in spec.shape or (spec.type.bits < 8 and not (constant and spec.type.is_integer)):
+            raise InputError(
+                f"{name} must have elements, of 8 bits or more unless they are weights"
+            )
         options = {"name": name, "spec": spec}
         self._inputs[name] = Tensor("input", spec.shape, spec.type, {}, options, constant)
         return self._inputs[name]

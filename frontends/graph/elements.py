@@ -164,7 +164,10 @@ class Elements:
     def dequantize(
         self, src: Tensor, scales: Tensor, zero_points: Tensor | None = None, dtype: object = "f32"
     ) -> Tensor:
-        """`(src - zero_points) * scales`. A convolution or matmul reads src itself."""
+        """`(src - zero_points) * scales`. A convolution or matmul reads src itself.
+
+        Both broadcast or, along the last two dimensions, have a value for each group of src.
+        """
         sources = {"src": checked(src), **_quantizers("src", src, scales, zero_points)}
         return floats(made("dequantize", src.shape, type_from(dtype), sources))
 
@@ -240,6 +243,11 @@ def _quantizers(
     given = {f"{name}_scales": floats(scales), f"{name}_zero_points": zero_points}
     found = {key: ranked(checked(t), len(src.shape)) for key, t in given.items() if t is not None}
     for key, t in found.items():
-        if len(t.shape) > len(src.shape) or descriptors.broadcast(t.shape, src.shape) != src.shape:
+        own, whole = list(t.shape), src.shape
+        for d in (-2, -1) if name == "src" and len(own) == len(whole) > 1 else ():
+            own[d] = (
+                1 if not sizes.ranges_in([whole[d], own[d]]) and not whole[d] % own[d] else own[d]
+            )
+        if len(own) > len(whole) or descriptors.broadcast(tuple(own), whole) != whole:
             raise InputError(f"{given[key]} does not broadcast to {src}")
     return found

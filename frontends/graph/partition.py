@@ -70,6 +70,7 @@ class _Steps:
         self.calls: list[tuple[Problem, dict[str, _Stored], bool]] = []
         self.buffers: list[Allocation] = []
         self._copies: dict[tuple[_Stored, TensorSpec], _Stored] = {}
+        self._outputs: dict[tuple[_Stored, str], _Stored] = {}
         self._stored = {
             tensor: _Stored(Allocation(0, tensor.constant, At(name)), tensor.options["spec"])
             for name, tensor in inputs.items()
@@ -80,6 +81,8 @@ class _Steps:
         if head.op == "input":
             if head not in self._stored:
                 raise InputError(f"{head} is an input of another graph")
+        elif head.op == "output":
+            self._stored[head] = self._outputs[self._stored[head.src], head.options["output"]]
         elif head.op in VIEWS:
             self._stored[head] = self._view(head, self._stored[head.src])
         else:
@@ -111,9 +114,10 @@ class _Steps:
         return spec
 
     def _call(self, problem: Problem, given: dict[str, _Stored], constant: bool) -> _Stored:
-        spec = problem.outputs["dst"]
-        self.buffers.append(Allocation(spec.nbytes, constant))
-        given = given | {"dst": _Stored(self.buffers[-1], spec)}
+        for name, spec in problem.outputs.items():
+            self.buffers.append(Allocation(spec.nbytes, constant))
+            given = given | {name: _Stored(self.buffers[-1], spec)}
+        self._outputs |= {(given["dst"], name): given[name] for name in problem.outputs}
         for stored in given.values():
             stored.buffer.steps.append(len(self.calls))
         self.calls.append((problem, given, constant))

@@ -100,6 +100,8 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
             return f"softmax --dir=FWD_I {pair} --alg={o['alg']} --axis={o['axis']}", shape
         case "reduction":
             return f"reduction {pair} --alg={o['alg']}", dims_text(src.shape, head.shape)
+        case "dynamic_quantize":
+            return f"{head.op} {pair} --alg={o['alg']}", dims_text(src.shape, o["rows"])
         case "lnorm":
             options = f"--tag={_tag(src)} --flags={o['flags']} --eps={real_text(o['eps'])}"
             return f"lnorm --dir=FWD_I --dt={src.type}:{result} {options}", shape
@@ -156,8 +158,16 @@ def _attributes(group: Group, operands: Specs) -> str:
     for kind, neutral in (("scales", 1), ("zero_points", 0)):
         entries = (
             f"{name}:{masks.of(spec.shape) or f'common:{neutral}'}:{spec.type}"
+            + _groups(spec, operands.get(name))
             for name in ("src", "wei", "dst")
             if (spec := operands.get(f"{name}_{kind}"))
         )
         options.append(f"--attr-{kind.replace('_', '-')}={'+'.join(entries)}")
     return " ".join(options)
+
+
+def _groups(scales: TensorSpec, values: TensorSpec | None) -> str:
+    """How many values share each scale or zero point, unless those broadcast."""
+    pairs = zip(values.shape[-2:], scales.shape[-2:], strict=True) if values else ()
+    counts = tuple(1 if own in (1, size) else size // own for size, own in pairs)
+    return f":{dims_text(counts)}" * (max(counts, default=1) > 1)

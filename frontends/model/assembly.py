@@ -4,29 +4,29 @@ import keyword
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
-
-from numpy.typing import NDArray
 
 from tilewright.frontends.graph.builder import RESERVED, Graph
 from tilewright.frontends.graph.tensor import Tensor, reshaped, stored_as, stored_type
+from tilewright.frontends.model.quantization import Quantizer
+from tilewright.frontends.model.rounding import Array as Array
 from tilewright.problems import sizes
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model
 from tilewright.problems.ports import Port
 
-Array: TypeAlias = NDArray[Any]
 _LONGEST_NAME = 48
 _MOST_NODES = 3
 
 
 class Assembly:
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, quantize: str | None = None) -> None:
         self._taken = {*RESERVED, *sizes.RESERVED, *keyword.kwlist}
         self.graph = Graph(self.identifier(label))
         self._weights: dict[str, Array] = {}
         self._inputs: dict[str, Port] = {}
         self._lacking: dict[str, list[str]] = {}
+        if quantize:
+            self.graph.passes.append(Quantizer(quantize, self._weights, self.weight))
 
     def identifier(self, text: str) -> str:
         """A new name like the text, for an argument or a size."""
@@ -51,8 +51,13 @@ class Assembly:
         type = stored_type(array.dtype)
         if array.size == 1:
             return g.full(array.shape, (int if type.is_integer else float)(array.item()), type)
+        return self.weight(name, array)
+
+    def weight(self, name: str, array: Array) -> Tensor:
+        """A constant that is an argument of its kernels, even if it has one value."""
+        type = stored_type(array.dtype)
         self._weights[argument := self.identifier(name)] = array.view(type.numpy)
-        return g.constant(argument, array.shape, type)
+        return self.graph.constant(argument, array.shape, type)
 
     def lacks(self, what: str, node: str) -> None:
         """Note what cannot be imported. `check` names all of it at once."""

@@ -28,9 +28,9 @@ _LOST = object()
 """The value of a node that comes after one that could not be imported."""
 
 
-def imported(source: Path | ExportedProgram, given: GivenSizes) -> Model:
+def imported(source: Path | ExportedProgram, given: GivenSizes, quantize: str | None) -> Model:
     is_file = isinstance(source, Path)
-    assembly = Assembly(source.stem if isinstance(source, Path) else "model")
+    assembly = Assembly(source.stem if isinstance(source, Path) else "model", quantize)
     program: ExportedProgram = archive.read(source) if is_file else source
     names = list(_output_names(program))
     ranges = _ranges(program, given, assembly)

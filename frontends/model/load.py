@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tilewright.frontends.model.dimensions import GivenSizes
+from tilewright.frontends.model.quantization import MODES
 from tilewright.problems import values
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model
@@ -18,9 +19,10 @@ def model(source: object, sizes: GivenSizes | None = None, quantize: str | None 
     """A whole model with its weights, from an `.onnx` or `.pt2` file or an `ExportedProgram`.
 
     `sizes` gives each dynamic dimension a range, as in `{"batch": (1, 8)}`, or one number.
+    With `quantize`, `int8` or `int4`, float layers and large tables get weights of that type.
     """
-    if quantize is not None:
-        raise UnsupportedError(f"quantize={quantize!r} is not supported; leave it out")
+    if quantize not in (None, *MODES):
+        raise InputError(f"quantize must be {' or '.join(MODES)}, not {quantize!r}")
     if isinstance(source, str | os.PathLike):
         source = Path(source)
         if not source.is_file():
@@ -36,6 +38,6 @@ def model(source: object, sizes: GivenSizes | None = None, quantize: str | None 
         raise UnsupportedError(f"reading {where} needs: pip install 'tilewright[{package}]'")
     with values.context(where):
         found: Model = import_module(f"tilewright.frontends.{importer}").imported(
-            source, sizes or {}
+            source, sizes or {}, quantize
         )
     return found

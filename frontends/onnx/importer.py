@@ -29,8 +29,8 @@ _HARMLESS = {
 """Attributes that mean nothing, or nothing new, wherever a rule does not read them."""
 
 
-def imported(path: Path, given: GivenSizes) -> Model:
-    file, assembly = OnnxFile(path), Assembly(path.stem)
+def imported(path: Path, given: GivenSizes, quantize: str | None) -> Model:
+    file, assembly = OnnxFile(path), Assembly(path.stem, quantize)
     graph, walk = file.model.graph, _Walk(file, assembly)
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [each for each in graph.input if each.name not in weights]

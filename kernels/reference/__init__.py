@@ -46,6 +46,7 @@ REFERENCES: dict[str, Callable[..., Mapping[str, Bounds]]] = {
     "resampling": windows.resampling,
     "softmax": rows.softmax,
     "reduction": rows.reduction,
+    "dynamic_quantize": rows.dynamic_quantize,
     "sum": elementwise.weighted_sum,
     "conv": conv.reference,
     "deconv": conv.reference,

@@ -61,6 +61,8 @@ def axes_of(p: Any) -> CutAxes:
             return CutAxes(others=every)
         case "softmax":
             return CutAxes(others=every, row=every[p.axis])
+        case "dynamic_quantize":
+            return CutAxes(others="".join("_" if d in p.axes else c for d, c in enumerate(every)))
         case "shuffle" | "concat":
             return CutAxes(others=every, coupled=every[p.axis])
         case "lnorm":

@@ -18,6 +18,7 @@ from tilewright.kernels.reference.bounds import (
     wide,
 )
 from tilewright.kernels.reference.totals import over_row, row_length
+from tilewright.problems.drivers.dynamic_quantize import DynamicQuantize
 from tilewright.problems.drivers.normalization import (
     GroupNormalization,
     LayerNormalization,
@@ -146,3 +147,18 @@ def reduction(problem: Reduction, inputs: Mapping[str, Array]) -> dict[str, Boun
         y = y.map(lambda v: np.maximum(v, eps) if alg.endswith("max") else np.maximum(v + eps, 0))
         y = y if "power_p" in alg else activated(y, "pow", 1, 1 / problem.p)
     return {"dst": finished(problem, inputs, in_single(y) if problem.attributes.post_ops else y)}
+
+
+def dynamic_quantize(problem: DynamicQuantize, inputs: Mapping[str, Array]) -> dict[str, Bounds]:
+    """Where a zero point lies near a half, it may round either way, and dst moves with it."""
+    x, is_symmetric = wide(inputs["src"]), problem.alg == "symmetric"
+    high = (np.abs(x) if is_symmetric else x).max(problem.axes, keepdims=True, initial=0)
+    low = 0 if is_symmetric else x.min(problem.axes, keepdims=True, initial=0)
+    scales = np.maximum((high - low) / problem.dst.type.limits[1], TINY)
+    steps, zeros = (Bounds.around(each / scales).widened(6) for each in (x, -low))
+    ends = zip(*((b.value, b.low, b.high) for b in (steps, zeros)), strict=True)
+    outputs = {
+        "dst": Bounds(*(step + np.rint(zero) for step, zero in ends)).widened(1),
+        "dst_scales": Bounds.around(scales).widened(3),
+    }
+    return outputs if is_symmetric else outputs | {"dst_zero_points": zeros}

@@ -7,6 +7,7 @@ from tilewright.problems.drivers.binary import Binary
 from tilewright.problems.drivers.brgemm import BatchReduceGemm
 from tilewright.problems.drivers.concat import Concat
 from tilewright.problems.drivers.conv import Convolution, Deconvolution
+from tilewright.problems.drivers.dynamic_quantize import DynamicQuantize
 from tilewright.problems.drivers.eltwise import Eltwise
 from tilewright.problems.drivers.ip import InnerProduct
 from tilewright.problems.drivers.lrn import LocalResponseNormalization
@@ -35,7 +36,7 @@ _CLASSES: tuple[type[Primitive], ...] = (
     *(Matmul, InnerProduct, BatchReduceGemm, Convolution, Deconvolution, AttentionProblem),
     *(Eltwise, Binary, PRelu, Sum, Concat, Reorder, Shuffle, Pooling, Resampling, Reduction),
     *(Softmax, LayerNormalization, GroupNormalization, BatchNormalization),
-    *(LocalResponseNormalization, Recurrent, Pointwise),
+    *(LocalResponseNormalization, Recurrent, Pointwise, DynamicQuantize),
 )
 
 

@@ -84,7 +84,7 @@ def random_descriptor(rng, driver):
         "gnorm": f"g2{image('i')}eps1e-05",
         **dict.fromkeys(("bnorm", "lrn"), image("i")),
         **dict.fromkeys(("conv", "deconv"), f"{rng.choice(('', 'g2'))}oc{2 * n}{image('ikspd')}"),
-        **dict.fromkeys(("binary", "prelu", "reduction"), text(shape, narrow)),
+        **dict.fromkeys(("binary", "prelu", "reduction", "dynamic_quantize"), text(shape, narrow)),
     }.get(driver, text(shape))
 
 

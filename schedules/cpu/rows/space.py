@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import log2, prod
 
+from tilewright.problems.drivers.dynamic_quantize import DynamicQuantize
 from tilewright.problems.drivers.normalization import (
     BatchNormalization,
     GroupNormalization,
@@ -33,7 +34,7 @@ def _row_shape(problem: Problem) -> list[int]:
             return [1, shape[1] // problem.groups, *shape[2:]]
         case BatchNormalization():
             dims = [0, *range(2, len(shape))]
-        case Reduction():
+        case Reduction() | DynamicQuantize():
             dims = problem.axes
     return [size if d in dims else 1 for d, size in enumerate(shape)]
 
@@ -44,12 +45,12 @@ class RowsSpace(StreamingSpace):
     """
 
     name = "rows"
-    drivers = ("softmax", "lnorm", "gnorm", "bnorm", "reduction", "reorder")
+    drivers = ("softmax", "lnorm", "gnorm", "bnorm", "reduction", "reorder", "dynamic_quantize")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine, visits=1 if problem.driver == "reduction" else 3)
-        if problem.driver not in ("softmax", "reduction") and not reduces(problem):
+        if not isinstance(problem, Softmax | Reduction | DynamicQuantize) and not reduces(problem):
             raise UnsupportedError("there is nothing to reduce")
         src, row = problem.inputs["src"], _row_shape(problem)
         self.length = max(1, prod(row))

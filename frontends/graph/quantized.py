@@ -1,0 +1,46 @@
+"""Quantizing a graph's activations at each call, by the range that they then have."""
+
+from collections.abc import Collection
+
+from tilewright.frontends.graph.tensor import Tensor, algorithm, axis_of, floats, made, reshaped
+from tilewright.problems.dtypes import DType
+
+
+def dynamically_quantized(
+    src: Tensor, dims: Collection[int], type: DType = DType.U8, symmetric: bool = False
+) -> dict[str, Tensor]:
+    """The sources of a `dequantize` that gives src again. Values share a scale along `dims`."""
+    axes = {axis_of(floats(src), dim) for dim in dims}
+    rows = tuple(1 if d in axes else size for d, size in enumerate(src.shape))
+    alg = "symmetric" if symmetric else "asymmetric"
+    values = made("dynamic_quantize", src.shape, type, {"src": src}, alg=alg, rows=rows)
+    others = {"scales": DType.F32} | ({} if symmetric else {"zero_points": type})
+    return {"src": values} | {
+        f"src_{kind}": made("output", rows, own, {"src": values}, output=f"dst_{kind}")
+        for kind, own in others.items()
+    }
+
+
+def as_int8(src: Tensor, dims: Collection[int]) -> Tensor:
+    """src as a layer reads it from u8. What cannot be negative needs no zero point."""
+    sources = dynamically_quantized(src, dims, symmetric=_is_rectified(src))
+    return made("dequantize", src.shape, src.type, sources)
+
+
+def as_int8_groups(src: Tensor, group: int) -> Tensor:
+    """src as a product reads it from s8, with a scale for each group along its last dimension."""
+    *rows, length = src.shape
+    groups = reshaped(src, (*rows, length // group, group))
+    values, scales = dynamically_quantized(groups, [-1], DType.S8, symmetric=True).values()
+    sources = {
+        "src": reshaped(values, src.shape),
+        "src_scales": reshaped(scales, groups.shape[:-1]),
+    }
+    return made("dequantize", src.shape, src.type, sources)
+
+
+def _is_rectified(x: Tensor) -> bool:
+    if x.op in ("pool", "reshape", "permute", "slice", "concat"):
+        return all(map(_is_rectified, x.sources.values()))
+    op = x.options.get("post_op")
+    return bool(op and algorithm(x) in ("relu", "clip", "clip_v2") and op.alpha == 0 <= op.beta)
