@@ -8,6 +8,7 @@ from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.cuda.warp_mma import WarpMma
 from tilewright.dsl.cuda.wgmma import Wgmma
 from tilewright.dsl.gpu import loops
+from tilewright.dsl.gpu.scatter import scatter
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -86,6 +87,13 @@ class Loops(loops.Loops[Grid]):
         Unless the image lies so, a launch copies it, with zeros up to 16 bytes after each group.
         """
         return channels_last(self, op)
+
+    def scatter(self) -> None:
+        """Add a launch for the declaration's `scatters`, if any, after those for their tables.
+
+        for each new row, with a warp:  cache[where the tables put it] = row
+        """
+        scatter(self)
 
     def program(self) -> CudaProgram:
         """The launches, ready to compile."""

@@ -1,11 +1,24 @@
 """Attention as two contractions for the tensor cores, around a softmax."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.expr import INDEX, Expr, Var, map_reads, simplify, substitute
+from tilewright.dsl.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    Tree,
+    Var,
+    cast,
+    map_reads,
+    reads_in,
+    simplify,
+    substitute,
+)
+from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.patterns.attention import Attention, multipliers
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor, factor_of
 from tilewright.dsl.patterns.matching import require, same
@@ -44,6 +57,7 @@ class Heads:
             roles = (Axes(batch), Axes({**group, **rows.extents}))
         extents, at = {**batch, **group, **rows.extents}, [b, h * op.group + g, i, e]
         logit, length, causal_offset = op.masks
+        require(op.key_scale is None and op.value_scale is None, "no key has a scale of its own")
         require(length is None or "key_length" in problem.inputs, "only key_length ends the keys")
 
         def by_group(node: Expr) -> Expr:
@@ -78,7 +92,72 @@ class Heads:
         """Bounds on the least and greatest position among some rows."""
         if self.scores.m.size == self.queries:
             return first, tirx.min(first + rows, self.queries) - 1
-        return tirx.const(0, "int32"), tirx.const(self.queries - 1, "int32")
+        return tirx.const(0, "int32"), cast(self.queries - 1, "int32")
+
+
+@dataclass(frozen=True)
+class SequenceHeads(Heads):
+    """For caches and packed batches. The batch is a sample and a set of keys, and the rows go query
+    by query through the `group` of heads that share those.
+
+    The `length` and the `causal_offset` depend on the sample, and may read `tables`, which must be
+    stored first. `starts`, `key_scale` and `value_scale` are as in `Attention`.
+    """
+
+    group: int
+    tables: Sequence[Tensor]
+    starts: Tensor | None
+    key_scale: Expr | None
+    value_scale: Expr | None
+
+    @classmethod
+    def read(cls, declaration: Declaration) -> "SequenceHeads":
+        """Recognise them, or refuse the declaration with the reason."""
+        op = Attention.of(declaration, by_sequence=True).unscaled()
+        (b, head, i, e), sizes, (logit, length, offset) = op.at, op.extents, op.masks
+        h, g, mean = tirx.Var("h", INDEX), tirx.Var("g", INDEX), tirx.Var("total", "float32")
+        roles = Axes({b: sizes[b], h: sizes[head] // op.group}), Axes({i: sizes[i], g: op.group})
+        k, keys, columns = (Axes({var: sizes[var]}) for var in (op.d, op.j, e))
+
+        def placed(node: Tree, member: Expr | int = g) -> Tree:
+            return substitute(node, {**op.scalars, head: h * op.group + member})
+
+        def factor(operand: Expr, over: Axes, member: Expr | int) -> Factor:
+            found = factor_of(operand, over, op.problem)
+            require(
+                found.inside is None or _is_below(found.inside, op.j, length),
+                "no operand has a mask of its own",
+            )
+            return Factor(placed(found.quantized, member), found.type)
+
+        require(op.keep is None, "there is no dropout")
+        logit, factors = placed(logit), (factor(op.query, k, g), factor(op.key, k, 0))
+        scores = Contraction(op.problem, "", [], *roles, keys, k, *factors, op.score, logit)
+        factors, result = (
+            (Factor(logit, None), factor(op.value, keys, 0)),
+            placed(op.normalized(mean)),
+        )
+        at = placed(op.place)
+        output = Contraction(op.problem, "dst", at, *roles, columns, keys, *factors, mean, result)
+        numbers = placed([offset, length, op.key_scale, op.value_scale], 0)
+        wanted = [op.starts, *(t for read in op.scalars.values() for t, _ in reads_in(read))]
+        tables = [table for table in op.tables if table in wanted]
+        plain = scores, output, _scale(logit, op.score), *numbers[:2], sizes[i], None
+        return cls(*plain, op.group, tables, op.starts, *numbers[2:])
+
+    def position(self, row: Expr) -> Expr:
+        """Which query a row is."""
+        return row // self.group
+
+    def positions(self, first: Expr, rows: int) -> tuple[Expr, Expr]:
+        """Bounds on the least and greatest position among some rows."""
+        return first // self.group, first // self.group + rows // self.group - 1
+
+
+def _is_below(test: Expr, var: Var, limit: Expr | None) -> bool:
+    if limit is None or not isinstance(test, tirx.LT):
+        return False
+    return test.a.same_as(var) and same(simplify(test.b - test.a + var), limit, {})
 
 
 def _scale(logit: Expr, score: Var) -> float | None:

@@ -19,12 +19,13 @@ from tilewright.dsl.cuda.ptx import run as asm
 from tilewright.dsl.cuda.ptx import value as asm_value
 from tilewright.dsl.cuda.stream_k import StreamKScheduler
 from tilewright.dsl.cuda.tma import bulk_copy
+from tilewright.dsl.cuda.tokens import TokenOperand, clear_lines
 from tilewright.dsl.cuda.warp_mma import WarpMma, WarpTile
 from tilewright.dsl.cuda.wgmma import Descriptor, Wgmma, fragment_origin, fragment_position
 from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
 from tilewright.dsl.gpu.groups import GroupedTileScheduler
 from tilewright.dsl.gpu.head_gradients import HeadGradients
-from tilewright.dsl.gpu.heads import Heads
+from tilewright.dsl.gpu.heads import Heads, SequenceHeads
 from tilewright.dsl.gpu.partial_sums import PartialSums
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
@@ -55,12 +56,14 @@ __all__ = [
     "Pipeline",
     "PipelineState",
     "Registers",
+    "SequenceHeads",
     "Stencil",
     "StreamKScheduler",
     "ThreadReduction",
     "TileOrigin",
     "TileScheduler",
     "TmaPipeline",
+    "TokenOperand",
     "WarpMma",
     "WarpSpecialization",
     "WarpTile",
@@ -70,6 +73,7 @@ __all__ = [
     "bind",
     "bulk_copy",
     "ceil_div",
+    "clear_lines",
     "cluster_reduce",
     "first_step",
     "fragment_origin",

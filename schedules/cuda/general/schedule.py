@@ -16,6 +16,7 @@ _REUSE, _WORTH_A_GRID = 16, 1 << 20
 
 
 def plan(space: Space, loops: cuda.Loops, c: lang.Config) -> None:
+    loops.scatter()
     compute_all(loops, c.threads, c.vectors)
 
 

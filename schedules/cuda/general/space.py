@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
+from tilewright.schedules.cuda.depthwise_gradient.space import CudaDepthwiseGradientSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
+from tilewright.schedules.cuda.multistage.space import MultistageSpace
 from tilewright.schedules.cuda.rivals import yield_to
 from tilewright.schedules.cuda.tiled.space import TiledSpace
 from tilewright.schedules.space import Space, knob
@@ -33,9 +34,8 @@ class GeneralSpace(Space):
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
         require_storable(problem, machine)
-        if getattr(problem, "new", ()):
-            raise UnsupportedError("--append is not supported on a GPU")
         yield_to(self, CudaGemmSpace, MixedSpace, CudaAttentionSpace, TiledSpace)
+        yield_to(self, MultistageSpace, CudaDepthwiseGradientSpace)
 
     def admit(self, ranged: Problem) -> None:
         """Any size may be known only at run time."""
