@@ -84,6 +84,6 @@ def test_run_time_rows_give_the_layout_of_that_many(options):
     text = f"matmul {options} --runtime_dims_masks=2:0 3x{{}}x8:1x8x5"
     for name in ("src", "dst"):
         sized = argument(text.format(8), name).at({"rows": 13})
-        wanted = argument(text.format(13), name)
+        wanted = argument(f"matmul {options} 3x13x8:1x8x5", name)
         assert (sized.shape, sized.strides) == (wanted.shape, wanted.strides)
     assert argument(text.format(8), "wei").at({"rows": 13}).shape == (1, 8, 5)
