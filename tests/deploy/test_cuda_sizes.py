@@ -1,5 +1,8 @@
 """GPU kernels with ranges as users call them: sizes come from the tensors of each call."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
 import tilewright as tw
@@ -81,3 +84,13 @@ def test_a_bundle_keeps_its_ranges(torch, tmp_path):
     for rows in (3, 257):
         src, wei = integers(torch, rows, 136), integers(torch, 200, 136).T
         assert kernel(src=src, wei=wei).equal(src.float() @ wei.float())
+
+
+def test_the_tutorials_schedule_takes_ranges_as_it_is(torch):
+    example = Path(__file__).parents[2] / "examples" / "hopper_matmul.py"
+    operator = runpy.run_path(str(example))["hopper_matmul"]
+    m, k = tw.Size("m", 0, 400), tw.Size("k", 1, 200)
+    kernel = tw.compile(operator((m, k), (k, 72), dtype="bf16"), target="cuda")
+    for rows, terms in [(0, 3), (1, 1), (129, 64), (400, 199)]:
+        a, b = integers(torch, rows, terms), integers(torch, terms, 72)
+        assert kernel(a=a, b=b).equal((a.double() @ b.double()).bfloat16())
