@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support import assert_right
+from support.kernels import assert_right_at_sizes
 from tilewright.problems import parse
 from tilewright.schedules.registry import default_config, for_target
 from tilewright.targets import host
@@ -90,3 +91,17 @@ def test_a_wholly_masked_row_has_no_gradient():
     found = assert_right(text, "cuda", inputs={"mask": mask})
     assert not found["diff_query"][:, :, 3].any()
     assert not found["diff_value"][:, :, 9].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [
+        ("{q}", "--size=b=0:3@1+q=0:200@150+k=0:500@400 --ktag=abdc --mask=causal_bottom_right"),
+        ("{q}", "--size=b=0:3@1+q=0:9@1+k=0:500@400 --mask=buffer --qtag=acbd --dtag=acbd"),
+        ("2", "--size=b=0:3@1+k=0:500@400 --ktag=abdc --keys=variable --mask=causal_bottom_right"),
+    ],
+)
+def test_f32_is_right_at_every_size(queries, options):
+    text = f"sdpa {options} {{b}}x6x{queries}x24:{{b}}x3x24x{{k}}:{{b}}x3x{{k}}x20"
+    assert_right_at_sizes(text, target="cuda")

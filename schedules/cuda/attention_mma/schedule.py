@@ -40,14 +40,15 @@ def plan(space: AttentionMmaSpace, loops: cuda.Loops, c: lang.Config) -> None:
     v = cuda.AsyncOperand(loops, output, "b", type, space.width, c.columns)
     parts, height = (
         _Parts(loops, heads, c.split) if c.split > 1 else None,
-        ceil_div(space.rows, rows),
+        ceil_div(scores.m.size, rows),
     )
 
     def load(step: Expr, address: Expr) -> None:
         k.load(grid, address, (at.batch, step * c.columns, 0), end=warp.length)
         v.load(grid, address + k.nbytes, (at.batch, 0, step * c.columns), k_end=warp.length)
 
-    with loops.launch(space.tiles(c) * c.split, c.warpgroups * cuda.WARPGROUP) as grid:
+    blocks = scores.batch.size * height * c.split
+    with loops.launch(blocks, c.warpgroups * cuda.WARPGROUP) as grid:
         queries = grid.shared(max(q.nbytes, 4 * c.warpgroups * BOX_BYTES), 1024)
         pipeline = cuda.AsyncPipeline(grid, c.stages, k.nbytes + v.nbytes)
         stored = parts.sums.op if parts else heads.output
@@ -101,7 +102,7 @@ class _Warp:
             for x in (heads.length, heads.causal_offset)
         )
         self.keys = heads.scores.n.size if self.length is None else self.length
-        self.is_ragged = self.length is not None or heads.scores.n.size % c.columns > 0
+        self.is_ragged = self.length is not None or heads.scores.n.size % c.columns != 0
 
     def keys_seen(self, rows: int) -> Expr:
         """By any of the tile's rows."""
@@ -206,7 +207,11 @@ class _Parts:
         for i in range(2):
             values, row = softmax.statistics(i), at.row + first + 8 * i
             with cuda.when(lang.all_of([across == 0, row < rows])):
-                address = grid.address(self.statistics, 2 * (at.batch * rows + row), "float32")
+                address = grid.address(
+                    self.statistics,
+                    2 * (lang.cast(at.batch, grid.evaluate.index_type) * rows + row),
+                    "float32",
+                )
                 grid.store("global", address, values)
 
     def merge(self) -> None:
@@ -214,7 +219,9 @@ class _Parts:
         rows, size = op.batch.size * op.m.size, op.batch.size * op.m.size * op.n.size
         with self.loops.launch(ceil_div(size, _MERGING_THREADS), _MERGING_THREADS) as grid:
             position, parts = (
-                cuda.bind(grid.block * _MERGING_THREADS + grid.thread),
+                cuda.bind(
+                    lang.cast(grid.block, grid.evaluate.index_type) * _MERGING_THREADS + grid.thread
+                ),
                 range(self.count),
             )
             results = grid.view(self.loops.place(self.sums.op.output), "float32")

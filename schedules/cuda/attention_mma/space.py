@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tilewright.problems import sizes
 from tilewright.problems.drivers.sdpa import AttentionProblem
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
@@ -52,10 +53,23 @@ class AttentionMmaSpace(Space):
         self.packed = queries < SLAB
         self.rows = queries * (heads // shared_heads if self.packed else 1)
         self.batch = samples * heads * queries // self.rows
+        self._splits = True
         if self._bytes(SLAB, FRAGMENT, 2) > machine.l1:
             raise UnsupportedError(
                 f"heads this wide do not fit the shared memory of {machine.target}"
             )
+
+    def admit(self, ranged: Problem) -> None:
+        """The batch and the lengths may be known only at run time."""
+        assert isinstance(ranged, AttentionProblem)
+        _, heads, queries, head_size = ranged.src.shape
+        fixed = heads, ranged.keys.shape[1], head_size, ranged.dst.shape[3]
+        if any(isinstance(size, sizes.Size) for size in fixed):
+            super().admit(ranged)
+        if isinstance(queries, sizes.Size):
+            samples, heads, self.rows, _ = self.problem.inputs["query"].shape
+            self.packed, self.batch = False, samples * heads
+            self._splits = sizes.greatest(queries) <= SLAB  # Scratch memory grows with both.
 
     @knob
     def slabs(self, config: Config) -> Iterable[int]:
@@ -72,8 +86,8 @@ class AttentionMmaSpace(Space):
     def columns(self, config: Config) -> Iterable[int]:
         """The keys in one step of the online softmax."""
         slabs, longest = config.slabs * config.warpgroups, 64 if self.exact else 128
-        sizes = (n for n in (32, 64, 128) if n <= longest and n < 2 * self.length)
-        return [n for n in sizes if self._fits(config.slabs, slabs, n)] or [FRAGMENT]
+        steps = (n for n in (32, 64, 128) if n <= longest and n < 2 * self.length)
+        return [n for n in steps if self._fits(config.slabs, slabs, n)] or [FRAGMENT]
 
     @knob
     def stages(self, config: Config) -> Iterable[int]:
@@ -86,7 +100,11 @@ class AttentionMmaSpace(Space):
         """The blocks that each take a part of one tile's keys, as in flash decoding. A second
         launch merges their results. It pays only while there are too few tiles."""
         most = min(self.length // _LEAST_SPLIT_KEYS, 4 * self.machine.threads // self.tiles(config))
-        return [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if n == 1 or n <= most]
+        return [
+            n
+            for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+            if n == 1 or n <= most * self._splits
+        ]
 
     def tile_rows(self, config: Config) -> int:
         return int(config.slabs * config.warpgroups * SLAB)
