@@ -35,8 +35,8 @@ ROUND_SECONDS = 0.01
 MOST_SETS = 64
 LEAST_CALLS = 16
 OURS, DEFAULT, ALONE = "tilewright", "default", "backward alone"
-CORES_A_TUNER = 2
-GRACE_SECONDS = 20
+TUNERS_A_CORE = 2
+GRACE_SECONDS = 10
 
 
 def random_tensor(name: str, spec: TensorSpec) -> Any:
@@ -149,22 +149,28 @@ def build(problem: Problem, db: Path | None) -> None:
     tw.compile(problem, db, target="cuda")
 
 
-def tune_together(workload: Sequence[Problem], db: Path, **budget: Any) -> None:
-    """Deal the problems among tuners with cores of their own, which take turns at the GPU.
+def tune(problems: Sequence[str], db: Path, **options: Any) -> None:
+    try:
+        tw.tune(problems, db, target="cuda", progress=False, **options)
+    except KeyboardInterrupt:
+        click.echo(f"out of time: {'; '.join(problems)}", err=True)
 
-    One that is still computing a reference well after the time limit is interrupted.
+
+def tune_together(workload: Sequence[Problem], db: Path, **budget: Any) -> None:
+    """Give each problem a tuner, as far as the cores allow, so a slow reference delays no other.
+
+    They take turns at the GPU. One that still runs well after the time limit is interrupted.
     """
-    cores, ordered = sorted(affinity.cpus()), sorted(workload, key=lambda p: p.operations)
-    count = max(1, min(len(workload), len(cores) // CORES_A_TUNER))
-    limit = budget["time"] and time.monotonic() + budget["time"] + GRACE_SECONDS
-    tuners = []
+    cores, texts = sorted(affinity.cpus()), [problem.text for problem in workload]
+    count, tuners = min(len(texts), TUNERS_A_CORE * len(cores)), []
     for i in range(count):
-        options = {"target": "cuda", "cores": cores[i::count], "progress": False, **budget}
-        tune = partial(tw.tune, [problem.text for problem in ordered[i::count]], db, **options)
-        tuners.append(get_context("spawn").Process(target=tune))
+        own = partial(tune, texts[i::count], db, cores=cores[i % len(cores) :: count], **budget)
+        tuners.append(get_context("spawn").Process(target=own))
         tuners[-1].start()
+    limit = budget["time"] and time.monotonic() + budget["time"] + GRACE_SECONDS + count / 2
     for tuner in tuners:
         tuner.join(limit and max(0, limit - time.monotonic()))
+    for tuner in tuners:
         if tuner.is_alive():
             os.kill(tuner.pid, signal.SIGINT)
             tuner.join()

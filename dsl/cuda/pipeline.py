@@ -100,8 +100,9 @@ class Pipeline:
             grid.missing[self] = "drain() of a pipeline that a cluster shares"
         self._size = -(-size // _SWIZZLE_PERIOD) * _SWIZZLE_PERIOD
         self._start = grid.shared(stages * self._size, _SWIZZLE_PERIOD)
-        self._lanes = WARP if by_thread else blocks
-        self._arrivals = consumers * WARPGROUP // WARP * self._lanes
+        self._lanes = WARP if by_thread and blocks == 1 else blocks
+        self._is_local_too = by_thread and blocks > 1
+        self._arrivals = consumers * WARPGROUP // WARP * (self._lanes + WARP * self._is_local_too)
 
     def _arm(self) -> None:
         """Make the barriers. They go after all tiles, which must be aligned far more."""
@@ -131,6 +132,8 @@ class Pipeline:
     def release(self, stage: Expr) -> None:
         """Tell the producer that this warp has finished with a stage."""
         lane = self._grid.lane
+        if self._is_local_too:
+            self._empty.arrive(stage)
         with when(lane < self._lanes):
             if self._blocks == 1:
                 self._empty.arrive(stage)

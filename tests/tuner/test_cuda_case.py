@@ -71,9 +71,20 @@ def test_only_large_problems_repeat():
     assert isinstance(case_for(parse("eltwise --alg=relu 20000x64")), RepeatedCase)
 
 
-def test_attentions_gradient_repeats_by_head_and_each_of_its_outputs_is_checked():
-    case = repeated("sdpa --dir=BWD_D 4x10x520x4:4x5x4x6:4x5x6x4")
-    assert period_of(case.problem).forward.dst.shape == (3, 6, 520, 4)
+@pytest.mark.parametrize(
+    ("text", "shape", "spoiled"),
+    [
+        ("sdpa --dir=BWD_D 4x10x520x4:4x5x4x6:4x5x6x4", (3, 6, 520, 4), "diff_value"),
+        ("conv --dir=BWD_D mb7ic3ih5oc4kh3", (3, 4, 3, 3), "diff_src"),
+        ("conv --dir=BWD_WB mb5ic9ih5oc16kh3", (5, 7, 3, 3), "diff_wei"),
+        ("deconv --dir=BWD_WB g1mb5ic9ih3oc16kh3", (5, 7, 5, 5), "diff_wei"),
+        ("conv --dir=BWD_WB g5mb4ic10ih5oc15kh3", (4, 9, 3, 3), "diff_bia"),
+        ("ip --dir=BWD_WB mb520ic3oc520", (520, 509), "diff_wei"),
+    ],
+)
+def test_a_gradient_repeats_along_what_it_keeps_and_each_output_is_checked(text, shape, spoiled):
+    case = repeated(text)
+    assert period_of(case.problem).forward.dst.shape == shape
     inputs = {name: case.buffers[name].read() for name in case.problem.inputs}
     results = {name: np.float32(x.value) for name, x in expected(case.problem, inputs).items()}
 
@@ -82,6 +93,6 @@ def test_attentions_gradient_repeats_by_head_and_each_of_its_outputs_is_checked(
             case.buffers[name].write(values)
 
     assert case.check(run) < 0.01
-    results["diff_value"][3, 4, 5, 3] += 0.1
-    with pytest.raises(WrongResultError, match="diff_value"):
+    results[spoiled].flat[-1] += 0.1
+    with pytest.raises(WrongResultError, match=spoiled):
         case.check(run)

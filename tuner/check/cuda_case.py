@@ -5,12 +5,12 @@ The reference of one period then bounds every element of the output. Periods are
 tile in the wrong place does not pass for its neighbour.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,10 @@ from tilewright.tuner.check.errors import WrongResultError
 
 _LARGE_ELEMENTS, _LARGE_OPERATIONS = 1 << 21, 1 << 31
 _LINES, _SLICES = 509, 3  # the periods of a matrix's rows or columns, and of whole matrices
-_BY_SAMPLE = ("conv", "deconv", "ip", "pool", "lrn", "resampling", "eltwise", "gnorm", "lnorm")
+_CHANNELS, _LAYERS = 7, ("conv", "deconv", "ip")
+_BY_SAMPLE = (*_LAYERS, "pool", "lrn", "resampling", "eltwise", "gnorm", "lnorm")
 
+P = TypeVar("P", bound=Problem)
 Cut = Mapping[str, tuple[int, int]]
 """An independent axis: its dimension and period in each field of the problem that has it."""
 
@@ -77,12 +79,29 @@ class RepeatedCase(Case):
 
 def period_of(problem: Problem, along_queries: bool = True) -> Problem:
     """The problem cut down along each independent axis; itself, if there is none to cut."""
-    if isinstance(problem, Gradient) and problem.forward.driver == "sdpa":
+    if isinstance(problem, Gradient) and problem.forward.driver in ("sdpa", *_LAYERS):
         forward = period_of(problem.forward, along_queries=False)  # A key's gradient sums them.
+        if "diff_wei" in problem.outputs:
+            forward = _by_channel(problem.forward)
         return problem if forward is problem.forward else replace(problem, forward=forward)
     if list(problem.outputs) != ["dst"]:
         return problem
-    for cut in _cuts(problem, along_queries):
+    return _cut(problem, _cuts(problem, along_queries))
+
+
+def _by_channel(layer: Any) -> Any:
+    """The gradient of weights sums over samples, so it is the channels or groups that repeat."""
+    if (groups := getattr(layer, "groups", 1)) > 1:
+        inputs, outputs = (_SLICES * spec.shape[1] // groups for spec in (layer.src, layer.dst))
+        cut = {"src": (1, inputs), "dst": (1, outputs), "wei": (0, _SLICES), "bias": (0, outputs)}
+        return replace(_cut(layer, [cut]), groups=_SLICES) if groups > _SLICES else layer
+    period, first = _LINES if layer.driver == "ip" else _CHANNELS, -len(layer.src.shape)
+    outward = {"dst": (1, period), "wei": (first, period), "bias": (0, period)}
+    return _cut(layer, [outward, {"src": (1, period), "wei": (first + 1, period)}])
+
+
+def _cut(problem: P, cuts: Iterable[Cut]) -> P:
+    for cut in cuts:
         fields, sizes = dict[str, Any](), set()
         for field, (dim, period) in cut.items():
             if (spec := getattr(problem, field)) and spec.shape[dim] > period:

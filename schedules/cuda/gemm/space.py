@@ -36,6 +36,7 @@ from tilewright.targets.sizes import ceil_div
 _SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES, _MAX_CLUSTER, _LEAST_PART_STEPS = 12, 8, 4
+_ENOUGH_STAGES = 6
 _MAX_SCALES = 4  # of B, in the width of a tile
 
 # Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
@@ -234,7 +235,11 @@ class CudaGemmSpace(Space):
             for c in dict.fromkeys(map(self.nearest, wanted))
             if c.rows * c.columns <= teams[c.team]
         )
-        return min(filter(self._is_safe, configs), key=self._cycles)
+        best = min(filter(self._is_safe, configs), key=self._cycles)
+        if self._is_short(best) and best.stages > _ENOUGH_STAGES and self.buffers(best) == 1:
+            shallower = self.nearest({**best, "stages": best.stages - 1})
+            return max(best, shallower, key=self.buffers)  # Its stores then wait for no buffer.
+        return best
 
     def features(self, config: Config) -> dict[str, float]:
         waves, p = self._waves(config), self.product
@@ -255,6 +260,9 @@ class CudaGemmSpace(Space):
         counts = (waves * self.machine.threads // height for waves in (1, 2))
         widths = (ceil_div(columns, 8 * count) * 8 for count in counts if count)
         return [n if n >= 96 else ceil_div(n, 16) * 16 for n in widths if 32 < n <= 256]
+
+    def _is_short(self, config: Config) -> bool:
+        return self._waves(config) * self.steps <= _SHORT_STEPS
 
     def _is_safe(self, config: Config) -> bool:
         """Whether it may be the default. Clusters of 7 or 8 fit the GPU unevenly. A call's groups
@@ -290,7 +298,7 @@ class CudaGemmSpace(Space):
         busy = min(1, self._tiles(config) * config.split / processors + (config.team == "stream"))
         arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
         # A short launch ends before the demands on L2 have built up.
-        rate = _BURST_RATE if waves * self.steps <= _SHORT_STEPS else _L2_RATE
+        rate = _BURST_RATE if self._is_short(config) else _L2_RATE
         loading = max(arriving, busy * self._loaded_bytes(config) / rate)
         step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
         steps = self.steps * self._needed if self.skips_taps(config) else self.steps
@@ -307,7 +315,9 @@ class CudaGemmSpace(Space):
             handing = (1 + math.ceil(1 / each)) * 4 * area / _HANDING_RATE
             cycles = 1.15 * each * summing + waves * storing + handing + _LAUNCH_CYCLES
         memory = self._footprint / processors / _MEMORY_RATE
-        if (self.product.sizes or self.block_scaled) and self.product.rows <= SLAB:
+        if (
+            self.product.sizes or self.block_scaled or self.product.sums > 1
+        ) and self.product.rows <= SLAB:
             # These only stream weights, and an idle multiprocessor asks for none.
             memory *= (waves * processors / self._tiles(config) / config.split) ** 0.25
         clustered = config.down * config.across * split > 1

@@ -81,7 +81,7 @@ class _Stream:
         self.tile_bytes = src.tile(0, c.rows).nbytes
         self.weight_bytes = c.warpgroups * weights.record_bytes
         size, blocks = self.tile_bytes + self.weight_bytes, tiles.across
-        self.pipeline = cuda.Pipeline(grid, c.stages, size, c.warpgroups, blocks, blocks == 1)
+        self.pipeline = cuda.Pipeline(grid, c.stages, size, c.warpgroups, blocks, by_thread=True)
         self.multicast, _ = tiles.multicasts(grid)
 
     def record(self, stage: Expr, group: Expr) -> Expr:

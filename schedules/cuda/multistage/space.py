@@ -178,6 +178,7 @@ class MultistageSpace(Space):
         )
         latency = _FILL_CYCLES / 2 / (config.stages - 1) / together
         step = max(*costs, latency) + sum(costs) / 8 + stage / running / _ISSUE_RATE
+        step *= 1.15 if together == 1 else 1
         itemsize = 12 if config.split > 1 else result_of(self.problem).dtype.itemsize
         ends = area * itemsize / _STORE_RATE + _FILL_CYCLES / together
         cycles = blocks * (ceil_div(self._steps(config), config.split) * step + ends)
