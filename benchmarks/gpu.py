@@ -145,8 +145,10 @@ def compare(problem: Problem, kernels: Mapping[str, Any], rounds: int = ROUNDS) 
 
 
 def build(problem: Problem, db: Path | None) -> None:
-    """Leave the kernel in the disk cache."""
+    """Leave the kernels in the disk cache, so that the process that times them needs no TVM."""
     tw.compile(problem, db, target="cuda")
+    if needs_forward(problem):
+        tw.compile(problem.forward, target="cuda")
 
 
 def tune(problems: Sequence[str], db: Path, **options: Any) -> None:
