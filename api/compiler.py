@@ -63,7 +63,9 @@ def compile(
     """
     if isinstance(problem, Model):
         whole = compile(problem.network, db, target, threads, config, objective)
-        return CompiledModel(whole.bind(**problem.weights), problem.inputs, problem.outputs)
+        state = {name: problem.network.inputs[name] for name in problem.state}
+        bound = whole.bind(**problem.weights)
+        return CompiledModel(bound, problem.inputs, problem.outputs, state, problem.cache)
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = completed(problem, machine, config), "given"

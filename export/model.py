@@ -11,7 +11,7 @@ from tilewright.exporter.weights import Weights
 from tilewright.problems import sizes
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.model import Model
-from tilewright.problems.ports import Port
+from tilewright.problems.ports import Cache, Port
 from tilewright.runtime.portable.manifest import JsonObject
 from tilewright.runtime.signature import specs_of
 
@@ -58,6 +58,7 @@ def tables(model: Model, kernel: ExportedKernel, position: int, weights: Weights
         stored=c.array("tw_stored", list(map(c.braces, stored))),
         states=c.array("tw_state", list(map(c.braces, [*states, (0, 0)]))),
         sources=c.array("tw_source", list(map(c.braces, _sources(model)))),
+        cache=_cache(model.cache, list(kernel.problem.ranges)),
     )
     return (
         f"#define MODEL_KERNEL {position}\n"
@@ -65,6 +66,13 @@ def tables(model: Model, kernel: ExportedKernel, position: int, weights: Weights
         f"static const tw_named all_ports[] = {c.braces(ports)};\n"
         f"static const tw_network exported = {fields};\n"
     )
+
+
+def _cache(cache: Cache | None, names: list[str]) -> str:
+    if not cache:
+        return "{0}"
+    program = c.program([cache.tokens, cache.batch], names)
+    return c.braces((cache.capacity, names.index(cache.past), program))
 
 
 def _type(port: Port, kernel: ExportedKernel) -> str:

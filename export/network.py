@@ -72,9 +72,10 @@ def _run(
                 ends = np.where(is_high, wanted.high, wanted.low)
                 values = np.where(wanted.measured, ends, values)
             buffer = GuardedBuffer(spec, 0, guarded=False)
+            buffer.data[:] = _bytes_at(at, spec, memory)  # Others' values may lie in its gaps.
             buffer.write(values.astype(spec.dtype))
             _bytes_at(at, spec, memory)[:] = buffer.data
-            if whole := network.outputs.get(at.base):
+            if at.base not in inputs and (whole := network.outputs.get(at.base)):
                 value, low, high = (
                     _viewed(part, spec, whole) for part in (bounds.value, bounds.low, bounds.high)
                 )

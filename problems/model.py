@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tilewright.problems.network import Network
 from tilewright.problems.parser import parse
-from tilewright.problems.ports import Port
+from tilewright.problems.ports import Cache, Port
 from tilewright.problems.problem import Problem
 
 
@@ -27,6 +27,7 @@ class Model:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     state: tuple[str, ...] = field(default=())
+    cache: Cache | None = None
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -15,3 +15,16 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     type: str
     limits: tuple[int, int] | None = None
+
+
+class Cache(NamedTuple):
+    """A decoder's keys and values, which are state with room for `capacity` tokens.
+
+    A context gives the network's size named `past` the number that it holds. Each call adds
+    `tokens` to each of `batch` sequences. Those two may be sizes.
+    """
+
+    past: str
+    capacity: int
+    tokens: int
+    batch: int

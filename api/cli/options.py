@@ -19,7 +19,7 @@ def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Co
         "problems", nargs=-1, required=True, type=click.UNPROCESSED, callback=_no_misspelt_option
     )
     command = click.command(name, context_settings={"ignore_unknown_options": True})
-    return lambda function: command(problems(operators(size(quantize(function)))))
+    return lambda function: command(problems(operators(size(quantize(cache(last(function)))))))
 
 
 def _for_selection(context: click.Context, parameter: click.Parameter, value: object) -> None:
@@ -97,6 +97,21 @@ quantize = click.option(
     expose_value=False,
     callback=_for_selection,
     help="Quantize a model's weights.",
+)
+cache = click.option(
+    "--cache",
+    type=int,
+    metavar="TOKENS",
+    expose_value=False,
+    callback=_for_selection,
+    help="Keep a decoder's past keys and values as state, with room for so many tokens.",
+)
+last = click.option(
+    "--last-token",
+    is_flag=True,
+    expose_value=False,
+    callback=_for_selection,
+    help="With --cache, give outputs for the last token of each call alone.",
 )
 db_if_any = click.option(
     "--db",

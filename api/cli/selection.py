@@ -41,11 +41,12 @@ class Selection:
         target: str = "host",
         whole_models: bool = False,
     ) -> "Selection":
-        """With the `--size` and `--quantize` of the command that is running."""
+        """With `--size` and a model's options from the command that is running."""
         given = click.get_current_context().meta
         files = [word for word in words if word.lower().endswith(_MODEL_FILES) and word[0] != "-"]
-        if given["quantize"] and not files:
-            raise InputError("--quantize applies to a model's file, and none is given")
+        how = {name: given[name] for name in ("quantize", "cache", "last_token")}
+        if not files and (stray := [name.replace("_", "-") for name in how if how[name]]):
+            raise InputError(f"--{stray[0]} applies to a model's file, and none is given")
         declared: Mapping[str, sizes.Range] = {}
         workload = Workload([], [])
         if others := [word for word in words if word not in files]:
@@ -66,7 +67,7 @@ class Selection:
         if rows:
             selection._give_rows(*rows)
         for file in files:
-            model = _model(file, given["size"], given["quantize"])
+            model = _model(file, given["size"], how)
             network = for_target(model.network, target)
             assert isinstance(network, Network)
             selection.models[network] = model
@@ -136,7 +137,7 @@ class Selection:
         return self.weights
 
 
-def _model(file: str, declared: Sequence[str], quantize: str | None) -> Model:
+def _model(file: str, declared: Sequence[str], how: Mapping[str, object]) -> Model:
     """A model's own names for its dimensions may be any text."""
     limits = {}
     for text in declared:
@@ -144,7 +145,7 @@ def _model(file: str, declared: Sequence[str], quantize: str | None) -> Model:
         with values.context(f"--size {values.quote(text)}"):
             low, high = values.fields(ends, 2, "NAME=LOW:HIGH")
             limits[name] = values.integer(low), values.integer(high or low)
-    model: Model = import_module("tilewright").model(file, sizes=limits, quantize=quantize)
+    model: Model = import_module("tilewright").model(file, sizes=limits, **how)
     return model
 
 

@@ -8,13 +8,14 @@ from tilewright.frontends.graph.fusion import Fused, Group, groups
 from tilewright.frontends.graph.memory import Allocation, place
 from tilewright.frontends.graph.programs import is_copy
 from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry
-from tilewright.problems import tags
+from tilewright.problems import parse, tags
 from tilewright.problems.errors import InputError
 from tilewright.problems.network import Network, Step
 from tilewright.problems.places import At
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import greatest, least, ranges_in
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
+from tilewright.problems.values import dims_text, size_option
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class _Steps:
             self._stored[head] = self._outputs[self._stored[head.src], head.options["output"]]
         elif head.op in VIEWS:
             self._stored[head] = self._view(head, self._stored[head.src])
+        elif head.op == "append":
+            self._stored[head] = self._append(head)
         else:
             given = {name: self._stored[tensor] for name, tensor in group.operands().items()}
             problem = texts.problem_for(group, {name: s.spec for name, s in given.items()})
@@ -112,6 +115,23 @@ class _Steps:
         self.buffers.remove(buffer)
         buffer.at = At(name)
         return spec
+
+    def _append(self, grown: Tensor) -> _Stored:
+        """The start of a cache, once the last of its elements along an axis are written."""
+        new, cache = (self._stored[tensor] for tensor in grown.sources.values())
+        axis, layout = grown.options["axis"], cache.spec.layout
+        start = (grown.shape[axis] - new.spec.shape[axis]) * layout.strides[axis]
+        shape, strides = new.spec.shape, new.spec.layout.strides
+        end = _Stored(
+            cache.buffer, TensorSpec(shape, grown.type, layout), start * grown.type.bits // 8
+        )
+        problem = parse(
+            f"reorder --sdt={grown.type} --ddt={grown.type} {size_option(shape, strides)} "
+            f"--strides={dims_text(strides, layout.strides)} {dims_text(shape)}"
+        )
+        new.buffer.steps.append(len(self.calls))
+        self.calls.append((problem, {"src": new, "dst": end}, False))
+        return _Stored(cache.buffer, TensorSpec(grown.shape, grown.type, layout))
 
     def _call(self, problem: Problem, given: dict[str, _Stored], constant: bool) -> _Stored:
         for name, spec in problem.outputs.items():

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright.frontends.graph.builder import RESERVED, Graph
 from tilewright.frontends.graph.tensor import Tensor, reshaped, stored_as, stored_type
+from tilewright.frontends.model.dimensions import GivenSizes, matched
 from tilewright.frontends.model.quantization import Quantizer
 from tilewright.frontends.model.rounding import Array as Array
 from tilewright.problems import sizes
@@ -37,6 +38,10 @@ class Assembly:
             stem = name
         self._taken.add(name)
         return name
+
+    def matched(self, dimensions: Mapping[str, Sequence[str]], given: GivenSizes) -> dict[str, int]:
+        """The size of each dynamic dimension that has one. Each comes with its places."""
+        return matched(dimensions, given, self.identifier)
 
     def input(self, name: str, shape: Sequence[int], type: str) -> Tensor:
         """`type` is NumPy's name."""

@@ -1,6 +1,7 @@
 """From a program that `torch.export` made to a model, by the rules of the PyTorch back end."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch.utils import _pytree as pytree
 from tilewright.frontends.graph.tensor import Tensor
 from tilewright.frontends.model import archive
 from tilewright.frontends.model.assembly import Array, Assembly
-from tilewright.frontends.model.dimensions import GivenSizes, matched, require_all
+from tilewright.frontends.model.dimensions import GivenSizes, require_all
 from tilewright.frontends.pytorch.rewrites import simplify
 from tilewright.frontends.pytorch.symbols import Binding, converted
 from tilewright.frontends.pytorch.translate import Node, rule_for, translated
@@ -28,10 +29,8 @@ _LOST = object()
 """The value of a node that comes after one that could not be imported."""
 
 
-def imported(source: Path | ExportedProgram, given: GivenSizes, quantize: str | None) -> Model:
-    is_file = isinstance(source, Path)
-    assembly = Assembly(source.stem if isinstance(source, Path) else "model", quantize)
-    program: ExportedProgram = archive.read(source) if is_file else source
+def imported(source: Path | ExportedProgram, given: GivenSizes, assembly: Assembly) -> Model:
+    program: ExportedProgram = archive.read(source) if isinstance(source, Path) else source
     names = list(_output_names(program))
     ranges = _ranges(program, given, assembly)
     program = _decomposed(program)
@@ -103,11 +102,13 @@ def _ranges(program: ExportedProgram, given: GivenSizes, assembly: Assembly) -> 
         names.setdefault(symbol, own if own and own.isidentifier() else place)
     # A file does not keep the names of its dimensions.
     batch = [symbol for symbol, at in places.items() if at[0].endswith(".0")]
-    for usual, alike in (("batch", batch), ("length", [*places.keys() - batch])):
+    length = [symbol for symbol in places if symbol not in batch]
+    length = [s for s in length if "input_ids.1" in places[s]] or length
+    for usual, alike in (("batch", batch), ("length", length)):
         if len(alike) == 1 and "." in names[alike[0]] and usual not in names.values():
             names[alike[0]] = usual
     dimensions = {names[symbol]: [*at, str(symbol)] for symbol, at in places.items()}
-    found = matched(dimensions, given, assembly.identifier)
+    found = assembly.matched(dimensions, given)
     for symbol, name in names.items():
         allowed = program.range_constraints[symbol]
         # PyTorch's ranges begin at 2 only because it traces 0 and 1 apart.
@@ -123,7 +124,8 @@ def _ranges(program: ExportedProgram, given: GivenSizes, assembly: Assembly) -> 
         ):
             raise InputError(f"{name!r} was exported for {low} to {high}; stay within that range")
     require_all(dimensions, found)
-    return {places[symbol][0]: found[name] for symbol, name in names.items()}
+    shared = Counter(place for at in places.values() for place in at)
+    return {min(places[s], key=shared.__getitem__): found[name] for s, name in names.items()}
 
 
 def _binding(program: ExportedProgram, ranges: Mapping[str, int]) -> Binding:

@@ -11,7 +11,7 @@ from onnx import helper
 
 from tilewright.frontends.graph.tensor import Tensor
 from tilewright.frontends.model.assembly import Assembly
-from tilewright.frontends.model.dimensions import GivenSizes, matched, require_all
+from tilewright.frontends.model.dimensions import GivenSizes, require_all
 from tilewright.frontends.onnx import elements, fused, layers, moves  # noqa: F401 - they register
 from tilewright.frontends.onnx.files import OnnxFile, dtype_of
 from tilewright.frontends.onnx.folding import GROWING, SMALL, folded
@@ -29,8 +29,8 @@ _HARMLESS = {
 """Attributes that mean nothing, or nothing new, wherever a rule does not read them."""
 
 
-def imported(path: Path, given: GivenSizes, quantize: str | None) -> Model:
-    file, assembly = OnnxFile(path), Assembly(path.stem, quantize)
+def imported(path: Path, given: GivenSizes, assembly: Assembly) -> Model:
+    file = OnnxFile(path)
     graph, walk = file.model.graph, _Walk(file, assembly)
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [each for each in graph.input if each.name not in weights]
@@ -40,7 +40,7 @@ def imported(path: Path, given: GivenSizes, quantize: str | None) -> Model:
         for position, dim in enumerate(shape):
             if isinstance(dim, str):
                 dynamic.setdefault(dim, []).append(f"{name}.{position}")
-    found = _with_sums(list(dynamic), matched(dynamic, given, assembly.identifier))
+    found = _with_sums(list(dynamic), assembly.matched(dynamic, given))
     require_all(dynamic, found)
     for each in inputs:
         with values.context(f"the input {each.name!r}"):

@@ -30,7 +30,8 @@ typedef enum {
     BUNDLE_WRONG_RESULT = 7,
     BUNDLE_DEVICE_ERROR = 8,
     BUNDLE_UNCHECKED = 9,
-    BUNDLE_BAD_FILE = 10
+    BUNDLE_BAD_FILE = 10,
+    BUNDLE_CACHE_FULL = 11
 } bundle_status;
 
 /* What went wrong in the latest call that failed on this thread. */
@@ -211,6 +212,7 @@ bundle_status bundle_set_input(bundle_context *context, const char *name, const 
 /* For a size that no input's shape gives. -1 takes it back. */
 bundle_status bundle_set_size(bundle_context *context, const char *name, int64_t value);
 
+/* A decoder adds the call's tokens to its cache, or gives BUNDLE_CACHE_FULL and adds none. */
 bundle_status bundle_context_run(bundle_context *context);
 
 /* Its pointers are the context's, and last until the next run. */

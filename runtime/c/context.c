@@ -13,6 +13,7 @@ struct bundle_context {
     bundle_options options;
     void *own_stream;
     int has_run;
+    int64_t past, batch;       /* the tokens in a decoder's cache, and of how many sequences */
     int64_t given[MOST_FORMS]; /* the sizes that were set by name, or -1 */
     held tensors[MOST_ARGUMENTS];
 };
@@ -59,6 +60,7 @@ static bundle_status hold(held *tensor, size_t bytes) {
 
 /* State on a host is a private map of zeros, whose pages are taken only as they are written. */
 static bundle_status clear_state(bundle_context *context) {
+    context->past = 0;
     for (const tw_state *state = exported.states; state->bytes; state++) {
         void **memory = &context->tensors[state->argument].device;
         if (ON_DEVICE) {
@@ -184,6 +186,8 @@ bundle_status bundle_set_size(bundle_context *context, const char *name, int64_t
     for (int i = 0; name && i < network->size_count; i++) {
         const bundle_size *size = &network->sizes[i];
         if (strcmp(size->name, name)) continue;
+        if (value != -1 && exported.cache.capacity && i == exported.cache.past)
+            return fail(BUNDLE_BAD_ARGUMENT, "the context counts %s itself; leave it out", name);
         if (value != -1 && (value < size->low || value > size->high)) return outside(size, value);
         return context->given[i] = value, BUNDLE_OK;
     }
@@ -265,19 +269,37 @@ static bundle_status run_network(bundle_context *context, const int64_t *sizes) 
     return from_driver(cuda.cuStreamSynchronize(context->options.stream));
 }
 
+/* Whether the cache can take a call. If so, `past` and `batch` are what it holds after that. */
+static bundle_status admit(const bundle_context *context, const int64_t *sizes, int64_t *past,
+                           int64_t *batch) {
+    const int64_t *program = exported.cache.program;
+    long long tokens = evaluate(network, &program, sizes), capacity = exported.cache.capacity;
+    *past = context->past + tokens, *batch = evaluate(network, &program, sizes);
+    if (*past > capacity)
+        return fail(BUNDLE_CACHE_FULL, "the cache is full: it holds %lld of %lld tokens, and this "
+                    "call adds %lld; reset the context", (long long)context->past, capacity, tokens);
+    if (context->past && *batch != context->batch)
+        return fail(BUNDLE_BAD_ARGUMENT, "the cache holds a batch of %lld, and this call has %lld; "
+                    "reset the context", (long long)context->batch, (long long)*batch);
+    return BUNDLE_OK;
+}
+
 bundle_status bundle_context_run(bundle_context *context) {
     if (!context) return fail(BUNDLE_BAD_ARGUMENT, "the context is NULL");
     context->has_run = 0;
     for (const tw_named *input = all_ports; input < all_outputs; input++)
         if (!context->tensors[input->argument].is_set)
             return fail(BUNDLE_BAD_ARGUMENT, "the input %s is not set", input->port.name);
-    int64_t sizes[MOST_FORMS];
+    int64_t sizes[MOST_FORMS], past = 0, batch = 0;
+    if (exported.cache.capacity) context->given[exported.cache.past] = context->past;
     bundle_status status = solve(context, sizes);
+    if (!status && exported.cache.capacity) status = admit(context, sizes, &past, &batch);
     if (status || (status = enter(context->model->anchor))) return status;
     double start = verbose ? milliseconds() : 0;
     status = run_network(context, sizes);
     leave();
     if (verbose && !status) log_call(network, sizes, milliseconds() - start);
+    if (!status) context->past = past, context->batch = batch;
     context->has_run = !status;
     return status;
 }

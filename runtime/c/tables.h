@@ -122,6 +122,13 @@ typedef struct {
     int size, input, dim;
 } tw_source;
 
+/* A decoder's keys and values. The size at `past` is how many tokens a context holds. */
+typedef struct {
+    int64_t capacity; /* 0 if there is no cache */
+    int past;
+    const int64_t *program; /* gives the tokens that a call adds, and then its batch */
+} tw_cache;
+
 typedef struct {
     const char *file; /* NULL if the bundle has no model */
     uint64_t file_bytes, stamp;
@@ -129,4 +136,5 @@ typedef struct {
     const tw_stored *stored;
     const tw_state *states; /* one of no bytes ends them */
     const tw_source *sources;
+    tw_cache cache;
 } tw_network;
