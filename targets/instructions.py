@@ -95,6 +95,14 @@ MMAS = {
         Mma("tdpbuud", U8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbsud", S8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbf16ps", BF16, BF16, ("amx-bf16",), 16, 16),
+        # With its operands exchanged, a signed A needs no shift, and so B no sums of its columns.
+        Mma(
+            "vpdpbusd_ba",
+            S8,
+            U8,
+            ("avx512vnni", "avxvnni"),
+            x86_64="vpdpbusd {a}, {b}, {c}",
+        ),
         Mma("vpdpbusd", U8, S8, ("avx512vnni", "avxvnni")),
         # Cores that have AMX run it at half the rate of two fma.
         Mma("vdpbf16ps", BF16, BF16, ("avx512bf16",), latency=6, slow_with="amx-bf16"),
@@ -135,6 +143,8 @@ def mmas_for(
         if a.is_integer and scale_group != 1:
             if mma.uses_tiles:
                 return plain and [mma.a, mma.b] == [U8 if t is DType.U8 else S8 for t in (a, b)]
+            if mma.b == U8:  # It pays where each short group would have sums of its own.
+                return plain and a is DType.S8 and b.bits == 4 and group > 0
             return mma.accumulator.kind == "int" and (plain or mma.k_pack == 1)
         fits = all(t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (a, b))
         return mma.a == F32 or (mma.a == BF16 and fits and plain)

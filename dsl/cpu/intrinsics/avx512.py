@@ -20,6 +20,8 @@ def _vpdpbusd(acc: Expr, a: Expr, b: Expr) -> Expr:
     return llvm(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", acc, *values)
 
 
+mma_lowering("vpdpbusd_ba")(lambda acc, a, b: _vpdpbusd(acc, b, a))
+
 # TVM has no bfloat vectors to give LLVM, so the pairs travel as integers.
 mma_lowering("vdpbf16ps")(
     llvm_helper(

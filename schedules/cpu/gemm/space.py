@@ -70,7 +70,7 @@ class GemmSpace(Space):
         is short, since they may save decoding or padding."""
         best, *others = self.shape.mmas(self.machine.target)
         few = (self.shape.m <= MOST_ROWS or self._fill(best) <= 0.5) and not self.shape.is_flat
-        rivals = [d for d in others if few and not d.temporaries]
+        rivals = [d for d in others if (few or d.features == best.features) and not d.temporaries]
         return [mma.name for mma in (best, *rivals)]
 
     @packing_knob
@@ -409,6 +409,9 @@ class GemmSpace(Space):
         # Decoding in the loop keeps the packed words in registers too, and its constants.
         decodes = self.compression(c) > 1 and not mma.uses_tiles and self.shape.m <= 3 * c.rows
         spills = decodes and (c.rows + 2) * c.vectors + 3 > self.machine.target.registers
+        # Integer sums of a short group are added to totals, which want registers of their own.
+        if mma.b.kind == "uint" and self.shape.group and not mma.uses_tiles:
+            spills |= (2 * c.rows + 1) * c.vectors + 1 > self.machine.target.registers
         # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
         crowds = self._rows_alias() and not mma.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
         return cost * (1.25 if spills or crowds else 1)
