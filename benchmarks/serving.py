@@ -107,8 +107,9 @@ def built(target: str, text: str) -> CompiledModule:
 @click.option("--match", default="", help="Take only the rows that this expression finds.")
 @click.option("--build-only", is_flag=True, help="Fill the cache, and time nothing.")
 @click.option("--jobs", default=1, help="The processes that build.")
+@click.option("--cold", is_flag=True, help="Empty the caches before each call, as on a GPU.")
 @click.option("--rounds", default=15)
-def main(target: str, match: str, build_only: bool, jobs: int, rounds: int) -> None:
+def main(target: str, match: str, build_only: bool, jobs: int, cold: bool, rounds: int) -> None:
     """A row has a form's time over that of the plain kernels, and then both times."""
     chosen = [each for each in comparisons("cuda" in target) if re.search(match, each[0])]
     if build_only:
@@ -123,7 +124,7 @@ def main(target: str, match: str, build_only: bool, jobs: int, rounds: int) -> N
         runner = device.load(device.link(built(target, call.text)), case)
         if checks:
             case.check(runner.run)
-        return Samples(runner, cold=False)
+        return Samples(runner, cold)
 
     for name, ours, theirs in chosen:
         timed = {call.text: samples(call, call is ours) for call in (ours, *theirs)}
