@@ -20,7 +20,7 @@ from tilewright.targets.cuda.hardware import LINE
 from tilewright.targets.sizes import ceil_div
 
 _CHUNK = 16
-_LOOKUPS = 4  # The pages that the producer looks up at once.
+_LOOKUPS = 12  # The pages that the producer looks up at once.
 _WHOLE_BITS = {DType.BF16: 0x43004300, DType.F16: 0x64006400}
 """Pairs of the power of two whose last bit counts 1."""
 

@@ -14,9 +14,10 @@ SHAPES = "{b}x4x{q}x64:{b}x2x64x{k}:{b}x2x{k}x64"
 SCALED = "--attr-scales=key:11+value:7 --ktag=adbc --vtag=acbd"
 
 RANGED = [
-    f"--size=b=0:3@2+q=0:70@1+k=0:900@800 --dt=f16 --mask=causal_bottom_right --ktag=abdc {SHAPES}",
+    f"--size=b=0:40@2+q=0:9@1+k=0:900@800 --dt=f16 --mask=causal_bottom_right --ktag=abdc {SHAPES}",
     f"--size=b=1:90@90+q=1:300@300+k=1:300@300 --dt=f16 --mask=causal_top_left {SHAPES}",
     f"--size=b=1:3@1+q=1:200@99+k=0:300@99 --dt=f16 --mask=batch_2d --qtag=acbd {SHAPES}",
+    f"--size=b=1:50@1+q=1:3@1+k=1:700@700 --dt=bf16 --ktag=abdc --keys=lengths {SHAPES}",
     "--size=s=1:9@5+t=0:300@99+n=1:9@9+pool=1:90@45 --packed={s} --pages={n} --keys=lengths "
     f"--append=true --dt=f16:s8:s8:f16 {SCALED} 1x6x{{t}}x128:{{pool}}x2x128x32:{{pool}}x2x32x128",
 ]

@@ -71,6 +71,21 @@ def prefetch_rows(p: Plan, acc: Accumulator, ahead: int, evenly: bool = False) -
     p.prefetch(acc, t.kt, [substitute(load, {n: n + i, k: k + j}) for i, j in places])
 
 
+def prefetch_pages(p: Plan, acc: Accumulator, ahead: int) -> None:
+    """For a B whose rows lie in scattered pages: touch the start of the run of 16 that is so many
+    rows ahead. That loads its address into the TLB, and starts the hardware's prefetcher."""
+    op, t, type = acc.op, acc.tile, acc.op.b.factor.type
+    if not ahead or type is None or acc.b.packed:
+        return
+    n, k, per_line = op.n.index, op.k.index, LINE * 8 // type.bits
+    if acc.b.transposed:
+        loop, places = t.nt, [{n: n + ahead, k: index(i * per_line)} for i in range(4)]
+    else:
+        loop, places = t.kt, [{k: (k + ahead) // 16 * 16, n: index(i * per_line)} for i in range(2)]
+    load = find(op.b.element(), ir.TensorLoad)[0]
+    p.prefetch(acc, loop, [substitute(load, place) for place in places], level=2)
+
+
 def prefetch_result(p: Plan, acc: Accumulator, level: int) -> None:
     """While a tile is summed, fetch the lines that it will be stored to into the cache `level`."""
     op, t, stored = acc.op, acc.tile, acc.destination

@@ -130,3 +130,5 @@ def _multiply(op: lang.TiledContraction, b: lang.Source, t: Tasks, vectors: int)
     p.unroll(acc, ki, mi, ni)
     p.tensorize(acc, acc.intrinsic())
     lang.prefetch_rows(p, acc, ahead=c.prefetch, evenly=t.streams)
+    if t.streams and "block_table" in t.op.problem.inputs:
+        lang.prefetch_pages(p, acc, ahead=2 * c.prefetch)

@@ -16,11 +16,12 @@ the sequences that have few queries, and another the rest.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
 from tilewright.problems.dtypes import DType
-from tilewright.problems.sizes import least
+from tilewright.problems.sizes import greatest, least, typical
 from tilewright.schedules.cuda.attention.blocks import Block, Tiles
 from tilewright.schedules.cuda.attention.mainloop import Mainloop
 from tilewright.schedules.cuda.attention.sequences import CacheMainloop, SequenceBlock
@@ -46,7 +47,7 @@ def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:
             blocks.insert(0, SequenceBlock(loops, heads, short, short.default()))
             blocks[1].fewest = blocks[0].step
         for block in blocks:
-            _launch(loops, block, block.operands, space.type, CacheMainloop)
+            _split_if_few(loops, block, block.operands, space.type, CacheMainloop)
 
 
 def attend(
@@ -58,7 +59,21 @@ def attend(
     k = loops.operand(heads.scores, "b", type, head_size, copy=True)
     v = loops.operand(heads.output, "b", space.type, c.columns, copy=True)
     k.trimmed &= heads.length is None
-    _launch(loops, Block(heads, space, c), (q, k, v), type, Mainloop)
+    _split_if_few(loops, Block(heads, space, c), (q, k, v), type, Mainloop)
+
+
+def _split_if_few(loops: cuda.Loops, block: Block, *rest: Any) -> None:
+    """A call with far more tiles than the sample point has fills the GPU without a split."""
+    processors, split = loops.machine.threads, block.c.split
+    most = max(typical(block.items), min(processors // 2, 2 * processors // split))
+    if split == 1 or greatest(block.items) <= most:
+        _launch(loops, block, *rest)
+        return
+    with loops.only_if(most + 1 - block.items):
+        _launch(loops, block, *rest)
+    with loops.only_if(block.items - most):
+        block.c = lang.Config({**block.c, "split": 1})
+        _launch(loops, block, *rest)
 
 
 def _launch(
