@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tilewright.constructors import matmul as matmul
     from tilewright.constructors import rms_norm as rms_norm
     from tilewright.constructors import softmax as softmax
+    from tilewright.deploy.layers import explain as explain
     from tilewright.exporter.bundle import export as export
     from tilewright.frontends.graph.builder import Graph as Graph
     from tilewright.frontends.model.load import model as model
@@ -39,6 +40,7 @@ _HOMES = {
     "attention": "constructors",
     "compile": "compiler",
     "conv": "constructors",
+    "explain": "deploy.layers",
     "export": "exporter.bundle",
     "layer_norm": "constructors",
     "linear": "constructors",

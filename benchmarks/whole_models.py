@@ -1,4 +1,4 @@
-"""Whole pretrained models in f32 against ONNX Runtime and OpenVINO, over varied requests.
+"""Whole pretrained models against ONNX Runtime and OpenVINO, over varied requests.
 
     python benchmarks/whole_models.py --prepare       # download, export, build and check
     python benchmarks/whole_models.py minilm resnet   # time some, or all
@@ -6,6 +6,11 @@
 It needs `onnx`, `onnxruntime` and `openvino`, and to prepare, `torch` and `transformers`. All sides
 read the same ONNX file, unless `--importer pt2` gives ours the exported program. Each side runs a
 whole round of requests alone, and then rests until its threads have stopped spinning.
+
+With `--quantize int8`, we quantize the float file, and the peers get what ONNX Runtime's quantizer
+makes of it: ONNX Runtime both its dynamic and its static form, and OpenVINO the static one, which
+it runs on integers. With `--quantize dynamic` or `static`, we read that file too. Each side's error
+is then its distance from the float model's output, relative to the norm of that.
 """
 
 import argparse
@@ -19,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from int8_peers import FORMS, quantized
 
 import tilewright as tw
 
@@ -131,7 +137,8 @@ def export(case: Case, path: Path) -> None:
 
 
 def ours(path: Path, case: Case, options: argparse.Namespace) -> Run:
-    model = tw.model(path, sizes=case.sizes, quantize=options.quantize)
+    mode = None if options.quantize in FORMS else options.quantize
+    model = tw.model(path, sizes=case.sizes, quantize=mode)
     compiled = tw.compile(model, options.db, threads=options.threads)
     return lambda request: next(iter(compiled(**request).values()))
 
@@ -169,22 +176,46 @@ def timed(sides: Mapping[str, Run], requests: list[Request], rounds: int) -> dic
     return {name: np.median(each, axis=0) for name, each in seconds.items()}
 
 
-def measured(name: str, options: argparse.Namespace) -> float | None:
-    """The geometric mean of the faster peer's time over ours."""
+def float_sides(name: str, options: argparse.Namespace) -> dict[str, Run]:
     case, path = CASES[name], file_of(name, "onnx", options.folder)
-    requests = requests_of(case)
     sides = {
         "tilewright": ours(file_of(name, options.importer, options.folder), case, options),
         "onnxruntime": onnx_runtime(path, options.threads),
     }
-    pairs = ([run(request) for run in sides.values()] for request in requests)
+    pairs = ([run(request) for run in sides.values()] for request in requests_of(case))
     error = max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs)
     print(f"{name}: differs from ONNX Runtime by {error:.1e} of its greatest value", flush=True)
-    if not (options.quantize or error <= TOLERANCE):
+    if not error <= TOLERANCE:
         sys.exit(f"that is over {TOLERANCE}")
+    return sides if options.prepare else sides | {"openvino": openvino(path, options.threads)}
+
+
+def int8_sides(name: str, options: argparse.Namespace) -> dict[str, Run]:
+    """The peers are calibrated on requests like those that are timed, but not the same."""
+    case, path = CASES[name], file_of(name, "onnx", options.folder)
+    rng, whole = np.random.default_rng(1), name == "resnet"
+    samples = [case.request(rng, *shape) for shape in case.shapes[:4]]
+    files = {form: quantized(path, form, samples, whole) for form in FORMS[whole:]}
+    own = files.get(options.quantize) or file_of(name, options.importer, options.folder)
+    sides = {"tilewright": ours(own, case, options)}
+    sides |= {f"ort-{form}": onnx_runtime(file, options.threads) for form, file in files.items()}
+    sides["openvino"] = openvino(files["static"], options.threads)
+    exact, errors = onnx_runtime(path, options.threads), dict.fromkeys(sides, 0.0)
+    for request in requests_of(case):
+        wanted = exact(request)
+        for side, run in sides.items():
+            distance = np.linalg.norm(run(request) - wanted) / np.linalg.norm(wanted)
+            errors[side] += distance / len(case.shapes)
+    print(f"{name}: mean error", *(f" {side} {e:.4f}" for side, e in errors.items()), flush=True)
+    return sides
+
+
+def measured(name: str, options: argparse.Namespace) -> float | None:
+    """The geometric mean of the faster peer's time over ours."""
+    case, requests = CASES[name], requests_of(CASES[name])
+    sides = (int8_sides if options.quantize else float_sides)(name, options)
     if options.prepare:
         return None
-    sides["openvino"] = openvino(path, options.threads)
     for request in requests:
         sides["openvino"](request)
     own, *peers = (seconds := timed(sides, requests, options.rounds)).values()
@@ -205,7 +236,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--db", help="a tuning database")
-    parser.add_argument("--quantize", help="for our side alone; the peers stay in f32")
+    parser.add_argument("--quantize", choices=("int8", *FORMS))
     options = parser.parse_args()
     # By default, both peers report their use to their makers.
     os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None

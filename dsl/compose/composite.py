@@ -254,7 +254,7 @@ class _Glue:
         anchor = names[-1] if names else ""
         names += [*problem.ranges, *["stream", "status"] * on_gpu]
         self._sizes = {name: sizes.named(each) for name, each in problem.ranges.items()}
-        self._shared = self._own = 0
+        self._shared, self._own = [0], [0]
         if on_gpu:
             bodies = [(self._queued(steps, anchor, used[SHARED] + used[PER_THREAD]), 1)]
         else:
@@ -272,8 +272,8 @@ class _Glue:
                 *(f"#undef {slot}\n" for slot in slots),
             )
         )
-        scratch = (0, 0) if on_gpu else (self._shared, self._own)
-        shares = reduce(sizes.larger, dict.fromkeys(map(self._shares, steps)), 0)
+        scratch = (0, 0) if on_gpu else (_largest(self._shared), _largest(self._own))
+        shares = _largest([0, *map(self._shares, steps)])
         self.routine = Routine(tuple(names), tuple(regions), *scratch, shares if self._sizes else 1)
 
     def _shares(self, step: Call | Each | Switch) -> int:
@@ -308,8 +308,8 @@ class _Glue:
         return f"{region.symbol}({_table(call)}, {scratch}, part, parts);\n"
 
     def _needs(self, call: Call, shared: int, own: int) -> None:
-        self._shared = sizes.larger(self._shared, self._here(shared, call))
-        self._own = sizes.larger(self._own, self._here(own, call))
+        self._shared.append(self._here(shared, call))
+        self._own.append(self._here(own, call))
 
     def _loop(self, loop: Each, part: int | str = 0, parts: int | str = 1) -> str:
         first, end = (f"{c_text(loop.steps)} * ({p}) / {parts}" for p in (part, f"{part} + 1"))
@@ -370,3 +370,8 @@ def _calls(steps: Sequence[Call | Each | Switch]) -> Iterator[Call]:
             yield step
         else:
             yield from _calls(step.body if isinstance(step, Each) else step.calls)
+
+
+def _largest(needs: list[int]) -> int:
+    """Each distinct one counts once, or a deep model's would nest once for every kernel."""
+    return reduce(sizes.larger, dict.fromkeys(needs))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from tilewright.frontends.graph.idioms import recognised
+from tilewright.frontends.graph.integer_layers import on_integers
 from tilewright.frontends.graph.layers import Layers
 from tilewright.frontends.graph.partition import partition
 from tilewright.frontends.graph.projections import merged
@@ -34,7 +35,7 @@ class Graph(Layers):
         self._tf32 = {values.word(str(layer), ("conv", "matmul")) for layer in tf32}
         self.name, self._conv_alg = _checked_name(name), "auto" if winograd else "direct"
         self._inputs: dict[str, Tensor] = {}
-        self.passes: list[Pass] = [recognised, merged]
+        self.passes: list[Pass] = [on_integers, recognised, merged]
 
     def input(
         self, name: str, shape: Sequence[int], dtype: object = "f32", tag: str = "abx"

@@ -1,8 +1,16 @@
-"""Quantizing a graph's activations at each call, by the range that they then have."""
+"""The operands of layers on integers. Activations are quantized by their range at each call."""
 
 from collections.abc import Collection
 
-from tilewright.frontends.graph.tensor import Tensor, algorithm, axis_of, floats, made, reshaped
+from tilewright.frontends.graph.tensor import (
+    Tensor,
+    algorithm,
+    axis_of,
+    floats,
+    made,
+    ranked,
+    reshaped,
+)
 from tilewright.problems.dtypes import DType
 
 
@@ -37,6 +45,12 @@ def as_int8_groups(src: Tensor, group: int) -> Tensor:
         "src_scales": reshaped(scales, groups.shape[:-1]),
     }
     return made("dequantize", src.shape, src.type, sources)
+
+
+def integers(src: Tensor, zero_points: Tensor | None, type: DType = DType.F32) -> Tensor:
+    """`src - zero_points` as floats, of which a layer reads src itself."""
+    zeros = zero_points and ranked(zero_points, len(src.shape))
+    return made("dequantize", src.shape, type, {"src": src, "src_zero_points": zeros})
 
 
 def _is_rectified(x: Tensor) -> bool:

@@ -7,12 +7,12 @@ from tilewright.frontends.graph.tensor import Tensor
 from tilewright.frontends.onnx.nodes import RULES, Node, require, rule
 
 
-def _biased(g: Graph, x: Tensor, bias: Tensor | None) -> Tensor:
+def biased(g: Graph, x: Tensor, bias: Tensor | None) -> Tensor:
     return g.binary("add", x, bias) if bias else x
 
 
 def _skip_norm(is_centred: bool, g: Graph, n: Node) -> list[Tensor | None]:
-    total = g.binary("add", _biased(g, n[0], n.optional(3 + is_centred)), n[1])
+    total = g.binary("add", biased(g, n[0], n.optional(3 + is_centred)), n[1])
     eps = n.get("epsilon", 1e-12)
     if is_centred:
         return [g.layer_norm(total, n[2], n.optional(3), eps=eps), None, None, total]
@@ -21,7 +21,7 @@ def _skip_norm(is_centred: bool, g: Graph, n: Node) -> list[Tensor | None]:
 
 RULES |= {
     "com.microsoft.BiasGelu": lambda g, n: g.eltwise("gelu_erf", g.binary("add", n[0], n[1])),
-    "com.microsoft.FastGelu": lambda g, n: g.eltwise("gelu_tanh", _biased(g, n[0], n.optional(1))),
+    "com.microsoft.FastGelu": lambda g, n: g.eltwise("gelu_tanh", biased(g, n[0], n.optional(1))),
     "com.microsoft.QuickGelu": lambda g, n: g.eltwise("swish", n[0], n.get("alpha", 1.702)),
     "com.microsoft.SkipLayerNormalization": partial(_skip_norm, True),
     "com.microsoft.SkipSimplifiedLayerNormalization": partial(_skip_norm, False),
@@ -43,10 +43,10 @@ def _embeddings(g: Graph, n: Node) -> list[Tensor]:
 def _attention(g: Graph, n: Node) -> Tensor:
     require(not n.has(4) and not n.get("do_rotary", 0), "a past state or rotary embedding")
     require(not n.get("past_present_share_buffer", 0), "a past state")
-    whole = _biased(g, g.matmul(n[0], n[1]), n.optional(2))
+    whole = biased(g, g.matmul(n[0], n[1]), n.optional(2))
     a, b, _ = n.get("qkv_hidden_sizes", [whole.shape[-1] // 3] * 3)
     parts = [g.slice(whole, -1, *ends) for ends in ((0, a), (a, a + b), (a + b, None))]
-    return _heads(g, n, parts, n.optional(3), n.optional(5))
+    return attention_in_heads(g, n, parts, n.optional(3), n.optional(5))
 
 
 @rule("com.microsoft.MultiHeadAttention")
@@ -55,10 +55,10 @@ def _multi_head_attention(g: Graph, n: Node) -> Tensor:
     parts, start = [n[0], n[1], n[2]], 0
     for i, x in enumerate(parts if n.has(3) else ()):
         parts[i] = g.binary("add", x, g.slice(n[3], 0, start, start := start + x.shape[-1]))
-    return _heads(g, n, parts, n.optional(4), n.optional(5))
+    return attention_in_heads(g, n, parts, n.optional(4), n.optional(5))
 
 
-def _heads(
+def attention_in_heads(
     g: Graph, n: Node, parts: list[Tensor], seen: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """Attention over [batch, length, heads * size]. `seen` has lengths, or a 1 for each key."""
@@ -69,10 +69,10 @@ def _heads(
         require(seen.shape[0] == batch and len(seen.shape) <= 3, "this form of mask")
         seen = seen if seen.shape[1:] else g.compare("lt", keys, g.reshape(seen, (batch, 1)))
         seen = g.reshape(seen, (batch, 1, -1, k.shape[2]))
-        bias = _biased(g, g.where(seen, 0.0, n.get("mask_filter_value", -10000.0)), bias)
+        bias = biased(g, g.where(seen, 0.0, n.get("mask_filter_value", -10000.0)), bias)
     if n.get("unidirectional", 0):
         before = g.compare("le", keys, g.positions(q, 2))
-        bias = _biased(g, g.where(before, 0.0, float("-inf")), bias)
+        bias = biased(g, g.where(before, 0.0, float("-inf")), bias)
     result = g.attention(q, k, v, bias, scale=n.get("scale", 0.0) or None)
     return g.reshape(g.permute(result, (0, 2, 1, 3)), (batch, length, -1))
 

@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tilewright.frontends.graph.requantization import requantized
 from tilewright.frontends.graph.tensor import Tensor
-from tilewright.frontends.model.assembly import Assembly
+from tilewright.frontends.model.assembly import Array, Assembly
 from tilewright.frontends.model.dimensions import GivenSizes, require_all
-from tilewright.frontends.onnx import elements, fused, layers, moves  # noqa: F401 - they register
+from tilewright.frontends.onnx import elements, fused, layers, moves, quantized  # noqa: F401
 from tilewright.frontends.onnx.files import OnnxFile, dtype_of
 from tilewright.frontends.onnx.folding import GROWING, SMALL, folded
 from tilewright.frontends.onnx.nodes import RULES, Node, Value
@@ -81,7 +82,9 @@ class _Walk:
         self._file, self._assembly = file, assembly
         self.values: dict[str, Value | None] = {}
         self._constants: dict[str, Tensor] = {}
+        self._numbers: dict[object, Tensor] = {}
         self._read: set[str] = set()
+        assembly.graph.passes.insert(0, requantized)
 
     def run(self, graph: onnx.GraphProto) -> None:
         self.values |= {tensor.name: self._file.array(tensor) for tensor in graph.initializer}
@@ -109,6 +112,14 @@ class _Walk:
             self._constants[name] = self._assembly.constant(name, value)
         return self._constants[name]
 
+    def _weight(self, array: Array) -> Tensor:
+        """Equal numbers are one tensor."""
+        if array.size > 1:
+            return self._assembly.weight("weights", array)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._numbers:
+            self._numbers[key] = self._assembly.weight("number", array)
+        return self._numbers[key]
+
     def _value(self, name: str) -> Value | None:
         if name not in self.values:
             raise InputError(f"nothing before it makes {name!r}")
@@ -120,7 +131,9 @@ class _Walk:
         attributes = {each.name: self._attribute(each) for each in node.attribute}
         opsets, g = self._file.opsets, self._assembly.graph
         call = Node(
-            opsets[""], inputs, attributes, node.output, lambda i: self.tensor(node.input[i])
+            *(opsets[""], inputs, attributes, node.output),
+            lambda i: self.tensor(node.input[i]),
+            self._weight,
         )
         if operator == "If":
             self.run(branch := call.get("then_branch" if all(call.known(0)) else "else_branch"))
@@ -128,6 +141,7 @@ class _Walk:
         arrays = [each for each in inputs if not isinstance(each, Tensor)]
         is_known = len(arrays) == len(inputs) and any(node.input) and "Random" not in operator
         is_known = is_known and all(each is None or each.size <= SMALL for each in arrays)
+        is_known = is_known and "quantize" not in operator.lower()  # Weights stay integers.
         if is_known and operator in GROWING:
             is_known = _is_small(operator, call)
         if is_known and (known := folded(node, arrays, opsets)):

@@ -56,7 +56,7 @@ def _einsum(g: Graph, n: Node) -> Tensor:
 # ---- Windows ----
 
 
-def _window(n: Node, kernel: Sequence[int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
+def window_of(n: Node, kernel: Sequence[int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
     """The strides, the padding and the dilations."""
     rank, auto = len(kernel), n.get("auto_pad", "NOTSET")
     strides, gaps = (n.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -71,13 +71,13 @@ def _window(n: Node, kernel: Sequence[int]) -> tuple[list[int], list[tuple[int, 
 
 @rule("Conv")
 def _convolution(g: Graph, n: Node) -> Tensor:
-    stride, padding, gaps = _window(n, n[1].shape[2:])
+    stride, padding, gaps = window_of(n, n[1].shape[2:])
     tensors, groups = (n[0], n[1], n.optional(2)), n.get("group", 1)
     return g.conv(*tensors, stride=stride, padding=padding, dilation=gaps, groups=groups)
 
 
 def _pool(alg: str, g: Graph, n: Node) -> Tensor:
-    stride, padding, gaps = _window(n, kernel := n.get("kernel_shape"))
+    stride, padding, gaps = window_of(n, kernel := n.get("kernel_shape"))
     alg = "avg_p" if n.get("count_include_pad", 0) else alg
     rounds_up = bool(n.get("ceil_mode", 0))
     return g.pool(

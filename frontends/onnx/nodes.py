@@ -22,13 +22,17 @@ RULES: dict[str, Rule] = {}
 
 @dataclass(frozen=True)
 class Node:
-    """`inputs` has None for one that is left out. `as_tensor` gives the one at a position."""
+    """`inputs` has None for one that is left out. `as_tensor` gives the one at a position.
+
+    `as_weight` makes an argument of an array, so kernels that differ only in that are one.
+    """
 
     opset: int
     inputs: Sequence[Value | None]
     attributes: Mapping[str, Any]
     outputs: Sequence[str]
     as_tensor: Callable[[int], Tensor]
+    as_weight: Callable[[Array], Tensor]
     asked: set[str] = field(default_factory=set)
     """The attributes that the rule has looked at."""
 

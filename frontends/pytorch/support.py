@@ -10,6 +10,7 @@ import torch
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, stored_type
 from tilewright.frontends.pytorch.options import BackendOptions
+from tilewright.frontends.pytorch.quantized import widenings
 from tilewright.frontends.pytorch.symbols import (
     Symbol,
     converted,
@@ -36,7 +37,10 @@ from tilewright.problems.tensor import Layout, TensorSpec
 Tensors = Sequence[torch.Tensor]
 Forward = Callable[..., Tensors]
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
+_TYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+)
 
 
 class Support:
@@ -54,6 +58,7 @@ class Support:
                 self.reasons.setdefault(node.args[1], "it gives indices, which each call checks")
         possible = [node for node in operations if node not in self.reasons]
         self.free = {n for n in possible if n.target in FREE and not _picks_result(n)}
+        self.free |= widenings(possible)
         self.taken = {node for node in possible if node.target in LAYERS}
         light = [node for node in possible if node not in self.free and node not in self.taken]
         for node in (*reversed(light), *light, *reversed(light)):

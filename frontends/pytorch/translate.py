@@ -9,7 +9,7 @@ import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, axis_of, stored_as, stored_type
-from tilewright.frontends.pytorch import indexing  # noqa: F401 - it registers
+from tilewright.frontends.pytorch import indexing, quantized  # noqa: F401 - they register
 from tilewright.frontends.pytorch.arithmetic import BITWISE, add
 from tilewright.frontends.pytorch.rules import FREE as FREE
 from tilewright.frontends.pytorch.rules import LARGEST, OTHERS, Rule, require, rule
@@ -186,6 +186,10 @@ for _alg, _targets in {
     "argmax": [aten.argmax.default],
 }.items():
     OTHERS |= dict.fromkeys(_targets, partial(_reduce, _alg))
+# With these, a layer and the quantization of its input are one region.
+for _target in (aten.amax, aten.amin, aten.round):
+    POINTWISE[_target.default] = OTHERS.pop(_target.default)
+POINTWISE[aten.zeros_like.default] = lambda g, x, **_: g.full(x.shape, 0, x.type)
 LAYERS[aten.mean.dim] = partial(_reduce, "mean")
 LAYERS[aten.sum.dim_IntList] = partial(_reduce, "sum")
 LAYERS[aten._softmax.default] = lambda g, x, dim, _: g.softmax(x, dim)

@@ -27,7 +27,7 @@ class GeneralSpace(Space):
         *_BOTH_WAYS,
         *(f"backward.{driver}" for driver in _BOTH_WAYS),
         *("binary", "brgemm", "concat", "fragment", "grouped", "matmul", "reduction", "reorder"),
-        *("pointwise", "sdpa", "sum"),
+        *("dynamic_quantize", "pointwise", "sdpa", "sum"),
     )
     version = 1
 
