@@ -14,8 +14,6 @@ import re
 import statistics
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +21,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.targets import host
+from tilewright.tuner.measure import probe
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -134,18 +133,6 @@ def prepare(llama: Any, folder: Path) -> None:
     run("cc", ROOT / "examples/c/generate.c", *flags, "-o", folder / "generate")
 
 
-def bandwidth(size: int) -> float:
-    """The most bytes a second at which all cores read so many."""
-    threads = host.resolve("host", None).threads
-    parts, times = np.ones((threads, size // threads // 8), np.int64), []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            times.append(time.perf_counter() - start)
-    return parts.nbytes / min(times)
-
-
 def compare(folder: Path, pure: bool, rounds: int, tokens: int) -> None:
     """Each round is a prompt, and then so many tokens. llama.cpp runs with flash attention and
     without, and the faster counts."""
@@ -162,7 +149,7 @@ def compare(folder: Path, pure: bool, rounds: int, tokens: int) -> None:
         print(f"{what}: {ours:.1f} tokens/s, llama.cpp {max(peers):.1f}: {ours / max(peers):.2f}x")
     print(f"files: {weights.stat().st_size >> 20} MiB, llama.cpp {file.stat().st_size >> 20} MiB")
     read = int((folder / "matrices").read_text()) * (1 / 2 + 2 / 32)
-    peak = bandwidth(int(read))
+    peak = probe.bandwidth(host.resolve("host", None), int(read))
     print(f"weights read at {read * ours / 1e9:.1f} GB/s, of {peak / 1e9:.1f} for a plain read")
 
 
