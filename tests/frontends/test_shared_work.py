@@ -27,8 +27,9 @@ def test_attention_reads_shared_heads_and_masks_in_place():
     mask = torch.ones(2, 1, 8, 8).tril().bool()
     mask[..., -1, -1] = False
     report = checked(layers, torch.randn(2, 6, 8, 16), *torch.randn(2, 2, 2, 8, 16), mask)
-    assert [(p.driver, p.inputs["key"].shape[1]) for p in report.workload] == [("sdpa", 2)]
-    assert sum(n for (op, _), n in report.left.items() if "where" in op) == 2
+    assert [p.inputs["key"].shape[1] for p in report.workload if p.driver == "sdpa"] == [2]
+    assert sum(n for p, n in report.workload.items() if p.driver != "sdpa") == 2  # One a mask.
+    assert not report.left
 
 
 @pytest.mark.parametrize(("first", "written"), [(0, False), (1, False), (0, True)])
@@ -40,8 +41,8 @@ def test_a_mask_that_hides_nothing_is_dropped(first, written):
         return functional.scaled_dot_product_attention(x, x, x, mask)
 
     report, masked = checked(layer, torch.randn(2, 2, 8, 16)), bool(first or written)
-    assert ["mask" in p.inputs for p in report.workload] == [masked]
-    assert bool(report.left) == masked
+    assert ["mask" in p.inputs for p in report.workload if p.driver == "sdpa"] == [masked]
+    assert masked or (len(report.workload), report.left) == (1, {})
 
 
 def test_a_residual_joins_a_product_across_a_permutation():

@@ -235,6 +235,7 @@ DROPOUT, GRADIENT = (
 # Chains that have no one declaration: a part of what is declared, an edit, and what that doubles.
 CHAINS = [
     ("attention_gradient", GRADIENT, "backward.sdpa.diff_scores", doubled, "diff_key"),
+    ("range", "eltwise --size=n=1:4 --alg=exp {n}x8", "eltwise.declare", doubled_result, "dst"),
     ("network", small_graph, "softmax.declare", doubled_result, "dst"),
     (
         "recurrence",

@@ -183,7 +183,7 @@ class ConvSpace(GemmSpace):
             for rows in self.rows.values(self, self.nearest(start | {"vectors": vectors}))
         ]
         calls = self._calls()
-        cycles = {tile: prod(call._tile_cost(tile) for call in calls) for tile in tiles}
+        cycles = {tile: prod(call.tile_cost(tile) for call in calls) for tile in tiles}
         costs: dict[Config, float] = {}
         for tile in sorted(tiles, key=cycles.__getitem__)[: 1 if self.rows_vary else 3]:
             wanted = {name: tile[name] for name in ("dot", "threads", "vectors", "rows")}
@@ -223,7 +223,7 @@ class ConvSpace(GemmSpace):
     def _cost_at(self, call: Self, c: Config) -> float:
         """Of the blocks that a call makes, evened out along an axis that varies."""
         if not (self.lines_vary or self.rows_vary):
-            return call._block_cost(c)
+            return call.block_cost(c)
         lines, pixels = call.image.lines, call.shape.m
         across = ceil_div(self.shape.n, c.n_block)
         name, size, step = (
@@ -232,7 +232,7 @@ class ConvSpace(GemmSpace):
         count = round_up(ceil_div(size, int(c[name])), c.threads // gcd(c.threads, across))
         even = Config({**c, name: round_up(ceil_div(size, count), step)})
         idle = c.line_block * c.m_block / (even.line_block * min(even.m_block, pixels))
-        return float(call._block_cost(even) * idle ** (0.01 if c.src == "patch" else 0.0005))
+        return float(call.block_cost(even) * idle ** (0.01 if c.src == "patch" else 0.0005))
 
     def preferences(self, c: Config) -> dict[str, Value]:
         """The untuned values of the knobs that are neither the tile's nor the block's sizes."""
@@ -250,7 +250,7 @@ class ConvSpace(GemmSpace):
             "lookahead": int(self.shape.n * self.k_block_bytes(c) > self.machine.l2),
         }
 
-    def _block_cost(self, c: Config) -> float:
+    def block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
         s, l2 = self.shape, self.machine.l2
         pixels, columns = min(c.m_block, s.m), min(c.n_block, s.n)

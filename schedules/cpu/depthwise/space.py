@@ -94,6 +94,6 @@ class DepthwiseSpace(ConvSpace):
         loads = vectors * (min(rows * taps, (rows - 1) * stride + taps) + taps)
         return taps * max(rows * vectors / 2, mma.latency) + loads / 2 + 2
 
-    def _block_cost(self, c: Config) -> float:
+    def block_cost(self, c: Config) -> float:
         """Imbalance; and a thread streams best through whole pixels and many lines."""
         return float((1 + 16 / c.n_block + 0.1 / c.line_block) / self.balance(c))

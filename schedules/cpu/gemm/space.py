@@ -291,14 +291,14 @@ class GemmSpace(Space):
         return self.shape.k / round_up(self.shape.k, mma.k_pack * mma.k_groups)
 
     def default(self) -> Config:
-        return self._for_range() if self.rows_vary else self._for_shape()
+        return self._for_range() if self.rows_vary else self.for_shape()
 
     def _for_range(self) -> Config:
         """Few configs serve all sizes: one for a single tile of rows, and one for any more.
 
         Weights that are decoded, or come from beyond L2, have a third for a few tiles.
         """
-        many = self._with_rows(MANY_ROWS)._for_shape()
+        many = self._with_rows(MANY_ROWS).for_shape()
         useful = int(self.instructions(many) / WORK_PER_THREAD)
         threads = self.nearest({**many, "threads": useful}).threads
         if n_varies(self.ranged) or k_varies(self.ranged):  # Their code is long, so one serves all.
@@ -307,7 +307,7 @@ class GemmSpace(Space):
         counts = (many.rows, *[max(32, 2 * many.rows)] * far)
         rows = next((n for n in counts if self.shape.m <= n), MANY_ROWS)
         some = self._with_rows(min(rows, 3 * many.rows))
-        c = self._with_rows(rows)._for_shape(threads, lambda c: some.balance(c) ** 0.25)
+        c = self._with_rows(rows).for_shape(threads, lambda c: some.balance(c) ** 0.25)
         few = {"m_block": min(c.m_block, round_up(rows, c.rows)), "threads": threads}
         return self.nearest({**c, **few})
 
@@ -326,7 +326,7 @@ class GemmSpace(Space):
         space.shape = replace(self.shape, m=rows)
         return space
 
-    def _for_shape(
+    def for_shape(
         self, threads: int | None = None, merit: Callable[[Config], float] = lambda _: 1
     ) -> Config:
         wanted: dict[str, Value] = {"dot": self.usual_mma(), "unroll": 2, "lookahead": 1}
@@ -338,7 +338,7 @@ class GemmSpace(Space):
             for vectors in list(self.vectors.values(self, self.nearest(wanted)))[:widest]
             for rows in self.rows.values(self, self.nearest(wanted | {"vectors": vectors}))
         ]
-        c = min(tiles, key=self._tile_cost)
+        c = min(tiles, key=self.tile_cost)
         wanted |= {"vectors": c.vectors, "rows": c.rows}
         if self.compression(c) > 1 or self.variable_weights:
             wanted["wei"] = "panel" if self.shape.m > 3 * c.rows else "step"
@@ -382,7 +382,7 @@ class GemmSpace(Space):
             for columns in self.n_block.values(self, c)
             for rows in self.m_block.values(self, Config({**c, "n_block": columns}))
         )
-        best = min(splits, key=lambda c: self._block_cost(c) / merit(c))
+        best = min(splits, key=lambda c: self.block_cost(c) / merit(c))
         return self.nearest(wanted | {"n_block": best.n_block, "m_block": best.m_block})
 
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
@@ -398,7 +398,7 @@ class GemmSpace(Space):
         """Whether all of them remain in each core's L2 from one task to the next."""
         return self.weight_bytes <= 0.6 * self.machine.l2
 
-    def _tile_cost(self, c: Config) -> float:
+    def tile_cost(self, c: Config) -> float:
         """Cycles for one step along K over all tiles, on a core with two multiply-add units."""
         mma = MMAS[c.dot]
         tall, short = divmod(ceil_div(self.shape.m, mma.m), c.rows // mma.m)
@@ -425,7 +425,7 @@ class GemmSpace(Space):
             return (sums + loads) / 2
         return max(sums / 2, mma.latency) + loads / 8 + vectors / 8
 
-    def _block_cost(self, c: Config) -> float:
+    def block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, and traffic from beyond L2."""
         s = self.shape
         rows, columns = min(c.m_block, s.m), min(c.n_block, s.n)
@@ -451,8 +451,8 @@ class GemmSpace(Space):
         return {
             "register_use": sums / (TILE_REGISTERS if mma.uses_tiles else m.target.registers),
             "loads_per_multiply": (c.rows // mma.m + c.vectors) / sums,
-            "tile_efficiency": ideal / self._tile_cost(c),
-            "block_cost": self._block_cost(c),
+            "tile_efficiency": ideal / self.tile_cost(c),
+            "block_cost": self.block_cost(c),
             "thread_balance": self.balance(c),
             "thread_share": c.threads / m.threads,
             "work_per_thread": log2(self.instructions(c) / c.threads),
