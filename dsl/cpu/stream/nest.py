@@ -32,6 +32,8 @@ SHORTEST_RUN = 8
 """Neighbours in memory are not split into runs shorter than this, for the sake of an operand."""
 WIDEST_STEP = 64
 """The most elements that an inner loop takes at a time."""
+LARGE_STEP = 16384
+"""So many elements in one step of a dimension are worth sharing among threads."""
 TASKS_PER_THREAD = 8
 """With so many each, it hardly matters that some threads have one task more."""
 
@@ -115,7 +117,7 @@ def block_sizes(
     Blocks are multiples of `steps`, and not much above `longest`.
     """
     blocks, tasks = {}, 1
-    for dim in dims:
+    for position, dim in enumerate(dims):
         step = steps.get(dim, 1)
         size = max(1, dim.typical)
         count = ceil_div(size, step)
@@ -126,7 +128,9 @@ def block_sizes(
             wanted = count
         wanted *= ceil_div(size, wanted * (longest or {}).get(dim, size))
         blocks[dim] = ceil_div(count, wanted) * step
-        tasks *= ceil_div(size, blocks[dim])
+        # A call may have one image where the sample point has several, so each must share out.
+        if not dim.varies or prod(inner.typical for inner in dims[position + 1 :]) < LARGE_STEP:
+            tasks *= ceil_div(size, blocks[dim])
     return blocks
 
 
