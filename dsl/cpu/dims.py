@@ -42,7 +42,7 @@ class Dim:
     def __init__(self, name: str, size: int) -> None:
         self.length, self.varies = size, isinstance(size, sizes.Size)
         self.size: Index = index(size) if self.varies else size
-        self.multiple = gcd(*size.terms.values()) if isinstance(size, sizes.Size) else 1
+        self.multiple = sizes.factor(size) if self.varies else 1
         self.bound, self.typical = min(sizes.greatest(size), UNBOUNDED), sizes.typical(size)
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)

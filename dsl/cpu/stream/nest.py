@@ -122,7 +122,7 @@ def block_sizes(
         size = max(1, dim.typical)
         count = ceil_div(size, step)
         wanted = 1 if tasks >= TASKS_PER_THREAD * threads else threads // gcd(tasks, threads)
-        if not isinstance(dim.size, int) and threads > 1:  # Other sizes must share out well too.
+        if dim.varies and threads > 1:  # Other sizes must share out well too.
             wanted = ceil_div(2 * TASKS_PER_THREAD * threads, tasks)
         if count % wanted and count < TASKS_PER_THREAD * wanted and dim is not dims[-1]:
             wanted = count
