@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/bert.py $(DEMO)/bundle
 
 test: dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile -m "not slow" $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

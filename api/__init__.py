@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tilewright.problems.parser import parse
     from tilewright.problems.ranges import row_range as row_range
     from tilewright.problems.sizes import Size as Size
+    from tilewright.profiler import profile as profile
     from tilewright.quantization import quantize as quantize
     from tilewright.tuner.tune import tune as tune
 
@@ -47,6 +48,7 @@ _HOMES = {
     "matmul": "constructors",
     "model": "frontends.model.load",
     "problem": "problems.parser:parse",
+    "profile": "profiler",
     "quantize": "quantization",
     "rms_norm": "constructors",
     "row_range": "problems.ranges",

@@ -62,10 +62,7 @@ def compile(
     A model comes back with its weights bound, and takes its own input names.
     """
     if isinstance(problem, Model):
-        whole = compile(problem.network, db, target, threads, config, objective)
-        state = {name: problem.network.inputs[name] for name in problem.state}
-        bound = whole.bind(**problem.weights)
-        return CompiledModel(bound, problem.inputs, problem.outputs, state, problem.cache)
+        return bound(problem, compile(problem.network, db, target, threads, config, objective))
     problem, machine = for_target(parse(problem), target), host.resolve(target, threads)
     if config is not None:
         chosen, match = completed(problem, machine, config), "given"
@@ -76,6 +73,14 @@ def compile(
     module = _linked_module(problem, machine, chosen, steps_version(problem, machine, chosen))
     kernel: Kernel = machine.target.backend.load(module, machine, match)
     return kernel
+
+
+def bound(model: Model, whole: Kernel) -> CompiledModel:
+    """The kernel of its network, with its weights."""
+    state = {name: model.network.inputs[name] for name in model.state}
+    return CompiledModel(
+        whole.bind(**model.weights), model.inputs, model.outputs, state, model.cache
+    )
 
 
 def completed(problem: Problem, machine: Machine, given: Mapping[str, Value]) -> Config:

@@ -2,6 +2,7 @@
 
 In a method of a space, a config is that space's. Elsewhere it belongs to the spaces that stand in
 the same file or in the `space.py` beside it, and failing those, to the ones that they import.
+An abstract space may also read knobs that only its subclasses have.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,7 +38,7 @@ def _type_of(name: str, context: AttributeContext) -> Type:
         if isinstance(method, Decorator) and _is_knob(method):
             values = get_proper_type(method.var.type or getattr(method.func.type, "ret_type", None))
             return values.args[0] if isinstance(values, Instance) else context.default_attr_type
-    if spaces:
+    if spaces and not (spaces[0].is_abstract and spaces[0] is checker.scope.enclosing_class()):
         message = f'{spaces[0].name} has no knob named "{name}"'
         checker.fail(message, context.context, code=NAME_DEFINED)
     return context.default_attr_type

@@ -56,6 +56,11 @@ class Row:
     rate: str
     share: str
 
+    @property
+    def against_reference(self) -> bool:
+        """Whether even the fastest peer fell back to its reference loops."""
+        return bool(re.search(r"\bref", min(self.peers, key=self.peers.__getitem__)))
+
 
 @dataclass(frozen=True)
 class Contest:
@@ -177,9 +182,10 @@ def _types(problem: Problem) -> str:
 
 def _print_row(row: Row) -> None:
     peer = min(row.peers, key=row.peers.__getitem__)
+    name = "ref" if row.against_reference else peer.split()[0]
     print(
         f"{row.ratio:5.2f}x {1e6 * row.seconds:10.2f} {1e6 * row.peers[peer]:10.2f} "
-        f"{peer.split()[0]:7} {row.rate:>14} {row.share:>5} {row.config:7} {row.problem}",
+        f"{name:7} {row.rate:>14} {row.share:>5} {row.config:7} {row.problem}",
         flush=True,
     )
 
@@ -187,8 +193,12 @@ def _print_row(row: Row) -> None:
 def _print_summary(rows: Sequence[Row], weights: Sequence[int]) -> None:
     groups = defaultdict(list)
     for row, weight in zip(rows, weights, strict=True):
-        groups[row.types].append((row, weight))
-    groups["all"] = list(zip(rows, weights, strict=True))
+        if not row.against_reference:
+            groups[row.types].append((row, weight))
+    if counted := [pair for group in groups.values() for pair in group]:
+        groups["all"] = counted
+    if left_out := len(rows) - len(counted):
+        print(f"\nLeft out: {left_out} for which the peer has only reference loops.")
     print(f"\n{'types':12} problems  geometric mean  lowest  total time")
     for types, group in groups.items():
         ratios = [row.ratio for row, _ in group]

@@ -2,8 +2,7 @@
 
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -70,8 +69,8 @@ _model: dict[str, Any] = {}
 
 
 @torch.no_grad()
-def prepare(name: str, tunes: bool) -> Counter[Any]:
-    """Compile the untuned sides, and give the workload to tune."""
+def prepare(name: str) -> None:
+    """Compile the untuned sides."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with torch.device("cuda"):
@@ -80,14 +79,18 @@ def prepare(name: str, tunes: bool) -> Counter[Any]:
     torch.backends.cudnn.allow_tf32 = False
     exact = _first(deepcopy(model).float()(x.float() if x.is_floating_point() else x))
     torch.backends.cudnn.benchmark = True
-    workload = tw.pytorch.explain(model, x).workload if tunes else Counter()
     _model.update(input=x, exact=exact, sides={}, errors={})
     ours = partial(torch.compile, model, backend="tilewright")
     _add("eager", model)
     _add("default", ours(options={"db": None}))
     _add("replay", ours(options={"db": None, "replay": True}))
     _add("inductor", torch.compile(model, mode="reduce-overhead"))
-    return workload
+
+
+@torch.no_grad()
+def tune(db: Path, seconds: float, cores: Sequence[int]) -> None:
+    workload = tw.pytorch.explain(_model["sides"]["eager"], _model["input"]).workload
+    tw.tune(workload, db, time=seconds, target="cuda", cores=cores, progress=False)
 
 
 def add_tuned(db: Path) -> None:

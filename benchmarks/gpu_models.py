@@ -6,7 +6,6 @@ It needs `torch`, `torchvision` and `transformers`. docs/benchmarks.md describes
 """
 
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from typing import Any
 
 import click
 
-import tilewright as tw
+from tilewright.targets import affinity
 
 MODELS = ("vit-base", "convnext-tiny", "roberta-base", "qwen2-layers", "resnet-50")
 PEERS = ("eager", "inductor")
@@ -32,7 +31,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 @click.command()
 @click.option("--db", type=Path, help="Also time the winners of this database.")
-@click.option("--tune", type=float, default=0, help="First tune all models for so many seconds.")
+@click.option("--tune", type=float, default=0, help="First tune each model for so many seconds.")
 @click.argument("names", nargs=-1, type=click.Choice(MODELS))
 def main(names: Sequence[str], db: Path | None, tune: float) -> None:
     """Each row has times, and errors against eager f32. Ratios are our speed over a peer's."""
@@ -40,12 +39,13 @@ def main(names: Sequence[str], db: Path | None, tune: float) -> None:
     with ExitStack() as stack:  # The models compile at once, and then take turns at the GPU.
         start = partial(ProcessPoolExecutor, 1, get_context("spawn"))
         processes = {name: stack.enter_context(start()) for name in names or MODELS}
-        workloads = [
-            each.submit(call, "prepare", name, tune > 0) for name, each in processes.items()
-        ]
-        workload = sum((each.result() for each in workloads), Counter())
-        if tune:
-            tw.tune(workload, db, time=tune, target="cuda", progress=False)
+        cores = sorted(affinity.cpus())
+        shares = [cores[i % len(cores) :: len(processes)] for i in range(len(processes))]
+        for prepared in [each.submit(call, "prepare", name) for name, each in processes.items()]:
+            prepared.result()
+        tuners = zip(processes.values(), shares, strict=True) if tune else ()
+        for tuned in [each.submit(call, "tune", db, tune, share) for each, share in tuners]:
+            tuned.result()
         for built in [each.submit(call, "add_tuned", db) for each in processes.values() if db]:
             built.result()
         for name, process in processes.items():

@@ -1,49 +1,68 @@
-"""A float ONNX file in the int8 forms that ONNX Runtime's quantizer makes, for the peers to run."""
+"""A float ONNX file in the int8 form that each peer's own tools make of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-FORMS = ("dynamic", "static")
+Samples = Sequence[Mapping[str, np.ndarray]]
 
 
-def quantized(
-    path: Path, form: str, samples: Sequence[Mapping[str, np.ndarray]], whole: bool
-) -> Path:
-    """Weights have scales by channel if they can. The static form is calibrated on the samples.
+def for_onnx_runtime(path: Path, samples: Samples, is_transformer: bool) -> Path:
+    """As its manual advises: a transformer has its layers fused and is then quantized dynamically,
+    and a convolutional network is calibrated on the samples. Weights have scales by channel."""
 
-    If `whole`, it has every operator on integers, as suits a convolutional network. A transformer
-    would lose its accuracy so, and has only the inputs of its products with weights quantized.
-    """
-    if (result := path.with_stem(f"{path.stem}-{form}")).exists():
-        return result
-    from onnxruntime import quantization as q
+    def dynamic(result: Path) -> None:
+        from onnx import TensorProto
+        from onnxruntime.quantization import quantize_dynamic
+        from onnxruntime.transformers.optimizer import optimize_model
 
-    class Reader(q.CalibrationDataReader):
-        rest = iter(samples)
+        optimize_model(str(path), opt_level=0).save_model_to_file(str(result))
+        layers = ["MatMul", "Gemm", "Attention"]  # Its ConvInteger is slower than f32.
+        options = {"DefaultTensorType": TensorProto.FLOAT}
+        quantize_dynamic(result, result, layers, per_channel=True, extra_options=options)
 
-        def get_next(self) -> Mapping[str, np.ndarray] | None:
-            return next(self.rest, None)
+    def static(result: Path) -> None:
+        from onnxruntime import quantization as q
 
-    partial, layers = path.with_stem(f"{result.stem}-partial"), ["MatMul", "Gemm", "Conv"]
-    if form == "dynamic":  # Its ConvInteger is slower than a convolution of floats.
-        q.quantize_dynamic(path, partial, ["MatMul", "Gemm"], per_channel=True)
-    else:
-        import onnx
+        class Reader(q.CalibrationDataReader):
+            rest = iter(samples)
 
-        model = onnx.load(path)
-        # Raising an older opset would break up its softmax, and with that the fused attention.
-        graph, by_channel = model.graph, model.opset_import[0].version >= 13
-        weights = {each.name for each in graph.initializer}
-        chosen = [n.name for n in graph.node if n.op_type in layers and n.input[1] in weights]
-        only = {"nodes_to_quantize": chosen, "op_types_to_quantize": layers}
-        only["extra_options"] = {
-            "OpTypesToExcludeOutputQuantization": layers,
-            "QuantizeBias": False,
-        }
-        how = {"per_channel": by_channel, "activation_type": q.QuantType.QUInt8} | (
-            {} if whole else only
+            def get_next(self) -> Mapping[str, np.ndarray] | None:
+                return next(self.rest, None)
+
+        unsigned = q.QuantType.QUInt8
+        q.quantize_static(path, result, Reader(), per_channel=True, activation_type=unsigned)
+
+    return (
+        _made(path, "fused.onnx", dynamic) if is_transformer else _made(path, "static.onnx", static)
+    )
+
+
+def for_openvino(path: Path, samples: Samples, is_transformer: bool) -> Path:
+    """By NNCF, calibrated on the samples. Correcting biases would not change its speed."""
+
+    def static(result: Path) -> None:
+        import nncf
+        import openvino
+
+        model = nncf.quantize(
+            openvino.Core().read_model(path),
+            nncf.Dataset([dict(each) for each in samples]),
+            subset_size=len(samples),
+            model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
         )
-        q.quantize_static(model, partial, Reader(), **how)
-    return partial.rename(result)
+        openvino.save_model(model, result, compress_to_fp16=False)
+
+    return _made(path, "nncf.xml", static)
+
+
+def _made(path: Path, ending: str, make: Callable[[Path], None]) -> Path:
+    if not (result := path.with_name(f"{path.stem}-{ending}")).exists():
+        with TemporaryDirectory(dir=path.parent) as folder:
+            make(Path(folder, result.name))
+            for file in sorted(Path(folder).iterdir()):
+                file.rename(path.with_name(file.name))
+    return result

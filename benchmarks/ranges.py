@@ -29,7 +29,7 @@ from tilewright.schedules.registry import default_config, for_target, space_of
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
-from tilewright.tuner.check.cuda_case import case_for
+from tilewright.tuner.check.gpu_case import case_for
 from tilewright.tuner.measure.device import device_for
 from tilewright.tuner.measure.timing import Samples
 
@@ -87,14 +87,14 @@ def outer_dimensions(
 def built(problem: Problem, machine: Machine, point: Mapping[str, int]) -> CompiledModule:
     config = default_config(problem, machine)
     if problem.ranges and machine.target.backend.on_device:
-        parts = space_of(problem, machine, config).parted(config)
+        space = space_of(problem, machine, config)
         values = [sizes.evaluated(measure, point) for measure in problem.measures]
-        config = next(
-            own
-            for part, own in parts
+        config, home = next(
+            (own, home)
+            for (part, own), home in zip(space.parted(config), space.homes(config), strict=True)
             if all(n is None or value <= n for value, n in zip(values, part.limits, strict=True))
         )
-        problem = problem.near([part.at for part, own in parts if own == config][-1])
+        problem = problem.near(home)
     return module_cache.remembered(
         "object", problem, machine, config, lambda: build(problem, machine, config)
     )

@@ -1,214 +1,189 @@
-"""How soon the search nears the best config of problems that its model has never seen.
+"""How well the cost model ranks configs, and how soon a search nears the best, on recorded trials.
 
-    python benchmarks/tuner_search.py [--db search.db]
+    python benchmarks/tuner_search.py problems    # each training problem, by trees that lack it
+    python benchmarks/tuner_search.py machines    # each machine, by trees that lack it
+    python benchmarks/tuner_search.py train       # write logs/corrections
+    python benchmarks/tuner_search.py held-out    # the shipped trees, on tables that they lack
 
-It races the search, the search with the model off, and random sampling. To find the best, a small
-space is then tried whole; in a larger one a search takes over all the runs' trials and goes on to
-1,000. Every config that was ever in the lead is timed again to choose the winners, as finalists
-are, and the winners a third time, beside the best, for their score. Trials are kept in the
-database, so that a config is measured once however many runs ask for it, and a stopped benchmark
-goes on where it was.
+Judge a change by the first two, and leave the last for the end. Nothing is timed, and no GPU is
+needed. The first run finds every config's features, in about 0.1 s each, and caches them.
 """
 
 import argparse
-import copy
+import json
 import random
-import tempfile
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import accumulate, chain, islice
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator
 from statistics import geometric_mean, median
 
-from tuner_common import logs_without, retime
+import numpy as np
+from tuner_tables import ROOT, Table, machine_in
 
-from tilewright.deploy.database.records import Task, Trial, staleness
-from tilewright.deploy.database.writing import Database, MemoryDatabase
-from tilewright.problems import Problem, parse, read_workload
+from tilewright.deploy.database.records import Task, Trial
 from tilewright.runtime.config import Config
-from tilewright.schedules.registry import spaces_for
-from tilewright.schedules.space import Space
-from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
-from tilewright.tuner.report import units
+from tilewright.tuner.model.correction import FOLDER, Correction, shipped
 from tilewright.tuner.report.analysis import rank_correlation
-from tilewright.tuner.search.features import Featurizer
-from tilewright.tuner.search.model import CostModel
-from tilewright.tuner.search.priors import PriorRecords, shipped_logs
-from tilewright.tuner.search.search import Search, merits
+from tilewright.tuner.search.model import CostModel, knob_distances
+from tilewright.tuner.search.priors import shipped_logs
+from tilewright.tuner.search.search import Search
 from tilewright.tuner.search.tasks import BATCH
 
-PROBLEMS = (
-    "matmul --dt=f32 49x960:960x160",
-    "matmul --dt=bf16 7x1280:1280x1000",
-    "matmul --dt=u8:s8:f32 77x512:512x2048",
-    "matmul --dt=f32 --weights=variable 8x100x80:8x80x100",
-    "matmul --dt=f32 3x2560:2560x2560",
-    "matmul --dt=bf16 --stag=ba 300x640:640x320",
-    "conv --dir=FWD_I --dt=f32 --stag=axb --dtag=axb mb1ic160ih19oc192kh3ph1",
-    "conv --dir=FWD_I --dt=bf16 --stag=axb --dtag=axb mb1ic96ih30oc128kh3ph1",
-    "matmul --dt=u8:s8:u8 --attr-scales=wei:per_oc 30x200:200x90",
-    "sdpa --dt=bf16 --ktag=abdc 1x6x257x64:1x6x64x257:1x6x257x64",
-    "sdpa --dt=bf16 --ktag=abdc 1x8x160x80:1x8x80x77:1x8x77x80",
-    "softmax --dir=FWD_I --axis=1 300x1000",
-)
-METHODS = ("search", "model off", "random")
-NEAR = 1.03
+METHODS = "search", "model off", "random"
+NEAR, HARD = 1.03, 1.10
+FOLDS, LEAST_TRIALS, NEIGHBOURS = 5, 8, 10
 
 
-class Oracle:
-    """The quick timings of one problem's configs."""
+class RecordedSpace:
+    """One schedule's configs in a table. A config's neighbours are those with the nearest knobs."""
 
-    def __init__(self, measurer: Measurer, database: Database, problem: Problem) -> None:
-        self.measurer, self.database, self.problem = measurer, database, problem
-        self.task, self.spaces = (
-            Task(problem.key, measurer.machine),
-            spaces_for(problem, measurer.machine),
-        )
-        self.default = self.spaces[0].default()
-        self.known = {
-            trial.config: trial
-            for number, task in database.tasks(problem.key).items()
-            if task.identity == self.task.identity
-            for trial in database.trials(number)
-            if not staleness(task, trial, self.spaces)
+    def __init__(self, name: str, table: Table) -> None:
+        self.name, self.configs = name, [c for c in table.speedups if c["schedule"] == name]
+        distances = sum(knob_distances(self.configs), np.zeros((len(self.configs),) * 2))
+        self._nearest = {
+            config: [self.configs[i] for i in row.argsort(kind="stable")[1:]]
+            for config, row in zip(self.configs, distances, strict=True)
         }
 
-    def trials(self, configs: list[Config]) -> list[Trial]:
-        missing = [config for config in configs if config not in self.known]
-        for start in range(0, len(missing), BATCH):
-            baseline = self.default if self.default in self.known else None
-            to_beat = max(merits(self.known.values()).values(), default=1)
-            batch = Batch(self.problem, tuple(missing[start : start + BATCH]), baseline, to_beat)
-            for trial, roof in self.measurer.run(batch):
-                self.database.add(self.task, [trial], roof)
-                self.known[trial.config] = trial
-        return [self.known[config] for config in configs]
+    def default(self) -> Config:
+        return self.configs[0]
 
-    def search(
-        self,
-        count: int,
-        seed: int,
-        model: CostModel | None,
-        hints: list[Config],
-        earlier: Iterable[Trial] = (),
-    ) -> list[Trial]:
-        search = Search(self.problem, self.task, copy.deepcopy(model), seed, self.spaces)
-        search.hints, search.trials = hints, {trial.config: trial for trial in earlier}
-        search.teach()
-        while configs := search.propose(min(BATCH, count - len(search.trials))):
-            search.trials |= dict(zip(configs, self.trials(configs), strict=True))
-            search.teach()
-        return list(search.trials.values())
+    def sample(self, rng: random.Random) -> Config:
+        return rng.choice(self.configs)
 
-    def sample(self, count: int, seed: int) -> list[Trial]:
-        """Random search also starts from the default."""
-        rng = random.Random(seed)
-        drawn = (rng.choice(self.spaces).sample(rng) for _ in range(20 * count))
-        return self.trials(list(dict.fromkeys([self.default, *drawn]))[:count])
+    def neighbours(self, config: Config) -> list[Config]:
+        return self._nearest[config][:NEIGHBOURS]
 
-    def complete(self, count: int, model: CostModel, hints: list[Config]) -> None:
-        """Try every config, or if there are more than `count`, search until so many are known."""
-        every = chain.from_iterable(completions(s, {"schedule": s.name}) for s in self.spaces)
-        if len(configs := list(islice(every, count + 1))) <= count:
-            self.trials(configs)
-        elif len(self.known) < count:
-            self.search(count, -1, model, hints, self.known.values())
+    def mutant(self, config: Config, rng: random.Random, changes: int) -> Config:
+        return rng.choice(self._nearest[config][: changes * NEIGHBOURS] or [config])
+
+    def nearest(self, wanted: dict) -> Config:
+        return max(self.configs, key=lambda c: sum(c[k] == v for k, v in wanted.items()))
 
 
-def completions(space: Space, chosen: dict) -> Iterator[Config]:
-    name = next((name for name in space.knobs if name not in chosen), None)
-    if name is None:
-        yield Config(chosen)
-        return
-    for value in space.knobs[name].values(space, Config(chosen)):
-        yield from completions(space, chosen | {name: value})
+def searched(table: Table, correction: Correction | None, seed: int) -> Iterator[Config]:
+    """The tuner's own search, in its batches, and with no hints."""
+    spaces = [RecordedSpace(n, table) for n in dict.fromkeys(c["schedule"] for c in table.speedups)]
+    model = correction and CostModel(correction)
+    search = Search(None, Task(table.text, table.machine), model, seed, spaces)
+    while True:
+        while survey := search.survey(BATCH):
+            model.add({config: table.features[config] for config in survey})
+        if not (configs := search.propose(BATCH)):
+            return
+        yield from configs
+        for config in configs:
+            speedup = table.speedups[config]
+            search.trials[config] = Trial(config, 0, seconds=1 / speedup, speedup=speedup)
+        search.pending.clear()
 
 
-def leaders(run: list[Trial]) -> list[Config]:
-    """After each trial, the config that looked best."""
-    standings = (merits(run[:count]) for count in range(1, len(run) + 1))
-    return [max(merit, key=merit.get) for merit in standings]
+def shuffled(table: Table, seed: int) -> list[Config]:
+    """Random search also starts from the default."""
+    default, *others = table.speedups
+    return [default, *random.Random(f"{seed} {table.text}").sample(others, len(others))]
 
 
-def race(oracle: Oracle, priors: PriorRecords, options: argparse.Namespace) -> dict:
-    machine, seeds = oracle.measurer.machine, range(options.seeds)
-    model = priors.model(machine, {space.name for space in oracle.spaces})
-    hints = priors.hints(oracle.problem, machine)
-    runs = {
-        "search": [oracle.search(options.trials, seed, model, hints) for seed in seeds],
-        "model off": [oracle.search(options.trials, seed, None, []) for seed in seeds],
-        "random": [oracle.sample(options.random, seed) for seed in seeds],
+def judged(table: Table, correction: Correction, seeds: int) -> dict:
+    speedups, rows = np.array([*table.speedups.values()]), table.rows
+    times, best = correction(rows), speedups.max()
+    result = {
+        "estimate": rank_correlation([-row["cycles"] for row in rows], speedups) or 0,
+        "corrected": rank_correlation(-times, speedups) or 0,
+        "first choice": speedups[times.argmin()],
     }
-    oracle.complete(options.long, model, hints)
-    merit = merits(oracle.known.values())
-    top = sorted(merit, key=merit.get, reverse=True)[:16]
-    led = {method: [leaders(run) for run in found] for method, found in runs.items()}
-    contenders = [config for found in led.values() for run in found for config in run]
-    finals = retime(oracle.measurer, oracle.problem, [*top, *contenders], top[0])
-    better = partial(max, key=finals.get)
-    best = better(finals)
-    won = {m: [list(accumulate(run, better)) for run in found] for m, found in led.items()}
-    winners = [config for found in won.values() for run in found for config in run]
-    shares = retime(oracle.measurer, oracle.problem, winners, best)
-    result = {m: [[shares[c] for c in run] for run in found] for m, found in won.items()}
-    correlation = None
-    if score := model.scorer(oracle.task):
-        sampled = list({trial for run in runs["random"] for trial in run})
-        featurize = Featurizer(oracle.spaces, oracle.task.objective, oracle.default)
-        scores = score([featurize(trial.config) for trial in sampled]).tolist()
-        correlation = rank_correlation(scores, [trial.speedup or 0 for trial in sampled])
-    return result | {"best": 1 / shares[oracle.default], "correlation": correlation}
+    if best > HARD and table.is_drawn:
+        runs = {
+            "search": lambda seed: searched(table, correction, seed),
+            "model off": lambda seed: searched(table, None, seed),
+            "random": lambda seed: shuffled(table, seed),
+        }
+        for method, run in runs.items():
+            near = ((table.speedups[c] * NEAR >= best for c in run(seed)) for seed in range(seeds))
+            counts = ((n for n, is_near in enumerate(each, 1) if is_near) for each in near)
+            result[method] = [next(each, len(rows)) for each in counts]
+    return result
 
 
-def trials_to_near(curve: list[float]) -> int:
-    """One more than the run's length if it never got there, which flatters the slower method."""
-    return next((i for i, share in enumerate(curve, 1) if share * NEAR >= 1), len(curve) + 1)
+def training() -> list[Table]:
+    """The tables for training, and the problems of the shipped logs that have enough trials."""
+    logged: dict[tuple, dict[Config, float]] = defaultdict(dict)
+    records = (json.loads(line) for path in shipped_logs() for line in path.open())
+    for record in sorted(records, key=lambda record: record.get("speedup") != 1):
+        if record.get("speedup") and not record.keys() & {"cold_cache", "instances", "in_context"}:
+            speedups = logged[record["problem"], machine_in(record)]
+            speedups.setdefault(Config(record["config"]), record["speedup"])
+    tables = [
+        Table(*key, found, False) for key, found in logged.items() if len(found) >= LEAST_TRIALS
+    ]
+    for table in tables:  # A composite kernel has no features.
+        table.speedups = {c: n for c, n in table.speedups.items() if table.features[c]}
+    return tables + recorded("training")
 
 
-def summarize(results: list[dict], longest: int) -> None:
-    marks = [n for n in (1, 2, 4, 8, 16, 32, 48, 96, 256) if n <= longest]
-    print("\nshare of the best speed after so many trials: median (geometric mean)")
-    print(f"{'':10}", *(f"{n:>14}" for n in marks))
-    for method in METHODS:
-        curves = [curve for result in results for curve in result[method]]
-        reached = [n for n in marks if n <= max(map(len, curves))]
-        columns = [[curve[min(n, len(curve)) - 1] for curve in curves] for n in reached]
-        print(f"{method:10}", *(f" {median(c):.3f} ({geometric_mean(c):.3f})" for c in columns))
-    if hard := [result for result in results if result["best"] > 1.05]:
-        print(f"\nmedian trials to within 3%, on the {len(hard)} whose default is over 5% off:")
+def recorded(kind: str) -> list[Table]:
+    paths = sorted(ROOT.glob(f"*/tables/{kind}-*.jsonl"))
+    return [Table.parsed(line) for path in paths for line in path.open()]
+
+
+def learned(tables: list[Table]) -> Correction:
+    times = ([1 / speedup for speedup in table.speedups.values()] for table in tables)
+    return Correction.learned([(t.rows, next(times)) for t in tables])
+
+
+def by_backend(tables: list[Table]) -> dict[str, list[Table]]:
+    names = dict.fromkeys(table.machine.target.backend.name for table in tables)
+    return {n: [table for table in tables if table.machine.target.backend.name == n] for n in names}
+
+
+def left_out(what: str) -> Iterator[tuple[Table, Correction]]:
+    """Each table, with trees that have seen nothing of its machine, or no problem of its shape."""
+    for tables in by_backend(training()).values():
+        shapes = sorted({table.text.split()[-1] for table in tables})
+        folds = [
+            t.machine.model if what == "machines" else shapes.index(t.text.split()[-1]) % FOLDS
+            for t in tables
+        ]
+        for fold in dict.fromkeys(folds):
+            trees = learned([t for t, own in zip(tables, folds, strict=True) if own != fold])
+            yield from ((t, trees) for t, own in zip(tables, folds, strict=True) if own == fold)
+
+
+def summary(name: str, results: list[dict]) -> str:
+    estimate, corrected = (median(r[key] for r in results) for key in ("estimate", "corrected"))
+    first = geometric_mean(r["first choice"] for r in results)
+    line = f"{name[:44]:44}{len(results):4}{estimate:10.2f}{corrected:10.2f}{first:7.2f}x"
+    if hard := [result for result in results if "search" in result]:
+        line += f"{len(hard):6}"
         for method in METHODS:
-            curves = [curve for result in hard for curve in result[method]]
-            missed = sum(trials_to_near(curve) > len(curve) for curve in curves)
-            needed = median(map(trials_to_near, curves))
-            print(f"{method:10} {needed:g} ({missed} of {len(curves)} runs never got there)")
-    if known := [r["correlation"] for r in results if r["correlation"] is not None]:
-        print(f"\nmedian rank correlation on random configs, before any trial: {median(known):.2f}")
+            needed = [trials for result in hard for trials in result[method]]
+            line += f"{median(needed):7g} ({np.mean(needed):4.1f})"
+    return line
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workload", nargs="*", help="files of problems, instead of the usual")
-    parser.add_argument("--db", default="search.db")
-    parser.add_argument("--logs", nargs="*", type=Path, default=shipped_logs())
-    parser.add_argument("--first", type=int, help="take only so many of the problems")
+    parser.add_argument("command", choices=["problems", "machines", "train", "held-out"])
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--trials", type=int, default=48)
-    parser.add_argument("--random", type=int, default=96, help="trials of each random search")
-    parser.add_argument("--long", type=int, default=1000, help="trials to find the best in")
+    parser.add_argument("--each", action="store_true", help="also print a line for each table")
     options = parser.parse_args()
-    given = read_workload(options.workload).problems if options.workload else map(parse, PROBLEMS)
-    problems, results = [parse(problem.key) for problem in given][: options.first], []
-    with tempfile.TemporaryDirectory() as folder:
-        priors = PriorRecords(MemoryDatabase(), logs_without(problems, options.logs, Path(folder)))
-    with Database(options.db) as database, Measurer(Setup()) as measurer:
-        print(units.machine_name(measurer.machine))
-        for problem in problems:
-            oracle = Oracle(measurer, database, problem)
-            results.append(result := race(oracle, priors, options))
-            needed = (f"{m} {median(map(trials_to_near, result[m])):g}" for m in METHODS)
-            print(f"{problem.key}\n  best of {len(oracle.known)}: {result['best']:.2f}x", end="; ")
-            print(f"trials to 3%: {', '.join(needed)}", flush=True)
-    summarize(results, max(options.trials, options.random))
+    if options.command == "train":
+        for backend, tables in by_backend(training()).items():
+            learned(tables).save(FOLDER / f"{backend}.json")
+        return
+    held = ((table, shipped(table.machine.target.backend.name)) for table in recorded("held-out"))
+    groups = defaultdict(list)
+    print("Median rank correlation before any trial; the model's first choice over the default;")
+    print("median (mean) trials to within 3% of the best, where the default is over 10% off it.")
+    methods = "".join(f"{method:>14}" for method in METHODS)
+    print(f"{'':42}tables  estimate corrected   first  hard{methods}")
+    for table, trees in held if options.command == "held-out" else left_out(options.command):
+        result = judged(table, trees, options.seeds)
+        written = any(config["schedule"] == "written" for config in table.speedups)
+        groups[f"{'written' if written else 'built-in'}, {table.machine.model}"].append(result)
+        if options.each:
+            print(summary(f"{table.text.split()[0]} {table.text.split()[-1]}", [result]))
+    groups["all"] = [result for results in groups.values() for result in results]
+    print(*(summary(*group) for group in groups.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,9 @@ It needs `onnx`, `onnxruntime` and `openvino`, and to prepare, `torch` and `tran
 read the same ONNX file, unless `--importer pt2` gives ours the exported program. Each side runs a
 whole round of requests alone, and then rests until its threads have stopped spinning.
 
-With `--quantize int8`, we quantize the float file, and the peers get what ONNX Runtime's quantizer
-makes of it: ONNX Runtime both its dynamic and its static form, and OpenVINO the static one, which
-it runs on integers. With `--quantize dynamic` or `static`, we read that file too. Each side's error
-is then its distance from the float model's output, relative to the norm of that.
+With `--quantize int8`, each side quantizes the float file with its own tools, for which OpenVINO
+needs `nncf`. With `--quantize peer`, we read ONNX Runtime's quantized file instead. Each side's
+error is then its distance from the float model's output, relative to the norm of that.
 """
 
 import argparse
@@ -24,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from int8_peers import FORMS, quantized
+from int8_peers import for_onnx_runtime, for_openvino
 
 import tilewright as tw
 
@@ -136,9 +135,11 @@ def export(case: Case, path: Path) -> None:
         torch.export.save(program, path)
 
 
-def ours(path: Path, case: Case, options: argparse.Namespace) -> Run:
-    mode = None if options.quantize in FORMS else options.quantize
-    model = tw.model(path, sizes=case.sizes, quantize=mode)
+def ours(
+    path: Path, case: Case, options: argparse.Namespace, samples: list[Request] | None = None
+) -> Run:
+    mode = None if options.quantize == "peer" else options.quantize
+    model = tw.model(path, sizes=case.sizes, quantize=mode, calibration=samples if mode else None)
     compiled = tw.compile(model, options.db, threads=options.threads)
     return lambda request: next(iter(compiled(**request).values()))
 
@@ -191,15 +192,20 @@ def float_sides(name: str, options: argparse.Namespace) -> dict[str, Run]:
 
 
 def int8_sides(name: str, options: argparse.Namespace) -> dict[str, Run]:
-    """The peers are calibrated on requests like those that are timed, but not the same."""
+    """Calibration is on requests like those that are timed, but not the same. We take them for
+    a convolutional network, as both peers do."""
     case, path = CASES[name], file_of(name, "onnx", options.folder)
-    rng, whole = np.random.default_rng(1), name == "resnet"
+    rng, is_transformer = np.random.default_rng(1), name != "resnet"
     samples = [case.request(rng, *shape) for shape in case.shapes[:4]]
-    files = {form: quantized(path, form, samples, whole) for form in FORMS[whole:]}
-    own = files.get(options.quantize) or file_of(name, options.importer, options.folder)
-    sides = {"tilewright": ours(own, case, options)}
-    sides |= {f"ort-{form}": onnx_runtime(file, options.threads) for form, file in files.items()}
-    sides["openvino"] = openvino(files["static"], options.threads)
+    theirs = for_onnx_runtime(path, samples, is_transformer)
+    own = theirs if options.quantize == "peer" else file_of(name, options.importer, options.folder)
+    sides = {
+        "tilewright": ours(
+            own, case, options, None if is_transformer or options.uncalibrated else samples
+        ),
+        "onnxruntime": onnx_runtime(theirs, options.threads),
+        "openvino": openvino(for_openvino(path, samples, is_transformer), options.threads),
+    }
     exact, errors = onnx_runtime(path, options.threads), dict.fromkeys(sides, 0.0)
     for request in requests_of(case):
         wanted = exact(request)
@@ -236,7 +242,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--db", help="a tuning database")
-    parser.add_argument("--quantize", choices=("int8", *FORMS))
+    parser.add_argument("--quantize", choices=("int8", "peer"))
+    parser.add_argument("--uncalibrated", action="store_true", help="we take no samples")
     options = parser.parse_args()
     # By default, both peers report their use to their makers.
     os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None

@@ -45,7 +45,7 @@ def explain(
     """The layers of a model or a graph, with the instructions that `compile` would give them."""
     if not isinstance(model, Model | Network):
         raise InputError(f"explain takes a model or a graph, not a {type(model).__name__}")
-    network = problem_in(model)
+    network = for_target(problem_in(model), target)
     assert isinstance(network, Network)
     return layers_of(network.kernels, db, target, threads)
 

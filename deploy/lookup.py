@@ -8,7 +8,9 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Literal
 
+from tilewright.deploy import networks
 from tilewright.deploy.database.records import (
+    IN_CONTEXT,
     FilePath,
     Objective,
     Records,
@@ -132,7 +134,10 @@ def winners(
     problem = for_target(problem_in(problem), target)
     with Records(db) as records:
         kernels = problem.kernels if isinstance(problem, Network) else [problem]
-        machines = dict.fromkeys(t.machine for p in kernels for t in _tasks(records, p).values())
+        found = [task for kernel in kernels for task in _tasks(records, kernel).values()]
+        if isinstance(problem, Network):
+            found += records.tasks(networks.key_of(problem)).values()
+        machines = dict.fromkeys(task.machine for task in found)
         matches = (
             _exact(records, problem, machine, _asked(objective), points)
             for machine in sorted(machines, key=lambda machine: (-machine.threads, machine.model))
@@ -238,7 +243,8 @@ def _exact(
     points: Sequence[Point] = (),
 ) -> Match | None:
     if isinstance(problem, Network):
-        return _of_kernels(records, problem, machine, objective)
+        whole = _of_network(records, problem, machine, objective)
+        return whole or _of_kernels(records, problem, machine, objective)
     key, spaces = problem.key, spaces_or_none(problem, machine)
     if ranges.is_whole(problem):
         return _of_parts(records, problem, machine, objective, points) if spaces else None
@@ -312,6 +318,22 @@ def _in_range(
                     match, seconds=None, source=source, reason=reason, parts=(each,), at=at
                 )
     return None
+
+
+def _of_network(
+    records: Records, network: Network, machine: Machine, objective: Objective | None
+) -> Match | None:
+    """What won as a whole, unless its kernels were since tuned for another objective."""
+    trial = networks.winner(records, network, machine)
+    if not trial or objective not in (None, IN_CONTEXT):
+        return None
+    for kernel in network.kernels if objective is None else ():
+        for number, task in _tasks(records, kernel).items():
+            rival = identity(task.machine) == identity(machine) and task.objective != IN_CONTEXT
+            if rival and any(t.measured > trial.measured for t in records.ranking(number)):
+                return None
+    config, key = networks.ordered(network, machine, trial.config), network.key
+    return Match(key, "exact", config, trial.seconds, machine, key, "", IN_CONTEXT)
 
 
 def _of_kernels(

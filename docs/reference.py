@@ -26,8 +26,12 @@ PARTS = {
     "contraction": "Contractions",
     "streaming": "Rows, windows and passes",
     "compose": "Composite kernels",
-    "cuda": "GPUs: `lang.cuda`",
+    "gpu": "Any GPU: `lang.gpu`",
+    "cuda": "NVIDIA's GPUs: `lang.cuda`, which also has every name of `lang.gpu`",
+    "opencl": "Intel's matrix units: `lang.opencl`",
 }
+DEVICES = ("cuda",)
+SHARED = {"composite": "every target", "gpu": "every GPU"}
 
 
 def prose(doc: str) -> str:
@@ -71,7 +75,12 @@ def members(kind: type, listed: set[type]) -> dict[str, object]:
 def exports() -> dict[str, dict[str, object]]:
     modules = {title: import_module(f"tilewright.dsl.lang.{part}") for part, title in PARTS.items()}
     found = {title: {n: getattr(m, n) for n in m.__all__} for title, m in modules.items()}
-    own = {name: getattr(lang, name) for name in ("operator", "Schedule", "knob", "loop_nest")}
+    for title in (PARTS[device] for device in DEVICES):
+        found[title] = {n: v for n, v in found[title].items() if getattr(lang.gpu, n, 0) is not v}
+    own = {
+        name: getattr(lang, name)
+        for name in ("operator", "gradient", "Schedule", "knob", "loop_nest")
+    }
     return {"Operators and schedules": own, **found}
 
 
@@ -105,7 +114,7 @@ def knobs_page() -> str:
         for space in (space for space in spaces if space not in seen):
             seen.add(space)
             folder = space.__module__.rpartition(".")[0]
-            where = "every target" if ".composite." in folder else backend
+            where = SHARED.get(folder.split(".")[2], backend)
             plan = import_module(f"{folder}.schedule").__doc__
             text += [f"## `{space.name}` on {where}", prose(plan)]
             rows = [

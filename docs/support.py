@@ -13,8 +13,18 @@ CHECKED = {
     "avx512_vnni": "The same",
     "avx512_bf16": "The same",
     "amx": "Natively; on an AVX2 or AVX-512 host, under an emulator of the tile instructions",
-    "neon": "Exported bundles under QEMU, and the portable schedules natively on x86",
+    "amx_fp16": "Only under that emulator. Its speed has not been measured",
+    "neon": "Kernels and bundles under QEMU, and inner loops by `llvm-mca`. No Arm processor has "
+    "run it, and its speed has not been measured",
+    "neon_dotprod": "The same",
+    "neon_i8mm": "The same",
+    "neon_bf16": "The same",
     "cuda": "On an H100; without a GPU, only compiled",
+    "opencl:portable": "On PoCL, a CPU device; and on an H100 through NVIDIA's OpenCL driver",
+    "opencl:pvc": "Only under an emulation of Intel's built-ins, written from their "
+    "specifications, and compiled by `ocloc` 22.43. No Intel GPU has run it, and its speed has not "
+    "been measured",
+    "opencl:dg2": "The same",
 }
 FLOATS = ("f32", "bf16", "f16")
 WEIGHTS_ONLY = "--attr-fpmath=bf16:true --attr-scales=wei:per_ocic:bf16:128x1"
@@ -85,7 +95,8 @@ HEAD = """# Support
 `python docs/support.py` writes this page. A cell is the instruction, or else the schedule, that an
 untuned problem of a usual shape gets; `-` means that it is refused. On `cuda`, `gemm`, `mixed` and
 `attention` use the tensor cores, as do the products inside `recurrence` and `attention_gradient`
-where their type allows. `tilewright check` answers for any other problem.
+where their type allows. On `opencl:pvc` and `opencl:dg2`, `gemm` and `flash` use DPAS.
+`tilewright check` answers for any other problem.
 """
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tqdm import tqdm
-
 from tilewright.deploy.database.records import FilePath, Objective, Records
 from tilewright.deploy.lookup import warn_of_rivals, winners
 from tilewright.deploy.ranges import PartRecord, RangeRecords
@@ -23,7 +21,7 @@ from tilewright.schedules.registry import spaces_for
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS, Target
-from tilewright.tuner.check import first_build
+from tilewright.tuner.measure.building import build_all
 
 
 @dataclass(frozen=True)
@@ -158,11 +156,11 @@ def plan(
     groups = _groups(problems)
     choices = [_choices(wanted, machines, source) for wanted in groups]
     distinct = {_build_key(each.whole): each.whole for kernel in choices for each in kernel}
-    progress = tqdm(distinct.items(), "compiling", unit="kernel", leave=False, disable=None)
-    modules = {
-        key: first_build.build(choice.problem, choice.machine, choice.config, f"{name}_code{i}_")
-        for i, (key, choice) in enumerate(progress)
-    }
+    jobs = [
+        (c.problem, c.machine, c.config, f"{name}_code{i}_")
+        for i, c in enumerate(distinct.values())
+    ]
+    modules = dict(zip(distinct, build_all(jobs), strict=True))
     return [
         ExportedKernel(w.problem, w.given, [(v, modules[_build_key(v.whole)]) for v in kernel])
         for w, kernel in zip(groups, choices, strict=True)

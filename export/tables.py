@@ -13,6 +13,8 @@ from tilewright.problems.verbose import kernel_lines
 from tilewright.runtime.module import CompiledModule, Routine
 from tilewright.runtime.portable.argument import Argument
 from tilewright.runtime.signature import specs_of
+from tilewright.targets.backend import OPENCL
+from tilewright.targets.opencl import hardware
 from tilewright.targets.target import CPU_TARGETS, FEATURES, Target
 
 _SLOTS = {PACKED: "SLOT_PACKED", "stream": "SLOT_STREAM", "status": "SLOT_STATUS"}
@@ -29,6 +31,8 @@ def tables(
     modules = [module for plan in plans for module in plan.modules]
     routines = [routine for module in modules for routine in (module.run, module.pack) if routine]
     symbols = dict.fromkeys(region.symbol for routine in routines for region in routine.regions)
+    target = modules[0].target
+    lanes = hardware.architecture(target).dpas_lanes if target.backend is OPENCL else 0
     most = max(len(_names(plan)) for plan in plans) + len(_SLOTS)
     texts = [Spellings(plan.problem, plan.given, spellings) for plan in plans]
     return "\n".join(
@@ -36,6 +40,8 @@ def tables(
             f"#define IDENTITY {identity}u",
             f"#define USED_FEATURES {_mask(*(module.target for module in modules))}",
             f"#define ON_DEVICE {int(plans[0].on_device)}",
+            f"#define ON_OPENCL {int(target.backend is OPENCL)}",
+            f"#define DPAS_LANES {lanes}",
             f"#define MOST_ARGUMENTS {most}",
             f"#define MOST_FORMS {max(len(each.forms) for each in texts) + 1}",
             f"typedef {name}_size tw_range;",

@@ -5,7 +5,7 @@ import hashlib
 from tvm import te
 
 from tilewright.dsl.expr.canonical import canonical
-from tilewright.dsl.expr.declaration import Declaration, placeholders, value_type
+from tilewright.dsl.expr.declaration import Declaration, placeholders
 from tilewright.dsl.expr.operators import Trace, floats_in
 from tilewright.problems.custom import Custom, blaming
 from tilewright.problems.errors import InputError
@@ -16,14 +16,17 @@ def traced(
 ) -> tuple[Declaration, Declaration, Trace]:
     """The declaration as it was written, as schedules take it, and the trace of the second."""
     types = {
-        n: value_type(s.type) if s.type.is_integer else real for n, s in problem.inputs.items()
+        name: real if not spec.type.is_integer else f"int{max(spec.type.bits, 32)}"
+        for name, spec in problem.inputs.items()
     }
     given = {n: te.placeholder(t.shape, types[n], n) for n, t in placeholders(problem).items()}
     limits = {n: s.type.limits for n, s in problem.inputs.items() if s.type.is_integer}
     first, second = (Trace(given, limits, real, plain, keeps) for keeps in (False, keeps_nan))
     with blaming(function := problem.operator.function):
         written = first.run(function, dict(problem.parameters))
+        second.proves_reads = first.proves_reads
         restated = canonical(written, second)
+    second.types, second.is_wide = first.types, first.is_wide or second.is_wide
     return Declaration(problem, written), Declaration(problem, restated), second
 
 

@@ -36,7 +36,10 @@ def declare(problem: DynamicQuantize) -> Declaration:
     )
 
     def result(*at: Expr) -> Expr:
-        x = value(*at) * broadcast(inverse, shape, at)
+        if problem.alg == "onnx":
+            x = tirx.nearbyint(value(*at) / broadcast(scales, shape, at))
+        else:
+            x = value(*at) * broadcast(inverse, shape, at)
         return x if is_symmetric else x + broadcast(zeros, shape, at)
 
     statistics = {"dst_scales": scales} | ({} if is_symmetric else {"dst_zero_points": zeros})

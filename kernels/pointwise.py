@@ -19,6 +19,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr.activations import activation
 from tilewright.dsl.expr.declaration import Declaration, placeholders, value_type
+from tilewright.dsl.expr.integers import wrapped
 from tilewright.dsl.expr.post_ops import binary
 from tilewright.problems import post_ops, sizes
 from tilewright.problems.drivers.pointwise import Pointwise
@@ -90,7 +91,7 @@ def declare(problem: Pointwise) -> Declaration:
             case "floordiv" | "mod":
                 return _divided(term.op, x, others[0], sizes.least(spans(term.operands[1])[0]))
             case op if op in WRAPS:
-                return _wrapped(DType(op), x)
+                return wrapped(DType(op), x)
             case op if op in post_ops.ELTWISE:
                 return activation(op, x, *(each.value for each in term.operands[1:]))
             case op if op in _FUNCTIONS:
@@ -102,14 +103,9 @@ def declare(problem: Pointwise) -> Declaration:
         if not dst.type.is_integer:
             return cast(x, real)
         fits = spans.within(problem.expression, *dst.type.limits)
-        return cast(x if fits else _wrapped(dst.type, x), value_type(dst.type))
+        return cast(x if fits else wrapped(dst.type, x), value_type(dst.type))
 
     return Declaration(problem, {"dst": compute(dst.shape, result, "result")})
-
-
-def _wrapped(type: DType, x: Expr) -> Expr:
-    least = type.limits[0]
-    return ((x - index(least)) & index((1 << type.bits) - 1)) + index(least)
 
 
 def _opaque(x: Expr) -> Expr:

@@ -3,6 +3,8 @@
 import importlib.util
 import inspect
 import os
+import pickle
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,23 +26,29 @@ loading: list[Path] = []
 class Custom(Listed):
     """Its text holds a hash of the expression, so that records follow edits.
 
-    Its stock schedule has the knobs of the built-in problem that it is `like`. `digest` covers
-    the expression in full, `intrinsics` their forms, and `source_hash` the rest of the definition.
+    Its stock schedule has the knobs of the built-in problem that it is `like`, unless it is
+    computed `in_lines`. `digest` covers the expression in full, `intrinsics` their forms, and
+    `source_hash` the rest of the definition.
     """
 
     driver = "custom"
 
     parameters: tuple[tuple[str, float], ...]
-    source: str = field(compare=False)
     source_hash: int = 0
     like: Problem | None = None
     digest: str = ""
     intrinsics: tuple[str, ...] = ()
     has_extremes: bool = False
+    needs_wide_integers: bool = False
+    in_lines: bool = False
     definition: Any = field(default=None, compare=False, repr=False)
+    """The operator or, in a problem that has come from another process, its pickle."""
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"definition": None}
+        is_pickled = isinstance(self.definition, bytes)
+        return vars(self) | {
+            "definition": self.definition if is_pickled else _sent(self.definition)
+        }
 
     def at(self, values: Mapping[str, int]) -> Self:
         """The function is traced again, unless that would leave a tensor empty."""
@@ -62,15 +70,36 @@ class Custom(Listed):
 
     @property
     def operator(self) -> Any:
-        """A worker first runs the file that defines it. No text or record can name a file."""
-        if self.definition:
-            return self.definition
-        name = self.label.partition(" ")[0]
-        if name not in DRIVERS:
-            load(self.source)
-        if name not in DRIVERS:
-            raise InputError(f"{name} must be defined at the top level of {self.source}")
-        return DRIVERS[name]
+        """Only a coordinator and its workers send each other one. No text or record holds code."""
+        return _received(self.definition) if isinstance(self.definition, bytes) else self.definition
+
+
+def _sent(operator: Any) -> bytes:
+    import cloudpickle
+
+    before = cloudpickle.list_registry_pickle_by_value()
+    try:
+        return bytes(cloudpickle.dumps(operator))
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"{operator.name} cannot be sent to a worker: {error}; define it at the top level of "
+            "a file, or without that object"
+        ) from None
+    finally:  # Operators register their own modules as they are pickled.
+        for name in cloudpickle.list_registry_pickle_by_value() - before:
+            cloudpickle.unregister_pickle_by_value(sys.modules[name])
+
+
+_received = lru_cache(maxsize=256)(pickle.loads)
+
+
+def defined(name: str, file: str) -> Any:
+    """The operator of a name. A worker first runs the file that defines it."""
+    if name not in DRIVERS:
+        load(file)
+    if name not in DRIVERS:
+        raise InputError(f"{name} must be defined at the top level of {file}")
+    return DRIVERS[name]
 
 
 @lru_cache(maxsize=256)
@@ -92,7 +121,7 @@ def load(file: str | os.PathLike[str]) -> None:
     path = Path(file).absolute()
     spec = importlib.util.spec_from_file_location(f"tilewright_operators.{path.stem}", path)
     if spec is None or spec.loader is None or not path.is_file():
-        raise InputError(f"{file} is not a Python file; operators that are tuned must be in one")
+        raise InputError(f"{file} is not a Python file")
     loading.append(path)
     try:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))

@@ -15,3 +15,7 @@ class UnsupportedError(InputError):
 
 class ConflictError(InputError):
     """Each option is well formed, but oneDNN too would reject them together on this shape."""
+
+
+class DeviceError(TilewrightError):
+    """A GPU's driver reported a failure. After one within a kernel, this process cannot use it."""

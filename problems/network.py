@@ -1,8 +1,9 @@
 """A graph once it is partitioned: fused kernels in order, and where each finds its tensors."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -26,11 +27,29 @@ class Step:
         return {**values, **{name: sizes.evaluated(size, values) for name, size in self.sizes}}
 
 
+class Arrangements(ABC):
+    """Other ways to partition the graph that gave these `steps`. They stay in this process."""
+
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self.steps, self.made = steps, dict[object, "Network"]()
+
+    @cached_property
+    @abstractmethod
+    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+        """The values of each, the usual one first."""
+
+    @abstractmethod
+    def arranged(self, choices: Mapping[str, int | str]) -> "Network": ...
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
 @dataclass(frozen=True)
 class Network(Listed):
     """Its steps use `shared_bytes` of scratch memory, and keep `kept_bytes` of folded constants.
 
-    Its text names it, and does not parse: each of its `kernels` is tuned and stored on its own.
+    Its text names it, and does not parse: each of its `kernels` has records of its own.
     """
 
     driver = "graph"
@@ -40,6 +59,27 @@ class Network(Listed):
     kept_bytes: int
     limits: tuple[tuple[str, tuple[int, int]], ...] = ()
     """The least and greatest value of each input that indexes a table. Kernels clamp others."""
+    arrangements: Arrangements | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def knobs(self) -> Mapping[str, tuple[int | str, ...]]:
+        """The choices of layout and fusion that tuning may make, the usual value first."""
+        ways = self.arrangements
+        return ways.knobs if ways and ways.steps is self.steps else {}
+
+    def choices(self, config: Mapping[str, int | str]) -> dict[str, int | str]:
+        """Those of its knobs to which a config gives another value than the usual one."""
+        return {n: config[n] for n, values in self.knobs.items() if config.get(n) in values[1:]}
+
+    def arranged(self, config: Mapping[str, int | str]) -> Self:
+        """The same computation with the same arguments, in the steps that a config chooses."""
+        if not (self.arrangements and (choices := self.choices(config))):
+            return self
+        made, key = self.arrangements.made, tuple(choices.items())
+        new = made[key] = made.get(key) or self.arrangements.arranged(choices)
+        return replace(
+            self, steps=new.steps, shared_bytes=new.shared_bytes, kept_bytes=new.kept_bytes
+        )
 
     @property
     def operations(self) -> int:

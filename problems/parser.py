@@ -147,7 +147,7 @@ class State:
     def _check_name(self, name: str, token: str) -> None:
         if self.driver not in DRIVERS:
             return
-        known = [*DRIVERS[self.driver].defaults, *ATTRIBUTE_OPTIONS]
+        known = [*DRIVERS[self.driver].defaults, *ATTRIBUTE_OPTIONS, "size"]
         if name not in known:
             close = get_close_matches(name, known, n=1)
             hint = f"did you mean --{close[0]}? It" if close else "it"

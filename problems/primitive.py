@@ -20,7 +20,7 @@ DATA, WEIGHTS, BOTH = "BWD_D", "BWD_W", "BWD_DW"
 ATTRIBUTE_OPTIONS = (
     *(kind.option for kind in KINDS),
     *("attr-post-ops", "attr-fpmath", "attr-acc-mode", "attr-scratchpad", "attr-deterministic"),
-    *("attr-rounding-mode", "attr-dropout", "size"),
+    *("attr-rounding-mode", "attr-dropout"),
 )
 _FPMATH = ("strict", "bf16", "f16", "tf32", "any")
 _ACC_MODES = ("strict", "relaxed", "any", "f32", "s32", "f16")

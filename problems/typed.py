@@ -16,6 +16,10 @@ Sizes = int | Sequence[int]
 _TYPES = {name: type for type in DType for name in (type.value, type.numpy.name)}
 
 
+def is_boolean(dtype: object) -> bool:
+    return dtype in (bool, np.bool_) or str(dtype).removeprefix("torch.") == "bool"
+
+
 def type_from(dtype: object) -> DType:
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type) and issubclass(dtype, np.generic):

@@ -5,10 +5,11 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from tilewright.problems.errors import DeviceError
+from tilewright.runtime.device import DeviceTensor
 from tilewright.runtime.portable.memory import Array, address
 from tilewright.runtime.portable.tensors import is_torch
 from tilewright.targets.cuda import driver
@@ -68,19 +69,8 @@ class DeviceMemory:
 
 
 def _free(start: int, device: int) -> None:
-    with suppress(driver.CudaError), on(device):  # After a fault, there is nothing left to free.
+    with suppress(DeviceError), on(device):  # After a fault, there is nothing left to free.
         driver.call("cuMemFree_v2", start)
-
-
-@dataclass(frozen=True)
-class DeviceTensor:
-    """A caller's tensor. `type` is NumPy's name, and `owner` keeps the memory alive."""
-
-    address: int
-    type: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    owner: object
 
 
 class _DLTensor(ctypes.Structure):

@@ -1,54 +1,20 @@
 """Launching a GPU kernel on addresses, once its arguments have been checked."""
 
-import ctypes
-import struct
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 
-from tilewright.problems.errors import InputError
 from tilewright.problems.places import PACKED
 from tilewright.runtime.cuda_graph import CudaGraph, GraphCache
-from tilewright.runtime.module import Routine
+from tilewright.runtime.device import DeviceRoutine
 from tilewright.runtime.portable.argument import Argument
-from tilewright.runtime.portable.library import Library
 from tilewright.targets.cuda import driver
 
-_TOO_LARGE = 1 << 20  # as in launcher.h
 
-
-class SizeValues:
-    """One call's sizes in the host's memory, where a routine reads them while it is called."""
-
-    def __init__(self, values: Mapping[str, int]) -> None:
-        self._cells = {name: ctypes.c_int64(value) for name, value in values.items()}
-        self.addresses = {name: ctypes.addressof(cell) for name, cell in self._cells.items()}
-
-
-class Launcher:
-    """One routine of a linked module, over device addresses."""
-
-    def __init__(self, library: Library, routine: Routine) -> None:
-        self.names = routine.arguments[:-2]
-        self._library, self._function = library, library.symbols[routine.regions[0].symbol]
-        self._function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2
-        self._table = struct.Struct("P" * len(routine.arguments)).pack
-
-    def __call__(self, addresses: Mapping[str, int], stream: int) -> None:
-        self.launch([addresses[name] for name in self.names], stream)
-
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
-        """The addresses are in the order of `names`."""
-        status = ctypes.c_int32()
-        self._function(self._table(*addresses, stream, ctypes.addressof(status)), None, None, 0, 1)
-        if status.value == _TOO_LARGE:
-            raise InputError(
-                "the call is too large: a dimension or a launch's blocks must stay below 2^31 and, "
-                "for one part of a range, a tensor's elements below 2^30"
-            )
-        if status:
-            driver.check(status.value, "launching the kernel")
+class Launcher(DeviceRoutine):
+    def _fail(self, status: int, stream: int) -> None:
+        driver.check(status, "launching the kernel")
 
 
 class Route:
@@ -62,7 +28,7 @@ class Route:
     def __init__(
         self,
         device: int,
-        launchers: Sequence[Launcher],
+        launchers: Sequence[DeviceRoutine],
         given: Sequence[str],
         held: Mapping[str, int],
         new: Sequence[Argument],

@@ -96,6 +96,19 @@ class Executable:
         """
         return _Timer(self._run, [self._table(addresses, at) for addresses in address_sets])
 
+    def traced(self) -> list[tuple[dict[str, int], Array]]:
+        """A list to which each call of `kernel` now adds its sizes, and its regions' seconds."""
+        calls, native, module = [], self._run, self.module
+
+        def call(table: bytes) -> None:
+            marks = np.zeros(len(module.run.regions) + 1)
+            if _runtime().tw_trace(native.routine, table, native.team, c_void_p(address(marks))):
+                raise MemoryError("no memory for the kernel's scratch space")
+            calls.append((_sizes(module, table), np.diff(marks)))
+
+        self._entry.call = call
+        return calls
+
     def packed(self, constants: Mapping[str, Array]) -> Array:
         """What packing makes of the constants' memory, with zeros in its gaps."""
         (packed := lasting(self.module.packed_bytes))[:] = 0
@@ -172,19 +185,24 @@ def _logged(
     call: Callable[[bytes], None], about: Mapping[str, object], module: CompiledModule
 ) -> Callable[[bytes], None]:
     """Print each call as a line of a workload file, with the details in a comment."""
-    line, names = _ABOUT.format_map(about), module.run.arguments
+    line = _ABOUT.format_map(about)
     if reason := host.fallback_reason():
         line += f" ({reason})"
 
     def logged(table: bytes) -> None:
         start = time.perf_counter()
         call(table)
-        took, pointers = time.perf_counter() - start, memoryview(table).cast("Q")
-        sized = (name for name in module.problem.ranges if name in names)
-        at = {name: c_int64.from_address(pointers[names.index(name)]).value for name in sized}
+        took, at = time.perf_counter() - start, _sizes(module, table)
         sys.stderr.write(call_lines(module.problem, at, f"{line} {1e3 * took:.4f} ms") + "\n")
 
     return logged
+
+
+def _sizes(module: CompiledModule, table: bytes) -> dict[str, int]:
+    """Those of a call."""
+    names, pointers = module.run.arguments, memoryview(table).cast("Q")
+    sized = (name for name in module.problem.ranges if name in names)
+    return {name: c_int64.from_address(pointers[names.index(name)]).value for name in sized}
 
 
 @cache

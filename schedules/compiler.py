@@ -1,5 +1,7 @@
 """The one way from a problem and a config to object code."""
 
+from contextlib import nullcontext
+
 from tilewright.dsl.lang import Declaration, Program
 from tilewright.problems.mirrors import mirror
 from tilewright.problems.problem import Problem
@@ -22,7 +24,7 @@ def schedule(
     A schedule that is not composite may be given what is `declared` in place of the problem's own.
     """
     space, backend = space_of(problem, machine, config), machine.target.backend
-    if (model := model_of(problem, machine)) or ".composite." in space.__module__:
+    if (model := model_of(problem, machine)) or space.family == "composite":
         kernel = Composer(problem, machine, schedule)
         _plan("composite", problem.driver if model else space.name)(space, kernel, config)
         return kernel
@@ -30,7 +32,8 @@ def schedule(
     if isinstance(space, Schedule):
         return space.program(declared, config)
     loops = backend.builder(declared, machine, config)
-    _plan(backend.name, space.name)(space, loops, config)
+    with loops.embedded() if space.is_embedded else nullcontext():
+        _plan(space.family or backend.name, space.name)(space, loops, config)
     program: Program = loops.program()
     return Mirrored(program, problem, found.names) if (found := mirror(problem)) else program
 

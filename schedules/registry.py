@@ -19,16 +19,21 @@ from tilewright.schedules.cpu.attention.space import AttentionSpace
 from tilewright.schedules.cpu.conv.space import ConvSpace
 from tilewright.schedules.cpu.depthwise.space import DepthwiseSpace
 from tilewright.schedules.cpu.depthwise_gradient.space import DepthwiseGradientSpace
+from tilewright.schedules.cpu.direct_gradient.space import DirectGradientSpace
 from tilewright.schedules.cpu.elementwise.space import ElementwiseSpace
 from tilewright.schedules.cpu.gemm.space import GemmSpace
 from tilewright.schedules.cpu.gradient_passes.space import GradientPassesSpace
 from tilewright.schedules.cpu.gradient_rows.space import GradientRowsSpace
+from tilewright.schedules.cpu.im2col.space import Im2colSpace
 from tilewright.schedules.cpu.lengthwise.space import LengthwiseSpace
+from tilewright.schedules.cpu.lines.space import LinesSpace
 from tilewright.schedules.cpu.merged.space import MergedSpace
+from tilewright.schedules.cpu.overlap_add.space import OverlapAddSpace
 from tilewright.schedules.cpu.rows.space import RowsSpace
 from tilewright.schedules.cpu.separable.space import SeparableSpace
 from tilewright.schedules.cpu.sparse.space import SparseSpace
 from tilewright.schedules.cpu.split_gemm.space import SplitGemmSpace
+from tilewright.schedules.cpu.swapped.space import SwappedSpace
 from tilewright.schedules.cpu.weight_gradient.space import WeightGradientSpace
 from tilewright.schedules.cpu.window.space import WindowSpace
 from tilewright.schedules.cpu.winograd.space import WinogradSpace
@@ -36,22 +41,39 @@ from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.schedules.cuda.attention_backward.space import AttentionBackwardSpace
 from tilewright.schedules.cuda.attention_fp8.space import AttentionFp8Space
 from tilewright.schedules.cuda.attention_mma.space import AttentionMmaSpace
-from tilewright.schedules.cuda.columns.space import ColumnsSpace
-from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
-from tilewright.schedules.cuda.depthwise_gradient.space import CudaDepthwiseGradientSpace
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
-from tilewright.schedules.cuda.general.space import GeneralSpace
-from tilewright.schedules.cuda.gradient_rows.space import CudaGradientRowsSpace
 from tilewright.schedules.cuda.mixed.space import MixedSpace
 from tilewright.schedules.cuda.multistage.space import MultistageSpace
-from tilewright.schedules.cuda.rows.space import CudaRowsSpace
-from tilewright.schedules.cuda.tiled.space import TiledSpace
-from tilewright.schedules.cuda.transpose.space import TransposeSpace
+from tilewright.schedules.gpu.columns.space import ColumnsSpace
+from tilewright.schedules.gpu.depthwise.space import GpuDepthwiseSpace
+from tilewright.schedules.gpu.depthwise_gradient.space import GpuDepthwiseGradientSpace
+from tilewright.schedules.gpu.general.space import GeneralSpace
+from tilewright.schedules.gpu.gradient_rows.space import GpuGradientRowsSpace
+from tilewright.schedules.gpu.lines.space import GpuLinesSpace
+from tilewright.schedules.gpu.online.space import OnlineSpace
+from tilewright.schedules.gpu.rows.space import GpuRowsSpace
+from tilewright.schedules.gpu.tiled.space import TiledSpace
+from tilewright.schedules.gpu.transpose.space import TransposeSpace
+from tilewright.schedules.opencl.flash.space import FlashSpace
+from tilewright.schedules.opencl.gemm.space import XeGemmSpace
 from tilewright.schedules.space import Space
-from tilewright.targets.backend import CPU, CUDA, backend_of
+from tilewright.targets.backend import CPU, CUDA, OPENCL, backend_of
 from tilewright.targets.machine import Machine
 
 _COMPOSITE = (NetworkSpace, RecurrenceSpace, AttentionGradientSpace)
+_PORTABLE = (
+    GpuRowsSpace,
+    GpuGradientRowsSpace,
+    ColumnsSpace,
+    TransposeSpace,
+    TiledSpace,
+    GpuDepthwiseSpace,
+    GpuDepthwiseGradientSpace,
+    GpuLinesSpace,
+    OnlineSpace,
+    GeneralSpace,
+    *_COMPOSITE,
+)
 
 SPACES: dict[str, tuple[type[Space], ...]] = {
     CPU.name: (
@@ -63,13 +85,18 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         DepthwiseSpace,
         MergedSpace,
         SeparableSpace,
+        SwappedSpace,
         LengthwiseSpace,
         SplitGemmSpace,
+        Im2colSpace,
+        OverlapAddSpace,
         RowsSpace,
         ElementwiseSpace,
+        LinesSpace,
         SparseSpace,
         WeightGradientSpace,
         DepthwiseGradientSpace,
+        DirectGradientSpace,
         GradientRowsSpace,
         GradientPassesSpace,
         *_COMPOSITE,
@@ -82,16 +109,9 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         AttentionFp8Space,
         AttentionMmaSpace,
         AttentionBackwardSpace,
-        CudaRowsSpace,
-        CudaGradientRowsSpace,
-        ColumnsSpace,
-        TransposeSpace,
-        TiledSpace,
-        CudaDepthwiseSpace,
-        CudaDepthwiseGradientSpace,
-        GeneralSpace,
-        *_COMPOSITE,
+        *_PORTABLE,
     ),
+    OPENCL.name: (XeGemmSpace, FlashSpace, *_PORTABLE),
 }
 """For each back end, in order of preference for an untuned kernel."""
 
@@ -112,15 +132,25 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if isinstance(problem, Custom):
         kind = stock.kind_for(problem, machine)
         # An author's schedule sees the sizes themselves, so it cannot mistake one for a number.
-        is_written = kind in problem.operator.written.values()
-        return [kind(problem, machine) if is_written else _space(kind, problem, machine)]
+        if kind in problem.operator.written.values():
+            return [kind(problem, machine)]
+        own = _space(kind, problem, machine)
+        if stock.borrows(problem, machine):
+            return stock.borrowed(problem, own, lambda like: spaces_for(like, machine))
+        if problem.in_lines:
+            on_device = machine.target.backend.on_device
+            lines = _space(GpuLinesSpace if on_device else LinesSpace, problem, machine)
+            return [stock.following_intrinsics(lines, problem), own]
+        return [own]
     refuse_overflow(problem.at({name: each.high for name, each in problem.ranges.items()}))
     if (
         "gate" in problem.inputs
         and problem.driver in ("matmul", "grouped")
-        and machine.target.backend is not CUDA
+        and not machine.target.backend.on_device
     ):
-        raise UnsupportedError(f"the gate post-op needs cuda; on {machine.target}, use two matmuls")
+        raise UnsupportedError(
+            f"the gate post-op needs a GPU; on {machine.target}, use two matmuls"
+        )
     if found := mirror(problem):
         problem = found.problem
     problem = model_of(problem, machine) or problem
@@ -134,7 +164,7 @@ def spaces_for(problem: Problem, machine: Machine) -> list[Space]:
     if not spaces:
         why = "; ".join(dict.fromkeys(reasons))
         raise UnsupportedError(why or f"no schedule for {problem.driver} on {machine.target}")
-    spaces = [each for each in spaces if not any(isinstance(s, each.rivals) for s in spaces)]
+    spaces = [each for each in spaces if not any(s.name in each.rivals for s in spaces)]
     return sorted(spaces, key=lambda space: not space.leads())
 
 
@@ -149,6 +179,10 @@ def _space(kind: type[Space], problem: Problem, machine: Machine) -> Space:
 
 def steps_version(problem: Problem, machine: Machine, config: Config) -> int:
     """For a cache's key: a user's schedule is known by the steps that it takes now."""
+    if isinstance(problem, Network):
+        kernels = NetworkSpace(problem, machine).parted(config).items()
+        own = [(p, c) for p, c in kernels if isinstance(p, Custom) and p.operator.written]
+        return sum(steps_version(p, machine, c or default_config(p, machine)) for p, c in own)
     is_own = isinstance(problem, Custom)
     return space_of(problem, machine, config).version_of(config) if is_own else 0
 

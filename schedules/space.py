@@ -52,8 +52,12 @@ class Space(ABC):
     version: int
     """Raised whenever the same config comes to mean other code, which makes records stale."""
     knobs: ClassVar[dict[str, Knob[Value]]] = {}
-    rivals: tuple[type["Space"], ...] = ()
-    """Far faster schedules. Where one of them takes the problem, this is left out."""
+    family: ClassVar[str] = ""
+    """The folder of schedules/ that has its `plan`, if that is not the back end's own."""
+    is_embedded = False
+    """Not public. Whether its product is only a part of an operator's declaration."""
+    rivals: tuple[str, ...] = ()
+    """The names of far faster schedules. Where one of them takes the problem, this is left out."""
 
     def __init_subclass__(cls) -> None:
         cls.knobs = cls.knobs | {k: v for k, v in vars(cls).items() if isinstance(v, Knob)}
@@ -85,9 +89,9 @@ class Space(ABC):
         """Whether, for this problem, it should be the default ahead of the usual schedule."""
         return False
 
-    def features(self, config: Config) -> dict[str, float]:
-        """Physical quantities for the cost model, comparable across problems and machines."""
-        return {}
+    def cycles(self, config: Config) -> float | None:
+        """Not public. Its own estimate, if any, by which a range's configs take turns."""
+        return None
 
     def choose(self, pick: Callable[[str, Sequence[Value]], Value]) -> Config:
         """Build a config, asking `pick(knob, legal values)` for each knob in turn."""
@@ -113,6 +117,12 @@ class Space(ABC):
             if value != config[name]
         )
         return list(dict.fromkeys(found))
+
+    def mutant(self, config: Config, rng: random.Random, changes: int) -> Config:
+        """Not public. The config with new values, drawn at random, for so many of its knobs."""
+        names = rng.sample(list(self.knobs), min(changes, len(self.knobs)))
+        drawn = {name: rng.choice(list(self.knobs[name].values(self, config))) for name in names}
+        return self.nearest({**config, **drawn})
 
     def __contains__(self, config: Mapping[str, Value]) -> bool:
         return self.nearest(config) == config
@@ -148,8 +158,9 @@ class DelegatingSpace(Space):
     def default(self) -> Config:
         return self.nearest(self.inner.default())
 
-    def features(self, config: Config) -> dict[str, float]:
-        return dict(self.inner.features(config))
+    def cycles(self, config: Config) -> float | None:
+        estimate: float | None = self.inner.cycles(config)
+        return estimate
 
 
 def _closest(values: Sequence[Value], wanted: Value | None) -> Value:

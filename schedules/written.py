@@ -22,9 +22,9 @@ _TAKEN = ("schedule", "problem", "machine")
 class Schedule(Space):
     """Derive from it: declare knobs, and write `plan`. `self.problem` and `self.machine` are set.
 
-    `backend` says what it is for, and so what `loops` is: "cpu" for `lang.Loops`, or "cuda" for
-    `lang.cuda.Loops`. Records and cached code follow the steps that `plan` takes, so an edit makes
-    them stale.
+    `backend` says what it is for, and so what `loops` is: "cpu" for `lang.Loops`, "cuda" for
+    `lang.cuda.Loops`, or "opencl" for `lang.opencl.Loops`. Records and cached code follow the steps
+    that `plan` takes, so an edit makes them stale.
     """
 
     name = "written"

@@ -30,8 +30,14 @@ class Backend:
     """From a declaration, a machine and a config to the `loops` that a schedule is given."""
     adapt: Lazy | None = None
     """From a user's problem to the one that kernels and records are for, if they differ."""
+    host_object: Lazy | None = None
+    """From C that includes its launcher.h or workspace.h, to object code."""
+    require: Lazy | None = None
+    """It refuses a problem whose types a machine can neither store nor compute in."""
     selector: str = ""
     """The environment variable that picks among a host's devices."""
+    block_threads: int = 1024
+    """The most threads that every one of its devices allows a block."""
 
 
 CPU = Backend(
@@ -49,12 +55,27 @@ CUDA = Backend(
     resolve=Lazy("targets.cuda.host:resolve"),
     load=Lazy("deploy.loader_gpu:load_cuda"),
     device=Lazy("tuner.measure.cuda_device:CudaDevice"),
-    case=Lazy("tuner.check.cuda_case:case_for"),
+    case=Lazy("tuner.check.gpu_case:case_for"),
     builder=Lazy("dsl.cuda.loops:Loops"),
     adapt=Lazy("schedules.cuda.problems:on_gpu"),
+    host_object=Lazy("dsl.cuda.nvcc:host_object"),
+    require=Lazy("targets.cuda.hardware:require_storable"),
     selector="CUDA_VISIBLE_DEVICES",
 )
-DEVICE_BACKENDS = {backend.name: backend for backend in (CUDA,)}
+OPENCL = Backend(
+    "opencl",
+    on_device=True,
+    resolve=Lazy("targets.opencl.host:resolve"),
+    load=Lazy("runtime.opencl:OpenClKernel"),
+    device=Lazy("tuner.measure.opencl_device:OpenClDevice"),
+    case=Lazy("tuner.check.gpu_case:case_for"),
+    builder=Lazy("dsl.opencl.loops:Loops"),
+    host_object=Lazy("dsl.opencl.launcher:host_object"),
+    require=Lazy("targets.opencl.hardware:require_storable"),
+    selector="TILEWRIGHT_OPENCL_DEVICE",
+    block_threads=256,
+)
+DEVICE_BACKENDS = {backend.name: backend for backend in (CUDA, OPENCL)}
 
 
 def backend_of(target: object) -> Backend:

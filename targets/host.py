@@ -14,6 +14,7 @@ from tilewright.targets.backend import backend_of
 from tilewright.targets.machine import KIB, Machine
 from tilewright.targets.target import CPU_TARGETS, FEATURES, TILE_STATE, Target, target_names
 
+_BUILDER_BYTES = 400 << 20
 MAX_THREADS = 1024
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
@@ -91,6 +92,14 @@ def default_threads() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), MAX_THREADS)
     return min([len(affinity.cpus()), MAX_THREADS, *_quotas()])
+
+
+def most_builders() -> int:
+    """The compiler processes that fit in half of our memory, a container's limit included."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    files = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+    limits = [int(text) for file in files if (text := _read(Path(file)).strip()).isdecimal()]
+    return max(2, min([memory, *limits]) // 2 // _BUILDER_BYTES)
 
 
 def _quotas() -> Iterator[int]:

@@ -13,15 +13,19 @@ class OperandType(NamedTuple):
 
     kind: Literal["float", "int", "uint"]
     bits: int
+    exponent: int = 8
 
 
 F64, F32, BF16 = OperandType("float", 64), OperandType("float", 32), OperandType("float", 16)
+F16 = OperandType("float", 16, exponent=5)
 S32, S16, S8, U8 = (
     OperandType("int", 32),
     OperandType("int", 16),
     OperandType("int", 8),
     OperandType("uint", 8),
 )
+
+HALF_TYPES = {BF16: DType.BF16, F16: DType.F16}
 
 TILE_REGISTERS = 8
 
@@ -43,6 +47,8 @@ class Mma:
     n: int = 0
     latency: int = 4
     """Cycles before a vector's sum can be added to again."""
+    in_vectors: bool = False
+    """Whether a tile lies in vector registers, where each column of B has its K groups together."""
     temporaries: int = 0
     """Registers for the product, where multiplying and adding are two instructions."""
     slow_with: str = ""
@@ -81,10 +87,29 @@ class Mma:
 
     @property
     def uses_tiles(self) -> bool:
+        """Whether it multiplies several rows at once, and takes both operands from memory."""
         return self.m > 1
+
+    @property
+    def has_tile_registers(self) -> bool:
+        return self.uses_tiles and not self.in_vectors
+
+    def most_rows(self, vectors: int, target: Target) -> int:
+        """The height of the largest register tile that is so many vectors wide."""
+        if self.has_tile_registers:  # a register for each sum, each vector of weights, and the rows
+            return self.m * max(1, min((TILE_REGISTERS - 1 - vectors) // vectors, 4))
+        spare = vectors * self.k_groups + 1 + self.temporaries
+        return (target.registers - spare) // vectors // self.m * self.m
 
 
 _THEN_ADD = " {a}, {b}, {t}; vpaddd {t}, {c}, {c}"
+_BYTES, _HALVES = "{name} {c}.4s, {a}.16b, {b}.16b", "{name} {c}.4s, {a}.8h, {b}.8h"
+
+
+def _two_by_two(name: str, a: OperandType, b: OperandType, feature: str, assembly: str) -> Mma:
+    """A pair of Arm's instructions, of which each adds to 2 x 2 sums."""
+    return Mma(name, a, b, (feature,), 2, 2, in_vectors=True, aarch64=f"{assembly}; {assembly}")
+
 
 # The fastest first.
 MMAS = {
@@ -95,6 +120,12 @@ MMAS = {
         Mma("tdpbuud", U8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbsud", S8, U8, ("amx-int8",), 16, 16),
         Mma("tdpbf16ps", BF16, BF16, ("amx-bf16",), 16, 16),
+        Mma("tdpfp16ps", F16, F16, ("amx-fp16",), 16, 16),
+        _two_by_two("usmmla", U8, S8, "i8mm", _BYTES),
+        _two_by_two("smmla", S8, S8, "i8mm", _BYTES),
+        _two_by_two("bfmmla", BF16, BF16, "bf16", _HALVES),
+        Mma("sdot", S8, S8, ("dotprod",), aarch64=_BYTES),
+        Mma("bfdot", BF16, BF16, ("bf16",), aarch64=_HALVES),
         # With its operands exchanged, a signed A needs no shift, and so B no sums of its columns.
         Mma(
             "vpdpbusd_ba",
@@ -126,6 +157,11 @@ MMAS = {
 }
 
 
+def holds(half: DType, other: DType) -> bool:
+    """Whether a 16-bit float has every value of another type."""
+    return other is half or (other.bits <= 8 and (other is not DType.E8M0 or half is DType.BF16))
+
+
 def mmas_for(
     target: Target, a: DType, b: DType, fpmath: str, scale_group: int = 0, zero_group: int = 0
 ) -> list[Mma]:
@@ -135,7 +171,7 @@ def mmas_for(
     What changes at every step is applied to the operands instead of the sums.
     """
     group = gcd(*(run for run in (scale_group, zero_group) if run != 1))
-    plain, relaxed = 1 not in (scale_group, zero_group), fpmath in ("bf16", "any")
+    plain = 1 not in (scale_group, zero_group)
 
     def takes(mma: Mma) -> bool:
         if DType.F64 in (a, b):
@@ -146,8 +182,11 @@ def mmas_for(
             if mma.b == U8:  # It pays where each short group would have sums of its own.
                 return plain and a is DType.S8 and b.bits == 4 and group > 0
             return mma.accumulator.kind == "int" and (plain or mma.k_pack == 1)
-        fits = all(t is DType.BF16 or t.bits <= 8 or (t is DType.F32 and relaxed) for t in (a, b))
-        return mma.a == F32 or (mma.a == BF16 and fits and plain)
+        if own := HALF_TYPES.get(mma.a):
+            # `any` means bf16, which has f32's range.
+            relaxed = fpmath == own or (fpmath == "any" and own is DType.BF16)
+            return plain and all(holds(own, t) or (t is DType.F32 and relaxed) for t in (a, b))
+        return mma.a == F32
 
     present = (mma for mma in MMAS.values() if mma.runs_on(target))
     return [mma for mma in present if group % mma.k == 0 and takes(mma)]

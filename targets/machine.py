@@ -1,6 +1,6 @@
 """Machines: where a kernel runs, and so what its default config is derived from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.targets.target import Target
 
@@ -21,6 +21,8 @@ class Machine:
     l1: int = 0
     l2: int = 0
     l3: int = 0
+    ordinal: int = field(default=0, compare=False, repr=False)
+    """Which of the host's OpenCL devices it is. Two of one model are the same machine."""
 
     def __post_init__(self) -> None:
         # Virtual machines often report no cache sizes.

@@ -1,6 +1,11 @@
 """The arithmetic of cutting work into blocks."""
 
-from typing import Protocol, Self, TypeVar
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, Protocol, Self, TypeVar
+
+MANY_THREADS = 8
+"""From so many on, work is cut finely enough to balance them, and kept near their memory."""
 
 
 class _Integer(Protocol):
@@ -34,7 +39,29 @@ def even_blocks(size: int, step: int, threads: int = 1) -> list[int]:
     counts |= {count * threads for count in counts} | {
         d for d in range(1, threads) if threads % d == 0
     }
+    if threads >= MANY_THREADS:  # Any grid of about one block for each thread.
+        counts |= {threads // across for across in range(1, threads)} | {*range(1, 13)}
     return sorted({ceil_div(steps, count) * step for count in counts}, reverse=True)
+
+
+def task_after(
+    work: Any, weights: Sequence[int], each: int, clamp: Callable[[Any, int, int], Any]
+) -> Any:
+    """The task that starts nearest to so much work, if `each` tasks have each weight in turn.
+
+    It serves both for arrays and for expressions, given the `clamp` of those.
+    """
+    task, before = 0, 0
+    for weight, alike in groupby(weights):
+        run = weight * each * len(list(alike))
+        task = task + clamp(work + (weight // 2 - before), 0, run) // weight
+        before += run
+    return task
+
+
+def from_both_ends(turn: Any, count: int) -> Any:
+    """The first, the last, the second and so on. Where work grows steadily, all pairs are alike."""
+    return turn // 2 + turn % 2 * (count - turn)
 
 
 def thread_counts(available: int, useful: float) -> list[int]:

@@ -20,7 +20,7 @@ class Feature(NamedTuple):
 
 
 YMM_STATE, ZMM_STATE, TILE_STATE = 0x6, 0xE6, 0x60000
-_HWCAP = (16, 0, 0)
+_HWCAP, _HWCAP2 = (16, 0, 0), (26, 0, 0)
 
 # By the names that LLVM gives them.
 FEATURES = {
@@ -38,7 +38,11 @@ FEATURES = {
     "amx-bf16": Feature("amx_bf16", (7, 0, 3), 22, TILE_STATE),
     "amx-tile": Feature("amx_tile", (7, 0, 3), 24, TILE_STATE),
     "amx-int8": Feature("amx_int8", (7, 0, 3), 25, TILE_STATE),
+    "amx-fp16": Feature("amx_fp16", (7, 1, 0), 21, TILE_STATE),
     "neon": Feature("asimd", _HWCAP, 1),
+    "dotprod": Feature("asimddp", _HWCAP, 20),
+    "i8mm": Feature("i8mm", _HWCAP2, 13),
+    "bf16": Feature("bf16", _HWCAP2, 14),
 }
 
 
@@ -70,6 +74,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _VNNI = _AVX512 | {"avx512vnni"}
 _BF16 = _VNNI | {"avx512bf16"}
 _AMX = _BF16 | {"amx-tile", "amx-bf16", "amx-int8"}
+_DOTPROD = frozenset({"neon", "dotprod"})
 
 # Of the targets that a host runs, the last is preferred. It need not include those before it.
 CPU_TARGETS = {
@@ -81,7 +86,11 @@ CPU_TARGETS = {
         Target("avx512_vnni", "x86_64", _VNNI, 512, 32),
         Target("avx512_bf16", "x86_64", _BF16, 512, 32),
         Target("amx", "x86_64", _AMX, 512, 32),
+        Target("amx_fp16", "x86_64", _AMX | {"amx-fp16"}, 512, 32),
         Target("neon", "aarch64", frozenset({"neon"}), 128, 32),
+        Target("neon_dotprod", "aarch64", _DOTPROD, 128, 32),
+        Target("neon_i8mm", "aarch64", _DOTPROD | {"i8mm"}, 128, 32),
+        Target("neon_bf16", "aarch64", _DOTPROD | {"i8mm", "bf16"}, 128, 32),
     )
 }
 

@@ -16,6 +16,7 @@ import pytest
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
+SLOW = "attention-variants", "operators", "python", "pytorch", "training", "tuning"
 BLOCK = re.compile(r"(<!-- needs [^>]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 LOG = (
     "onednn_verbose,v1,primitive,exec,cpu,eltwise,jit,forward_inference,"
@@ -53,7 +54,12 @@ def run(command, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.stem
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
+        for page in PAGES
+        if commands(page) or blocks(page, "python")
+    ],
 )
 def test_a_page_runs(page, folder):
     program = "".join(blocks(page, "python"))

@@ -17,6 +17,7 @@ from tilewright.problems.errors import InputError, TilewrightError
 from tilewright.targets import affinity
 from tilewright.targets.machine import Machine
 from tilewright.tuner.measure.measurer import Batch, Measurer, Setup
+from tilewright.tuner.model.correction import Features
 from tilewright.tuner.search.tasks import Result, TaskScheduler
 from tilewright.tuner.session import Progress, Session
 
@@ -57,11 +58,13 @@ def _describe(setup: Setup) -> Station:
     return Station(setup, machine, f"{socket.gethostname()} {gpu}", version("tilewright"))
 
 
-def _run(setup: Setup, batch: Batch) -> list[tuple[Trial, Roof | None]]:
+def _run(
+    setup: Setup, batch: Batch
+) -> tuple[list[tuple[Trial, Roof | None]], list[Features | None]]:
     if setup not in _measurers:
         _measurers[setup] = Measurer(setup)
     try:
-        return list(_measurers[setup].run(batch))
+        return list(_measurers[setup].run(batch)), _measurers[setup].describe(batch)
     except BaseException:
         _measurers.pop(setup).close()
         raise
@@ -200,7 +203,7 @@ class _Coordinator:
                 continue
             try:
                 # With a time limit: a result that was lost with its worker would never come.
-                trials = future.result(timeout=10)
+                trials, described = future.result(timeout=10)
             except Exception as error:
                 warnings.warn(f"left out worker {flight.address}: {error!r}", stacklevel=2)
                 self._stations.pop(flight.address, None)
@@ -211,7 +214,7 @@ class _Coordinator:
             for trial, roof in trials:
                 tasks.record(flight.batch, trial, roof)
                 progress.advance(flight.batch, trial)
-            tasks.finish(flight.batch, time.monotonic() - flight.start)
+            tasks.finish(flight.batch, time.monotonic() - flight.start, described)
 
     def _take_back(self, future: Any) -> None:
         flight = self._flights.pop(future)

@@ -30,7 +30,11 @@ class Session:
     plans: Sequence[RangePlan] = ()
 
     def run_here(self) -> list[Result]:
-        with Database(self.db) as database, Measurer(self.setup) as measurer:
+        with Measurer(self.setup) as measurer:
+            return self.run_on(measurer)
+
+    def run_on(self, measurer: Measurer) -> list[Result]:
+        with Database(self.db) as database:
             tasks = self.task_scheduler(database, measurer.machine, self.setup.workers())
             with Progress(self, tasks.planned_trials) as progress:
                 while batch := tasks.next_batch():
@@ -38,7 +42,8 @@ class Session:
                     for trial, roof in measurer.run(batch):
                         tasks.record(batch, trial, roof)
                         progress.advance(batch, trial)
-                    tasks.finish(batch, time.monotonic() - start)
+                    described = measurer.describe(batch)
+                    tasks.finish(batch, time.monotonic() - start, described)
             return tasks.results()
 
     def task_scheduler(self, database: Database, machine: Machine, width: int) -> TaskScheduler:

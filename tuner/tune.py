@@ -11,7 +11,9 @@ from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model, problem_in
 from tilewright.problems.network import Network
 from tilewright.schedules.registry import for_target, spaces_for
+from tilewright.targets.backend import backend_of
 from tilewright.tuner.measure.measurer import Setup
+from tilewright.tuner.network.session import footprint, run_in_context
 from tilewright.tuner.search.sample_points import planned
 from tilewright.tuner.search.tasks import Budget, Result
 from tilewright.tuner.session import Session
@@ -39,12 +41,19 @@ def tune(
     scheduler's address or a client; there is then a result for each kind of machine.
     A range is tuned in parts, with `trials` for each. Fixed problems that fall in it are its calls:
     they weigh its parts, and are not tuned themselves.
+    Models and graphs that are given alone are tuned in context on a CPU, and confirmed as wholes.
+    The results are those of their kernels, and `query` gives the whole's.
     """
     _require("trials", trials, Integral, 0)
     _require("time", time, Real, 0)
     _require("instances", instances, Integral, 1)
-    weights, plans = planned(_weights(problems, target), target)
-    setup = Setup(target, threads, Objective(bool(cold_cache), instances), tuple(sorted({*cores})))
+    given, objective = _weights(problems, target), Objective(bool(cold_cache), instances)
+    weights, plans = planned(given, target)
+    networks = [each for each in given if isinstance(each, Network)]
+    is_plain = objective == Objective() and not backend_of(target).on_device
+    if is_plain and networks and len(networks) == len(given):
+        objective = Objective(in_context=True, footprint=max(map(footprint, networks)))
+    setup = Setup(target, threads, objective, tuple(sorted({*cores})))
     session = Session(weights, db, setup, Budget.of(trials, time), seed, progress, plans=plans)
     if cluster is not None:
         from tilewright.tuner.cluster import run_on_cluster
@@ -56,7 +65,7 @@ def tune(
             spaces_for(problem, machine)
         except UnsupportedError as reason:
             raise UnsupportedError(f"{problem}: {reason}") from None
-    return session.run_here()
+    return run_in_context(session, given) if objective.in_context else session.run_here()
 
 
 def _weights(problems: object, target: str) -> dict[Problem, float]:

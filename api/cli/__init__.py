@@ -4,7 +4,19 @@ import warnings
 
 import click
 
-from tilewright.cli import bench, check, db, export, info, listing, query, report, show, tune
+from tilewright.cli import (
+    bench,
+    check,
+    db,
+    export,
+    info,
+    listing,
+    query,
+    report,
+    show,
+    survey,
+    tune,
+)
 
 
 class _Commands(click.Group):
@@ -47,5 +59,5 @@ def main() -> None:
     """
 
 
-for module in (bench, check, db, export, info, listing, query, report, show, tune):
+for module in (bench, check, db, export, info, listing, query, report, show, survey, tune):
     main.add_command(module.command)

@@ -19,7 +19,7 @@ def command_over_problems(name: str) -> Callable[[Callable[..., None]], click.Co
         "problems", nargs=-1, required=True, type=click.UNPROCESSED, callback=_no_misspelt_option
     )
     command = click.command(name, context_settings={"ignore_unknown_options": True})
-    return lambda function: command(problems(operators(size(quantize(cache(last(function)))))))
+    return lambda f: command(problems(operators(size(quantize(calibration(cache(last(f))))))))
 
 
 def _for_selection(context: click.Context, parameter: click.Parameter, value: object) -> None:
@@ -97,6 +97,15 @@ quantize = click.option(
     expose_value=False,
     callback=_for_selection,
     help="Quantize a model's weights.",
+)
+calibration = click.option(
+    "--calibration",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE.npz",
+    multiple=True,
+    expose_value=False,
+    callback=_for_selection,
+    help="With --quantize, a sample request that fixes convolutions' scales; may be repeated.",
 )
 cache = click.option(
     "--cache",

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
+from zipfile import BadZipFile
 
 import click
+import numpy as np
 
 from tilewright.deploy.database.records import Objective
 from tilewright.deploy.lookup import query
@@ -44,14 +46,15 @@ class Selection:
         """With `--size` and a model's options from the command that is running."""
         given = click.get_current_context().meta
         files = [word for word in words if word.lower().endswith(_MODEL_FILES) and word[0] != "-"]
-        how = {name: given[name] for name in ("quantize", "cache", "last_token")}
+        how = {name: given.get(name) for name in ("quantize", "cache", "last_token")}
+        how["calibration"] = [*map(_request, given.get("calibration", ()))] or None
         if not files and (stray := [name.replace("_", "-") for name in how if how[name]]):
             raise InputError(f"--{stray[0]} applies to a model's file, and none is given")
         declared: Mapping[str, sizes.Range] = {}
         workload = Workload([], [])
         if others := [word for word in words if word not in files]:
             with values.context("--size"):
-                declared = sizes.declared("+".join(given["size"]))
+                declared = sizes.declared("+".join(given.get("size", ())))
             with values.declaring(declared):
                 workload = read_workload(others)
         entries = [replace(e, problem=for_target(e.problem, target)) for e in workload.entries]
@@ -67,7 +70,7 @@ class Selection:
         if rows:
             selection._give_rows(*rows)
         for file in files:
-            model = _model(file, given["size"], how)
+            model = _model(file, given.get("size", ()), how)
             network = for_target(model.network, target)
             assert isinstance(network, Network)
             selection.models[network] = model
@@ -162,3 +165,11 @@ def config_for(
         if match and match.config:
             return match.config, match.kind
     return default_config(problem, machine), "default"
+
+
+def _request(path: Path) -> dict[str, object]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            return dict(arrays)
+    except (BadZipFile, ValueError) as error:
+        raise InputError(f"{path} is not a file of arrays from numpy.savez: {error}") from None

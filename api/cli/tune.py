@@ -9,6 +9,7 @@ import click
 
 from tilewright.cli import options, output
 from tilewright.tuner.report import units
+from tilewright.tuner.report.outcome import outcome
 
 if TYPE_CHECKING:
     from tilewright.tuner.search.tasks import Result
@@ -50,13 +51,15 @@ def command(
     weights = selection.announce(strict)
     calls = {part: n for part, n in selection.calls.items() if whole_of(part) in weights}
     results = tune(weights | calls, db, **how)
-    for machine, found in groupby(results, lambda result: result.machine):
-        click.echo(units.machine_name(machine))
-        _summarize([part for result in found for part in result.parts or [result]])
     for result in results:
         if result.failures:
             count = f"{result.failures} of {units.counted(result.trials, 'trial')}"
             click.echo(f"{result.problem}: {count} failed; the first, {result.reason}", err=True)
+    for machine, found in groupby(results, lambda result: result.machine):
+        parts = [part for result in found for part in result.parts or [result]]
+        click.echo(units.machine_name(machine))
+        _summarize(parts)
+        click.echo(outcome(parts))
     if not results or any(result.config is None for result in results):
         raise SystemExit(1)
 

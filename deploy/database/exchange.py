@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.deploy.database.records import (
+    IN_CONTEXT,
     TRIAL_COLUMNS,
     Objective,
     Records,
@@ -107,7 +108,9 @@ def _context(task: Task) -> JsonObject:
         "caches": [machine.l1, machine.l2, machine.l3],
         "compiler": task.compiler,
     }
-    return context if task.objective == Objective() else context | asdict(task.objective)
+    if task.objective.in_context:
+        return context | {"in_context": True}
+    return context if task.objective == Objective() else context | task.objective.columns
 
 
 def _decoded(record: object) -> tuple[Task, Trial, Roof]:
@@ -126,6 +129,7 @@ def _decoded(record: object) -> tuple[Task, Trial, Roof]:
     target, threads = target_named(field("target", str)), field("threads", int, least=1)
     machine = Machine(field("machine", str), target, threads, *caches)
     objective = Objective(field("cold_cache", bool, False), field("instances", int, 1, least=1))
+    objective = IN_CONTEXT if field("in_context", bool, False) else objective
     if (status := field("status", str)) not in _STATUSES:
         raise InputError(f"status {status!r} is not one of {', '.join(_STATUSES)}")
     if_ok = ... if status == "ok" else None

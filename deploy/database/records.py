@@ -7,7 +7,7 @@ import sqlite3
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -63,22 +63,44 @@ _BAD_FILE = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CANTOPEN", "SQLITE_READO
 
 @dataclass(frozen=True)
 class Objective:
-    """The conditions of timing: caches emptied before each call, and copies running at once."""
+    """The conditions of timing: caches emptied before each call, and copies running at once.
+
+    `in_context`, a kernel's weights are only as warm as a model of that `footprint` leaves them.
+    """
 
     cold_cache: bool = False
     instances: int = 1
+    in_context: bool = False
+    footprint: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
+        if self.in_context:
+            return "context"
         cache = "cold" if self.cold_cache else "warm"
         return cache if self.instances == 1 else f"{cache} x{self.instances}"
 
     @classmethod
     def named(cls, text: object) -> Self:
         """From its text, as `db list` prints it."""
-        found = re.fullmatch(r"(warm|cold)(?: ?x([1-9][0-9]{0,8}))?", str(text).strip().lower())
+        if (word := str(text).strip().lower()) == "context":
+            return cls(in_context=True)
+        found = re.fullmatch(r"(warm|cold)(?: ?x([1-9][0-9]{0,8}))?", word)
         if not found:
-            raise InputError(f"{text!r} is not an objective; use warm, cold, or such as 'warm x4'")
+            raise InputError(
+                f"{text!r} is not an objective; use warm, cold, context, or such as 'warm x4'"
+            )
         return cls(found[1] == "cold", int(found[2] or 1))
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """As a database holds it, where `cold_cache` is 2 for weights alone."""
+        return {
+            "cold_cache": 2 if self.in_context else self.cold_cache,
+            "instances": self.instances,
+        }
+
+
+IN_CONTEXT = Objective(in_context=True)
 
 
 @dataclass(frozen=True)
@@ -93,6 +115,11 @@ class Task:
     @property
     def identity(self) -> tuple[object, ...]:
         return self.problem, identity(self.machine), self.objective, self.compiler
+
+    @property
+    def is_network(self) -> bool:
+        """Whether it is a whole model's or graph's, whose key only names it."""
+        return self.problem.startswith("graph ")
 
     @property
     def parsed(self) -> Problem | None:
@@ -153,7 +180,7 @@ class Trial:
         return self.ok, self.confirmed, self.speedup or 0.0
 
 
-TRIAL_COLUMNS = tuple(field.name for field in fields(Trial))
+TRIAL_COLUMNS = tuple(each.name for each in fields(Trial))
 
 
 def checked_config(values: object) -> Config:
@@ -179,6 +206,8 @@ def staleness(task: Task, trial: Trial, spaces: Sequence[Space]) -> str:
     space = next((space for space in spaces if space.name == trial.config["schedule"]), None)
     if task.compiler != COMPILER:
         return f"built by {task.compiler}, not {COMPILER}"
+    if task.is_network and not spaces:  # Only `networks.py`, which has the network, can tell.
+        return ""
     if space is None:
         return f"schedule {trial.config['schedule']} does not take this problem"
     if isinstance(space, RangeSpace):
@@ -309,7 +338,7 @@ class Records:
             *values,
         )
         return {
-            number: Task(key, machine, Objective(bool(cold), instances), compiler)
+            number: Task(key, machine, Objective(cold == 1, instances, cold == 2), compiler)
             for number, key, cold, instances, compiler, *described in rows
             if (machine := self._machine(*described))
         }

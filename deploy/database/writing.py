@@ -4,7 +4,6 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 
 from tilewright.deploy.database.records import (
     APPLICATION_ID,
@@ -102,7 +101,7 @@ class Database(Records):
             {"l1": machine.l1, "l2": machine.l2, "l3": machine.l3},
         )
         identity = {"problem": task.problem, "machine": machine_number, "compiler": task.compiler}
-        return self._row_of("tasks", identity | asdict(objective), {})
+        return self._row_of("tasks", identity | objective.columns, {})
 
     def _row_of(self, table: str, identity: dict[str, object], details: dict[str, object]) -> int:
         """The number of the row with that identity, which is added if it is new."""

@@ -197,8 +197,8 @@ class CompositeKernel:
         source, run, pack = self._source(prefix)
         modules = self.modules
         files = {f"part{i}.o": module.code for i, module in enumerate(modules)}
-        if self.machine.target.backend.on_device:
-            files["glue.o"] = nvcc.host_object(source, b"")
+        if host_object := self.machine.target.backend.host_object:
+            files["glue.o"] = host_object(source)
         else:
             files["glue.c"] = source.encode()
         with tempfile.TemporaryDirectory() as name:

@@ -28,7 +28,7 @@ class Builder(Stages):
         super().__init__(memory)
         self.machine, self.target, self.threads = machine, machine.target, threads
         self.run: list[Plan | Loop] = []
-        self.pack: list[Plan] = []
+        self.pack: list[Plan | Loop] = []
         self.instructions: list[str] = []
         self.stored: set[str] = set()
         self._bodies = [self.run]
@@ -64,7 +64,7 @@ class Builder(Stages):
         """
         self._placements.append(steps)
 
-    def add(self, *plans: Plan, packing: bool = False) -> None:
+    def add(self, *plans: Plan | Loop, packing: bool = False) -> None:
         """Put regions ahead of the one that is being made."""
         (self.pack if packing else self._bodies[-1]).extend(plans)
 

@@ -47,10 +47,12 @@ class Dim:
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
         self.origin: Expr = index(0)
+        self._skipped: Index = 0
 
-    def limit(self, size: Expr, multiple: int) -> None:
-        """Use only its first `size` elements: some multiple of `multiple`, known at run time."""
-        self.size, self.multiple = size, multiple
+    def limit(self, end: Expr, multiple: int, start: Index = 0) -> None:
+        """Use only its elements from `start` to `end`, which are known at run time. Their number
+        is some multiple of `multiple`. Loops count from the `start`, and `index` does not."""
+        self.size, self.multiple, self._skipped = end - start, multiple, start
 
     def remainders(self, unit: int) -> Sequence[int]:
         """Not public. What may be left after the whole steps of `unit` elements."""
@@ -90,7 +92,9 @@ class Dim:
         return tuple(axes)
 
     def position(self, axes: Iterable["Axis"]) -> Expr:
-        return sum((axis.start for axis in axes if axis.dim is self), self.origin)
+        own = [axis for axis in axes if axis.dim is self]
+        skipped = self._skipped if any(axis.parent is None for axis in own) else 0
+        return sum((axis.start for axis in own), self.origin + skipped)
 
 
 @dataclass(eq=False)

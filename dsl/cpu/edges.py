@@ -12,7 +12,7 @@ from math import gcd, prod
 import tvm_ffi
 from tvm import tirx
 
-from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.dims import Axis, check
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.expr import (
     INDEX,
@@ -28,6 +28,7 @@ from tilewright.dsl.expr import (
     sequence,
     simplify,
 )
+from tilewright.targets.sizes import task_after
 
 LANES = "lanes"
 """The annotation that gives a vectorized loop's width."""
@@ -89,7 +90,9 @@ class _Trimmer:
                 blocks = (extents[position] + spare - 1) // spare * spare
                 extents[position] = tirx.min(blocks, _tiles(axis))
         tasks = prod(extents, start=index(1))
-        count = constant_of(tasks)
+        count, within = constant_of(tasks), find(loops[-1].body, tirx.For)
+        nested = any(loop.kind == tirx.ForKind.PARALLEL for loop in within)
+        check(not nested or self.plan.threads == 1, "a stage lies between loops that threads share")
         self.tasks = count and self.tasks and max(count, self.tasks)
         task = tirx.Var("task", INDEX)
         bindings: list[Stmt] = []
@@ -106,6 +109,11 @@ class _Trimmer:
         body = sequence(*bindings, self.visit(loops[-1].body, scope))
         if count == 1:
             return tirx.IfThenElse(tirx.EQ(self.part, index(0)), body, None)
+        if count and (weights := self.plan.weights.get(axes[0])):
+            each, parts = count // len(weights), (self.part, self.part + 1)
+            shares = (tirx.truncdiv(p * (sum(weights) * each), self.parts) for p in parts)
+            first, end = (task_after(work, weights, each, clamp) for work in shares)
+            return tirx.For(task, first, end - first, tirx.ForKind.SERIAL, body)
         return shared_loop(task, tasks, body, self.part, self.parts)
 
     def loop(self, loop: tirx.For, scope: _Scope) -> Stmt:
@@ -119,12 +127,13 @@ class _Trimmer:
             return self.peel(loop, axis, scope, left)
         steps = (left + axis.unit * axis.grain - 1) // (axis.unit * axis.grain) * axis.grain
         extent = steps if axis.parent is None else tirx.min(loop.extent, steps)
-        if axis.dim.varies:
+        if axis.extent == 1 < axis.unit and not isinstance(axis.dim.size, int):
+            # One block of a sum is entered even if it is empty, since the sum starts there. If it
+            # could be skipped, LLVM would keep the last sums alive, and spill registers for them.
+            extent = index(1)
+        elif axis.dim.varies:
             ends = analyzer_for({}, extent).const_int_bound(extent)
-            # One block of a sum is entered even if it is empty, since the sum starts there.
-            is_block = axis.extent == 1 < axis.unit
-            if is_block or ends.min_value == ends.max_value:
-                extent = index(1 if is_block else int(ends.min_value))
+            extent = index(int(ends.min_value)) if ends.min_value == ends.max_value else extent
         return self.repeat(loop, axis, scope, extent, left)
 
     def peel(self, loop: tirx.For, axis: Axis, scope: _Scope, left: Expr) -> Stmt:

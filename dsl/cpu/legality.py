@@ -1,7 +1,7 @@
 """Plans that refuse an illegal step by the names of its stages and axes. It holds for any plan."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, wraps
 from inspect import signature
@@ -201,6 +201,17 @@ class CheckedPlan(Plan):
             )
             self._mark(stage, axis, "parallel")
         super().parallelize(stage, axes, int(threads))
+
+    @_step
+    def weigh(self, stage: Stage, axis: Axis, weights: Sequence[int]) -> None:
+        check(axis is self._order(stage)[0], f"{axis.name} is not the outermost loop")
+        check(
+            isinstance(weights, Sequence)
+            and len(weights) == axis.steps
+            and all(isinstance(weight, Integral) and weight > 0 for weight in weights),
+            f"weigh takes a positive integer for each of the {axis.steps} steps of {axis.name}",
+        )
+        super().weigh(stage, axis, [*map(int, weights)])
 
     @_step
     def unroll(self, stage: Stage, *axes: Axis) -> None:

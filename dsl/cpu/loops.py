@@ -12,13 +12,13 @@ from tilewright.dsl.cpu.declared import DeclaredStages
 from tilewright.dsl.cpu.memory import Memory, PartMemory
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.regions import plans_in
+from tilewright.dsl.cpu.regions import Loop, plans_in
 from tilewright.dsl.cpu.scatter import scatter, store_table
 from tilewright.dsl.cpu.stages import Stages
-from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
+from tilewright.dsl.cpu.stream.assignment import LEAST_SHARE, Assignment, VectorConfig, regions_for
 from tilewright.dsl.cpu.stream.nest import LoopNest
 from tilewright.dsl.cpu.stream.outputs import finishing
-from tilewright.dsl.cpu.stream.passes import Passes, main_offset, memory_order
+from tilewright.dsl.cpu.stream.passes import PREFETCH, Passes, main_offset, memory_order
 from tilewright.dsl.expr import (
     Expr,
     Store,
@@ -30,7 +30,8 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import Extents
-from tilewright.dsl.patterns.contraction import Contraction, EmbeddedContraction
+from tilewright.dsl.patterns.contraction import Contraction
+from tilewright.dsl.patterns.embedded import EmbeddedContraction
 from tilewright.dsl.patterns.window import Window
 from tilewright.problems.custom import Custom
 from tilewright.problems.dtypes import DType
@@ -46,13 +47,15 @@ class Loops(DeclaredStages):
 
     Regions that a step adds on its own account have the config's `threads`, if it has that knob.
     Their inner loops take `vectors` registers of elements at a time: 1, until it is assigned.
+    In `passes` and `assign`, a thread takes at least a `share` of elements, by default 2048.
     """
 
     def __init__(self, declaration: Declaration, machine: Machine, c: Config) -> None:
         threads = int(c.get("threads", machine.threads))
         super().__init__(Memory(declaration.problem), machine, threads)
         self.declaration, self.vectors = declaration, 1
-        self._last: list[Plan] = []
+        self.share = LEAST_SHARE
+        self._last: list[Plan | Loop] = []
 
     def contraction(
         self,
@@ -94,6 +97,20 @@ class Loops(DeclaredStages):
         chosen = declared if outputs is None else {name: declared[name] for name in outputs}
         self._add_regions(Passes(self.memory, self._vector_config).stores(chosen), last)
 
+    def lines(self, along: bool | None = None, prefetch: int = PREFETCH) -> None:
+        """Compute the outputs a line at a time, with scans and reductions in registers.
+
+            parallel for b, d:                  # the lines: what the costliest reduction keeps
+                for t: h = step(h, t); y[b, t, d] = f(h)
+
+        This takes any declaration: what does not fit the lines is stored first, by regions of its
+        own. Vectors lie `along` each line, or else across several; by default, as suits the layout.
+        Rows that are gathered or lie far apart are asked for `prefetch` bytes ahead.
+        """
+        passes = Passes(self.memory, self._vector_config)
+        passes.lines(dict(self.declaration.outputs.items()), along, prefetch)
+        self.add(*passes.plans)
+
     def precompute(self, value: Expr, uses: int, leave: Sequence[Tensor] = ()) -> Expr:
         """Store by `passes` what a value needs, and return it as an expression that reads those.
 
@@ -134,7 +151,9 @@ class Loops(DeclaredStages):
         transposed in registers. `packing` is as for `plan`, and `last` as for `passes`. `threads`
         and `vectors` stand in for the attributes of those names.
         """
-        shape = VectorConfig(threads or self.threads, self.target.lanes, vectors or self.vectors)
+        shape = VectorConfig(
+            threads or self.threads, self.target.lanes, vectors or self.vectors, self.share
+        )
         self._add_regions(regions_for(self.memory, assignments, shape), last, packing)
 
     def loop_nest(
@@ -201,9 +220,9 @@ class Loops(DeclaredStages):
 
     @property
     def _vector_config(self) -> VectorConfig:
-        return VectorConfig(self.threads, self.target.lanes, self.vectors)
+        return VectorConfig(self.threads, self.target.lanes, self.vectors, self.share)
 
-    def _add_regions(self, plans: list[Plan], last: bool, packing: bool = False) -> None:
+    def _add_regions(self, plans: Sequence[Plan | Loop], last: bool, packing: bool = False) -> None:
         if last:
             self._last += plans
         else:

@@ -11,7 +11,7 @@ from tilewright.dsl.cpu.instructions import select_instructions
 from tilewright.dsl.cpu.linearize import linearize
 from tilewright.dsl.cpu.memory import Buffer, Memory, buffer
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.regions import Loop, plans_in
+from tilewright.dsl.cpu.regions import Code, Loop, plans_in
 from tilewright.dsl.cpu.storage import Storage
 from tilewright.dsl.cpu.vectorize import vectorize
 from tilewright.dsl.cpu.windows import attach
@@ -40,7 +40,7 @@ class LoweredRegion:
         self.threads = 1
         self._body: Stmt = tirx.Evaluate(0)
         if region is not None:
-            body, tasks = self._loops(region, self._part, self._parts)
+            body, tasks = trimmed(region, self.storage, self._part, self._parts)
             self.threads = min(region.threads, tasks or region.threads)
             intrinsics = [i for plan in plans_in(region) for i in plan.intrinsics]
             enter = [enter() for enter in dict.fromkeys(i.enter for i in intrinsics) if enter]
@@ -49,21 +49,6 @@ class LoweredRegion:
             self._body = linearize(select_instructions(body, target, self._parts))
         offsets = [index(at.offset) for at in self.storage.places.values() if at]
         self._symbols = {var: var.name for var in size_variables([self._body, *offsets])}
-
-    def _loops(self, step: Plan | Loop, part: Expr, parts: Expr) -> tuple[Stmt, int | None]:
-        """The code of one part, and how many tasks there are, if that is a constant."""
-        if isinstance(step, Plan):
-            return trim(
-                self.storage.flatten(_plain_loops(step), step.stages.in_order), step, part, parts
-            )
-        values = (tirx.Bind(var, self.storage.flatten(v)) for var, v in step.values.items())
-        body = sequence(*(self._loops(inner, index(0), index(1))[0] for inner in step.body))
-        if step.where is not None:
-            body = tirx.IfThenElse(step.where, body, None)
-        extent = self.storage.flatten(index(step.extent))
-        return shared_loop(step.var, extent, sequence(*values, body), part, parts), constant_of(
-            extent
-        )
 
     @property
     def bases(self) -> list[str]:
@@ -86,6 +71,22 @@ class LoweredRegion:
         parameters = [table, shared, own, self._part, self._parts]
         function = tirx.PrimFunc(parameters, sequence(*prologue, self._body))
         return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
+
+
+def trimmed(
+    step: Plan | Loop | Code, storage: Storage, part: Expr, parts: Expr
+) -> tuple[Stmt, int | None]:
+    """The code of one part, and how many tasks there are, if that is a constant."""
+    if isinstance(step, Code):
+        return storage.adopted(step.body), 1
+    if isinstance(step, Plan):
+        return trim(storage.flatten(_plain_loops(step), step.stages.in_order), step, part, parts)
+    values = (tirx.Bind(var, storage.flatten(v)) for var, v in step.values.items())
+    body = sequence(*(trimmed(inner, storage, index(0), index(1))[0] for inner in step.body))
+    if step.where is not None:
+        body = tirx.IfThenElse(step.where, body, None)
+    extent = storage.flatten(index(step.extent))
+    return shared_loop(step.var, extent, sequence(*values, body), part, parts), constant_of(extent)
 
 
 def _plain_loops(plan: Plan) -> Stmt:

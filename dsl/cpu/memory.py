@@ -10,6 +10,7 @@ from tvm import DataType, te, tirx
 from tilewright.dsl.cpu.codecs import carrier, decode, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.expr import (
+    INDEX,
     Expr,
     Index,
     Store,
@@ -34,7 +35,7 @@ Buffer: TypeAlias = tirx.Buffer
 
 LINE = 64
 """The bytes in a cache line."""
-_EXACT_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32}
+_EXACT_TYPES = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S64}
 
 
 def buffer(shape: Sequence[int], type: str, name: str, scope: str = "global") -> Buffer:
@@ -90,10 +91,13 @@ class Memory:
             raise UnsupportedError(f"{name} already names a tensor; allocate under another name")
         if scope not in self.used:
             raise UnsupportedError(f"the scope is SHARED, PER_THREAD or PACKED, not {scope!r}")
+        is_index = type == INDEX
         shape, type = tuple(shape), _EXACT_TYPES.get(type) or DType(type)
         spec = self.specs[name] = TensorSpec(shape, type, layout or Layout.dense(shape))
         self._arguments[name] = self.reserve(name, [spec.span], carrier(type), scope)
-        return te.placeholder([index(size) for size in shape], value_type(type), name)
+        return te.placeholder(
+            [index(size) for size in shape], INDEX if is_index else value_type(type), name
+        )
 
     def reserve(self, name: str, shape: Sequence[int], type: str, base: str = SHARED) -> Buffer:
         """A raw buffer that outlives a parallel region, in one of the scopes of `allocate`."""
@@ -130,7 +134,8 @@ class Memory:
         """Replace every read of an argument by the load and decoding that it stands for."""
 
         def load(tensor: Tensor, at: list[Expr]) -> Expr:
-            return decode(self.specs[tensor.name].type, self.bits(tensor.name, at))
+            bits = self.bits(tensor.name, at)
+            return bits if tensor.dtype == INDEX else decode(self.specs[tensor.name].type, bits)
 
         return map_reads(node, load)
 

@@ -6,9 +6,20 @@ from dataclasses import replace
 from functools import reduce
 
 from tilewright.dsl.cpu.builder import Builder
-from tilewright.dsl.expr import Expr, Store, Var, cast, map_reads, simplify, type_of, variable
+from tilewright.dsl.expr import (
+    Expr,
+    Store,
+    Var,
+    all_of,
+    cast,
+    map_reads,
+    simplify,
+    type_of,
+    variable,
+)
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.matching import require
+from tilewright.targets.sizes import ceil_div
 
 
 class PartialSums:
@@ -41,9 +52,11 @@ def rfactor(
     axes in `layout`. The run is the innermost batch axis, unless it is to be `outermost`.
 
     Scales that hold over all of K wait for the total, so that integers still add up exactly.
+    Floats without scales may have any K: the last run is padded with zeros.
     """
-    require(runs > 0 and op.k.size % runs == 0, f"the sum falls into {runs} equal runs")
-    run, length = variable("run"), op.k.size // runs
+    plain = all(f.zero is None and f.scale is None and not f.is_integer for f in (op.a, op.b))
+    require(runs > 0 and (plain or op.k.size % runs == 0), f"the sum falls into {runs} equal runs")
+    run, length = variable("run"), ceil_div(op.k.size, runs)
     k = variable("k") if len(op.k.extents) > 1 else next(iter(op.k.extents))
     scales = []
 
@@ -52,6 +65,8 @@ def rfactor(
             scales.append(factor.scale)
             factor = replace(factor, scale=None)
         factor = factor.moved(op.k.at(k + run * length))
+        if op.k.size % runs:
+            factor = replace(factor, inside=all_of([factor.inside, k + run * length < op.k.size]))
         # Only in simplified indices can the groups of K be told.
         zero, scale = map_reads([factor.zero, factor.scale], lambda t, at: t(*map(simplify, at)))
         return replace(factor, zero=zero, scale=scale)

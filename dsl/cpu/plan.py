@@ -1,7 +1,7 @@
 """The named steps of a CPU schedule: `s_tir.Schedule`, addressed by stages and axes."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tvm
@@ -25,12 +25,16 @@ class Plan:
         self.threads = 1
         self.axis_of: dict[Var, Axis] = {}
         self.lanes: dict[Axis, int] = {}
+        self.weights: dict[Axis, Sequence[int]] = {}
         self.vector_loops: set[Var] = set()
         self.prologues: dict[Var, list[Stmt]] = {}
         self.conditions: dict[Var, Expr] = {}
         self.interiors: dict[Var, range] = {}
         self.intrinsics: list[TensorIntrinsic] = []
         self._schedule = s_tir.Schedule(stages.function(), enable_check=False)
+        # Without TVM's checks of their arguments' types, which take half of the time of a plan.
+        self._node = partial(s_tir.Schedule.get.__wrapped__, self._schedule)
+        self._around = partial(s_tir.Schedule.get_loops.__wrapped__, self._schedule)
         self._blocks = {stage: self._schedule.get_sblock(stage.name) for stage in stages.in_order}
         self._loops = {stage: self._find_loops(block) for stage, block in self._blocks.items()}
         self.tensorized: dict[Stage, TensorIntrinsic] = {}
@@ -96,6 +100,13 @@ class Plan:
         for axis in axes:
             self._schedule.parallel(self._loops[stage][axis])
 
+    def weigh(self, stage: Stage, axis: Axis, weights: Sequence[int]) -> None:
+        """Give the work in each step of the outermost shared loop, as positive whole numbers.
+
+        Threads then take runs of equal work, rather than of equal length.
+        """
+        self.weights[axis] = weights
+
     def unroll(self, stage: Stage, *axes: Axis) -> None:
         """Replace each loop by a copy of its body for every step, if its extent is constant."""
         for axis in axes:
@@ -103,7 +114,7 @@ class Plan:
 
     def peel(self, stage: Stage, axis: Axis, interior: range) -> None:
         """Unroll the steps before and after `interior`, in a loop whose length is constant."""
-        self.interiors[self._schedule.get(self._loops[stage][axis]).loop_var] = interior
+        self.interiors[self._node(self._loops[stage][axis]).loop_var] = interior
 
     def vectorize(self, stage: Stage, axis: Axis, lanes: int | None = None) -> None:
         """Run an innermost loop of any length `lanes` steps at a time (default: a register).
@@ -114,7 +125,7 @@ class Plan:
         if lanes is not None:
             self.lanes[axis] = lanes
         if stage.held and axis not in stage.held:
-            self.vector_loops.add(self._schedule.get(loop).loop_var)
+            self.vector_loops.add(self._node(loop).loop_var)
         else:
             self._schedule.vectorize(loop)
 
@@ -176,20 +187,20 @@ class Plan:
             if start := self.tensorized[stage].start:
                 self._schedule.tensorize(loops[stage.held[-len(start.loops)]], start.register())
             else:
-                self.vector_loops.add(self._schedule.get(loops[stage.held[-1]]).loop_var)
+                self.vector_loops.add(self._node(loops[stage.held[-1]]).loop_var)
 
     def _inside(self, stage: Stage, axis: Axis, values: Sequence[Expr]) -> tuple[Var, list[Expr]]:
         """A loop's variable, and values as they are at the top of that loop's body."""
         outer = self._order(stage)
         outer = outer[: outer.index(axis) + 1]
-        loops = {a.var: self._schedule.get(self._loops[stage][a]).loop_var for a in outer}
+        loops = {a.var: self._node(self._loops[stage][a]).loop_var for a in outer}
         return loops[axis.var], [substitute(self.stages.located(v, outer), loops) for v in values]
 
     def _path(self, stage: Stage, axis: Axis | None = None) -> Path:
         """The loops around a stage, down to an axis, with those that a window is to be moved to."""
         order = self._order(stage)
         order = order[: order.index(axis) + 1] if axis else order
-        own = tuple((self._schedule.get(self._loops[stage][a]).loop_var, a) for a in order)
+        own = tuple((self._node(self._loops[stage][a]).loop_var, a) for a in order)
         for window, site in self._sites.items():
             if order[0] in window.axes:
                 return self._path(*site) + own
@@ -197,15 +208,15 @@ class Plan:
 
     def _order(self, stage: Stage) -> list[Axis]:
         """The axes of all the loops around a stage, outermost first."""
-        loops = (self._schedule.get(loop) for loop in self._schedule.get_loops(self._blocks[stage]))
+        loops = (self._node(loop) for loop in self._around(self._blocks[stage]))
         axes = (self.axis_of.get(loop.loop_var) for loop in loops)
         return list(dict.fromkeys(axis for axis in axes if axis is not None))
 
     def _find_loops(self, block: Any, axes: Sequence[Axis] | None = None) -> dict[Axis, Any]:
         """The outermost loop of each axis around a block, going by what its axes are bound to."""
-        loops = self._schedule.get_loops(block)
-        nodes = [self._schedule.get(loop) for loop in loops]
-        inner = self._schedule.get(block)
+        loops = self._around(block)
+        nodes = [self._node(loop) for loop in loops]
+        inner = self._node(block)
         realize = next(r for r in find(nodes[-1], s_tir.SBlockRealize) if r.block.same_as(inner))
         axes = axes or [self.stages.axis_of[iterator.var] for iterator in inner.iter_vars]
         for axis, binding in zip(axes, realize.iter_values, strict=True):

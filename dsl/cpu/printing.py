@@ -7,7 +7,7 @@ from tvm import s_tir, tirx
 from tilewright.dsl.cpu.dims import Axis
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.program import CpuProgram
-from tilewright.dsl.cpu.regions import Loop
+from tilewright.dsl.cpu.regions import Code, Loop
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import Stmt, expect, variables
 
@@ -34,8 +34,10 @@ def loop_nest(program: object) -> str:
     return "\n".join(lines)
 
 
-def _region(region: Plan | Loop) -> Iterator[str]:
-    if isinstance(region, Plan):
+def _region(region: Plan | Loop | Code) -> Iterator[str]:
+    if isinstance(region, Code):
+        yield from region.outline
+    elif isinstance(region, Plan):
         yield from _Printer(region).lines()
     else:
         kind = "parallel " * (region.threads > 1)

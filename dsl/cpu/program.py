@@ -13,7 +13,7 @@ from tvm import tirx
 from tilewright.dsl.cpu.lowering import LoweredRegion
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.cpu.regions import Loop, plans_in
+from tilewright.dsl.cpu.regions import Code, Loop, plans_in
 from tilewright.problems import sizes
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 from tilewright.runtime.config import Config
@@ -34,14 +34,16 @@ class CpuProgram:
     memory: Memory
     instructions: str
     run: Sequence[Plan | Loop]
-    pack: Sequence[Plan] = ()
+    pack: Sequence[Plan | Loop] = ()
 
     @property
     def plans(self) -> list[Plan]:
         return [plan for region in (*self.pack, *self.run) for plan in plans_in(region)]
 
     def script(self) -> str:
-        return "\n\n".join(plan.module["main"].script() for plan in self.plans)
+        inner = (step for each in self.run if isinstance(each, Loop) for step in each.body)
+        code = [str(step.body) for step in inner if isinstance(step, Code)]
+        return "\n\n".join([*(plan.module["main"].script() for plan in self.plans), *code])
 
     def assembly(self) -> str:
         return str(self._build("kernel")[0].inspect_source("asm"))

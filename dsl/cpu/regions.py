@@ -4,7 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.dsl.cpu.plan import Plan
-from tilewright.dsl.expr import Expr, Var
+from tilewright.dsl.expr import Expr, Stmt, Var
+
+
+@dataclass(frozen=True)
+class Code:
+    """Statements that are vectors already, over flat buffers. `outline` tells a reader of them."""
+
+    body: Stmt
+    outline: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -17,15 +25,15 @@ class Loop:
 
     var: Var
     extent: Expr | int
-    body: Sequence["Plan | Loop"]
+    body: Sequence["Plan | Loop | Code"]
     values: Mapping[Var, Expr] = field(default_factory=dict)
     where: Expr | None = None
     threads: int = 1
 
 
-def plans_in(step: Plan | Loop) -> Iterator[Plan]:
+def plans_in(step: Plan | Loop | Code) -> Iterator[Plan]:
     if isinstance(step, Plan):
         yield step
-    else:
+    elif isinstance(step, Loop):
         for inner in step.body:
             yield from plans_in(inner)

@@ -94,13 +94,14 @@ class Stages:
         over: Iterable[Axis],
         term: Expr,
         reducer: Reducer = tirx.Add,
+        first: Expr | None = None,
     ) -> Stage:
-        """The terms combined along `over`, which are among `axes`."""
+        """The terms combined along `over`, which are among `axes`, onto any `first` value."""
         if not (summed := set(over)):
-            return self.stage(name, axes, term)
+            return self.stage(name, axes, term if first is None else reducer(first, term))
         held = tuple(axis for axis in axes if axis not in summed)
         stage = Stage(name, tuple(axes), held, self.buffer_for(name, held, term))
-        return self.reduce_into(stage, term, reducer)
+        return self.reduce_into(stage, term, reducer, first)
 
     def window(
         self,
@@ -118,10 +119,13 @@ class Stages:
             return self.reduce_into(stage, value, reducer)
         return self._add(stage, tirx.BufferStore(whole, value, list(stage().indices)))
 
-    def reduce_into(self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add) -> Stage:
+    def reduce_into(
+        self, stage: Stage, term: Expr, reducer: Reducer = tirx.Add, first: Expr | None = None
+    ) -> Stage:
         """Not public. Define a stage as the terms, combined along the axes it does not hold."""
         at = list(stage().indices)
-        start = tirx.BufferStore(stage.buffer, identity_of(reducer, type_of(term)), at)
+        first = identity_of(reducer, type_of(term)) if first is None else first
+        start = tirx.BufferStore(stage.buffer, first, at)
         return self._add(stage, tirx.BufferStore(stage.buffer, reducer(stage(), term), at), start)
 
     def output(

@@ -6,7 +6,7 @@ from math import lcm, prod
 import tvm_ffi
 from tvm import ir, tirx
 
-from tilewright.dsl.cpu.dims import Axis
+from tilewright.dsl.cpu.dims import UNBOUNDED, Axis
 from tilewright.dsl.cpu.memory import LINE, Buffer, Memory, Place, buffer, size_of
 from tilewright.dsl.cpu.stages import Stage
 from tilewright.dsl.expr import (
@@ -17,6 +17,8 @@ from tilewright.dsl.expr import (
     Stmt,
     Store,
     Tree,
+    Var,
+    expect,
     extent_of,
     find,
     index,
@@ -71,6 +73,15 @@ class Storage:
             (tirx.AllocBuffer, allocation),
         ]
         return tvm_ffi.structural_mutate(body, callbacks)
+
+    def adopted(self, body: Stmt) -> Stmt:
+        """Code that is flat already, over this region's own buffers."""
+
+        def own(var: Var, _: Mutator) -> Expr:
+            is_placed = var in self._memory.places
+            return self._flattened(expect(var, Buffer), UNBOUNDED) if is_placed else var
+
+        return tvm_ffi.structural_mutate(body, (tirx.Var, own))
 
     def _flattened(self, held: Buffer, size: int) -> Buffer:
         if held not in self._flat:

@@ -74,7 +74,7 @@ def _strip_mine(loop: tirx.For, lanes: int, register: int, analyzer: sym.Analyze
         before, body, after = _by_lanes(body, lane, lanes)
 
     def vector(start: Expr, mask: Expr | None, width: int = lanes) -> Stmt:
-        widener = _Widener(lane, width, analyzer)
+        widener = Widener(lane, width, analyzer)
         moved = widener.out_of_divisions(substitute(body, {loop.loop_var: start + lane}))
         lines = [  # a prefetch is made once for each cache line
             substitute(hint, {loop.loop_var: start + at})
@@ -155,7 +155,7 @@ def _ramp(base: Expr, stride: int, lanes: int) -> Expr:
     return base if lanes == 1 else tirx.Ramp(base, index(stride), lanes)
 
 
-class _Widener:
+class Widener:
     """Rewrites code for one `lane` as code for all of them. A mask of None is all lanes."""
 
     def __init__(self, lane: Var, lanes: int, analyzer: sym.Analyzer) -> None:
@@ -363,7 +363,7 @@ class _Widener:
             if offsets is not None and not any(offsets):
                 return base
             if offsets is not None:
-                steps = tirx.Shuffle([index(offset) for offset in offsets], list(range(self.lanes)))
-                return tirx.Add(self.wide(base), steps)
+                steps = [tirx.const(offset, type_of(node)) for offset in offsets]
+                return tirx.Add(self.wide(base), tirx.Shuffle(steps, list(range(self.lanes))))
         assert is_binary(node)
         return type(node)(*self.alike([self.visit(node.a, mask), self.visit(node.b, mask)]))

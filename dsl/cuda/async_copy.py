@@ -7,12 +7,12 @@ from tvm import tirx
 
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.cuda.grid import Grid
-from tilewright.dsl.cuda.operands import copied, is_constant
+from tilewright.dsl.cuda.operands import copied
 from tilewright.dsl.cuda.warp_mma import CHUNK, WarpTile
 from tilewright.dsl.expr import Expr, all_of, as_read, cast, guarded, index, variable, variables
 from tilewright.dsl.gpu.evaluate import is_contiguous
 from tilewright.dsl.gpu.grid import carrier
-from tilewright.dsl.gpu.loops import Loops
+from tilewright.dsl.gpu.loops import Loops, is_constant
 from tilewright.dsl.gpu.statements import Registers, bind, loop, select, when
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.grouped import GroupedContraction

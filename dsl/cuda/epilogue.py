@@ -17,6 +17,7 @@ from tilewright.dsl.gpu.statements import Registers, bind, loop, when
 from tilewright.dsl.gpu.tiles import TileOrigin
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.dsl.patterns.grouped import GroupedContraction
+from tilewright.dsl.patterns.logits import reads_by
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.targets.cuda.hardware import BOX_BYTES, LINE
@@ -64,6 +65,24 @@ class Fragments:
                 sums = {var: acc[first + j] for var, first in firsts.items()}
                 values.append(bind(self.evaluate(node, known | sums)))
         return values
+
+    def at_each(
+        self, node: Expr, total: Var, acc: Registers, origin: TileOrigin, is_inside: bool = False
+    ) -> list[Expr]:
+        """As `values`, for a caller that discards those past the last column. They then need no
+        clamp, unless they choose what is read. Nor if the caller knows that each `is_inside`."""
+        (column,) = self._roles[2].extents
+        if reads_by(node, column) and not is_inside:
+            return self.values(node, total, acc, origin)
+        own = ({column: self.index(origin, i)[1], total: acc[i]} for i in range(len(acc)))
+        return [bind(self.evaluate(node, self._known(origin, i) | x)) for i, x in enumerate(own)]
+
+    def value(self, node: Expr, origin: TileOrigin, i: int) -> Expr:
+        """An expression at the place of sum `i`, which reads nothing by its column."""
+        (column,) = self._roles[2].extents
+        return bind(
+            self.evaluate(node, self._known(origin, i) | {column: self.index(origin, i)[1]})
+        )
 
     def _known(self, origin: TileOrigin, i: int, lanes: int = 1) -> dict[Expr, Expr]:
         batch, rows, columns = self._roles

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from tvm import tirx
 from tvm.tirx.script.builder import ir as builder
 
-from tilewright.dsl.cuda import ptx, storage
+from tilewright.dsl.cuda import ptx
+from tilewright.dsl.cuda.storage import PTX
 from tilewright.dsl.expr import Expr, cast, type_of
 from tilewright.dsl.gpu import grid
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.statements import Registers, bind
-from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 
 WARP = 32
@@ -46,7 +46,7 @@ class Grid(grid.Grid):
     of a `cluster` can reach each other's shared memory.
     """
 
-    warp_size = WARP
+    warp_size, storage = WARP, PTX
 
     maps: dict[TensorMap, Expr] = field(default_factory=dict)
 
@@ -115,11 +115,8 @@ class Grid(grid.Grid):
             text = f".reg .f64 r; {name}.f64 r, %1, %2; {either}"
         return ptx.value(type, f"{{.reg .pred p; {text}}}", a, b)
 
-    def pack(self, type: DType, values: Sequence[Expr]) -> list[Expr]:
-        return storage.pack(type, values)
-
-    def decode(self, type: DType, bits: Expr, position: Expr = 0) -> Expr:
-        return storage.decode(type, bits, position)
+    def prefetch(self, address: Expr) -> None:
+        ptx.run("prefetch.global.L2 [%0]", address)
 
     def admit_next(self) -> None:
         if self.overlaps:
@@ -142,9 +139,10 @@ class Grid(grid.Grid):
         text = f"{{.reg .b32 s, q; {text} shr.u32 q, q, %3; xor.b32 %0, q, s;}}"
         return ptx.value("int32", text, x, multiplier, shift)
 
-    def _shared_address(self, pointer: Expr) -> Expr:
+    def _shared_start(self) -> Expr:
+        memory = builder.alloc_buffer(0, "uint8", scope="shared.dyn", align=1024, layout=None)
         text = "{.reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a;}"
-        return ptx.value("int32", text, pointer)
+        return ptx.value("int32", text, tirx.address_of(memory[0]))
 
     def _prologue(self) -> list[Expr]:
         for map in self.maps:

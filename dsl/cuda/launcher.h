@@ -4,25 +4,10 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdint.h>
 
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-#define MOST(a, b) ((a) > (b) ? (a) : (b))
-#define FLOOR(a, b) ((a) / (b) - ((a) % (b) < 0))
+#include "../gpu/launcher.h"
 
-enum { MAX_DEVICES = 64, VECTOR_BYTES = 16 };
-enum { TOO_LARGE = 1 << 20 }; /* beside the driver's errors: the sizes overflow an index */
-
-typedef struct {
-    int64_t bytes; /* none, unless positive */
-    int aligned; /* is accessed in vectors, so is copied if it does not start on one */
-    int written;
-} Argument;
-
-typedef struct {
-    int argument; /* one past the last argument is scratch memory */
-    size_t offset;
-} Address;
+enum { MAX_DEVICES = 64 };
 
 typedef struct {
     Address address;
@@ -33,11 +18,6 @@ typedef struct {
     cuuint32_t box[5], steps[5];
     int windowed, lower[3], upper[3]; /* im2col: the box is channels by pixels */
 } Map;
-
-typedef struct {
-    int64_t size;
-    enum { VALUE, MULTIPLIER, SHIFT } form; /* the last two stand in for a division by the size */
-} Scalar;
 
 typedef struct {
     const char* name;
@@ -190,14 +170,6 @@ static CUresult encode(CUtensorMap* encoded, const Map* map, const CUdeviceptr* 
         encoded, map->type, map->rank, address, map->sizes, map->strides, map->box, map->steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}
-
-/* For 0 <= x < 2^31, x / size is x * multiplier >> 31 + shift (Granlund and Montgomery). */
-static int64_t value_of(Scalar scalar) {
-    int64_t divisor = scalar.size < 1 ? 1 : scalar.size > INT32_MAX ? INT32_MAX : scalar.size;
-    int shift = 63 - __builtin_clzll(2 * divisor - 1);
-    if (scalar.form == MULTIPLIER) return ((INT64_C(1) << (31 + shift)) + divisor - 1) / divisor;
-    return scalar.form == SHIFT ? shift : scalar.size;
 }
 
 static CUresult launch(const Grid* loaded, const Grid* grid, const CUdeviceptr* bases, int device,

@@ -8,7 +8,6 @@ from tilewright.dsl.cuda.program import CudaProgram
 from tilewright.dsl.cuda.warp_mma import WarpMma
 from tilewright.dsl.cuda.wgmma import Wgmma
 from tilewright.dsl.gpu import loops
-from tilewright.dsl.gpu.scatter import scatter
 from tilewright.dsl.patterns.contraction import Contraction
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -16,7 +15,7 @@ from tilewright.targets.cuda.hardware import capability, require_hopper, require
 
 
 class Loops(loops.Loops[Grid]):
-    """Make launches of the `declaration`. They run in the order of their making."""
+    """All the steps of `gpu.Loops`, and those for the tensor cores."""
 
     grid_type, max_threads, instructions = Grid, 1024, ""
 
@@ -81,19 +80,13 @@ class Loops(loops.Loops[Grid]):
         require_hopper(self.problem, self.machine)
         return gradient_windows(self, op, type, k_tile)
 
-    def channels_last(self, op: Contraction) -> Contraction:
+    def channels_last(self, op: Contraction, merged: bool = False) -> Contraction:
         """A convolution, or the gradient of its weights, that reads its channels in vectors.
 
         Unless the image lies so, a launch copies it, with zeros up to 16 bytes after each group.
+        If `merged`, a line of taps shares that padding, which suits a first layer's few channels.
         """
-        return channels_last(self, op)
-
-    def scatter(self) -> None:
-        """Add a launch for the declaration's `scatters`, if any, after those for their tables.
-
-        for each new row, with a warp:  cache[where the tables put it] = row
-        """
-        scatter(self)
+        return channels_last(self, op, merged)
 
     def program(self) -> CudaProgram:
         """The launches, ready to compile."""

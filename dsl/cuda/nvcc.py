@@ -61,7 +61,7 @@ def cubin(source: str, architecture: str) -> tuple[bytes, str]:
     return _run({"grids.cu": source.encode()}, "-cubin", _gencode(architecture), "-Xptxas=-v")
 
 
-def host_object(source: str, cubin: bytes) -> bytes:
+def host_object(source: str, cubin: bytes = b"") -> bytes:
     """Compile C that includes launcher.h and embeds grids.cubin."""
     files = {"launcher.c": source.encode(), "grids.cubin": cubin}
     return _run(files, "-c", "-O1", "-Xcompiler=-fPIC", f"-I{Path(__file__).parent}")[0]

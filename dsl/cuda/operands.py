@@ -15,7 +15,6 @@ from tilewright.dsl.expr import (
     constant_of,
     guarded,
     index,
-    reads_in,
     simplify,
     sized_stride_of,
     substitute,
@@ -24,7 +23,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.expr.indices import recombined
 from tilewright.dsl.gpu.evaluate import Evaluator, offset_of
 from tilewright.dsl.gpu.grid import GlobalTensor
-from tilewright.dsl.gpu.loops import Loops
+from tilewright.dsl.gpu.loops import Loops, is_constant
 from tilewright.dsl.gpu.tiles import Multicast
 from tilewright.dsl.patterns.contraction import Axes, Contraction
 from tilewright.dsl.patterns.grouped import GroupedContraction
@@ -111,11 +110,6 @@ def matrix_at(place: GlobalTensor, at: Sequence[Expr], *roles: Axes) -> Matrix |
     start = constant_of(simplify(substitute(offset, dict.fromkeys(extents, index(0)))))
     linear = sum(map(len, dimensions)) == len(extents)
     return Matrix.find(place, *dimensions) if linear and start == 0 else None
-
-
-def is_constant(op: Contraction, value: Expr) -> bool:
-    """Whether an expression reads only arguments that are bound once, as weights are."""
-    return all(tensor.name in op.problem.constants for tensor, _ in reads_in(value))
 
 
 def operand(

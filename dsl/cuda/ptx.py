@@ -65,6 +65,7 @@ def _declare(operands: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]
     parameters, constraints = [], []
     for i, (mode, type) in enumerate(operands):
         c_type, letter = _OPERANDS[type]
+        c_type = f"{type}_t" if mode and "int64" in type else c_type  # A reference takes no alias.
         parameters.append(f"{c_type}{'&' if mode else ''} x{i}")
         constraints.append(f'"{mode}{letter}"(x{i})')
     return parameters, constraints

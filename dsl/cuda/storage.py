@@ -1,14 +1,11 @@
-"""Between stored bits, held in 32-bit words, and the values of a declaration."""
-
-from collections.abc import Sequence
-from functools import reduce
+"""The instructions that convert stored types."""
 
 from tvm import tirx
 
 from tilewright.dsl.cuda import ptx
 from tilewright.dsl.expr import Expr, cast, type_of
-from tilewright.dsl.gpu.grid import carrier
-from tilewright.dsl.gpu.statements import bind, word
+from tilewright.dsl.gpu.statements import word
+from tilewright.dsl.gpu.storage import Storage
 from tilewright.problems.dtypes import DType
 
 _PAIRS = {
@@ -20,76 +17,29 @@ _PAIRS = {
 _E5M2_OVERFLOW = 61440.0  # halfway from the greatest finite value to the next power of two
 
 
-def decode(type: DType, bits: Expr, position: Expr = 0) -> Expr:
-    """The value of the element at a position in a word."""
-    if type.bits == 64:
-        return cast(bits, "uint64") if type.is_integer else bits
-    bits, width = cast(bits, "uint32"), type.bits
-    if type is DType.BF16:
-        return _float(bits & word(0xFFFF0000) if position else bits << word(16))
-    shift = cast(position * width, "uint32")
-    if type.is_integer and type.limits[0]:
-        return cast(bits << word(32 - width) - shift, "int32") >> 32 - width
-    raw = bits if width == 32 else bits >> shift & word((1 << width) - 1)
-    match type:
-        case DType.F32:
-            return _float(raw)
-        case DType.F16:
-            return _half(raw)
-        case DType.F8_E5M2:
-            return _half(raw << word(8))
-        case DType.F8_E4M3:
-            value = _half((raw & word(0x80)) << word(8) | (raw & word(0x7F)) << word(7)) * 256.0
-            return tirx.Select(raw & word(0x7F) == word(0x7F), _float(word(0x7FC00000)), value)
-        case DType.F4_E2M1:
-            return _half((raw & word(8)) << word(12) | (raw & word(7)) << word(9)) * 16384.0
-        case DType.E8M0:  # Values 0 and 255 take a mantissa bit, to be 2^-127 and NaN.
-            special = cast((raw + word(1)) & word(0xFF) < word(2), "uint32") << word(22)
-            return _float(raw << word(23) | special)
-    return cast(raw, "int32")
+class _Ptx(Storage):
+    def _float(self, bits: Expr) -> Expr:
+        return ptx.value("float32", "mov.b32 %0, %1", bits)
+
+    def _bits(self, value: Expr) -> Expr:
+        return ptx.value("uint32", "mov.b32 %0, %1", value)
+
+    def _half(self, bits: Expr) -> Expr:
+        return ptx.value("float32", "cvt.f32.f16 %0, %1", cast(bits, "uint16"))
+
+    def _whole(self, value: Expr) -> Expr:
+        return ptx.value("int32", f"cvt.rni.s32.f{type_of(value)[-2:]} %0, %1", value)
+
+    def _pair(self, type: DType, low: Expr, high: Expr) -> Expr:
+        if type.bits == 16:
+            return ptx.value("uint32", f"cvt.rn.{_PAIRS[type]}.f32 %0, %1, %2", high, low)
+        text = f"cvt.rn.satfinite.{_PAIRS[type]}.f32 %0, %1, %2"
+        elements = cast(ptx.value("uint16", text, high, low), "uint32")
+        if type is DType.F8_E5M2:  # Infinity is the bit pattern after the one that it saturates at.
+            for step, value in ((1, low), (256, high)):
+                elements += tirx.Select(tirx.abs(value) >= _E5M2_OVERFLOW, word(step), word(0))
+        return elements
 
 
-def pack(type: DType, values: Sequence[Expr]) -> list[Expr]:
-    """Values rounded to nearest, integers saturated, as words; the first lies lowest."""
-    if type.bits == 64:
-        return [cast(value, carrier(type)) for value in values]
-    if type in _PAIRS:
-        reals = [bind(cast(value, "float32")) for value in values]
-        pairs = zip(reals[::2], [*reals[1::2], cast(0, "float32")], strict=False)
-        elements, width = [_pair(type, *pair) for pair in pairs], 2 * type.bits
-    else:
-        elements, width = [_encode(type, value) for value in values], type.bits
-    per_word = 32 // width
-    shifted = [raw << word(i % per_word * width) for i, raw in enumerate(elements)]
-    groups = (shifted[i : i + per_word] for i in range(0, len(elements), per_word))
-    return [bind(reduce(lambda a, b: a | b, group)) for group in groups]
-
-
-def _pair(type: DType, low: Expr, high: Expr) -> Expr:
-    if type.bits == 16:
-        return ptx.value("uint32", f"cvt.rn.{_PAIRS[type]}.f32 %0, %1, %2", high, low)
-    text = f"cvt.rn.satfinite.{_PAIRS[type]}.f32 %0, %1, %2"
-    elements = cast(ptx.value("uint16", text, high, low), "uint32")
-    if type is DType.F8_E5M2:  # Infinity is the bit pattern after the one that it saturates at.
-        for step, value in ((1, low), (256, high)):
-            elements += tirx.Select(tirx.abs(value) >= _E5M2_OVERFLOW, word(step), word(0))
-    return elements
-
-
-def _encode(type: DType, value: Expr) -> Expr:
-    if type is DType.F32:
-        return ptx.value("uint32", "mov.b32 %0, %1", cast(value, "float32"))
-    if type_of(value).startswith("float"):
-        value = ptx.value("int32", f"cvt.rni.s32.f{type_of(value)[-2:]} %0, %1", value)
-    if type is DType.S32:
-        return cast(value, "uint32")
-    least, greatest = type.limits
-    return cast(tirx.max(tirx.min(value, greatest), least), "uint32") & word((1 << type.bits) - 1)
-
-
-def _float(bits: Expr) -> Expr:
-    return ptx.value("float32", "mov.b32 %0, %1", bits)
-
-
-def _half(bits: Expr) -> Expr:
-    return ptx.value("float32", "cvt.f32.f16 %0, %1", cast(bits, "uint16"))
+PTX = _Ptx()
+pack = PTX.pack

@@ -4,7 +4,7 @@ Authors may also use `tvm.te`, whose names need not differ and whose reductions 
 predicates and reducers of their own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tvm_ffi
 from tvm import ir, te, tirx
@@ -14,6 +14,7 @@ from tilewright.dsl.expr import (
     Expr,
     Mutator,
     Tensor,
+    Var,
     cast,
     constant_of,
     expect,
@@ -28,7 +29,10 @@ from tilewright.dsl.expr import (
     term_in,
     type_of,
 )
-from tilewright.dsl.expr.reductions import identity_of
+from tilewright.dsl.expr.intervals import Interval, spans_of
+from tilewright.dsl.expr.reads import unclamped
+from tilewright.dsl.expr.recurrences import carried
+from tilewright.dsl.expr.reductions import combined, combiner_of, identity_of, is_carried
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.sizes import least
 
@@ -44,15 +48,16 @@ def canonical(outputs: Mapping[str, Tensor], trace: operators.Trace) -> dict[str
                 raise InputError(f"{tensor.name} is not one of this operator's parameters")
             return tensor
         if not isinstance(tensor.op, te.ComputeOp):
-            raise UnsupportedError(f"{tensor.name} is a scan or an extern; use compute or reduce")
+            raise UnsupportedError(f"{tensor.name} is TVM's scan or extern; use lang.scan()")
         if tensor not in restated:
             sources = {source: restate(source) for source in tensor.op.input_tensors}
-            name: str | None = tensor.name
+            name: str | None = tensor.op.name
             if any(tensor == output for output in outputs.values()):
                 trace.names.remove(tensor.name)
-            elif name in trace.names or not tensor.name.isidentifier():
+            elif name in trace.names or not tensor.op.name.isidentifier():
                 name = None
-            restated[tensor] = _restated(tensor, sources, name, trace)
+            for i, each in enumerate(_restated(tensor, sources, name, trace)):
+                restated[tensor.op.output(i) if is_carried(tensor) else tensor] = each
         return restated[tensor]
 
     with trace.active():
@@ -61,11 +66,31 @@ def canonical(outputs: Mapping[str, Tensor], trace: operators.Trace) -> dict[str
 
 def _restated(
     tensor: Tensor, sources: Mapping[Tensor, Tensor], name: str | None, trace: operators.Trace
-) -> Tensor:
+) -> tuple[Tensor, ...]:
     body, axes = tensor.op.body[tensor.value_index], [*tensor.op.axis, *tensor.op.reduce_axis]
     sizes = [size_in(axis.dom.extent) or 0 for axis in axes]
     if 0 in sizes:
         raise UnsupportedError(f"{tensor.name} must have constant sizes; mask terms with where()")
+    kept, over = sizes[: tensor.ndim], sizes[tensor.ndim :]
+
+    def moved(term: Expr, at: Sequence[Expr]) -> Expr:
+        term = substitute(term, {a.var: i + a.dom.min for a, i in zip(axes, at, strict=True)})
+        term = map_reads(term, lambda old, at: cast(read(sources[old], *at), str(old.dtype)))
+        extents = {expect(i, Var): size for i, size in zip(at, sizes, strict=True)}
+        term = _rewritten(term, spans_of(extents), trace)
+        return map_reads(term, lambda t, at: unclamped(t, at, extents, trace.terms))
+
+    if is_carried(tensor):
+        whole = expect(body, tirx.Reduce)
+        combiner = combiner_of(
+            whole.combiner.identity_element,
+            lambda a, b: [_rewritten(x, {}, trace) for x in combined(whole.combiner, a, b)],
+        )
+
+        def terms(at: Sequence[Expr], k: Sequence[Expr]) -> list[Expr]:
+            return [moved(term, [*at, *k]) for term in whole.source]
+
+        return carried(kept, over, terms, lambda _: combiner, trace.name(name, "fold"))
     how = _how(tensor.name, body) if isinstance(body, tirx.Reduce) else None
 
     def value(*at: Expr) -> Expr:
@@ -73,14 +98,11 @@ def _restated(
         if how and constant_of(condition := expect(body, tirx.Reduce).condition) != 1:
             nothing = identity_of(operators.REDUCERS[how], type_of(term))
             term = operators.where(condition, term, nothing)
-        term = substitute(term, {a.var: i + a.dom.min for a, i in zip(axes, at, strict=True)})
-        term = map_reads(term, lambda old, at: cast(read(sources[old], *at), str(old.dtype)))
-        return _rewritten(term, trace)
+        return moved(term, at)
 
-    kept, over = sizes[: tensor.ndim], sizes[tensor.ndim :]
     if how:
-        return operators.reduce(kept, over, value, how, name)
-    return operators.compute(kept, value, name)
+        return (operators.reduce(kept, over, value, how, name),)
+    return (operators.compute(kept, value, name),)
 
 
 def _how(name: str, reduction: tirx.Reduce) -> str:
@@ -94,7 +116,7 @@ def _how(name: str, reduction: tirx.Reduce) -> str:
             if plain and any(ir.prim.expr_deep_equal(start, each) for each in starts):
                 return how
     raise UnsupportedError(
-        f"{name} has a reducer or a first value of its own; use a plain sum, prod, min or max"
+        f"{name} has a reducer or a first value of its own; use lang.reduce() or lang.fold()"
     )
 
 
@@ -109,9 +131,9 @@ def _widened(value: Expr) -> Expr:
     )
 
 
-def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
+def _rewritten(value: Expr, ranges: Mapping[Var, Interval], trace: operators.Trace) -> Expr:
     def converted(node: tirx.Cast, mutator: Mutator) -> Expr:
-        whole = _whole(node.value) if type_of(node) == INDEX else None
+        whole = _whole(node.value) if type_of(node) == INDEX != type_of(node.value) else None
         return mutator.default_mutate(node) if whole is None else mutator.mutate(whole)
 
     def divided(node: tirx.FloorDiv | tirx.FloorMod, mutator: Mutator) -> Expr:
@@ -126,7 +148,25 @@ def _rewritten(value: Expr, trace: operators.Trace) -> Expr:
     def extreme(node: tirx.Min | tirx.Max, mutator: Mutator) -> Expr:
         return trace.function(type(node))(mutator.mutate(node.a), mutator.mutate(node.b))
 
+    def shifted(node: tirx.LShift | tirx.RShift, mutator: Mutator) -> Expr:
+        """A count below zero, or of all the bits or more, shifts every bit out, as in PyTorch."""
+        node = mutator.default_mutate(node)
+        low, high = trace.terms.of(node.b, ranges).interval()
+        last = node.ty.dtype.bits - 1
+        if 0 <= low <= high <= last:
+            return node
+        fits = tirx.all(node.b >= 0, node.b <= last)
+        kept = type(node)(node.a, tirx.Select(fits, node.b, cast(last, type_of(node.b))))
+        zero = cast(0, type_of(node))
+        return kept if isinstance(node, tirx.RShift) else tirx.Select(fits, kept, zero)
+
+    def inverted(node: tirx.BitwiseNot, mutator: Mutator) -> Expr:
+        value = mutator.mutate(node.a)
+        return tirx.Not(value) if type_of(value) == "bool" else -1 - value
+
     rules = [
+        ((tirx.LShift, tirx.RShift), shifted),
+        (tirx.BitwiseNot, inverted),
         ((tirx.Min, tirx.Max), extreme),
         (te.Tensor, lambda tensor, _: tensor),
         (tirx.Cast, converted),

@@ -5,7 +5,7 @@ every float up to 32 bits, float64, int32, or uint64 for a seed. Layouts, decodi
 rounding are not part of the expression; lowering takes them from the argument's spec.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm import te, tirx
@@ -46,6 +46,21 @@ def summed(
     return compute(shape, total, name)
 
 
+def ordered(results: Iterable[Tensor]) -> list[Tensor]:
+    """They and the computed tensors that they need, each after those that it reads."""
+    found: list[Tensor] = []
+
+    def visit(tensor: Tensor) -> None:
+        if not is_argument(tensor) and tensor not in found:
+            for source in tensor.op.input_tensors:
+                visit(source)
+            found.append(tensor)
+
+    for result in results:
+        visit(result)
+    return found
+
+
 @dataclass(frozen=True)
 class Declaration:
     """A tensor expression over `placeholders(problem)` for each of the problem's outputs.
@@ -63,17 +78,7 @@ class Declaration:
 
     def tensors(self) -> list[Tensor]:
         """Every computed tensor, each after those that it reads."""
-        ordered: list[Tensor] = []
-
-        def visit(tensor: Tensor) -> None:
-            if not is_argument(tensor) and tensor not in ordered:
-                for source in tensor.op.input_tensors:
-                    visit(source)
-                ordered.append(tensor)
-
-        for output in self.outputs.values():
-            visit(output)
-        return ordered
+        return ordered(self.outputs.values())
 
     def script(self) -> str:
         """The expression as plain loops."""

@@ -25,6 +25,7 @@ class Extreme:
             return tirx.Select(tirx.isnan(term), nan, plain(term, total))
 
         self.plain, self.name = plain, operation("float32", name)(meaning).name
+        self.__name__ = name
 
     def __call__(self, a: Expr, b: Expr) -> Expr:
         if not type_of(a).startswith("float"):

@@ -12,6 +12,7 @@ from tvm import ir, tirx
 
 from tilewright.dsl.expr import Expr, Tensor, Var, as_read, called, is_argument, size_in, type_of
 from tilewright.dsl.expr.extremes import extreme_of
+from tilewright.dsl.expr.reductions import is_carried
 from tilewright.problems.sizes import greatest, least
 
 Bound: TypeAlias = Any
@@ -72,7 +73,7 @@ class Terms:
         kind, type = called(value) or value.__class__.__name__, type_of(value)
         kind = extreme.plain.__name__ if (extreme := extreme_of(value)) else kind
         kind = _ALIASES.get(kind, kind) if type == "bool" or kind == "Select" else kind
-        limits = UNKNOWN if "int" not in type else (np.iinfo(type).min, np.iinfo(type).max)
+        limits = _limits(type)
         if kind in _RULES:
             term = Term(kind, operands)
             low, high = term.interval()
@@ -88,9 +89,11 @@ class Terms:
         return self._spans[tensor]
 
     def _span(self, tensor: Tensor) -> Interval:
-        whole = (-(2**31), 2**31 - 1) if tensor.dtype == "int32" else UNKNOWN
+        whole = _limits(str(tensor.dtype))
         if is_argument(tensor) or not hasattr(tensor.op, "body"):
             return self._limits.get(tensor.name, whole)
+        if is_carried(tensor):
+            return whole
         body, axes = tensor.op.body[tensor.value_index], [*tensor.op.axis, *tensor.op.reduce_axis]
         ranges = {axis.var: _range_of(axis) for axis in axes}
         if not isinstance(body, tirx.Reduce):
@@ -111,6 +114,10 @@ def operands_of(value: Expr) -> Sequence[Expr]:
         return [a for a in value.args if hasattr(a.ty, "dtype")]
     names = "condition", "true_value", "false_value", "a", "b", "value", "body"
     return [getattr(value, name) for name in names if hasattr(value, name)]
+
+
+def _limits(type: str) -> Interval:
+    return UNKNOWN if "int" not in type else (np.iinfo(type).min, np.iinfo(type).max)
 
 
 def _range_of(axis: tirx.IterVar) -> Interval:

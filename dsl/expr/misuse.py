@@ -5,11 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from tvm import ir, te
 from tvm.ir._overload_prim_expr import EqualOp, NotEqualOp
 
-from tilewright.problems.errors import InputError
+from tilewright.problems.errors import InputError, UnsupportedError
+from tilewright.problems.sizes import Size, greatest, least
 
 _BRANCH = (
     "Python's if, and, or, not, in, min, max and a < b < c cannot look at an index or an element; "
@@ -17,14 +19,16 @@ _BRANCH = (
 )
 _LOOKUP = "an index or an element cannot be looked up in a set or a dict; use lang.where()"
 _ITERATION = "a tensor cannot be iterated over; use lang.reduce(), or lang.shape() for its sizes"
+_SIZE = "Python cannot branch on a size that is known only at run time; use lang.where()"
 
 # TVM answers these from the identity of Python objects, or never stops answering.
-_SILENT = (
+_SILENT: tuple[tuple[type, str, str], ...] = (
     (EqualOp, "__bool__", _BRANCH),
     (NotEqualOp, "__bool__", _BRANCH),
     (ir.expr.ExprWithOp, "__hash__", _LOOKUP),
     (te.Tensor, "__iter__", _ITERATION),
     (te.TensorSlice, "__iter__", _ITERATION),
+    *((Size, method, _SIZE) for method in ("__eq__", "__ne__", "__bool__")),
 )
 
 _ADVICE = {
@@ -73,15 +77,27 @@ def refused() -> Iterator[None]:
             raise
 
 
-def _refusing(usual: Callable[[object], object] | None, message: str) -> Callable[[object], object]:
+def _refusing(usual: Callable[..., object] | None, message: str) -> Callable[..., object]:
     thread = threading.get_ident()
 
-    def method(self: object) -> object:
+    def method(self: object, *other: Any) -> object:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         ours = package in ("tvm", "tvm_ffi", "tilewright") or threading.get_ident() != thread
+        if isinstance(self, Size):
+            if ours or _is_settled(self, *other):
+                return usual(self, *other) if usual else True
+            raise UnsupportedError(message)
         if usual and ours:
             return usual(self)
         raise InputError(message)
 
     method.refuses = True  # type: ignore[attr-defined]
     return method
+
+
+def _is_settled(size: Size, other: object = 0) -> bool:
+    """Whether the two are equal at every call, or at none."""
+    if not isinstance(other, int | Size):
+        return True
+    low, high = least(size - other), greatest(size - other)
+    return low == high or not low <= 0 <= high

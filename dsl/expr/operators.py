@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
@@ -29,8 +29,9 @@ from tilewright.dsl.expr import (
     reductions,
     type_of,
 )
-from tilewright.dsl.expr.intervals import Interval, Terms, spans_of
+from tilewright.dsl.expr.intervals import Interval, Terms, operands_of, spans_of
 from tilewright.dsl.expr.reads import stray_read
+from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.sizes import Size, greatest
 from tilewright.problems.typed import Sizes, shape_from
@@ -41,6 +42,11 @@ KEEPING_NAN = {tirx.Min: extremes.minimum, tirx.Max: extremes.maximum}
 DIGEST = re.compile("#[0-9a-f]{16}")
 """What follows an intrinsic's name in an expression, to tell it from others of that name."""
 
+PREVIOUS_ONLY = (
+    "a scan cannot read ahead, behind or beside itself: each step has only the element just before "
+    "it, so carry anything more in a tuple"
+)
+
 _EXACT_IN_F32 = 2**24
 
 
@@ -48,7 +54,9 @@ class Trace:
     """One run of an operator's function. `limits` says what its integer inputs can hold.
 
     Floats have the type `real`. In a `plain` trace, intrinsics stand for their meaning. Minima
-    and maxima are TVM's own unless it `keeps_nan`.
+    and maxima are TVM's own unless it `keeps_nan`. `types` has those that casts gave to tensors.
+    It `is_wide` once an integer may need more than 32 bits. It `proves_reads` to be in bounds,
+    unless they are derived from others that are.
     """
 
     def __init__(
@@ -61,6 +69,10 @@ class Trace:
     ) -> None:
         self.inputs, self.real, self.plain, self.keeps_nan = inputs, real, plain, keeps_nan
         self.names, self.terms = list(inputs), Terms(limits)
+        self.types: dict[str, DType] = {}
+        self.proves_reads = True
+        self.is_wide = any(tensor.dtype == expr.INDEX for tensor in inputs.values())
+        self._casts: dict[Expr, DType] = {}
         # An s32 element leaves room for an index to be added to it.
         self.magnitudes = Terms(
             {n: (max(a, -(2**30)), min(b, 2**30)) for n, (a, b) in limits.items()}, 0
@@ -93,6 +105,17 @@ class Trace:
         """What stands for one of TVM's functions."""
         return KEEPING_NAN[tvms] if self.keeps_nan and tvms in KEEPING_NAN else tvms
 
+    def stated(self, value: Expr, type: DType) -> Expr:
+        """Note that a value is a cast to this type."""
+        self._casts[value] = type
+        return value
+
+    def note_type(self, name: str, element: Expr) -> None:
+        """A tensor has the type that its element is cast to, or copied from such a tensor."""
+        copied = expr.as_read(element)
+        if type := self._casts.get(element) or (copied and self.types.get(copied[0].name)):
+            self.types[name] = type
+
     def name(self, given: str | None, kind: str) -> str:
         name = given or f"{kind}{len(self.names)}"
         while not given and name in self.names:
@@ -115,8 +138,8 @@ def shape(tensor: Tensor) -> tuple[int, ...]:
 
 def compute(shape: Sequence[int], value: Callable[..., Expr], name: str | None = None) -> Tensor:
     """The tensor whose element [i, j, ...] is `value(i, j, ...)`."""
-    sizes, name = _sizes(shape), _current().name(name, "tensor")
-    return expr.compute(sizes, lambda *at: _element(name, value, at, sizes), name)
+    sizes, name = sizes_from(shape), current().name(name, "tensor")
+    return expr.compute(sizes, lambda *at: checked_element(name, value, at, sizes), name)
 
 
 def reduce(
@@ -130,32 +153,42 @@ def reduce(
     if how not in REDUCERS:
         raise InputError(f"how is {how!r}; use {', '.join(REDUCERS)}")
     sizes, steps = (
-        _sizes(shape),
-        _sizes(over if isinstance(over, Iterable) else [over]),
+        sizes_from(shape),
+        sizes_from(over if isinstance(over, Iterable) else [over]),
     )
-    name = _current().name(name, how)
+    name = current().name(name, how)
 
     def checked(at: Sequence[Expr], k: Sequence[Expr]) -> Expr:
         count = greatest(prod(steps)) if how == "sum" else 1
-        return _element(name, term, (*at, *k), (*sizes, *steps), count)
+        return checked_element(name, term, (*at, *k), (*sizes, *steps), count)
 
-    return reductions.reduced(sizes, steps, checked, name, _current().function(REDUCERS[how]))
+    total = reductions.reduced(sizes, steps, checked, name, current().function(REDUCERS[how]))
+    if how in ("sum", "prod") and current().types.get(name) is not DType.F32:
+        current().types.pop(name, None)  # It may outgrow its terms' type.
+    return total
 
 
 def real(value: Expr | float) -> Expr:
     """An integer, an index or a number, as a float."""
-    type = _current().real
+    type = current().real
     return (
-        tirx.const(float(value), type) if isinstance(value, Real) else expr.cast(_expr(value), type)
+        tirx.const(float(value), type)
+        if isinstance(value, Real)
+        else expr.cast(as_expr(value), type)
     )
 
 
 def where(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
-    """Only the side that is chosen is read, so the other may lie outside its tensor."""
+    """Only the side that is chosen is read, so the other may lie outside its tensor.
+
+    The condition is a comparison, or an element of a boolean or integer tensor.
+    """
     condition, value, otherwise = (
-        each if isinstance(each, int | float) else _expr(each)
+        each if isinstance(each, int | float) else as_expr(each)
         for each in (condition, value, otherwise)
     )
+    if not isinstance(condition, int | float) and expr.as_read(condition):
+        condition = as_expr(condition != 0) if "int" in type_of(condition) else condition
     if not isinstance(condition, int | float) and lanes_of(condition) > 1:
         return tirx.Select(condition, *_alike(condition, real(value), real(otherwise))[1:])
     return tirx.if_then_else(condition, value, otherwise)
@@ -173,7 +206,7 @@ def _function(definition: Callable[..., Expr], count: int = 1) -> Callable[..., 
             raise InputError(
                 f"{definition.__name__.lower()} takes {count} operands, not {len(operands)}"
             )
-        return _current().function(definition)(*_alike(*map(real, operands)))
+        return current().function(definition)(*_alike(*map(real, operands)))
 
     values = "a value" if count == 1 else "two values"
     function.__doc__ = f"The {definition.__name__.lower()} of {values}, taken as floats."
@@ -183,6 +216,9 @@ def _function(definition: Callable[..., Expr], count: int = 1) -> Callable[..., 
 exp, log, sqrt, tanh, erf, absolute = map(
     _function, (tirx.exp, tirx.log, tirx.sqrt, tirx.tanh, tirx.erf, tirx.abs)
 )
+floor, rint, log1p = map(_function, (tirx.floor, tirx.nearbyint, tirx.log1p))
+log1p.__doc__ = "The log of one plus a value, which stays accurate even where that is tiny."
+rint.__doc__ = "The whole number nearest to a value, as a float. A tie goes to the even one."
 minimum, maximum = _function(tirx.Min, 2), _function(tirx.Max, 2)
 
 
@@ -195,7 +231,7 @@ class Intrinsic:
 
     def __call__(self, *operands: Expr) -> Expr:
         values = _alike(*map(real, operands))
-        if _current().plain:
+        if current().plain:
             return _shaped(self._meaning)(*values)
         name = f"own.{self._meaning.__name__}#{self._digest(len(values))}"
         defined = operation("float32", name)(_shaped(self._meaning))
@@ -246,12 +282,12 @@ def constant(value: float, type: str) -> Expr:
     return tirx.const(value, type)
 
 
-def _current() -> Trace:
+def current() -> Trace:
     """An intrinsic's meaning is also used outside any trace, when a kernel is lowered."""
     return _trace.get(None) or Trace({}, {}, keeps_nan=True)
 
 
-def _sizes(given: Sequence[int]) -> tuple[int, ...]:
+def sizes_from(given: Sequence[int]) -> tuple[int, ...]:
     if isinstance(given, Iterable):  # A tensor's own `shape` holds TVM's integers.
         given = [expr.size_in(n) if isinstance(n, ir.Expr) else n for n in given]
     if 0 in (sizes := shape_from("a tensor's shape", given)):
@@ -259,7 +295,7 @@ def _sizes(given: Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
-def _expr(value: object) -> Expr:
+def as_expr(value: object) -> Expr:
     if isinstance(value, Real):
         return real(float(value))
     if isinstance(value, Size):
@@ -272,39 +308,78 @@ def _expr(value: object) -> Expr:
     return value
 
 
-def _element(
+def checked_element(
     name: str, value: Callable[..., Expr], at: Sequence[Expr], sizes: Sequence[int], count: int = 1
 ) -> Expr:
-    """With 64-bit indices that lie within their tensors. `count` such values are added up."""
-    try:
-        inspect.signature(value).bind(*at)
-    except (TypeError, ValueError):
-        raise InputError(
-            f"{name} needs a function of {len(at)} indices: one for each size, then the reduced"
-        ) from None
-    trace, result = _current(), _expr(value(*at))
-    if isinstance(result, tirx.Reduce):
-        raise InputError(f"{name} has a tvm.te reduction for an element; use lang.reduce()")
-    if expr.variables(result) - {*at, *(let.var for let in find(result, tirx.Let))}:
-        raise InputError(f"{name} uses another tensor's index; define each tensor on its own")
-    if any(type_of(node) == "bool" for node in find(result, (tirx.Add, tirx.Sub))):
-        raise InputError(f"{name} adds comparisons; use lang.real() on each, or | for either")
-    extents = {expect(i, Var): size for i, size in zip(at, sizes, strict=True)}
-    if type_of(result) in ("bool", expr.INDEX):
+    """In a type that a tensor holds. `count` such values are added up."""
+    trace, extents = current(), {expect(i, Var): n for i, n in zip(at, sizes, strict=True)}
+    result = as_expr(call_with(name, value, at))
+    trace.note_type(name, result)
+    result = verified(name, result, extents)
+    if type_of(result) in ("bool", expr.INDEX) and not is_s64(result):
         low, high = trace.magnitudes.of(result, spans_of(extents)).interval()
         needs_integers = _EXACT_IN_F32 < max(-low, high) * count < 2**31
         result = expr.cast(result, "int32") if needs_integers else real(result)
     elif type_of(result) == "int32" and count > 1:
         _refuse_overflow(name, result, spans_of(extents), count)
-    result = map_reads(result, lambda tensor, indices: read(tensor, *indices))
-    if stray := stray_read(result, extents, trace.terms):
-        raise InputError(f"{name} {stray}")
     return result
+
+
+def call_with(
+    name: str,
+    function: Callable[..., Any],
+    arguments: Collection[object],
+    meaning: str = "indices: one for each size, then the reduced",
+) -> Any:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} needs a function of {len(arguments)} {meaning}") from None
+    return function(*arguments)
+
+
+def verified(name: str, value: Expr, extents: Mapping[Var, int]) -> Expr:
+    """With 64-bit indices that lie within their tensors."""
+    trace = current()
+    if isinstance(value, tirx.Reduce):
+        raise InputError(f"{name} has a tvm.te reduction for an element; use lang.reduce()")
+    if others := expr.variables(value) - {*extents, *(let.var for let in find(value, tirx.Let))}:
+        if any(var.name == "previous" for var in others):
+            raise InputError(f"{name} uses the state of a scan from within; {PREVIOUS_ONLY}")
+        raise InputError(f"{name} uses another tensor's index; define each tensor on its own")
+    if any(type_of(node) == "bool" for node in find(value, (tirx.Add, tirx.Sub))):
+        raise InputError(f"{name} adds comparisons; use lang.real() on each, or | for either")
+    trace.is_wide = trace.is_wide or _is_wide(value, spans_of(extents))
+    value = map_reads(value, lambda tensor, indices: read(tensor, *indices))
+    if trace.proves_reads and (stray := stray_read(value, extents, trace.terms)):
+        raise InputError(f"{name} {stray}")
+    return value
+
+
+def is_s64(value: Expr) -> bool:
+    """Whether it comes of s64 data or of a cast to that. Any other 64-bit value is an index."""
+    if type_of(value) != expr.INDEX or isinstance(value, tirx.IntImm):
+        return False
+    if isinstance(value, tirx.Cast):
+        return type_of(value.value) == expr.INDEX
+    if isinstance(value, tirx.Var):
+        return expr.size_in(value) is None and value.name.startswith(
+            ("previous", reductions.CARRIED)
+        )
+    return bool(expr.as_read(value)) or any(map(is_s64, operands_of(value)))
+
+
+def _is_wide(value: Expr, ranges: Mapping[Var, Interval]) -> bool:
+    """Whether it casts to s64, or has a product of indices that passes 32 bits, as a hash does."""
+    products = (p for p in find(value, (tirx.Mul, tirx.LShift)) if type_of(p) == expr.INDEX)
+    spans = (current().terms.of(p, ranges).interval() for p in products)
+    is_large = not expr.size_variables(value) and any(max(-a, b) >= 2**31 for a, b in spans)
+    return is_large or any(map(is_s64, find(value, tirx.Cast)))
 
 
 def _refuse_overflow(name: str, term: Expr, ranges: Mapping[Var, Interval], count: int) -> None:
     """A term whose range follows from that of s32 data is the author's to keep small."""
-    trace = _current()
+    trace = current()
     span, narrower = (
         terms.of(term, ranges).interval() for terms in (trace.terms, trace.magnitudes)
     )

@@ -12,10 +12,15 @@ from tilewright.dsl.expr import (
     expect,
     extent_of,
     is_binary,
+    is_reduction,
     reduce_axis,
+    substitute,
     type_of,
 )
 from tilewright.dsl.expr.extremes import extreme_of, minimum
+from tilewright.problems.errors import UnsupportedError
+
+CARRIED = "carried"
 
 Reducer = Callable[[Expr, Expr], Expr]
 """tirx.Add, Mul, Min or Max, or the `minimum` or `maximum` that keeps NaN."""
@@ -75,7 +80,34 @@ def step_parts(step: Expr) -> tuple[Reducer, Expr, Expr]:
     return type(step), step.a, step.b
 
 
+def combiner_of(
+    identities: Sequence[Expr], combine: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
+) -> tirx.CommReducer:
+    """That of a fold or a scan, which is known by the names of its variables."""
+    a, b = ([tirx.Var(f"{CARRIED}_{side}", type_of(x)) for x in identities] for side in "ab")
+    return tirx.CommReducer(a, b, list(combine(a, b)), list(identities))
+
+
+def combined(combiner: tirx.CommReducer, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
+    values = dict(zip([*combiner.lhs, *combiner.rhs], [*a, *b], strict=True))
+    return substitute(list(combiner.result), values)
+
+
+def is_carried(tensor: Tensor) -> bool:
+    """Whether a tensor is one of those that `scan` or `fold` gives."""
+    return is_reduction(tensor) and reducer_of(tensor.op.body[0]) is carry
+
+
+def carry(total: Expr, term: Expr) -> Expr:
+    """Stands for the reducer of a scan or a fold, which no step for a plain one can take."""
+    raise UnsupportedError(
+        "a scan or a fold is no sum, prod, min or max; use loops.lines() or loops.passes()"
+    )
+
+
 def reducer_of(reduction: Expr) -> Reducer:
+    if expect(reduction, tirx.Reduce).combiner.lhs[0].name.startswith(CARRIED):
+        return carry
     return step_parts(expect(reduction, tirx.Reduce).combiner.result[0])[0]
 
 

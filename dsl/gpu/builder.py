@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from math import gcd, prod
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import tvm_ffi
 
@@ -22,9 +22,14 @@ from tilewright.runtime.config import Config
 from tilewright.runtime.module import NARROW_LIMIT
 from tilewright.targets.machine import Machine
 
-G = TypeVar("G", bound=Grid)
+if TYPE_CHECKING:
+    import typing_extensions
 
-STORED = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S32}
+    G = typing_extensions.TypeVar("G", bound=Grid, default=Grid)
+else:
+    G = TypeVar("G", bound=Grid)
+
+STORED = {"float32": DType.F32, "float64": DType.F64, "int32": DType.S32, INDEX: DType.S64}
 
 _ALIGNMENT = 256
 
@@ -37,7 +42,7 @@ class Builder(Generic[G]):
     """
 
     grid_type: type[G]
-    max_threads: ClassVar[int]
+    max_threads: int
 
     def __init__(self, declaration: Declaration, machine: Machine, c: Config) -> None:
         self.declaration, self.problem, self.machine = declaration, declaration.problem, machine

@@ -22,6 +22,7 @@ from tilewright.dsl.expr import (
     index,
     map_reads,
     narrow_sizes,
+    reads_in,
     substitute,
     type_of,
     variables,
@@ -49,6 +50,9 @@ def is_contiguous(spec: TensorSpec, at: Sequence[Expr], var: Var, lanes: int) ->
     """Whether `lanes` steps of a variable, from any multiple of that, cover an aligned vector."""
     if lanes == 1 or spec.type.bits == 64 or lanes * spec.type.bits < 8:
         return False
+    if any(var in variables(i) for i in at if reads_in(i)):
+        return False
+    at = map_reads(list(at), lambda tensor, _: tirx.Var("data", str(tensor.dtype)))
     analyzer, vector, lane = sym.Analyzer(), tirx.Var("vector", INDEX), tirx.Var("lane", INDEX)
     analyzer.bind(lane, ir.Range(index(0), index(lanes)))
     offset = offset_of(spec, at)
@@ -248,6 +252,8 @@ class Evaluator:
         place = self.place(read[0])
         type, offset = place.spec.type, self.offset(place, read[1], known)
         view = self.grid.view(place, carrier(type))
+        if type_of(node) == INDEX:
+            return cast(view[offset], self.index_type)
         if type.bits == 4:
             return self.grid.decode(type, view[offset // 2], offset % 2)
         return cast(self.grid.decode(type, view[offset]), self._type(node))

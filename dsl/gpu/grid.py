@@ -22,6 +22,7 @@ from tilewright.runtime.module import NARROW_LIMIT
 
 if TYPE_CHECKING:
     from tilewright.dsl.gpu.evaluate import Evaluator
+    from tilewright.dsl.gpu.storage import Storage
 
 SCRATCH = "scratch"
 _MOST_BLOCKS, _MOST_BYTES = (1 << 31) - 1, 1 << 62
@@ -46,6 +47,7 @@ class Grid(ABC):
     """
 
     warp_size: ClassVar[int]
+    storage: ClassVar["Storage"]
 
     name: str
     blocks: int
@@ -107,18 +109,21 @@ class Grid(ABC):
     def reciprocal(self, x: Expr) -> Expr:
         """One over a float32, to 1 ulp. Results below 2^-126 are 0."""
 
-    @abstractmethod
     def pack(self, type: DType, values: Sequence[Expr]) -> list[Expr]:
         """Round values to a stored type, and pack them into 32-bit words, the first lowest."""
+        return self.storage.pack(type, values)
 
-    @abstractmethod
     def decode(self, type: DType, bits: Expr, position: Expr = 0) -> Expr:
         """The value of the element at a position in a word of a stored type."""
+        return self.storage.decode(type, bits, position)
 
     def unpack(self, type: DType, words: Sequence[Expr], count: int) -> list[Expr]:
         """The values of the first `count` elements in words of a stored type."""
         per_word = 32 // type.bits
         return [self.decode(type, words[i // per_word], i % per_word) for i in range(count)]
+
+    def prefetch(self, address: Expr) -> None:  # noqa: B027
+        """Ask the last level of cache for the line at an address in device memory."""
 
     def admit_next(self) -> None:  # noqa: B027
         """Let the next launch in the stream set itself up, as far as there is room."""
@@ -144,7 +149,11 @@ class Grid(ABC):
         """The floor of `x * multiplier / 2 ** (31 + shift)`, where the multiplier is unsigned."""
 
     @abstractmethod
-    def _shared_address(self, pointer: Expr) -> Expr: ...
+    def _shared_start(self) -> Expr:
+        """Declare the block's shared memory, and give its address."""
+
+    def _name_of(self, place: GlobalTensor) -> str:
+        return place.base
 
     def _prologue(self) -> list[Expr]:
         """Write what must run first, once the body is known, and return any more parameters."""
@@ -162,8 +171,7 @@ class Grid(ABC):
             builder.launch_thread("blockIdx.x", blocks) as self.block,
             builder.launch_thread("threadIdx.x", self.threads) as self.thread,
         ):
-            memory = builder.alloc_buffer(0, "uint8", scope="shared.dyn", align=1024, layout=None)
-            self._shared = bind(self._shared_address(tirx.address_of(memory[0])))
+            self._shared = bind(self._shared_start())
             self.lane = bind(self.thread % self.warp_size)
             # Through a shuffle, the compiler knows that a warp agrees on it.
             self.warp = bind(self.shuffle(self.thread // self.warp_size, 0, xor=False))
@@ -186,10 +194,12 @@ class Grid(ABC):
     def view(self, place: GlobalTensor, type: str) -> Expr:
         """A flat buffer over a tensor's memory."""
         if place not in self.pointers:
-            self.pointers[place] = tirx.Var(place.base, builder.handle("uint8").ty)
+            self.pointers[place] = tirx.Var(self._name_of(place), builder.handle("uint8").ty)
         if (place, type) not in self._views:
             size = tirx.const(min(sizes.greatest(place.spec.nbytes), _MOST_BYTES), "int64")
-            self._views[place, type] = tirx.decl_buffer(size, type, place.base, layout=None)
+            self._views[place, type] = tirx.decl_buffer(
+                size, type, self._name_of(place), layout=None
+            )
         return self._views[place, type]
 
 

@@ -1,6 +1,7 @@
 """What a GPU schedule is given: a declaration, and the steps that make launches of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 
@@ -15,26 +16,47 @@ from tilewright.dsl.expr import (
     cast,
     element,
     guarded,
+    inline,
+    is_argument,
+    is_reduction,
     read,
+    reads_in,
     shape_of,
+    size_variables,
     substitute,
     unflatten,
     variables,
 )
-from tilewright.dsl.expr.declaration import summed
+from tilewright.dsl.expr.declaration import Declaration, ordered, summed
+from tilewright.dsl.expr.recurrences import Scan, is_scan
 from tilewright.dsl.gpu.builder import STORED, Builder, G
 from tilewright.dsl.gpu.evaluate import is_contiguous
 from tilewright.dsl.gpu.grid import GlobalTensor
 from tilewright.dsl.gpu.heads import Heads
+from tilewright.dsl.gpu.lines import lanes_of_lines, launch_lines
 from tilewright.dsl.gpu.reductions import GridReduction, ThreadReduction, expanded, scaled, widest
+from tilewright.dsl.gpu.scatter import scatter, scatter_sum
 from tilewright.dsl.gpu.statements import bind, loop, when
 from tilewright.dsl.patterns.attention import Attention
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
+from tilewright.dsl.patterns.embedded import EmbeddedContraction
 from tilewright.dsl.patterns.gated import gated
 from tilewright.dsl.patterns.grouped import GroupedContraction
+from tilewright.dsl.patterns.lines import Lines, Results
 from tilewright.dsl.patterns.matching import require
+from tilewright.dsl.patterns.prefix import in_chunks
+from tilewright.dsl.patterns.scatter_sum import ScatterSum
 from tilewright.dsl.patterns.weight_gradient import weight_gradient
+from tilewright.problems.sizes import typical
 from tilewright.problems.tensor import Layout, TensorSpec
+
+_FULL_BLOCK = 256
+_LONG_SCAN, _CHUNK = 16384, 2048
+
+
+def is_constant(op: Contraction, value: Expr) -> bool:
+    """Whether an expression reads only arguments that are bound once, as weights are."""
+    return all(tensor.name in op.problem.constants for tensor, _ in reads_in(value))
 
 
 def _axes_of(tensor: Tensor) -> list[Var]:
@@ -43,12 +65,55 @@ def _axes_of(tensor: Tensor) -> list[Var]:
 
 
 class Loops(Builder[G]):
+    """Make launches of the `declaration`, on any GPU. They run in the order of their making."""
+
+    _embedded: Contraction | None = None
+
+    @contextmanager
+    def embedded(self) -> Iterator[None]:
+        """Within, `contraction` is the one sum of products of an operator that has other work too.
+
+        launches for the reductions that the product reads; those of constants run when binding
+        the body of the `with`, whose epilogue is fused if each result reads only its own sum
+        otherwise, launches from the stored sums to the outputs
+        """
+        whole, product = self.declaration, EmbeddedContraction(self.declaration)
+        self._embedded, total = product.contraction(self._prepared), product.total
+        if not product.fused:
+            self.places[total] = self.places[total.name] = self.reserve(total)
+        self.declaration = whole.only()
+        yield
+        self.declaration, self._embedded = whole, None
+        for name, tensor in () if product.fused else whole.outputs.items():
+            self._store_reductions(tensor)
+            self.store_elements(tensor, self.place(name), vectors=2)
+
+    def _prepared(self, value: Expr, uses: int, leave: Sequence[Tensor]) -> Expr:
+        for tensor, _ in reads_in(value := inline(value)):
+            if not is_argument(tensor) and tensor not in leave:
+                self._store_reductions(tensor)
+                self.places[tensor.name] = self.places[tensor]
+        return value
+
+    def _store_reductions(self, result: Tensor) -> None:
+        """All that a tensor needs, and itself if it is one."""
+        fixed: list[Tensor] = []
+        for tensor in ordered([result]):
+            sources = tensor.op.input_tensors
+            bound = all(each in fixed or each.name in self.problem.constants for each in sources)
+            if bound and not size_variables([*tensor.shape, *tensor.op.body]):
+                fixed.append(tensor)
+            if is_reduction(tensor):
+                self.store_reduction(tensor, packing=tensor in fixed)
+
     def contraction(self, grouped: bool = False) -> Contraction:
         """The declaration as an epilogue over a sum of products, `op.a` times `op.b`.
 
         If `grouped`, it is that of a grouped matmul, and the batch index is the group. Of the
         gradients of a layer's weights and bias, it is the first.
         """
+        if self._embedded:
+            return self._embedded
         if "diff_wei" in self.declaration.outputs:
             return weight_gradient(self.declaration)
         return (GroupedContraction if grouped else Contraction).of(self.declaration)
@@ -56,7 +121,7 @@ class Loops(Builder[G]):
     def gated(self, grouped: bool = False) -> tuple[Contraction, Contraction | None]:
         """The `contraction` and, under a gate post-op, the second product of the same A. The
         epilogue of the first then reads the `total` of the second."""
-        if "gate" not in self.problem.inputs:
+        if self._embedded or "gate" not in self.problem.inputs:
             return self.contraction(grouped), None
         return gated(self.declaration, GroupedContraction if grouped else Contraction)
 
@@ -102,6 +167,7 @@ class Loops(Builder[G]):
         padding of a blocked layout gets zeros. `packing` is as for `launch`.
         """
         spec, at = place.spec, _axes_of(tensor)
+        self._store_sources(tensor, is_scan)
         value, order = expanded(self, tensor(*at)), list(spec.order)
         padded = [count * spec.layout.block(d) for d, count in enumerate(spec.outer_shape)]
         if spec.layout.blocks:
@@ -145,19 +211,99 @@ class Loops(Builder[G]):
                     values = [bind(evaluate(value, known)) for known in each]
                     evaluate.store(place, bind(evaluate.offset(place, at, each[0])), values)
 
+    def scatter(self) -> None:
+        """Add a launch for the declaration's `scatters`, if any, after those for their tables.
+
+        for each new row, with a warp:  cache[where the tables put it] = row
+        """
+        scatter(self)
+
+    def lines(self, threads: int = 1024, vectors: int = 4, along: bool | None = None) -> None:
+        """Compute the outputs a line at a time, with scans and reductions in registers.
+
+        This is `lines` of a CPU's loops, with threads for lanes. At most so many `threads` share a
+        line, and each takes up to `vectors` adjacent elements at a time.
+        """
+        self._lines(dict(self.declaration.outputs.items()), threads, vectors, along, False)
+
+    def _lines(
+        self, results: Results, threads: int, vectors: int, along: bool | None, packing: bool
+    ) -> None:
+        for tensor in Declaration(self.problem, {t.name: t for t in results.values()}).tensors():
+            if is_scan(tensor) and tensor not in self.places:
+                self._store_if_long(tensor, packing)
+        if any(target in self.places for target in results if not isinstance(target, str)):
+            return
+        op = Lines(results, self.places.__contains__)
+        count = typical(op.count)
+        is_starved = count < self.machine.threads * _FULL_BLOCK and op.work > count * _FULL_BLOCK
+        # Where lanes lie along the lines, a team shares each as it would in a pass.
+        is_starved = is_starved and lanes_of_lines(self, op, along) is not None
+        if all(isinstance(name, str) for name in results) and not op.needs_lines(is_starved):
+            self._store_results(results)
+            return
+        for tensor in op.before:
+            self._store_sources(tensor, is_reduction, packing)
+        for tensor in op.scratch:
+            if tensor not in self.places:
+                self.places[tensor] = self.reserve(tensor, packing)
+        launch_lines(self, op, threads, vectors, along, packing)
+        self._store_results(op.later)
+
+    def _store_if_long(self, scan: Tensor, packing: bool) -> None:
+        """A scan of a few long lines, by launches in which many blocks share each line."""
+        shape = list(shape_of(scan))
+        axis = Scan.of(scan, _axes_of(scan)).axis
+        length = typical(shape[axis])
+        is_long = length >= _LONG_SCAN and typical(prod(shape)) < length * self.machine.threads
+        if not (parts := is_long and in_chunks(scan, _CHUNK)):
+            return
+        totals, whole = parts
+        self._lines({each: each for each in totals}, _FULL_BLOCK, 4, None, packing)
+        self.store_reduction(whole, packing=packing)
+        place, shape[axis] = self.places[whole], shape_of(whole)[axis] * _CHUNK
+        spec = TensorSpec(shape_of(scan), place.spec.type, Layout.dense(tuple(shape)))
+        self.places[scan] = replace(place, spec=spec)
+
+    def _store_results(self, results: Results) -> None:
+        for name, tensor in results.items():
+            self._store_sources(tensor, is_reduction)
+            self.store_elements(tensor, self.place(name))
+
+    def _store_sources(
+        self, tensor: Tensor, wanted: Callable[[Tensor], bool], packing: bool = False
+    ) -> None:
+        """Store those that are `wanted` of a tensor and what it is computed from."""
+        if is_argument(tensor) or tensor in self.places:
+            return
+        is_stored = wanted(tensor)
+        for source in () if is_stored and is_scan(tensor) else tensor.op.input_tensors:
+            self._store_sources(source, is_reduction if is_stored else wanted, packing)
+        if is_stored:
+            self.store_reduction(tensor, packing=packing)
+
     def store_values(self, tensor: Tensor, threads: int = 256) -> None:
         """Add a launch that computes a tensor into scratch memory, for later ones to read."""
         place = self.allocate(TensorSpec.plain(shape_of(tensor), STORED[str(tensor.dtype)]))
         self.store_elements(tensor, place, threads)
         self.places[tensor] = place
 
-    def store_reduction(self, tensor: Tensor, threads: int = 256) -> None:
+    def store_reduction(self, tensor: Tensor, threads: int = 256, packing: bool = False) -> None:
         """Add a launch that computes a reduction into scratch memory, for later ones to read.
 
-        for each element, with a team of threads:
-            each thread combines every n-th vector of terms, and the team combines those
+            for each element, with a team of threads:
+                each thread combines every n-th vector of terms, and the team combines those
+
+        With `packing`, which is as for `launch`, the result lies among the packed weights.
         """
         if tensor in self.places:
+            return
+        if is_scan(tensor):
+            values = map(tensor.op.output, range(tensor.op.num_outputs))
+            self._lines({each: each for each in values}, threads, 4, None, packing)
+            return
+        if op := ScatterSum.of(tensor):
+            scatter_sum(self, tensor, op, threads, packing)
             return
         shape, at = shape_of(tensor), _axes_of(tensor)
         reduction = GridReduction(self, element(tensor, at))
@@ -165,12 +311,12 @@ class Loops(Builder[G]):
         results = [tensor.op.output(i) for i in range(tensor.op.num_outputs)]
         for result in results:
             spec = TensorSpec(shape, STORED[str(result.dtype)], Layout.dense(shape, order))
-            self.places[result] = self.allocate(spec)
+            self.places[result] = self.allocate(spec, packing)
         if not (count := prod(shape)):
             return
         axes = Axes({at[d]: shape[d] for d in order})
         for team in reduction.team_sizes(count, threads):
-            self._reduce(reduction, results, axes, team, threads)
+            self._reduce(reduction, results, axes, team, threads, packing)
 
     def _reduce(
         self,
@@ -179,9 +325,10 @@ class Loops(Builder[G]):
         axes: Axes,
         team: int,
         threads: int,
+        packing: bool,
     ) -> None:
         count = axes.size
-        with self.launch(-(-count * team // threads), threads) as grid:
+        with self.launch(-(-count * team // threads), threads, packing=packing) as grid:
             evaluate = grid.evaluate
             position = (
                 cast(grid.block, evaluate.index_type) * (threads // team) + grid.thread // team

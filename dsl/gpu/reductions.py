@@ -50,7 +50,8 @@ def terms_of(node: Expr) -> list[Expr]:
 def exactly(problem: Problem, node: Expr) -> tuple[Expr, list[Expr]]:
     """A `Reduce`, and scales for its result. Products of scaled integers are added as integers."""
     types = [problem.inputs[name].type for name in ("src", "wei") if name in problem.inputs]
-    if len(types) < 2 or not all(type.is_integer for type in types) or type_of(node) == "int32":
+    scaled_integers = len(types) == 2 and all(type.is_integer for type in types)
+    if not scaled_integers or type_of(node) == "int32" or problem.driver == "custom":
         return node, []
     k = extents_of(node)
     a, b = factors_of(inline(node.source[0]), Axes(k), problem)
@@ -193,7 +194,10 @@ class ThreadReduction:
         same in all of them. Within a warp it shuffles, and beyond one it uses shared memory."""
         grid = self._evaluate.grid
         self._butterfly(min(team, grid.warp_size))
-        if (warps := team // grid.warp_size) > 1:
+        if (warps := team // grid.warp_size) > grid.warp_size:
+            self._in_two_rounds(warps)
+            return
+        if warps > 1:
             slots = [
                 (grid.shared(8 * grid.threads // grid.warp_size), total) for total in self._totals
             ]
@@ -227,6 +231,36 @@ class ThreadReduction:
             for each, (slot, size) in zip(reductions, slots, strict=True):
                 grid.read_shared(slot + size * other, term := Registers(1, each._totals[0].type))
                 each.add([term[0]])
+
+    def _in_two_rounds(self, warps: int) -> None:
+        """For more warps than one has lanes. A few each combine some of the warps' results in
+        shared memory, and then every thread combines those few, in the same order."""
+        grid, few = self._evaluate.grid, warps if warps <= 8 else 1 << warps.bit_length() // 2
+        sizes = [int(total.type[-2:]) // 8 for total in self._totals]
+        slots = [(grid.shared(n * grid.threads // grid.warp_size), n) for n in sizes]
+
+        def publish() -> None:
+            for (slot, size), total in zip(slots, self._totals, strict=True):
+                grid.write_shared(slot + size * grid.warp, total)
+
+        def read(warp: Expr) -> list[Expr]:
+            terms = [Registers(1, total.type) for total in self._totals]
+            for (slot, size), term in zip(slots, terms, strict=True):
+                grid.read_shared(slot + size * warp, term)
+            return [term[0] for term in terms]
+
+        with when(grid.lane == 0):
+            publish()
+        grid.sync()
+        if few < warps:
+            with when(tirx.all(grid.lane == 0, grid.warp % warps < few)):
+                with loop(few, warps, few) as apart:
+                    self.add(read(grid.warp + apart))
+                publish()
+            grid.sync()
+        self._set(read(first := bind(grid.warp // warps * warps)))
+        with loop(1, few) as other:
+            self.add(read(first + other))
 
     def _butterfly(self, lanes: int, apart: int = 1) -> None:
         for bit in range(apart.bit_length() - 1, lanes.bit_length() - 1):

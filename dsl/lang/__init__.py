@@ -5,6 +5,8 @@
 
 # ruff: noqa: F403
 from tilewright.dsl.lang import cuda as cuda
+from tilewright.dsl.lang import gpu as gpu
+from tilewright.dsl.lang import opencl as opencl
 from tilewright.dsl.lang.compose import *
 from tilewright.dsl.lang.contraction import *
 from tilewright.dsl.lang.expressions import *

@@ -18,9 +18,10 @@ from tilewright.dsl.cpu.intrinsics.words import word_at, word_of
 from tilewright.dsl.cpu.memory import Memory
 from tilewright.dsl.cpu.partials import PartialSums, rfactor
 from tilewright.dsl.patterns.attention import Attention
+from tilewright.dsl.patterns.block_mask import BlockMask, Extreme
 from tilewright.dsl.patterns.contraction import Axes, Contraction, Factor
 from tilewright.dsl.patterns.sparse import SparseProduct
-from tilewright.dsl.patterns.window import Slide, Span, conjuncts
+from tilewright.dsl.patterns.window import Slide, Span, conjuncts, slides_of
 from tilewright.problems.places import PACKED, PER_THREAD, SHARED
 
 __all__ = [
@@ -30,7 +31,9 @@ __all__ = [
     "Accumulator",
     "Attention",
     "Axes",
+    "BlockMask",
     "Contraction",
+    "Extreme",
     "Factor",
     "IterationSpace",
     "Memory",
@@ -54,6 +57,7 @@ __all__ = [
     "prefetch_result",
     "prefetch_rows",
     "rfactor",
+    "slides_of",
     "word_at",
     "word_of",
 ]

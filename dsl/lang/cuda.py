@@ -1,4 +1,4 @@
-"""The steps of a schedule for an NVIDIA GPU."""
+"""The steps of a schedule for an NVIDIA GPU: those of `lang.gpu`, and more."""
 
 from tilewright.dsl.cuda.async_copy import AsyncOperand, AsyncPipeline
 from tilewright.dsl.cuda.cluster import cluster_reduce
@@ -6,7 +6,7 @@ from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
 from tilewright.dsl.cuda.grid import WARPGROUP, Grid
 from tilewright.dsl.cuda.loops import Loops
 from tilewright.dsl.cuda.operand_pair import OperandPair
-from tilewright.dsl.cuda.operands import Operand, is_constant
+from tilewright.dsl.cuda.operands import Operand
 from tilewright.dsl.cuda.pipeline import (
     OrderedBarrier,
     Pipeline,
@@ -18,6 +18,7 @@ from tilewright.dsl.cuda.pipeline import (
 from tilewright.dsl.cuda.ptx import run as asm
 from tilewright.dsl.cuda.ptx import value as asm_value
 from tilewright.dsl.cuda.stream_k import StreamKScheduler
+from tilewright.dsl.cuda.tile_queue import TileQueue
 from tilewright.dsl.cuda.tma import bulk_copy
 from tilewright.dsl.cuda.tokens import TokenOperand, clear_lines
 from tilewright.dsl.cuda.warp_mma import WarpMma, WarpTile
@@ -26,6 +27,7 @@ from tilewright.dsl.gpu.evaluate import Evaluator, is_contiguous
 from tilewright.dsl.gpu.groups import GroupedTileScheduler
 from tilewright.dsl.gpu.head_gradients import HeadGradients
 from tilewright.dsl.gpu.heads import Heads, SequenceHeads
+from tilewright.dsl.gpu.loops import is_constant
 from tilewright.dsl.gpu.partial_sums import PartialSums
 from tilewright.dsl.gpu.reductions import ThreadReduction, first_step, scaled
 from tilewright.dsl.gpu.statements import Registers, bind, greatest, least, loop, select, when, word
@@ -61,6 +63,7 @@ __all__ = [
     "StreamKScheduler",
     "ThreadReduction",
     "TileOrigin",
+    "TileQueue",
     "TileScheduler",
     "TmaPipeline",
     "TokenOperand",

@@ -8,8 +8,6 @@ from tilewright.dsl.expr import (
     all_of,
     as_read,
     broadcast,
-    cast,
-    clamp,
     element,
     guarded,
     index,
@@ -25,8 +23,11 @@ from tilewright.dsl.expr import (
     variable,
     variables,
 )
+from tilewright.dsl.expr.attention import attention
 from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.folds import argmax, argmin, top_k, welford
 from tilewright.dsl.expr.indices import variables_for
+from tilewright.dsl.expr.integers import cast, clamp, take
 from tilewright.dsl.expr.operators import (
     Intrinsic,
     absolute,
@@ -34,19 +35,23 @@ from tilewright.dsl.expr.operators import (
     constant,
     erf,
     exp,
+    floor,
     llvm,
     log,
+    log1p,
     maximum,
     minimum,
     real,
     reduce,
+    rint,
     shape,
     sqrt,
     tanh,
     where,
 )
 from tilewright.dsl.expr.ragged import segments
-from tilewright.dsl.expr.reductions import along, extents_of
+from tilewright.dsl.expr.recurrences import fold, scan
+from tilewright.dsl.expr.reductions import Reducer, along, extents_of
 from tilewright.dsl.patterns.attention import multipliers
 from tilewright.dsl.patterns.matching import around_sum, factors_in, require
 
@@ -55,13 +60,17 @@ __all__ = [
     "Expr",
     "Index",
     "Intrinsic",
+    "Reducer",
     "Tensor",
     "Var",
     "absolute",
     "all_of",
     "along",
+    "argmax",
+    "argmin",
     "around_sum",
     "as_read",
+    "attention",
     "broadcast",
     "cast",
     "clamp",
@@ -72,6 +81,8 @@ __all__ = [
     "exp",
     "extents_of",
     "factors_in",
+    "floor",
+    "fold",
     "guarded",
     "index",
     "inline",
@@ -79,6 +90,7 @@ __all__ = [
     "let",
     "llvm",
     "log",
+    "log1p",
     "map_reads",
     "maximum",
     "minimum",
@@ -87,17 +99,22 @@ __all__ = [
     "real",
     "reduce",
     "require",
+    "rint",
+    "scan",
     "segments",
     "shape",
     "simplify",
     "sqrt",
     "stride_of",
     "substitute",
+    "take",
     "tanh",
+    "top_k",
     "type_of",
     "unflatten",
     "variable",
     "variables",
     "variables_for",
+    "welford",
     "where",
 ]

@@ -11,7 +11,7 @@ The operands, f, dropout's factor `keep` and the result are free. Any other diff
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from math import inf
+from math import inf, prod
 
 import tvm_ffi
 from tvm import sym, te, tirx
@@ -23,8 +23,10 @@ from tilewright.dsl.expr import (
     Tensor,
     Var,
     all_of,
+    analyzer_for,
     as_read,
     cast,
+    constant_of,
     element,
     guarded,
     index,
@@ -41,11 +43,17 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.declaration import Declaration, placeholders
+from tilewright.dsl.expr.extremes import maximum
 from tilewright.dsl.expr.ragged import boundaries, segments
 from tilewright.dsl.expr.reductions import extents_of, reducer_of
+from tilewright.dsl.patterns import logits
+from tilewright.dsl.patterns.block_mask import BlockMask
 from tilewright.dsl.patterns.contraction import Axes, Factor, factor_of
-from tilewright.dsl.patterns.matching import matched, require, same, term_of, unguarded
+from tilewright.dsl.patterns.matching import axes, matched, require, same, term_of, unguarded
+from tilewright.problems.custom import Custom
+from tilewright.problems.dtypes import DType
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,8 @@ class Attention:
 
     They are expressions in `at` (sample, head, query, channel), `d` and `j`, which read arguments
     only. `logit` is in terms of `score`, and `result` of `sum` and `total`. Each `group` of
-    neighbouring heads reads the same keys and values. Under dropout, `keep` multiplies each
-    probability in the `sum`, but not in the `total`.
+    neighbouring heads reads the same keys and values. The result goes to its `place` in the
+    `output`. Under dropout, `keep` multiplies each probability in the `sum`, but not the `total`.
 
     Read by sequence, they may also read `tables`, which a schedule must store first, and `scalars`:
     names for the integers that a sample reads, such as its length. In a packed batch, a sample is
@@ -76,6 +84,8 @@ class Attention:
     sum: Var
     total: Var
     result: Expr
+    output: str
+    place: list[Expr]
     keep: Expr | None = None
     tables: Sequence[Tensor] = ()
     scalars: Mapping[Var, Expr] = field(default_factory=dict)
@@ -92,18 +102,25 @@ class Attention:
         A schedule that reads it `by_sequence` also makes the declaration's `scatters`.
         """
         problem = declaration.problem
+        is_own = isinstance(problem, Custom)
+        by_sequence &= not is_own
         reductions = [tensor for tensor in declaration.tensors() if is_reduction(tensor)]
         tables = [tensor for tensor in reductions if by_sequence and tensor.dtype == "int32"]
         reductions = [tensor for tensor in reductions if tensor not in tables]
         require(by_sequence or not declaration.scatters, "nothing is appended to")
         require(len(reductions) == 4, f"attention has 4 reductions, not {len(reductions)}")
-        require(list(declaration.outputs) == ["dst"], "attention's only output is dst")
-        scores, maxima, *last = reductions
-        totals, sums = sorted(last, key=_reads_value)
+        require(len(declaration.outputs) == 1, "attention has one output")
+        ranks = {(t.ndim, len(t.op.reduce_axis), t.dtype == "float32") for t in reductions}
+        require(
+            ranks == {(4, 1, True)}, "each reduction is of floats, [B, H, L, *], along one axis"
+        )
+        ((output, dst),), (scores, maxima, *last) = declaration.outputs.items(), reductions
+        totals, sums = sorted(last, key=_sums_products)
         b, h, i, e, d, j = (tirx.Var(name, INDEX) for name in "bhiedj")
-        (_, sets, head_size, _), keys = problem.inputs["key"].shape, shape_of(scores)[3]
+        (head_size,), keys = extents_of(scores.op.body[0]).values(), shape_of(scores)[3]
+        head_size = head_size if is_own else problem.inputs["key"].shape[2]
         starts, owners = _packing(problem, tables)
-        sizes = (*problem.outputs["dst"].shape, head_size, keys)
+        sizes = (*shape_of(sums if is_own else dst), head_size, keys)
         extents, row = dict(zip((b, h, i, e, d, j), sizes, strict=True)), [b, h, i, index(0)]
         if starts is not None:
             extents[b], row[0] = shape_of(starts)[0] - 1, index(0)
@@ -129,14 +146,14 @@ class Attention:
             return map_reads(value, name)
 
         product = named(term_of(scores, places[scores], {d: head_size}), {})
-        logit = named(term_of(maxima, row, {j: keys}, tirx.Max), {scores: score})
+        greater = maximum if is_own else tirx.Max  # NaN reaches the result with either.
+        logit = named(term_of(maxima, row, {j: keys}, greater), {scores: score})
         power, weighted = (
             named(term_of(t, places[t], {j: keys}), {scores: score, maxima: row_max})
             for t in (totals, sums)
         )
-        result = named(
-            inline(declaration.outputs["dst"](*places[sums])), {sums: sum, totals: total}
-        )
+        place = _place(dst, sums, (b, h, i, e)) if is_own else list(places[sums])
+        result = named(inline(dst(*place)), {sums: sum, totals: total})
         product = matched(product, tirx.Mul, f"{scores.name} sums query x key")
         require(
             same(power, cls.power(logit, row_max), extents), "a probability is exp(logit - row max)"
@@ -148,10 +165,10 @@ class Attention:
             weight = weight.a
             require(not {score, row_max} & variables(keep), "dropout ignores the scores")
         require(same(weight, power, extents), what)
-        operands, group = (product.a, product.b, weighted.b), extents[h] // sets
-        op = cls(
-            problem, extents, (b, h, i, e), d, j, group, *operands, score, logit, sum, total, result
-        )
+        terms = product.a, product.b, weighted.b, score, logit, sum, total, result
+        group = 1 if is_own else extents[h] // problem.inputs["key"].shape[1]
+        op = cls(problem, extents, (b, h, i, e), d, j, group, *terms, output, place)
+        op = op._in_largest_groups() if is_own else op
         require(j not in variables(op.query), "the query is the same for every key")
         for name, operand in (("key", op.key), ("value", op.value)):
             require(op._is_shared(operand), f"the {name} is the same for all queries of a group")
@@ -184,10 +201,32 @@ class Attention:
         logit, offset = self._unmasked(logit, tirx.LE, self.j - self.at[2])
         return logit, length, offset
 
-    @property
-    def place(self) -> list[Expr]:
-        """The index of the result in dst."""
-        return [self.at[0] if self.starts is None else index(0), *self.at[1:]]
+    def sparse(self, mixes_heads: bool) -> tuple["Attention", BlockMask | None]:
+        """The same without an author's mask, and that mask, by which a schedule may skip blocks.
+
+        One that is simply causal stays, among the `masks`. If the schedule `mixes_heads`, a block's
+        rows come from all the heads of a group.
+        """
+        if not isinstance(self.problem, Custom):
+            return self, None
+        (_, h, i, _), (logit, tests) = self.at, logits.without_masks(self.logit, self.score)
+        logit = logits.narrowed(logits.folded(logit, self.score), self.extents)
+        if (condition := all_of(t for t in tests if constant_of(t) != 1)) is None:
+            return replace(self, logit=logit), None
+        if (offset := logits.causal_offset(condition, i, self.j)) is not None:
+            hidden = tirx.const(-inf, "float32")
+            return replace(self, logit=tirx.Select(self.j <= i + offset, logit, hidden)), None
+        mask = BlockMask.of(condition, [h, i] if mixes_heads and self.group > 1 else [i], self.j)
+        condition = logits.narrowed(condition, self.extents)
+        return replace(self, logit=logit), replace(mask, condition=condition)
+
+    def stored_type(self, operand: Expr) -> DType | None:
+        """The type of the argument whose element the query, the key or the value is, at most times
+        a scale that can leave its sum. None if the operand is computed."""
+        step = self.j if operand is self.value else self.d
+        factor = factor_of(operand, Axes({step: self.extents[step]}), self.problem)
+        varies = factor.scale is not None and {step, self.j} & variables(factor.scale)
+        return factor.type if factor.zero is factor.inside is None and not varies else None
 
     def keys_seen(self) -> Expr:
         """How many keys a query can see. No earlier query sees more."""
@@ -204,8 +243,12 @@ class Attention:
         round nothing. What multiplied them multiplies the score or the sum.
 
         A scale for each key is left to the schedule: `key_scale` must multiply the score, and
-        `value_scale` the probability, as `keep` does.
+        `value_scale` the probability, as `keep` does. If an author's attention has an operand with
+        no `stored_type`, it stays as it is, to be multiplied in f32.
         """
+        is_own = isinstance(self.problem, Custom)
+        if is_own and None in map(self.stored_type, (self.query, self.key, self.value)):
+            return self
         (key, key_scale), (value, value_scale) = map(self._per_key, (self.key, self.value))
         given = {"query": self.query, "key": key, "value": value}
         operands = []
@@ -213,7 +256,8 @@ class Attention:
         uses = {"query": (self.d, self.score), "key": (self.d, self.score)}
         for name, (step, total) in (uses | {"value": (self.j, self.sum)}).items():
             factor = factor_of(given[name], Axes({step: self.extents[step]}), self.problem)
-            plain = factor.type is self.problem.inputs[name].type and factor.zero is None
+            plain = is_own or factor.type is self.problem.inputs[name].type
+            plain &= factor.zero is None
             if factor.scale is not None:
                 plain &= step not in variables(factor.scale)
                 scaled[total] = tirx.Mul(scaled[total], factor.scale)
@@ -236,10 +280,23 @@ class Attention:
 
     def normalized(self, mean: Var) -> Expr:
         """The result in terms of the weighted mean of the values, `sum / max(1, total)`."""
-        divisor = tirx.Max(tirx.const(1, "float32"), self.total)
+        result = self._with_mean(mean)
+        left = {self.sum, self.total} & variables(result)
+        require(not left, "the result is a function of sum / max(1, total)")
+        return result
 
+    @property
+    def undivided(self) -> Expr:
+        """The result with one reciprocal for a row, in place of a division for each channel."""
+        return self._with_mean(self.sum * (1.0 / self._divisor))
+
+    @property
+    def _divisor(self) -> Expr:
+        return tirx.Max(tirx.const(1, "float32"), self.total)
+
+    def _with_mean(self, mean: Expr) -> Expr:
         def divided(node: tirx.Div, mutator: Mutator) -> Expr:
-            if same(node.b, divisor, {}) and multipliers(node.a, self.sum) is not None:
+            if same(node.b, self._divisor, {}) and multipliers(node.a, self.sum) is not None:
                 return substitute(node.a, {self.sum: mean})
             return mutator.default_mutate(node)
 
@@ -247,10 +304,7 @@ class Attention:
             (te.Tensor, lambda t, _: t),
             (tirx.Div, divided),
         ]
-        result = tvm_ffi.structural_mutate(self.result, rules)
-        left = {self.sum, self.total} & variables(result)
-        require(not left, "the result is a function of sum / max(1, total)")
-        return result
+        return tvm_ffi.structural_mutate(self.result, rules)
 
     def _per_key(self, operand: Expr) -> tuple[Expr, Expr | None]:
         """The operand without a scale that is the same along each key, and that scale."""
@@ -260,6 +314,12 @@ class Attention:
             if self.j in varying and not varying & {self.d, self.at[3]}:
                 return guarded(inside, value.a), guarded(inside, value.b)
         return operand, None
+
+    def _in_largest_groups(self) -> "Attention":
+        heads = self.extents[self.at[1]]
+        require(not isinstance(heads, Size), "the number of heads is fixed")
+        each = (replace(self, group=n) for n in range(heads, 1, -1) if heads % n == 0)
+        return next((op for op in each if op._is_shared(op.key) and op._is_shared(op.value)), self)
 
     def _is_shared(self, operand: Expr) -> bool:
         (_, h, i, _), (first, member) = self.at, (tirx.Var(name, INDEX) for name in "sg")
@@ -314,5 +374,19 @@ def _packing(problem: Problem, tables: list[Tensor]) -> tuple[Tensor | None, Ten
     return found[starts.name], found[owners.name]
 
 
-def _reads_value(reduction: Tensor) -> bool:
-    return any(t.name == "value" for t, _ in reads_in(inline(term_in(reduction.op.body[0]))))
+def _sums_products(reduction: Tensor) -> bool:
+    return isinstance(inline(term_in(reduction.op.body[0])), tirx.Mul)
+
+
+def _place(output: Tensor, sums: Tensor, at: Sequence[Var]) -> list[Expr]:
+    """Where each sum goes, in an output that may permute their dimensions or merge two."""
+    own, what = axes("o", shape_of(output)), "the output has each of attention's results once"
+    found = [where for tensor, where in reads_in(inline(output(*own))) if tensor == sums]
+    require(found and prod(own.values()) == prod(shape_of(sums)), what)
+    place, extents = dict.fromkeys(own, index(0)), dict(zip(at, shape_of(sums), strict=True))
+    for position, var in zip(found[0], at, strict=True):
+        for axis in variables(position) & own.keys():
+            place[axis] += var * position.b if isinstance(position, tirx.FloorDiv) else var
+    analyzer = analyzer_for(extents, list(place.values()))
+    require(all(analyzer.can_prove(place[axis] < size) for axis, size in own.items()), what)
+    return list(place.values())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from math import gcd, prod
 
-from tvm import te, tirx
+from tvm import tirx
 
 from tilewright.dsl.expr import (
     INDEX,
@@ -16,13 +16,11 @@ from tilewright.dsl.expr import (
     as_read,
     cast,
     constant_of,
-    element,
     expect,
     find,
     guarded,
     index,
     inline,
-    is_argument,
     is_reduction,
     map_reads,
     reads_in,
@@ -37,6 +35,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.reductions import extents_of, reducer_of
+from tilewright.dsl.patterns.formats import Format
 from tilewright.dsl.patterns.matching import axes, refusal, unguarded
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
@@ -149,7 +148,7 @@ class Contraction:
                 f"a contraction has one sum and one output, not {len(sums)} and {len(others) + 1}"
             )
         at, term = axes("i", shape_of(output)), inline(term_in(sums[0].op.body[0]))
-        return _recognised(declaration.problem, name, at, inline(output(*at)), sums[0], term)
+        return recognised(declaration.problem, name, at, inline(output(*at)), sums[0], term)
 
     @property
     def extents(self) -> dict[Var, int]:
@@ -172,51 +171,18 @@ class Contraction:
         """Over how many steps of the summed axis all the values stay the same; 0 if over all."""
         return gcd(*(_run(value, self.k) for value in values if value is not None))
 
+    @property
+    def format(self) -> Format | None:
+        """Not public. B's quantized values as a function of narrow codes, if they are one."""
+        extents = {**self.extents, **self.k.extents}
+        return Format.of(self.b.quantized, self.run_of, extents, self.problem)
+
     def finish(self, total: Expr) -> Expr:
         """The output's value, given the sum."""
         return tirx.Let(self.total, cast(total, type_of(self.total)), self.epilogue)
 
 
-class EmbeddedContraction:
-    """The sum of products `total` among any other reductions, as in operators that users write.
-
-    The output is `fused` with it if each result reads only its own sum. B may be `constant`.
-    """
-
-    def __init__(self, declaration: Declaration) -> None:
-        self._declaration = declaration
-        sums = list(filter(is_reduction, declaration.tensors()))
-        products = {tensor: sides for tensor in sums if (sides := _sides(tensor))}
-        if len(products) != 1:
-            found = ", ".join(tensor.name for tensor in products or sums) or "no reduction"
-            why = "give each an operator" if products else "none is like x[i, k] * y[k, j], summed"
-            raise UnsupportedError(f"a contraction has one sum of products. It has {found}: {why}")
-        ((self.total, (self._a, self._b)),) = products.items()
-        output, *others = declaration.outputs.values()
-        at = list(axes("i", shape_of(output)))
-        reads = reads_in(inline(output(*at)))
-        own = all(list(map(str, at)) == list(map(str, i)) for t, i in reads if t == self.total)
-        after = any(self.total in _upstream(tensor) for tensor in sums)
-        self.fused = own and not (others or after) and shape_of(output) == shape_of(self.total)
-        constants = declaration.problem.constants
-        self.constant = all(is_argument(t) and t.name in constants for t, _ in reads_in(self._b))
-
-    def contraction(self, prepare: Prepare = lambda value, *_: inline(value)) -> Contraction:
-        """Its output is the declaration's if that is fused, and otherwise the sum itself."""
-        total, size = self.total, prod(shape_of(self.total))
-        at, uses = axes("i", shape_of(total)), size * prod(extents_of(total.op.body[0]).values())
-        a = prepare(self._a, uses, ())
-        term = _over_stored(a * (self._b if self.constant else prepare(self._b, uses, ())))
-        name, value = total.name, total(*at)
-        if self.fused:
-            ((name, output),) = self._declaration.outputs.items()
-            value = _over_stored(prepare(element(output, list(at)), size, [total]), total)
-        op = _recognised(self._declaration.problem, name, at, value, total, term)
-        exact = type_of(op.total) == "int32"
-        return replace(op, a=_plain(op.a, exact, False), b=_plain(op.b, exact, True))
-
-
-def _recognised(
+def recognised(
     problem: Problem, name: str, sizes: Mapping[Var, int], value: Expr, sums: Tensor, term: Expr
 ) -> Contraction:
     """`name[*sizes] = value`, which reads one element of `sums`, whose own axes `term` is in."""
@@ -310,43 +276,3 @@ def factor_of(value: Expr, k: Axes, problem: Problem, outer: Sequence[Expr] = ()
     type = spec.type if spec else None
     scales += outer
     return Factor(value, type, zero, reduce(tirx.Mul, scales) if scales else None, inside)
-
-
-def _upstream(tensor: Tensor) -> set[Tensor]:
-    sources = [] if is_argument(tensor) else list(tensor.op.input_tensors)
-    return {*sources}.union(*map(_upstream, sources))
-
-
-def _sides(tensor: Tensor) -> list[Expr] | None:
-    """The two factors of a sum, if only the second varies along its last axis."""
-    body, last = tensor.op.body[0], tensor.op.axis[-1].var
-    term = inline(term_in(body))
-    if reducer_of(body) is not tirx.Add or not isinstance(term, tirx.Mul):
-        return None
-    sides = sorted((term.a, term.b), key=lambda side: last in variables(side))
-    summed = all(variables(side) & extents_of(body).keys() for side in sides)
-    return (
-        sides if summed and [last in variables(side) for side in sides] == [False, True] else None
-    )
-
-
-def _over_stored(value: Expr, leave: Tensor | None = None) -> Expr:
-    """With each computed tensor, but for one to `leave`, read as an argument of its name."""
-
-    def stored(tensor: Tensor, at: list[Expr]) -> Expr | None:
-        if is_argument(tensor) or (leave is not None and tensor == leave):
-            return None
-        return te.placeholder(tensor.shape, tensor.dtype, tensor.name)(*at)
-
-    return map_reads(value, stored)
-
-
-def _plain(factor: Factor, exact: bool, may_be_integer: bool) -> Factor:
-    """An argument's elements keep their type. Whatever is computed is multiplied as a float."""
-    bare = factor.type is not None and factor.zero is factor.scale is factor.inside is None
-    narrow = factor.type is not None and factor.type.bits == 8
-    if exact and not (bare and narrow):
-        raise UnsupportedError("a sum of integers must multiply 8-bit arguments; or use real()")
-    if bare and (exact or not factor.is_integer or (may_be_integer and narrow)):
-        return factor
-    return Factor(cast(factor.value(), "float32"), None)

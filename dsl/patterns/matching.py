@@ -4,16 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
     Tensor,
     Var,
+    as_read,
     element,
     expect,
     extent_of,
+    find,
     index,
     inline,
     is_call,
@@ -63,6 +65,14 @@ def unguarded(value: Expr) -> tuple[Expr | None, Expr]:
     if is_call(value, "if_then_else") and getattr(value.args[2], "value", None) == 0:
         return value.args[0], value.args[1]
     return None, value
+
+
+def unguarded_reads(value: Expr) -> list[tuple[Tensor, list[Expr]]]:
+    """The reads that lie under no condition, and so are in bounds at every index."""
+    calls = find(value, ir.Call)
+    branches = (side for call in calls if is_call(call, "if_then_else") for side in call.args[1:])
+    hidden = {call for side in branches for call in find(side, ir.Call)}
+    return [read for call in calls if call not in hidden and (read := as_read(call))]
 
 
 def axes(name: str, shape: Sequence[int]) -> dict[Var, int]:

@@ -8,6 +8,7 @@ Each statistic keeps the rank of dst, so a row is the box of elements that one o
 """
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 from tvm import ir, tirx
@@ -26,15 +27,14 @@ from tilewright.dsl.expr import (
     inline,
     is_reduction,
     map_reads,
-    reads_in,
     shape_of,
     substitute,
     term_in,
 )
 from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.indices import tidied, variables_for
-from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
-from tilewright.dsl.patterns.matching import refusal, require, same
+from tilewright.dsl.expr.reductions import Reducer, extents_of, is_carried, reducer_of
+from tilewright.dsl.patterns.matching import refusal, require, same, unguarded_reads
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Rows:
         axis: int | None = None,
     ) -> None:
         tensors, ((self.output, dst), *others) = declaration.tensors(), declaration.outputs.items()
+        require(not any(map(is_carried, tensors)), "nothing is a scan or a fold")
         if axis is not None:
             shape = tuple(1 if d == axis else size for d, size in enumerate(shape_of(dst)))
             lengths = [shape_of(dst)[axis]]
@@ -106,16 +107,26 @@ class Rows:
         self.result = self._named(dst.name, dst(*self.at))
         self.saved = {name: self._saved(tensor) for name, tensor in others}
 
-    def shared_read(self, name: str, values: list[Expr]) -> tuple[Expr, list[Expr]]:
-        """The one element of an input that some values read, and the values with one node for it.
+    def shared_reads(self, values: list[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The elements of whole-row inputs that the statistics read, or else the first that the
+        result does, and some values with one node for each of those elements.
 
-        A schedule that holds a row in registers can then load that element once.
+        A schedule that holds a row in registers can then load each element once.
         """
-        reads = [t(*at) for value in values for t, at in reads_in(value) if t.name == name]
-        alike = all(same(read, reads[0], self.rows | self.along) for read in reads)
-        require(reads and alike, f"all read one element of {name}")
-        shared = (map_reads(v, lambda t, _: reads[0] if t.name == name else None) for v in values)
-        return reads[0], list(shared)
+        extents, held = self.rows | self.along, list[Expr]()
+
+        def shared(read: Expr) -> Expr | None:
+            return next((other for other in held if same(read, other, extents)), None)
+
+        def wholes(value: Expr) -> list[Expr]:
+            size = prod(extents.values())
+            return [t(*at) for t, at in unguarded_reads(value) if prod(shape_of(t)) == size]
+
+        for read in [r for each in self.values for r in wholes(each.value)] or wholes(self.result)[
+            :1
+        ]:
+            held += [read] if shared(read) is None else []
+        return held, [map_reads(value, lambda t, at: shared(t(*at))) for value in values]
 
     def _place(self, tensor: Tensor) -> list[Expr]:
         return list(self.rows) if shape_of(tensor) == self._shape else self.at

@@ -4,12 +4,14 @@ import contextlib
 import inspect
 import marshal
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
+import cloudpickle
 import ml_dtypes
 
 from tilewright.dsl.expr import shape_of
@@ -17,9 +19,10 @@ from tilewright.dsl.expr.declaration import Declaration
 from tilewright.dsl.expr.extremes import takes_extremes
 from tilewright.dsl.expr.operators import DIGEST, Trace
 from tilewright.frontends.custom.forms import FORMS
+from tilewright.frontends.custom.lines import suits_lines
 from tilewright.kernels.custom import digest_of, traced
 from tilewright.problems import parse, values
-from tilewright.problems.custom import Custom, blaming
+from tilewright.problems.custom import Custom, blaming, defined
 from tilewright.problems.drivers import DRIVERS, OTHER_DRIVERS
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError, UnsupportedError
@@ -28,10 +31,11 @@ from tilewright.problems.primitive import ATTRIBUTE_OPTIONS
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import declaration as declaration_of
 from tilewright.problems.tensor import TensorSpec
-from tilewright.problems.typed import shape_from, type_from
+from tilewright.problems.typed import is_boolean, shape_from, type_from
 from tilewright.schedules.written import Schedule
 
 _OWN_OPTIONS = {"dt": "f32", "ddt": "", "tag": "abx", "revision": ""}
+_INTEGERS = {"int32": DType.S32, "int64": DType.S64}
 _RESERVED = ("packed", "rows", "stream", "status", "self", "partials")
 
 
@@ -44,8 +48,8 @@ def operator(
 ) -> Callable[[Callable[..., object]], "Operator"]:
     """Declares an operator. Its positional parameters are tensors, and its keywords are options.
 
-    `schedule` is `contraction`, `rows`, `elementwise`, or a class of your own; by default, the
-    first of those three that applies. It may also be a list, with one for each back end.
+    `schedule` names a stock schedule, such as `contraction`, `rows` or `lines`, or is a class of
+    your own; by default, it is the first that suits. A list gives one for each back end.
     `constants` may be packed once. `reference` takes the same arguments as float64 arrays.
     `inputs` takes them as random arrays, and returns by name those that the check is to use.
     """
@@ -83,39 +87,61 @@ class Operator:
         self.function, self.reference, self.name = function, reference, function.__name__
         self.inputs, self.schedules = inputs, schedules
         self.written = {name: each for name, each in schedules.items() if isinstance(each, type)}
-        self._form = next((each for each in schedules.values() if isinstance(each, str)), None)
-        self._constants = (constants,) if isinstance(constants, str) else tuple(constants)
-        self._source = inspect.getfile(function)
+        self.form = next((each for each in schedules.values() if isinstance(each, str)), None)
+        self.constants = (constants,) if isinstance(constants, str) else tuple(constants)
         parts = function, reference, inputs, *(each.plan for each in self.written.values())
-        self._source_hash = zlib.crc32(repr([self._form, *map(_fingerprint, parts)]).encode())
+        self._source_hash = zlib.crc32(repr([self.form, *map(_fingerprint, parts)]).encode())
         parameters = inspect.signature(function).parameters.values()
         if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
             raise InputError(f"{self.name} must name each parameter, without /, *args or **kwargs")
-        self._inputs = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
-        self._keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-        self.defaults = _OWN_OPTIONS | {name: str(value) for name, value in self._keywords.items()}
+        self.tensors = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+        self.keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+        self.defaults = _OWN_OPTIONS | {name: str(value) for name, value in self.keywords.items()}
         self._check_definition()
         DRIVERS[self.name] = self
 
     def __call__(self, *shapes: Sequence[int], dtype: object = "f32", **keywords: float) -> Problem:
         """`dtype` is one type, or one for each input."""
-        types = ":".join(map(type_from, dtype if isinstance(dtype, tuple | list) else [dtype]))
+        given = dtype if isinstance(dtype, tuple | list) else [dtype]
+        types = ":".join("bool" if is_boolean(each) else type_from(each) for each in given)
+        return self.parsed(shapes, f"--dt={types}", keywords)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Another process runs the file that defines it or, if none does, is sent its code."""
+        scope = getattr(self.function, "__globals__", {})
+        file = scope.get("__file__") if scope.get(self.name) is self else None
+        if file and file == inspect.getfile(self.function) and Path(file).is_file():
+            return defined, (self.name, file)
+        if module := sys.modules.get(scope.get("__name__", "")):  # A worker may not find it.
+            cloudpickle.register_pickle_by_value(module)
+        return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(state)
+        DRIVERS.setdefault(self.name, self)
+
+    def parsed(
+        self, shapes: Sequence[Sequence[int]], flags: str, keywords: Mapping[str, float]
+    ) -> Custom:
+        """By way of its text, which checks everything."""
         options = " ".join(f"--{name}={values.real(str(v)):.17g}" for name, v in keywords.items())
         dims = [shape_from("each input", shape) for shape in shapes]
         options += f" {values.size_option(*dims)}"
-        return parse(f"{self.name} --dt={types} {options} {values.dims_text(*dims)}")
+        DRIVERS[self.name] = self  # Another of its name may have been defined since.
+        return cast(Custom, parse(f"{self.name} {flags} {options} {values.dims_text(*dims)}"))
 
     def build(self, options: Options, descriptor: str, name: str = "") -> Problem:
-        if given := [
-            option for option in ATTRIBUTE_OPTIONS if options[option] and option != "size"
-        ]:
+        if given := [option for option in ATTRIBUTE_OPTIONS if options[option]]:
             raise UnsupportedError(f"{self.name} takes no --{given[0]}; put it in the expression")
         inputs = self._input_specs(options, descriptor)
         parameters = {
             key: options.read(
                 key, (lambda t: values.integer(t, -(2**62))) if type(usual) is int else values.real
             )
-            for key, usual in self._keywords.items()
+            for key, usual in self.keywords.items()
         }
         return self.problem(inputs, parameters, options, name)
 
@@ -131,9 +157,8 @@ class Operator:
             self.name,
             tuple(inputs.items()),
             (),
-            self._constants,
+            self.constants,
             tuple(parameters.items()),
-            self._source,
             self._source_hash,
             name=name,
             definition=self,
@@ -144,10 +169,14 @@ class Operator:
             script, digest = as_written.script(), digest_of(declaration)
         intrinsics = tuple(dict.fromkeys(DIGEST.findall(script)))
         problem = replace(
-            problem, results=tuple(outputs.items()), digest=digest, intrinsics=intrinsics
+            problem,
+            results=tuple(outputs.items()),
+            digest=digest,
+            intrinsics=intrinsics,
+            needs_wide_integers=trace.is_wide,
         )
         declaration = replace(declaration, problem=problem)
-        expression = f"{DIGEST.sub('', script)} {self._constants}"
+        expression = f"{DIGEST.sub('', script)} {self.constants}"
         revision = f"{zlib.crc32(expression.encode()):08x}"
         if options["revision"] not in ("", revision):
             raise UnsupportedError(f"the expression of {self.name} has been edited since")
@@ -166,13 +195,17 @@ class Operator:
         text = " ".join((self.name, *flags, values.dims_text(*(s.shape for s in inputs.values()))))
         problem = replace(problem, has_extremes=any(map(takes_extremes, declaration.tensors())))
         with blaming(self.function):
-            return replace(problem, label=text, like=self._stand_in(declaration))
+            is_named = self.form == "lines" or (self.form == "rows" and len(outputs) > 1)
+            like = None if is_named else self._stand_in(declaration)
+            if is_named or (self.form is None and suits_lines(declaration, like)):
+                return replace(problem, label=text, in_lines=True)
+            return replace(problem, label=text, like=like)
 
     def _input_specs(self, options: Options, descriptor: str) -> dict[str, TensorSpec]:
-        shapes, count = [values.dims(part) for part in descriptor.split(":")], len(self._inputs)
+        shapes, count = [values.dims(part) for part in descriptor.split(":")], len(self.tensors)
         if len(shapes) != count or any(0 in shape for shape in shapes):
-            raise InputError(f"expected a shape without zeros for each of {':'.join(self._inputs)}")
-        typed = enumerate(zip(self._inputs, shapes, _types(options, "dt", count), strict=True))
+            raise InputError(f"expected a shape without zeros for each of {':'.join(self.tensors)}")
+        typed = enumerate(zip(self.tensors, shapes, _types(options, "dt", count), strict=True))
         return {n: options.tensor("tag", s, t, part=(i, count)) for i, (n, s, t) in typed}
 
     def _output_specs(
@@ -182,32 +215,39 @@ class Operator:
         tensors: Mapping[str, Any],
         trace: Trace,
     ) -> dict[str, TensorSpec]:
-        """By default a float has the type of the first float input, and an integer is s32.
+        """By default a float has the type of the first float input, and an integer is s32 or s64.
 
-        An index or a count that is too large for that float type stays f32.
+        A cast gives its own type. An index or a count too large for that float type stays f32.
         """
         _check_names(tensors)
-        real = next((s.type for s in inputs.values() if not s.type.is_integer), DType.F32)
+        floats = (s.type for s in inputs.values() if not s.type.is_integer)
+        real = next((type for type in floats if type not in (DType.F4_E2M1, DType.E8M0)), DType.F32)
         exact = 2 ** (ml_dtypes.finfo(real.numpy).nmant + 1)
 
         def usual(tensor: Any) -> DType:
-            if str(tensor.dtype) == "int32":
-                return DType.S32
+            if type := trace.types.get(tensor.name) or _INTEGERS.get(str(tensor.dtype)):
+                return type
             low, high = trace.magnitudes.span_of(tensor)
             return DType.F32 if max(-low, high) > exact else real
 
         types = list(map(usual, tensors.values()))
         types = _types(options, "ddt", len(types)) if options["ddt"] else types
-        typed = zip(tensors.items(), types, strict=True)
+        typed = list(zip(tensors.items(), types, strict=True))
+        for (name, tensor), type in typed:
+            wide = str(tensor.dtype) == "int64"
+            if type in (DType.E8M0, DType.F4_E2M1) or (
+                type.is_integer and wide != (type is DType.S64)
+            ):
+                raise UnsupportedError(f"{name} cannot be stored as {type}; use lang.cast() on it")
         return {name: TensorSpec.plain(shape_of(tensor), type) for (name, tensor), type in typed}
 
     def _stand_in(self, declaration: Declaration) -> Problem | None:
         for name, form in FORMS.items():
             try:
-                if self._form in (None, name):
+                if self.form in (None, name):
                     return form(declaration)
             except UnsupportedError as reason:
-                if self._form:
+                if self.form:
                     raise UnsupportedError(
                         f"the {name} schedule does not apply: {reason}"
                     ) from None
@@ -217,12 +257,12 @@ class Operator:
         taken = self.name in OTHER_DRIVERS or not isinstance(DRIVERS.get(self.name, self), Operator)
         if taken or not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
             raise InputError(f"{self.name} cannot name an operator; use a new name, in lower case")
-        if not self._inputs:
+        if not self.tensors:
             raise InputError(f"{self.name} needs a tensor parameter")
-        _check_names(self._inputs)
-        if unknown := set(self._constants) - set(self._inputs):
+        _check_names(self.tensors)
+        if unknown := set(self.constants) - set(self.tensors):
             raise InputError(f"{self.name} has no input {min(unknown)!r} to be a constant")
-        for key, value in self._keywords.items():
+        for key, value in self.keywords.items():
             if type(value) not in (int, float) or key in (*_OWN_OPTIONS, "dtype"):
                 raise InputError(f"the option {key} needs a name of its own and a numeric default")
 
@@ -242,9 +282,11 @@ def _fingerprint(function: Any) -> object:
 
 
 def _types(options: Options, name: str, count: int) -> list[DType]:
-    types = options.types(name, count)
-    if odd := [type for type in types if type.bits in (4, 64)]:
-        raise UnsupportedError(f"an operator's tensors have 8 to 32 bits an element, not {odd[0]}")
+    """A boolean is a u8 that holds 0 or 1."""
+    parts = ["u8" if is_boolean(part) else part for part in options.parts(name, count)]
+    types = options.read(name, lambda _: list(map(values.dtype, parts)))
+    if DType.F64 in types:
+        raise UnsupportedError("an operator's floats have at most 32 bits, not f64")
     return types
 
 

@@ -3,11 +3,13 @@
 import keyword
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
+from tilewright.frontends.graph.choices import with_choices
 from tilewright.frontends.graph.idioms import recognised
 from tilewright.frontends.graph.integer_layers import on_integers
 from tilewright.frontends.graph.layers import Layers
-from tilewright.frontends.graph.partition import partition
+from tilewright.frontends.graph.narrowing import narrowed
 from tilewright.frontends.graph.projections import merged
 from tilewright.frontends.graph.tensor import Tensor, checked, ranked, stored_type
 from tilewright.problems import tags, values
@@ -25,7 +27,7 @@ Pass = Callable[[Layers, Sequence[Tensor]], list[Tensor]]
 class Graph(Layers):
     """Declare inputs and constants, join them by operations, and `partition` the result.
 
-    With `winograd`, f32 convolutions use that algorithm where it is faster, with its wider error.
+    With `winograd`, convolutions use that algorithm where it is faster, with its wider error.
     `tf32` names the layers, of `conv` and `matmul`, that may round f32 operands to tf32.
     """
 
@@ -35,7 +37,7 @@ class Graph(Layers):
         self._tf32 = {values.word(str(layer), ("conv", "matmul")) for layer in tf32}
         self.name, self._conv_alg = _checked_name(name), "auto" if winograd else "direct"
         self._inputs: dict[str, Tensor] = {}
-        self.passes: list[Pass] = [on_integers, recognised, merged]
+        self.passes: list[Pass] = [on_integers, recognised, narrowed, merged]
 
     def input(
         self, name: str, shape: Sequence[int], dtype: object = "f32", tag: str = "abx"
@@ -48,6 +50,15 @@ class Graph(Layers):
     ) -> Tensor:
         """An argument to `bind`. What depends on constants alone is then computed once."""
         return self._argument(name, shape, dtype, tag, constant=True)
+
+    def apply(self, operator: Any, *inputs: Tensor, **options: float) -> Any:
+        """The output of a `lang.operator`, or a dict by name if it has several."""
+        from tilewright.frontends.custom import fusion, nodes  # They import TVM.
+
+        if fusion.fused not in self.passes:
+            self.passes.append(fusion.fused)
+        outputs = nodes.applied(operator, list(map(checked, inputs)), options)
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
     def partition(self, **outputs: Tensor | tuple[Tensor, str]) -> Network:
         """The problem with these outputs, each in the layout that arises or in that of a tag."""
@@ -63,7 +74,7 @@ class Graph(Layers):
         for rewrite in self.passes:
             tensors = rewrite(self, tensors)
         wanted = dict(zip(outputs, zip(tensors, specs, strict=True), strict=True))
-        return partition(self.name, self._inputs, wanted)
+        return with_choices(self.name, self._inputs, wanted)
 
     def _argument(
         self, name: str, shape: Sequence[int], dtype: object, tag: str, constant: bool
@@ -71,7 +82,7 @@ class Graph(Layers):
         if _checked_name(name) in self._inputs:
             raise InputError(f"the graph already has an input called {name}")
         spec = _spec(shape_from(name, shape), stored_type(dtype), tag)
-        if 0 in spec.shape or (spec.type.bits < 8 and not (constant and spec.type.is_integer)):
+        if 0 in spec.shape or (spec.type.bits < 8 and not constant):
             raise InputError(
                 f"{name} must have elements, of 8 bits or more unless they are weights"
             )

@@ -16,7 +16,6 @@ from tilewright.frontends.graph.tensor import (
     checked,
     computed,
     floats,
-    is_boolean,
     made,
     moved,
     number,
@@ -32,7 +31,7 @@ from tilewright.problems import descriptors, post_ops, sizes, terms, values
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.problems.terms import Term, apply
-from tilewright.problems.typed import shape_from, type_from
+from tilewright.problems.typed import is_boolean, shape_from, type_from
 
 _FUNCTIONS = ("sin", "cos", "erf", "floor", "ceil")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}

@@ -17,12 +17,13 @@ from tilewright.frontends.graph.programs import (
     is_trivial,
     uniform,
 )
+from tilewright.frontends.graph.rewriting import uses_in
 from tilewright.frontends.graph.tensor import VIEWS, Tensor, ancestry, base_of
 from tilewright.problems import terms
 from tilewright.problems.sizes import typical
 from tilewright.problems.terms import Term
 
-_LAYERS = ("conv", "matmul")
+_LAYERS = ("conv", "deconv", "matmul")
 _HOSTS = (*_LAYERS, "pool", "softmax", "reduction", "lnorm", "binary", "eltwise")
 _COMMUTATIVE = ("add", "mul", "min", "max", "eq", "ne")
 _MOST_FUSED = 16
@@ -52,7 +53,8 @@ class Group:
         """What the kernel reads, by the names of its arguments."""
         operands = dict(self.head.sources)
         # Integer activations need integer weights, but not the other way round.
-        for name in ("wei", "src") if self.head.op in _LAYERS else ():
+        names = ("wei", "src") if self.head.op in _LAYERS else ()
+        for name in ("query", "key") if self.head.options.get("integer_scores") else names:
             if operands[name].op != "dequantize":
                 break
             codes = operands[name].sources.items()
@@ -106,7 +108,7 @@ def groups(results: Collection[Tensor]) -> list[Group | Fused]:
 def _kernels(results: Collection[Tensor]) -> dict[Tensor, Group | Fused]:
     """From the results back, a tensor joins the programs that read it, or else gets a kernel."""
     tensors = ancestry(results)
-    uses = Counter([*results, *(s for tensor in tensors for s in tensor.sources.values())])
+    uses = uses_in(results)
     stored, found = set(map(base_of, results)), dict[Tensor, Group | Fused]()
     readers: dict[Tensor, list[Fused]] = defaultdict(list)
 

@@ -63,8 +63,7 @@ class Layers(Moves):
         groups: int = 1,
     ) -> Tensor:
         """wei is [OC, C / groups, kernel...]. An axis's padding may be a pair."""
-        if len(floats(wei).shape) != len(floats(src).shape) or not 3 <= len(src.shape) <= 5:
-            raise InputError(f"{src} and {wei} must both have three to five dimensions")
+        _require_images(src, wei)
         if src.shape[1] != wei.shape[1] * groups or wei.shape[0] % groups:
             raise InputError(f"{wei} in {groups} groups does not fit the channels of {src}")
         window = _window(src, wei.shape[2:], stride, padding, dilation)
@@ -81,6 +80,37 @@ class Layers(Moves):
         sources = {"src": src, "wei": wei, "bia": bias and reshaped(floats(bias), shape[1:2])}
         how = {"alg": self._conv_alg, "tf32": "conv" in self._tf32}
         return made("conv", shape, src.type, sources, window=window, groups=groups, **how)
+
+    def deconv(
+        self,
+        src: Tensor,
+        wei: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """A transposed convolution. wei is [C, OC / groups, kernel...], as in PyTorch and ONNX."""
+        _require_images(src, wei)
+        if src.shape[1] != wei.shape[0] or wei.shape[0] % groups:
+            raise InputError(f"{wei} in {groups} groups does not fit the channels of {src}")
+        kernel, rank = wei.shape[2:], len(wei.shape) - 2
+        strides, gaps, pairs = _geometry(rank, stride, padding, dilation)
+        extra = per_axis("output_padding", output_padding, rank, 0)
+        pairs = tuple((a, b - more) for (a, b), more in zip(pairs, extra, strict=True))
+        axes = zip(src.shape[2:], pairs, map(extent, kernel, gaps), strides, strict=True)
+        output = tuple((n - 1) * step + covered - sum(pair) for n, pair, covered, step in axes)
+        window = WindowShape(src.shape[2:], output, kernel, strides, gaps, pairs)
+        shape = (src.shape[0], groups * wei.shape[1], *output)
+        wei = reshaped(wei, (groups, wei.shape[0] // groups, *wei.shape[1:]))
+        wei = self.permute(wei, (0, 2, 1, *range(3, rank + 3)))
+        wei = wei if groups > 1 else reshaped(wei, wei.shape[1:])
+        sources = {"src": src, "wei": wei, "bia": bias and reshaped(floats(bias), shape[1:2])}
+        how = {"alg": "direct", "tf32": "conv" in self._tf32}
+        return made("deconv", shape, src.type, sources, window=window, groups=groups, **how)
 
     def pool(
         self,
@@ -238,15 +268,30 @@ def _word(text: str) -> str:
     return text
 
 
-def _window(
-    src: Tensor, kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes
-) -> WindowShape:
-    rank = len(kernel)
+def _require_images(src: Tensor, wei: Tensor) -> None:
+    if len(floats(wei).shape) != len(floats(src).shape) or not 3 <= len(src.shape) <= 5:
+        raise InputError(f"{src} and {wei} must both have three to five dimensions")
+
+
+def _geometry(
+    rank: int, stride: Sizes, padding: Padding, dilation: Sizes
+) -> tuple[Shape, Shape, tuple[tuple[int, int], ...]]:
+    """The stride, the dilation and the two sides' padding of each axis."""
     strides, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     sides = [padding] * rank if isinstance(padding, int) else list(padding)
     if len(sides) != rank:
         raise InputError(f"padding must be one number or {rank}, not {len(sides)}")
-    pairs = tuple((a, b) for a, b in (per_axis("padding", side, 2, 0) for side in sides))
+    return (
+        strides,
+        gaps,
+        tuple((a, b) for a, b in (per_axis("padding", side, 2, 0) for side in sides)),
+    )
+
+
+def _window(
+    src: Tensor, kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes
+) -> WindowShape:
+    strides, gaps, pairs = _geometry(len(kernel), stride, padding, dilation)
     axes = zip(src.shape[2:], pairs, map(extent, kernel, gaps), strides, strict=True)
     output = tuple((size + sum(pair) - covered) // step + 1 for size, pair, covered, step in axes)
     if min(map(sizes.least, output), default=0) < 1:

@@ -1,6 +1,6 @@
 """From tensors to steps. Each kernel reads what the last one wrote in the layout that it has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.frontends.graph import texts
@@ -17,6 +17,8 @@ from tilewright.problems.sizes import greatest, least, ranges_in
 from tilewright.problems.tensor import Layout, Shape, TensorSpec
 from tilewright.problems.values import dims_text, size_option
 
+Adapt = Callable[[Group, Problem], Problem]
+
 
 @dataclass(frozen=True)
 class _Stored:
@@ -31,9 +33,12 @@ def partition(
     name: str,
     inputs: Mapping[str, Tensor],
     outputs: Mapping[str, tuple[Tensor, TensorSpec | None]],
+    stored: Sequence[Tensor] = (),
+    adapt: Adapt = lambda _, problem: problem,
 ) -> Network:
-    steps, wanted_specs = _Steps(inputs), dict(outputs.values())
-    for group in groups([tensor for tensor, _ in outputs.values()]):
+    """No fusion reaches across the `stored` tensors, and `adapt` may edit each problem."""
+    steps, wanted_specs = _Steps(inputs, adapt), dict(outputs.values())
+    for group in groups([*(tensor for tensor, _ in outputs.values()), *stored]):
         if isinstance(group, Fused):
             steps.add_fused(group, wanted_specs.get(group.result))
         else:
@@ -67,7 +72,8 @@ def _limits(results: Iterable[Tensor]) -> dict[str, tuple[int, int]]:
 
 
 class _Steps:
-    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+    def __init__(self, inputs: Mapping[str, Tensor], adapt: Adapt) -> None:
+        self._adapt = adapt
         self.calls: list[tuple[Problem, dict[str, _Stored], bool]] = []
         self.buffers: list[Allocation] = []
         self._copies: dict[tuple[_Stored, TensorSpec], _Stored] = {}
@@ -86,11 +92,20 @@ class _Steps:
             self._stored[head] = self._outputs[self._stored[head.src], head.options["output"]]
         elif head.op in VIEWS:
             self._stored[head] = self._view(head, self._stored[head.src])
+        elif head.op == "bitcast":
+            dense = self._as(
+                self._stored[head.src], TensorSpec.plain(head.src.shape, head.src.type)
+            )
+            self._stored[head] = replace(dense, spec=TensorSpec.plain(head.shape, head.type))
         elif head.op == "append":
             self._stored[head] = self._append(head)
         else:
             given = {name: self._stored[tensor] for name, tensor in group.operands().items()}
-            problem = texts.problem_for(group, {name: s.spec for name, s in given.items()})
+            specs = {name: stored.spec for name, stored in given.items()}
+            if head.op == "operator":
+                problem = head.options["call"].problem(specs)
+            else:
+                problem = self._adapt(group, texts.problem_for(group, specs))
             given = {name: self._as(s, problem.inputs[name]) for name, s in given.items()}
             self._stored[group.result] = self._call(problem, given, group.result.constant)
 
@@ -137,11 +152,12 @@ class _Steps:
         for name, spec in problem.outputs.items():
             self.buffers.append(Allocation(spec.nbytes, constant))
             given = given | {name: _Stored(self.buffers[-1], spec)}
-        self._outputs |= {(given["dst"], name): given[name] for name in problem.outputs}
+        first = given[next(iter(problem.outputs)) if problem.driver == "custom" else "dst"]
+        self._outputs |= {(first, name): given[name] for name in problem.outputs}
         for stored in given.values():
             stored.buffer.steps.append(len(self.calls))
         self.calls.append((problem, given, constant))
-        return given["dst"]
+        return first
 
     def _copy(self, stored: _Stored, spec: TensorSpec, constant: bool) -> _Stored:
         problem = texts.copy(stored.spec, spec)

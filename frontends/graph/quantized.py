@@ -15,14 +15,13 @@ from tilewright.problems.dtypes import DType
 
 
 def dynamically_quantized(
-    src: Tensor, dims: Collection[int], type: DType = DType.U8, symmetric: bool = False
+    src: Tensor, dims: Collection[int], alg: str, type: DType = DType.U8
 ) -> dict[str, Tensor]:
     """The sources of a `dequantize` that gives src again. Values share a scale along `dims`."""
     axes = {axis_of(floats(src), dim) for dim in dims}
     rows = tuple(1 if d in axes else size for d, size in enumerate(src.shape))
-    alg = "symmetric" if symmetric else "asymmetric"
     values = made("dynamic_quantize", src.shape, type, {"src": src}, alg=alg, rows=rows)
-    others = {"scales": DType.F32} | ({} if symmetric else {"zero_points": type})
+    others = {"scales": DType.F32} | ({} if alg == "symmetric" else {"zero_points": type})
     return {"src": values} | {
         f"src_{kind}": made("output", rows, own, {"src": values}, output=f"dst_{kind}")
         for kind, own in others.items()
@@ -31,7 +30,13 @@ def dynamically_quantized(
 
 def as_int8(src: Tensor, dims: Collection[int]) -> Tensor:
     """src as a layer reads it from u8. What cannot be negative needs no zero point."""
-    sources = dynamically_quantized(src, dims, symmetric=_is_rectified(src))
+    sources = dynamically_quantized(src, dims, "symmetric" if is_rectified(src) else "asymmetric")
+    return made("dequantize", src.shape, src.type, sources)
+
+
+def as_signed(src: Tensor, dim: int) -> Tensor:
+    """src as attention reads it from s8, with a scale for each run along a dimension."""
+    sources = dynamically_quantized(src, [dim], "symmetric", DType.S8)
     return made("dequantize", src.shape, src.type, sources)
 
 
@@ -39,7 +44,7 @@ def as_int8_groups(src: Tensor, group: int) -> Tensor:
     """src as a product reads it from s8, with a scale for each group along its last dimension."""
     *rows, length = src.shape
     groups = reshaped(src, (*rows, length // group, group))
-    values, scales = dynamically_quantized(groups, [-1], DType.S8, symmetric=True).values()
+    values, scales = dynamically_quantized(groups, [-1], "symmetric", DType.S8).values()
     sources = {
         "src": reshaped(values, src.shape),
         "src_scales": reshaped(scales, groups.shape[:-1]),
@@ -53,8 +58,9 @@ def integers(src: Tensor, zero_points: Tensor | None, type: DType = DType.F32) -
     return made("dequantize", src.shape, type, {"src": src, "src_zero_points": zeros})
 
 
-def _is_rectified(x: Tensor) -> bool:
+def is_rectified(x: Tensor) -> bool:
+    """Whether it cannot be negative."""
     if x.op in ("pool", "reshape", "permute", "slice", "concat"):
-        return all(map(_is_rectified, x.sources.values()))
+        return all(map(is_rectified, x.sources.values()))
     op = x.options.get("post_op")
     return bool(op and algorithm(x) in ("relu", "clip", "clip_v2") and op.alpha == 0 <= op.beta)

@@ -1,6 +1,7 @@
 """Making a graph's tensors anew, in order, with some replaced and none made twice."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 
 from tilewright.frontends.graph.tensor import Tensor, ancestry, made, reshaped
 
@@ -25,3 +26,8 @@ def rewritten(results: Sequence[Tensor], rule: Rule) -> list[Tensor]:
             tensor = made(old.op, old.shape, old.type, sources, **old.options)
             new[old] = alike[key] = rule(old, tensor) or tensor
     return [new[result] for result in results]
+
+
+def uses_in(results: Collection[Tensor]) -> Counter[Tensor]:
+    """How often each tensor is read, or is a result."""
+    return Counter([*results, *(s for x in ancestry(results) for s in x.sources.values())])

@@ -7,15 +7,13 @@ from math import prod
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tilewright.problems import descriptors, terms
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
 from tilewright.problems.sizes import Size, ranges_in
 from tilewright.problems.tensor import Shape
 from tilewright.problems.terms import Term
-from tilewright.problems.typed import type_from
+from tilewright.problems.typed import is_boolean, type_from
 
 VIEWS = ("reshape", "permute", "slice")
 BOOLEAN = DType.U8
@@ -59,6 +57,12 @@ def made(
     constant = not varies and all(source.constant for source in given.values())
     has_data = any(source.has_data for source in given.values())
     return Tensor(op, shape, type, given, options, constant, has_data)
+
+
+def output_of(node: Tensor, position: int) -> Tensor:
+    """One of the outputs of an operator, whose `node` is the first."""
+    name, spec = list(node.options["traced"].outputs.items())[position]
+    return made("output", spec.shape, spec.type, {"src": node}, output=name) if position else node
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
@@ -147,10 +151,6 @@ def stored_as(x: Tensor, type: DType) -> Tensor:
 def stored_type(dtype: object) -> DType:
     """A boolean is a u8 that holds 0 or 1."""
     return BOOLEAN if is_boolean(dtype) else type_from(dtype)
-
-
-def is_boolean(dtype: object) -> bool:
-    return dtype in (bool, np.bool_) or str(dtype).removeprefix("torch.") == "bool"
 
 
 def base_of(x: Tensor) -> Tensor:

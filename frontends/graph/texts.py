@@ -84,11 +84,11 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
             layouts = _layouts(operands, {"src": "stag", "wei": "wtag"})
             shapes = dims_text(src.shape, sources[1].shape)
             return f"matmul {layouts} {_layer(group, operands)}", shapes
-        case "conv":
+        case "conv" | "deconv":
             sizes = f"mb{src.shape[0]}ic{src.shape[1]}oc{head.shape[1]}{o['window'].text}"
             groups = f"g{o['groups']}" * (o["groups"] > 1)
             options = f"--alg={o['alg']} --stag={_tag(src)} --wtag={_tag(sources[1])}"
-            return f"conv --dir=FWD_I {options} {_layer(group, operands)}", groups + sizes
+            return f"{head.op} --dir=FWD_I {options} {_layer(group, operands)}", groups + sizes
         case "pool":
             options = f"--dt={src.type}:{result} --tag={_tag(src)} --alg={o['alg']}"
             return f"pool --dir=FWD_I {options}", descriptors.image_text(src.shape[:2]) + o[
@@ -101,7 +101,10 @@ def _primitive(group: Group, operands: Specs) -> tuple[str, str]:
         case "reduction":
             return f"reduction {pair} --alg={o['alg']}", dims_text(src.shape, head.shape)
         case "dynamic_quantize":
-            return f"{head.op} {pair} --alg={o['alg']}", dims_text(src.shape, o["rows"])
+            strides = strides_text(src)
+            layout = f"--strides={strides}" if strides else f"--stag={_tag(src)}"
+            options = f"--sdt={src.type} --ddt={result} {layout} --alg={o['alg']}"
+            return f"{head.op} {options}", dims_text(src.shape, o["rows"])
         case "lnorm":
             options = f"--tag={_tag(src)} --flags={o['flags']} --eps={real_text(o['eps'])}"
             return f"lnorm --dir=FWD_I --dt={src.type}:{result} {options}", shape
@@ -159,7 +162,7 @@ def _attributes(group: Group, operands: Specs) -> str:
         entries = (
             f"{name}:{masks.of(spec.shape) or f'common:{neutral}'}:{spec.type}"
             + _groups(spec, operands.get(name))
-            for name in ("src", "wei", "dst")
+            for name in ("src", "wei", "query", "key", "dst")
             if (spec := operands.get(f"{name}_{kind}"))
         )
         options.append(f"--attr-{kind.replace('_', '-')}={'+'.join(entries)}")

@@ -2,32 +2,43 @@
 
 import keyword
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from tilewright.compiler import compile
 from tilewright.frontends.graph.builder import RESERVED, Graph
 from tilewright.frontends.graph.tensor import Tensor, reshaped, stored_as, stored_type
 from tilewright.frontends.model.dimensions import GivenSizes, matched
 from tilewright.frontends.model.quantization import Quantizer
 from tilewright.frontends.model.rounding import Array as Array
-from tilewright.problems import sizes
+from tilewright.problems import sizes, values
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model
+from tilewright.problems.network import Network
 from tilewright.problems.ports import Port
+
+Requests = Iterable[Mapping[str, object]]
 
 _LONGEST_NAME = 48
 _MOST_NODES = 3
 
 
 class Assembly:
-    def __init__(self, label: str, quantize: str | None = None) -> None:
+    def __init__(
+        self, label: str, quantize: str | None = None, calibration: Requests | None = None
+    ) -> None:
         self._taken = {*RESERVED, *sizes.RESERVED, *keyword.kwlist}
         self.graph = Graph(self.identifier(label))
         self._weights: dict[str, Array] = {}
         self._inputs: dict[str, Port] = {}
         self._lacking: dict[str, list[str]] = {}
         if quantize:
-            self.graph.passes.append(Quantizer(quantize, self._weights, self.weight))
+            observe = None if calibration is None else partial(self._observed, calibration)
+            self.graph.passes.append(Quantizer(quantize, self._weights, self.weight, observe))
 
     def identifier(self, text: str) -> str:
         """A new name like the text, for an argument or a size."""
@@ -86,6 +97,31 @@ class Assembly:
         network = self.graph.partition(
             **{port.argument: (x, "abx") for port, x in zip(ports.values(), results, strict=True)}
         )
+        return self._with_weights(network, ports)
+
+    def _observed(self, requests: Requests, tensors: Sequence[Tensor]) -> list[tuple[float, float]]:
+        """The `Observer` that runs the float model on this CPU."""
+        ports = {
+            str(i): Port(self.identifier("seen"), x.shape, "float32") for i, x in enumerate(tensors)
+        }
+        (plain := copy(self.graph)).passes = []
+        network = plain.partition(
+            **dict(zip((p.argument for p in ports.values()), tensors, strict=True))
+        )
+        run, ends = compile(self._with_weights(network, ports)), []
+        for position, request in enumerate(requests):
+            with values.context(f"calibration request {position}"):
+                if not isinstance(request, Mapping):
+                    raise InputError(f"give a dict of inputs, not a {type(request).__name__}")
+                seen = map(np.asarray, run(**request).values())
+                ends.append([(x.min(initial=0), x.max(initial=0)) for x in seen])
+                if not np.isfinite(ends[-1]).all():
+                    raise InputError("it leads to NaN or infinity, which no scale can hold")
+        if not ends:
+            raise InputError("calibration needs one request or more")
+        return [(float(each.min()), float(each.max())) for each in np.swapaxes(ends, 0, 1)]
+
+    def _with_weights(self, network: Network, ports: Mapping[str, Port]) -> Model:
         read = {at.base for step in network.steps for _, at in step.places}
         weights = {name: array for name, array in self._weights.items() if name in read}
         arguments = ((n, s) for n, s in network.arguments if n in weights or n not in self._weights)

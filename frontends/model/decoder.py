@@ -9,7 +9,6 @@ from tilewright.frontends.graph.rewriting import rewritten
 from tilewright.frontends.graph.tensor import Tensor, ancestry, base_of, made, stored_type
 from tilewright.frontends.model.assembly import Assembly
 from tilewright.frontends.model.dimensions import GivenSizes, require_all
-from tilewright.frontends.model.last_token import last_token
 from tilewright.problems import sizes
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.model import Model
@@ -94,7 +93,8 @@ class Decoder(Assembly):
         results = rewritten([x for x, _ in kept.values()], appended)
         self._check_positions(results)
         if self._is_last_only:
-            results = last_token(self.graph, results, self._length)
+            g, tokens = self.graph, (self._length,)
+            results = [g.slice(x, 1, -1, None) if x.shape[1:2] == tokens else x for x in results]
         model = super().model({n: (x, kept[n][1]) for n, x in zip(kept, results, strict=True)})
         state = {cache.options["name"]: cache.options["spec"] for cache in self._caches}
         network = replace(model.network, results=(*model.network.results, *state.items()))

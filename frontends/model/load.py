@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from tilewright.frontends.model.assembly import Assembly
+from tilewright.frontends.model.assembly import Assembly, Requests
 from tilewright.frontends.model.decoder import Decoder
 from tilewright.frontends.model.dimensions import GivenSizes
 from tilewright.frontends.model.quantization import MODES
@@ -22,6 +22,7 @@ def model(
     sizes: GivenSizes | None = None,
     quantize: str | None = None,
     *,
+    calibration: Requests | None = None,
     cache: int | None = None,
     last_token: bool = False,
 ) -> Model:
@@ -29,11 +30,14 @@ def model(
 
     `sizes` gives each dynamic dimension a range, as in `{"batch": (1, 8)}`, or one number.
     With `quantize`, `int8` or `int4`, float layers and large tables get weights of that type.
+    `calibration` has sample requests, as dicts of inputs, which fix the scales of convolutions.
     With `cache`, a decoder's past keys and values become state that holds so many tokens, and
     `last_token` then computes its outputs for the last token of each call alone.
     """
     if quantize not in (None, *MODES):
         raise InputError(f"quantize must be {' or '.join(MODES)}, not {quantize!r}")
+    if calibration is not None and (not quantize or cache is not None):
+        raise InputError("calibration needs quantize, and does not apply to a decoder with a cache")
     if last_token and cache is None:
         raise InputError("last_token applies to a decoder with a cache; give that too")
     if isinstance(source, str | os.PathLike):
@@ -51,7 +55,9 @@ def model(
         raise UnsupportedError(f"reading {where} needs: pip install 'tilewright[{package}]'")
     label = Path(where).stem or "model"
     assembly = (
-        Assembly(label, quantize) if cache is None else Decoder(label, quantize, cache, last_token)
+        Assembly(label, quantize, calibration)
+        if cache is None
+        else Decoder(label, quantize, cache, last_token)
     )
     with values.context(where):
         found: Model = import_module(f"tilewright.frontends.{importer}").imported(

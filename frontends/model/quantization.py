@@ -6,27 +6,39 @@ from math import prod
 import numpy as np
 
 from tilewright.frontends.graph.layers import Layers
-from tilewright.frontends.graph.quantized import as_int8, as_int8_groups
+from tilewright.frontends.graph.quantized import as_int8, as_int8_groups, as_signed
+from tilewright.frontends.graph.requantization import requantized
 from tilewright.frontends.graph.rewriting import rewritten
 from tilewright.frontends.graph.tensor import Tensor, ancestry, made, moved, ranked, reshaped
+from tilewright.frontends.model.calibration import Observer, calibrated
 from tilewright.frontends.model.rounding import GROUP, Array, to_int4, to_int8
-from tilewright.problems import terms
+from tilewright.problems import sizes, terms
 from tilewright.problems.dtypes import DType
 
 MODES = ("int8", "int4")
 _FLOATS = (DType.F32, DType.BF16, DType.F16)
-_FEWEST_CHANNELS = 16
-"""A layer that sums over fewer, as a first or a depthwise convolution does, would gain no speed."""
+_FEWEST_CHANNELS, _FEWEST_TERMS = 16, 64
+"""A layer that sums over fewer of both, as a depthwise convolution does, would gain no speed."""
+_FEWEST_TOKENS = 512
+"""So many queries and keys repay their quantization."""
 _LONGEST_SUM = (2**31 - 1) // (255 * 128)
 _LARGE_TABLE = 1 << 20
 
 
 class Quantizer:
-    """`weights` has the arrays of the graph's constants, and `constant` adds one."""
+    """`weights` has the arrays of the graph's constants, and `constant` adds one.
+
+    If it can `observe` activations, those of convolutions get fixed scales.
+    """
 
     def __init__(
-        self, mode: str, weights: Mapping[str, Array], constant: Callable[[str, Array], Tensor]
+        self,
+        mode: str,
+        weights: Mapping[str, Array],
+        constant: Callable[[str, Array], Tensor],
+        observe: Observer | None,
     ) -> None:
+        self._observe = observe
         self._mode, self._weights, self._constant = mode, weights, constant
         self._matrices: dict[Tensor, Tensor | None] = {}
 
@@ -38,8 +50,17 @@ class Quantizer:
                 return self._product(g, x)
             if x.op == "conv":
                 return self._convolution(x)
+            if x.op == "sdpa":
+                return _attention(x)
             return self._lookup(g, x) if "limits" in x.options else None
 
+        if self._observe:
+            convolutions = (x for x in ancestry(results) if x.op == "conv" and not x.constant)
+            layers = {
+                x for x in convolutions if x.type is DType.F32 and self._filters(x) is not None
+            }
+            results = calibrated(g, results, layers, self._observe, self._constant)
+            return requantized(g, rewritten(results, rule))
         # Layers that share an input then share its quantization too.
         return rewritten(rewritten(results, rule), lambda *_: None)
 
@@ -64,17 +85,24 @@ class Quantizer:
         return moved(matrix, lambda t: ranked(t, len(wei.shape)))
 
     def _convolution(self, x: Tensor) -> Tensor | None:
-        """Its weights get 8 bits in either mode. Each image has a scale of its own."""
+        """Its weights get 8 bits in either mode. Uncalibrated, each image has its own scale."""
         wei, outputs, rank = x.sources["wei"], x.shape[1], len(x.shape)
-        if (array := self._array(wei)) is None or wei.shape[1 - rank] < _FEWEST_CHANNELS:
-            return None
-        if array.size // outputs > _LONGEST_SUM:
+        if (array := self._filters(x)) is None:
             return None
         values, scales = to_int8(array.reshape(outputs, -1))
         scales = scales.reshape(wei.shape[: 1 - rank] + (1,) * (rank - 1))
         filters = self._dequantized(wei, values.reshape(wei.shape), scales)
-        sources = {**x.sources, "src": as_int8(x.src, range(1, rank)), "wei": filters}
-        return made(x.op, x.shape, x.type, sources, **x.options)
+        is_fixed = x.src.op == "dequantize" and x.src.src.type.bits == 8
+        src = x.src if is_fixed else as_int8(x.src, range(1, rank))
+        return made(x.op, x.shape, x.type, {**x.sources, "src": src, "wei": filters}, **x.options)
+
+    def _filters(self, x: Tensor) -> Array | None:
+        """The weights of a convolution that is to be quantized."""
+        channels, *kernel = x.sources["wei"].shape[1 - len(x.shape) :]
+        length = channels * prod(kernel)
+        if channels < _FEWEST_CHANNELS and (length < _FEWEST_TERMS or x.options["groups"] > 1):
+            return None
+        return self._array(x.sources["wei"]) if length <= _LONGEST_SUM else None
 
     def _lookup(self, g: Layers, x: Tensor) -> Tensor | None:
         """Whole rows of a large table. A byte of 4-bit values has one from each half of a row."""
@@ -138,3 +166,13 @@ class Quantizer:
             case "cast":
                 return sources[0]
         return None
+
+
+def _attention(x: Tensor) -> Tensor | None:
+    """Long sequences get their scores from s8. Small probabilities would not survive 8 bits."""
+    query, key = x.sources["query"], x.sources["key"]
+    is_short = min(map(sizes.least, (query.shape[2], key.shape[3]))) < _FEWEST_TOKENS
+    if is_short or any(x.sources[n].type is not DType.F32 for n in ("query", "key", "value")):
+        return None
+    sources = {**x.sources, "query": as_signed(query, 3), "key": as_signed(key, 2)}
+    return made(x.op, x.shape, x.type, sources, **x.options, integer_scores=True)

@@ -76,6 +76,15 @@ def _convolution(g: Graph, n: Node) -> Tensor:
     return g.conv(*tensors, stride=stride, padding=padding, dilation=gaps, groups=groups)
 
 
+@rule("ConvTranspose")
+def _deconvolution(g: Graph, n: Node) -> Tensor:
+    is_plain = n.get("auto_pad", "NOTSET") in ("NOTSET", "VALID") and not n.get("output_shape", [])
+    require(is_plain, "padding that follows from the output's shape")
+    stride, padding, gaps = window_of(n, n[1].shape[2:])
+    how = {"output_padding": n.get("output_padding", 0), "groups": n.get("group", 1)}
+    return g.deconv(n[0], n[1], n.optional(2), stride=stride, padding=padding, dilation=gaps, **how)
+
+
 def _pool(alg: str, g: Graph, n: Node) -> Tensor:
     stride, padding, gaps = window_of(n, kernel := n.get("kernel_shape"))
     alg = "avg_p" if n.get("count_include_pad", 0) else alg

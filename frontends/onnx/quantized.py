@@ -68,7 +68,7 @@ def _dequantize(g: Graph, n: Node) -> Tensor:
 
 @rule("DynamicQuantizeLinear")
 def _dynamic(g: Graph, n: Node) -> list[Tensor]:
-    values, *others = dynamically_quantized(n[0], range(len(n[0].shape))).values()
+    values, *others = dynamically_quantized(n[0], range(len(n[0].shape)), "onnx").values()
     return [values, *(reshaped(each, ()) for each in others)]
 
 
@@ -106,9 +106,8 @@ def _static_convolution(g: Graph, n: Node) -> Tensor:
 
 @rule("com.microsoft.DynamicQuantizeMatMul")
 def _dynamic_product(g: Graph, n: Node) -> Tensor:
-    x = made(
-        "dequantize", n[0].shape, n[0].type, dynamically_quantized(n[0], range(len(n[0].shape)))
-    )
+    codes = dynamically_quantized(n[0], range(len(n[0].shape)), "onnx")
+    x = made("dequantize", n[0].shape, n[0].type, codes)
     return biased(g, product(g, x, _real(g, n, 1, 2, 3, -1)), n.optional(4))
 
 

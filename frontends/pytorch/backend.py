@@ -8,6 +8,7 @@ from functorch.compile import make_boxed_func, nop
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from tilewright.frontends.pytorch.flex import restate_flex_attention
 from tilewright.frontends.pytorch.masks import drop_idle_masks, share_masks
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.regions import Region, rewritten
@@ -38,6 +39,7 @@ def traced(
 
     def forward(aten_module: torch.fx.GraphModule, _: object) -> object:
         share_masks(aten_module.graph)
+        restate_flex_attention(aten_module)
         simplify(aten_module.graph)
         nodes = list(aten_module.graph.nodes)
         about = torch._guards.TracingContext.get().fw_metadata

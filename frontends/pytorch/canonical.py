@@ -21,7 +21,10 @@ _ROWS = sizes.Size("rows", 1, 1 << 30)
 
 def canonical(network: Network) -> Network:
     constants = {*network.constants, PACKED}
-    steps = (s if s.constant else _layer(s, constants) or _renamed(s) for s in network.steps)
+    steps = (
+        s if s.constant or s.problem.driver == "custom" else _layer(s, constants) or _renamed(s)
+        for s in network.steps
+    )
     return replace(network, steps=tuple(steps))
 
 

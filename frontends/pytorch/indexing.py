@@ -6,7 +6,7 @@ from functools import partial
 from math import floor
 
 from tilewright.frontends.graph.builder import Graph
-from tilewright.frontends.graph.tensor import Tensor, axis_of
+from tilewright.frontends.graph.tensor import Tensor, axis_of, output_of
 from tilewright.frontends.pytorch.rules import FREE, OTHERS, POINTWISE, aten, require, rule
 from tilewright.problems import sizes
 
@@ -23,6 +23,8 @@ FREE |= dict.fromkeys(
 
 @rule(FREE, operator.getitem)
 def _first(g: Graph, first: Tensor, position: int) -> Tensor:
+    if first.op == "operator":
+        return output_of(first, position)
     require(position == 0, "a result beyond the first")
     return first
 

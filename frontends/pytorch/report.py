@@ -12,6 +12,7 @@ from tilewright.deploy.database.records import FilePath
 from tilewright.deploy.files import write_whole
 from tilewright.deploy.layers import Layers, layers_of
 from tilewright.frontends.pytorch.backend import traced
+from tilewright.frontends.pytorch.flex import flex_attention
 from tilewright.frontends.pytorch.isolation import compiled_apart
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.plans import Plan, planned
@@ -86,8 +87,10 @@ def explain(
     calls: dict[torch.device, Counter[Problem]] = defaultdict(Counter)
 
     def leave(node: Node, reason: str) -> None:
-        if isinstance(node.target, torch._ops.OpOverload):
-            report.left[str(node.target), reason] += 1
+        if (is_flex := node.target is flex_attention) or isinstance(
+            node.target, torch._ops.OpOverload
+        ):
+            report.left["flex_attention" if is_flex else str(node.target), reason] += 1
             report.left_operations += _operations(node)
 
     def inspect(support: Support) -> None:
@@ -153,7 +156,7 @@ def _operations(node: Node) -> int:
     if node.target == aten.convolution.default:
         transposed = node.args[6]
         return 2 * prod(shape(node.args[0] if transposed else node)) * prod(shape(node.args[1])[1:])
-    if node.target in ATTENTIONS:
+    if node.target in (*ATTENTIONS, flex_attention):
         query, key, value = map(shape, node.args[:3])
         return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     return 0

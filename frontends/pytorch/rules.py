@@ -22,6 +22,8 @@ FREE: dict[object, Rule] = {}
 """What costs nothing within a graph, and is repeated in each that needs it."""
 OTHERS: dict[object, Rule] = {}
 """What a whole model needs, and the back end leaves to PyTorch."""
+SEVERAL: set[object] = set()
+"""Users' operators, each of whose results a graph has."""
 
 
 def rule(kind: dict[object, Rule], *targets: object) -> Callable[[_R], _R]:

@@ -9,8 +9,10 @@ import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, stored_type
+from tilewright.frontends.pytorch import int4
 from tilewright.frontends.pytorch.options import BackendOptions
 from tilewright.frontends.pytorch.quantized import widenings
+from tilewright.frontends.pytorch.rules import SEVERAL
 from tilewright.frontends.pytorch.symbols import (
     Symbol,
     converted,
@@ -27,6 +29,7 @@ from tilewright.frontends.pytorch.translate import (
     aten,
     translated,
 )
+from tilewright.frontends.pytorch.weights import can_watch
 from tilewright.problems import tags
 from tilewright.problems.errors import InputError, UnsupportedError
 from tilewright.problems.network import Network
@@ -103,12 +106,16 @@ def _refusal(node: Node, given: Mapping[Symbol, torch.SymInt], options: BackendO
     """Found by translating it alone: at the sizes that were traced, and then over their ranges."""
     if not any(node.target in rules for rules in (LAYERS, POINTWISE, FREE)):
         return "there is no kernel for it"
+    if _picks_result(node) and node.args[0].target in SEVERAL:
+        return ""
     if node.target == aten.constant_pad_nd.default and not all(
         user.target == aten.convolution.default and node not in user.args[1:] for user in node.users
     ):
         return "only a convolution's padding is taken"
     if node.target == aten.embedding.default and not node.meta["val"].is_cpu:
         return "checking its indices would wait for the GPU"
+    if node.target in int4.PRODUCTS and not (options.freeze or can_watch(node.meta["val"].device)):
+        return "its weights would be unpacked in each call; set freeze"
     try:
         _alone(node, hint)
     except InputError as error:

@@ -9,7 +9,7 @@ import torch
 
 from tilewright.frontends.graph.builder import Graph
 from tilewright.frontends.graph.tensor import Tensor, axis_of, stored_as, stored_type
-from tilewright.frontends.pytorch import indexing, quantized  # noqa: F401 - they register
+from tilewright.frontends.pytorch import indexing, int4, quantized  # noqa: F401 - they register
 from tilewright.frontends.pytorch.arithmetic import BITWISE, add
 from tilewright.frontends.pytorch.rules import FREE as FREE
 from tilewright.frontends.pytorch.rules import LARGEST, OTHERS, Rule, require, rule
@@ -90,9 +90,11 @@ def _addmm(g: Graph, bias: Tensor, x: Tensor, w: Tensor, beta: float, alpha: flo
 
 @rule(LAYERS, aten.convolution.default)
 def _convolution(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    stride, padding, dilation, transposed, _, groups = rest
-    require(not transposed, "a transposed convolution")
+    stride, padding, dilation, transposed, extra, groups = rest
     steps, sides, gaps = (_each(each, x) for each in (stride, padding, dilation))
+    if transposed:
+        how = {"stride": steps, "dilation": gaps, "output_padding": _each(extra, x)}
+        return g.deconv(x, w, bias, padding=sides, groups=groups, **how)
     return g.conv(x, w, bias, stride=steps, padding=sides, dilation=gaps, groups=groups)
 
 

@@ -13,6 +13,7 @@ from itertools import accumulate
 from mmap import PAGESIZE
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.frontends.pytorch.pages import Pages, Span
 from tilewright.problems.places import aligned
@@ -76,6 +77,12 @@ def watch(tensors: Sequence[torch.Tensor]) -> Watch | None:
     with suppress(OSError):
         return Watch(tensors) if all(map(has_memory, tensors)) else None
     return None
+
+
+def can_watch(device: torch.device) -> bool:
+    """Whether writes to its ordinary tensors would be seen."""
+    with unset_fake_temporarily():
+        return device.type == "cpu" and bool(watch([torch.empty(_LEAST_WATCHED)]))
 
 
 def _span(tensor: torch.Tensor) -> Span:

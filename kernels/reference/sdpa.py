@@ -17,7 +17,7 @@ from tilewright.problems.tensor import Shape
 
 # Kernels may round the probabilities to a 16-bit query's type, as matrix instructions need them:
 # by how much of themselves, and where they are denormal by how much of the greatest.
-_POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
+POWER_ROUNDING = {DType.BF16: (2.0**-8, TINY), DType.F16: (2.0**-11, 2.0**-25)}
 _TF32_PRODUCT = 2 * 2.0**-11  # Both of its factors are rounded to nearest.
 _SCORES_AT_ONCE = 1 << 20
 
@@ -119,7 +119,7 @@ def _attend(
     slack = slack + 4 * EPSILON * (np.abs(row_max) + 2 + log(keys)) + sum_error(keys)
     error = slack * (size + np.abs(result))
     type = DType.F16 if _is_relaxed_fp8(problem) else problem.src.type
-    relative, floor = _POWER_ROUNDING.get(type, (_TF32_PRODUCT * _takes_tf32(problem), TINY))
+    relative, floor = POWER_ROUNDING.get(type, (_TF32_PRODUCT * _takes_tf32(problem), TINY))
     if relative:
         error += relative * np.minimum(
             size, 4 * np.sqrt(np.square(probabilities) @ np.square(v)) / total

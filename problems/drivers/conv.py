@@ -93,9 +93,10 @@ class Convolution(Layer):
     def may_use_winograd(self) -> bool:
         """Whether the algorithm allows it, with its wider error, and the problem suits it."""
         dense = self.groups == 1 and self.dilations == (1, 1) and max(self.strides) <= 2
-        types = self.src.type is self.wei.type is DType.F32
+        types = {self.src.type, self.wei.type} <= {DType.F32, DType.BF16, DType.F16}
+        fits = all(s <= k <= 2 * s + 3 for k, s in zip(self.kernel, self.strides, strict=True))
         asked = self.driver == "conv" and self.alg != "direct"
-        return asked and dense and types and self.kernel == (3, 3)
+        return asked and dense and types and fits and self.kernel != self.strides
 
     @property
     def operations(self) -> int:

@@ -126,7 +126,7 @@ typedef struct {
     void *pool;
     void *scratch; /* 64-byte aligned; by default each calling thread keeps and reuses its own */
     size_t scratch_bytes;
-    void *stream; /* the CUstream, in a CUDA bundle */
+    void *stream; /* on a GPU: a CUstream, or the cl_command_queue of the arguments' context */
     void *reserved[2];
 } bundle_options;
 
@@ -138,12 +138,14 @@ size_t bundle_scratch_bytes_at(const bundle_kernel *kernel, const int64_t *sizes
                                const bundle_options *options);
 
 /* `arguments` has one pointer for each argument, aligned to its element. Packing reads only those
-   marked `packed`, and fills `packed_bytes` at the 64-byte aligned `packed`. */
+   marked `packed`, and fills `packed_bytes` at the 64-byte aligned `packed`.
+   In an OpenCL bundle each tensor, and `packed`, is a cl_mem. */
 bundle_status bundle_pack(const bundle_kernel *kernel, void *const *arguments, void *packed,
                           const bundle_options *options);
 
 /* Whether bytes that were saved, perhaps elsewhere, are this kernel's packed weights here.
-   In a CUDA bundle they may be on the host or on a GPU, whose work this waits for. */
+   In a CUDA bundle they may be on the host or on a GPU, whose work this waits for. In an OpenCL
+   bundle they are on the host. */
 bundle_status bundle_verify(const bundle_kernel *kernel, const void *packed, size_t bytes);
 
 /* If `packed` is NULL, the weights are packed for this call. An output may overlap an input. */
@@ -170,7 +172,7 @@ uint32_t bundle_identity(void);
  *     bundle_get_output(context, "last_hidden_state", &result);
  *
  * Any number of contexts run at once over one model. Each serves one thread at a time.
- * Tensors are row-major and in the host's memory, in a CUDA bundle too.
+ * Tensors are row-major and in the host's memory, in a GPU's bundle too.
  */
 
 typedef struct bundle_model bundle_model;
@@ -191,7 +193,7 @@ const bundle_port *bundle_output_at(int index);
 /* The kernel that runs the model, for its sizes and its description. NULL if there is no model. */
 const bundle_kernel *bundle_model_kernel(void);
 
-/* Map the weights file in the bundle's folder. A CUDA bundle copies them to the thread's GPU. */
+/* Map the weights file in the bundle's folder. A GPU's bundle copies them to the device. */
 bundle_status bundle_model_open(const char *folder, bundle_model **model);
 void bundle_model_close(bundle_model *model); /* after its contexts */
 

@@ -21,12 +21,13 @@ static inline void fill_table(void **table, const tw_step *step, void *const *po
     }
 }
 
-static inline bundle_status run_step(const tw_variant *variant, const tw_step *step,
-                                     void *const *pointers, const char *packed,
-                                     const bundle_options *options) {
+static inline bundle_status run_step(const bundle_kernel *kernel, const tw_variant *variant,
+                                     const tw_step *step, void *const *pointers,
+                                     const char *packed, const bundle_options *options) {
     void *table[MOST_ARGUMENTS];
     int32_t device_status = 0;
     fill_table(table, step, pointers, packed, options->stream, &device_status);
+    if (ON_DEVICE) return launch_step(step, table, tensors_of(kernel));
     tw_team team = {1, options->parallel_for, options->pool};
     if (step->routine.threads > 1) {
         team.threads = most_threads(variant, options);
@@ -42,7 +43,7 @@ static inline bundle_status run_step(const tw_variant *variant, const tw_step *s
     }
     if (tw_execute(&step->routine, table, &team, options->scratch))
         return fail(BUNDLE_NO_MEMORY, "no memory for scratch");
-    return ON_DEVICE ? from_driver(device_status) : BUNDLE_OK;
+    return BUNDLE_OK;
 }
 
 /* For packing and running at these sizes, or for NULL, at any. */
@@ -82,7 +83,8 @@ static bundle_status check_call(const bundle_kernel *kernel, void *const *argume
                                 const void *packed) {
     if (!kernel || !kernel->chosen) return require_variant(kernel);
     if (!arguments) return fail(BUNDLE_BAD_ARGUMENT, "the array of arguments is NULL");
-    if (!is_aligned(packed)) return fail(BUNDLE_BAD_ARGUMENT, "packed is not 64-byte aligned");
+    if (!ON_OPENCL && !is_aligned(packed))
+        return fail(BUNDLE_BAD_ARGUMENT, "packed is not 64-byte aligned");
     return BUNDLE_OK;
 }
 
@@ -107,10 +109,10 @@ static bundle_status pack_variant(const bundle_kernel *kernel, const tw_variant 
             memcpy(packed + variant->copies[i], pointers[i], argument->bytes);
     }
     if (variant->pack && !status)
-        status = run_step(variant, variant->pack, pointers, packed, options);
+        status = run_step(kernel, variant, variant->pack, pointers, packed, options);
     if (status) return status;
     if (ON_DEVICE)
-        return write_on_device(packed + info->packed_bytes - HEADER, info->layout, options->stream);
+        return write_on_device(packed, info->packed_bytes - HEADER, info->layout, options->stream);
     memcpy(packed, &info->layout, sizeof info->layout);
     return BUNDLE_OK;
 }
@@ -139,7 +141,7 @@ bundle_status bundle_verify(const bundle_kernel *kernel, const void *packed, siz
                     info->problem, info->packed_bytes);
     if (!ON_DEVICE || !bytes) return check_layout(info, packed);
     uint64_t layout;
-    bundle_status status = read_anywhere((const char *)packed + bytes - HEADER, &layout);
+    bundle_status status = read_anywhere(packed, bytes - HEADER, &layout);
     return status ? status : check_layout(info, &layout);
 }
 
@@ -152,7 +154,8 @@ static inline int is_overwritten(const bundle_kernel *kernel, void *const *point
     for (int i = tensors_of(kernel) - 1; i > input && kernel->arguments[i].written; i--) {
         uintptr_t output = (uintptr_t)pointers[i];
         if (output == start && input == 0 && kernel->in_place) continue;
-        if (output < end && start < output + bytes[i] && bytes[i] && bytes[input]) return 1;
+        int meet = ON_OPENCL ? output == start : output < end && start < output + bytes[i];
+        if (meet && bytes[i] && bytes[input]) return 1;
     }
     return 0;
 }
@@ -188,8 +191,8 @@ run_with_copies(const bundle_kernel *kernel, const tw_variant *variant, void **p
     }
     if (!options.scratch) options.scratch = next;
     bundle_status status = BUNDLE_OK;
-    if (packs) status = run_step(variant, variant->pack, pointers, packed, &options);
-    if (!status) status = run_step(variant, &variant->run, pointers, packed, &options);
+    if (packs) status = run_step(kernel, variant, variant->pack, pointers, packed, &options);
+    if (!status) status = run_step(kernel, variant, &variant->run, pointers, packed, &options);
     give_back(borrowed);
     return status;
 }
@@ -217,7 +220,7 @@ static inline bundle_status run_variant(const bundle_kernel *kernel, const tw_va
     }
     if (needs_memory)
         return run_with_copies(kernel, variant, pointers, bytes, sizes, packed, *options);
-    return run_step(variant, &variant->run, pointers, packed, options);
+    return run_step(kernel, variant, &variant->run, pointers, packed, options);
 }
 
 static double milliseconds(void) {

@@ -65,8 +65,7 @@ static bundle_status clear_state(bundle_context *context) {
         void **memory = &context->tensors[state->argument].device;
         if (ON_DEVICE) {
             if (!*memory && reserve(memory, state->bytes + 3)) return BUNDLE_DEVICE_ERROR;
-            int error = cuda.cuMemsetD32Async(*memory, 0, (state->bytes + 3) / 4,
-                                              context->options.stream);
+            int error = device_clear(*memory, (state->bytes + 3) / 4, context->options.stream);
             if (error) return from_driver(error);
             continue;
         }
@@ -92,9 +91,9 @@ void bundle_context_close(bundle_context *context) {
         if (*memory) munmap(*memory, state->bytes);
     }
     if (ON_DEVICE && !enter(context->model->anchor)) {
-        cuda.cuStreamSynchronize(context->options.stream);
+        device_wait(context->options.stream);
         for (int i = 0; i < MOST_ARGUMENTS; i++) release(&context->tensors[i].device);
-        if (context->own_stream) cuda.cuStreamDestroy_v2(context->own_stream);
+        if (context->own_stream) close_stream(context->own_stream);
         leave();
     }
     for (int i = 0; i < MOST_ARGUMENTS; i++) free(context->tensors[i].host);
@@ -103,7 +102,6 @@ void bundle_context_close(bundle_context *context) {
 
 bundle_status bundle_context_open(const bundle_model *model, const bundle_options *options,
                                   bundle_context **context) {
-    enum { NON_BLOCKING = 1 };
     if (!model || !context) return fail(BUNDLE_BAD_ARGUMENT, "the model or context is NULL");
     bundle_context *opened = calloc(1, sizeof *opened);
     *context = NULL;
@@ -114,7 +112,7 @@ bundle_status bundle_context_open(const bundle_model *model, const bundle_option
     bundle_status status = enter(model->anchor);
     if (!status) {
         if (ON_DEVICE && !opened->options.stream) {
-            status = from_driver(cuda.cuStreamCreate(&opened->own_stream, NON_BLOCKING));
+            status = from_driver(open_stream(&opened->own_stream));
             opened->options.stream = opened->own_stream;
         }
         if (!status) status = clear_state(opened);
@@ -238,9 +236,7 @@ static bundle_status copy_ports(bundle_context *context, const tw_named *ports, 
     for (int i = 0; ON_DEVICE && i < count && !error; i++) {
         const held *t = &context->tensors[ports[i].argument];
         int up = ports == all_ports;
-        if (t->bytes)
-            error = cuda.cuMemcpyAsync(up ? t->device : t->host, up ? t->host : t->device, t->bytes,
-                                       context->options.stream);
+        if (t->bytes) error = device_copy(t->device, t->host, t->bytes, up, context->options.stream);
     }
     return from_driver(error);
 }
@@ -262,11 +258,11 @@ static bundle_status run_network(bundle_context *context, const int64_t *sizes) 
     const tw_step *run = &model->variant->run;
     if (!status) status = copy_ports(context, all_ports, MODEL_INPUTS);
     if (!status)
-        status = run_step(model->variant, run, pointers, model->packed - run->offset,
+        status = run_step(network, model->variant, run, pointers, model->packed - run->offset,
                           &context->options);
     if (!status) status = copy_ports(context, all_outputs, MODEL_OUTPUTS);
     if (!ON_DEVICE || status) return status;
-    return from_driver(cuda.cuStreamSynchronize(context->options.stream));
+    return from_driver(device_wait(context->options.stream));
 }
 
 /* Whether the cache can take a call. If so, `past` and `batch` are what it holds after that. */

@@ -3,10 +3,15 @@
 #include "formula.h"
 
 #include <dlfcn.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { LINE = 64, PAGE = 4096, HUGE_PAGE = 2 << 20, STACK_SCRATCH = 8192 };
 
@@ -80,6 +85,7 @@ TW_LINKAGE size_t tw_scratch_size(const tw_routine *routine, int64_t threads) {
    The name is looked up late because a linked one would refuse to load beside such a runtime. */
 static int (*dismiss_threads)(int kind);
 static int threads_survive, serial;
+static int processors, waits_passively;
 
 static void before_fork(void) {
     enum { PAUSE_SOFT = 1 };
@@ -92,6 +98,9 @@ static void in_child(void) { serial = threads_survive; }
 __attribute__((constructor(101))) static void start_runtime(void) {
     can_keep = pthread_key_create(&kept_block, free) == 0;
     dismiss_threads = (int (*)(int))dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    const char *policy = getenv("OMP_WAIT_POLICY");
+    waits_passively = policy && !strcasecmp(policy, "passive");
+    processors = omp_get_num_procs();
     pthread_atfork(before_fork, NULL, in_child);
 }
 
@@ -119,17 +128,54 @@ static void run_on_pool(const tw_routine *routine, work w, const tw_team *team) 
     }
 }
 
+/* In place of a barrier, which every thread would have to reach: a region opens when the last part
+   of the one before ends, and a thread waits only for the next region that has a part for it. */
+enum { SPINS = 200000, CROWDED_SPINS = 100, CHANNELS = 32 };
+
+typedef struct {
+    _Alignas(LINE) int64_t ended; /* parts, of all regions so far */
+    _Alignas(LINE) uint32_t open; /* the region that may run */
+    _Alignas(LINE) uint32_t sleeping[CHANNELS]; /* by the region that they wait for */
+} progress;
+
+static void await_region(progress *p, uint32_t region, int spins) {
+    for (; spins > 0; spins--) {
+        if (__atomic_load_n(&p->open, __ATOMIC_ACQUIRE) == region) return;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
+#endif
+    }
+    uint32_t open, channel = region % CHANNELS;
+    __atomic_add_fetch(&p->sleeping[channel], 1, __ATOMIC_SEQ_CST);
+    while ((open = __atomic_load_n(&p->open, __ATOMIC_SEQ_CST)) != region)
+        syscall(SYS_futex, &p->open, FUTEX_WAIT_BITSET_PRIVATE, open, NULL, NULL, 1u << channel);
+    __atomic_sub_fetch(&p->sleeping[channel], 1, __ATOMIC_RELAXED);
+}
+
+static void open_region(progress *p, uint32_t region) {
+    uint32_t channel = region % CHANNELS;
+    __atomic_store_n(&p->open, region, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&p->sleeping[channel], __ATOMIC_SEQ_CST))
+        syscall(SYS_futex, &p->open, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, 1u << channel);
+}
+
 /* The whole team starts even if fewer have work: libgomp ends the threads that a region leaves
    out, and the next full region, ours or PyTorch's, would pay to create them again. */
 static void run_on_openmp(const tw_routine *routine, work w, const tw_team *team) {
-#pragma omp parallel num_threads(team->threads) firstprivate(w, routine)
-    for (int64_t i = 0, part = omp_get_thread_num(); i < routine->region_count; i++) {
-        if (i) {
-#pragma omp barrier
-        }
+    progress p = {0};
+    int spins = waits_passively || team->threads > processors ? CROWDED_SPINS : SPINS;
+#pragma omp parallel num_threads(team->threads) firstprivate(w, routine, spins)
+    for (int64_t i = 0, due = 0, part = omp_get_thread_num(); i < routine->region_count; i++) {
         w.region = &routine->regions[i];
         w.parts = least(w.region->threads, omp_get_num_threads());
-        if (part < w.parts) run_part(&w, part);
+        due += w.parts;
+        if (part >= w.parts) continue;
+        if (i) await_region(&p, i, spins);
+        run_part(&w, part);
+        if (i + 1 < routine->region_count && __atomic_add_fetch(&p.ended, 1, __ATOMIC_ACQ_REL) == due)
+            open_region(&p, i + 1);
     }
 }
 

@@ -58,22 +58,23 @@ static bundle_status run_on_device(const bundle_kernel *kernel, const tw_variant
     void *copies[MOST_ARGUMENTS] = {0}, *packed = NULL;
     int count = tensors_of(kernel), error = enter_device(NULL);
     if (error) return from_driver(error);
-    error = cuda.cuMemAlloc_v2(&packed, variant->whole.info->packed_bytes + 1);
+    error = device_allocate(&packed, variant->whole.info->packed_bytes + 1);
     for (int i = 0; i < count && !error; i++) {
         size_t bytes = size_in(kernel, probe, i);
         if (i && arguments[i] == arguments[0]) copies[i] = copies[0];
-        else if (!(error = cuda.cuMemAlloc_v2(&copies[i], bytes + 1)) && bytes)
-            error = cuda.cuMemcpy(copies[i], arguments[i], bytes);
+        else if (!(error = device_allocate(&copies[i], bytes + 1)) && bytes)
+            error = device_copy(copies[i], arguments[i], bytes, 1, NULL);
     }
     bundle_status status = from_driver(error);
     if (!status) status = pack_and_run(kernel, variant, probe->sizes, copies, packed);
-    if (!status) status = from_driver(cuda.cuCtxSynchronize());
+    if (!status) status = from_driver(device_wait(NULL));
     for (int i = 0; i < count && !status; i++)
         if (kernel->arguments[i].written && size_in(kernel, probe, i))
-            status = from_driver(cuda.cuMemcpy(arguments[i], copies[i], size_in(kernel, probe, i)));
+            status = from_driver(
+                device_copy(copies[i], arguments[i], size_in(kernel, probe, i), 0, NULL));
     for (int i = 0; i < count; i++)
-        if (copies[i] && (!i || copies[i] != copies[0])) cuda.cuMemFree_v2(copies[i]);
-    if (packed) cuda.cuMemFree_v2(packed);
+        if (copies[i] && (!i || copies[i] != copies[0])) device_free(copies[i]);
+    if (packed) device_free(packed);
     return leave_device(status);
 }
 

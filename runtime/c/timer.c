@@ -16,3 +16,24 @@ double tw_time(const tw_routine *routine, void *const *const *sets, int64_t coun
     clock_gettime(CLOCK_MONOTONIC, &end);
     return (double)(end.tv_sec - start.tv_sec) + 1e-9 * (double)(end.tv_nsec - start.tv_nsec);
 }
+
+static _Thread_local double *next_mark;
+
+/* A region for one thread, which under OpenMP is the caller. */
+static void mark(void *const *arguments, void *shared, void *own, int64_t part, int64_t parts) {
+    (void)arguments, (void)shared, (void)own, (void)part, (void)parts;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *next_mark++ = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* One call. `marks` gets the time before each region, and after the last. */
+int tw_trace(const tw_routine *routine, void *const *arguments, const tw_team *team,
+             double *marks) {
+    tw_routine marked = *routine;
+    tw_region regions[marked.region_count = 2 * routine->region_count + 1];
+    for (int64_t i = 0; i < marked.region_count; i++)
+        regions[i] = i % 2 ? routine->regions[i / 2] : (tw_region){mark, 1};
+    marked.regions = regions, next_mark = marks;
+    return tw_execute(&marked, arguments, team, NULL);
+}

@@ -71,13 +71,13 @@ static int has_slot(const tw_step *step, int argument) {
 }
 
 static void release(void **memory) {
-    if (ON_DEVICE && *memory) cuda.cuMemFree_v2(*memory);
+    if (ON_DEVICE && *memory) device_free(*memory);
     else free(*memory);
     *memory = NULL;
 }
 
 static bundle_status reserve(void **memory, size_t bytes) {
-    if (ON_DEVICE) return from_driver(cuda.cuMemAlloc_v2(memory, bytes + 1));
+    if (ON_DEVICE) return from_driver(device_allocate(memory, bytes + 1));
     return (*memory = allocate(bytes + 1)) ? BUNDLE_OK
                                            : fail(BUNDLE_NO_MEMORY, "no memory for %zu bytes", bytes);
 }
@@ -101,7 +101,7 @@ static bundle_status load(bundle_model *model, const char *file, const tw_varian
         if (!exported.plain[i]) continue;
         if (!ON_DEVICE) model->pointers[i] = (void *)plain;
         else if (!(status = reserve(&model->pointers[i], bytes)) && bytes)
-            status = from_driver(cuda.cuMemcpy(model->pointers[i], plain, bytes));
+            status = from_driver(device_copy(model->pointers[i], (void *)plain, bytes, 1, NULL));
     }
     if (pack && !status && !(status = reserve((void **)&model->own, stored->bytes))) {
         void *pointers[MOST_ARGUMENTS];
@@ -109,10 +109,11 @@ static bundle_status load(bundle_model *model, const char *file, const tw_varian
         for (int i = 0; i < network->size_count; i++)
             pointers[tensors_of(network) + i] = (void *)&network->sizes[i].low;
         model->packed = model->own;
-        status = run_step(variant, pack, pointers, model->packed - pack->offset, &all_unset);
+        status = run_step(network, variant, pack, pointers, model->packed - pack->offset,
+                          &all_unset);
     }
     if (!ON_DEVICE) return status;
-    if (!status) status = from_driver(cuda.cuCtxSynchronize());
+    if (!status) status = from_driver(device_wait(NULL));
     for (int i = 0; i < tensors_of(network); i++)
         if (!has_slot(&variant->run, i)) release(&model->pointers[i]);
     return status;

@@ -9,7 +9,14 @@ import numpy as np
 from tilewright.problems import sizes
 from tilewright.problems.errors import InputError
 from tilewright.runtime.portable.memory import LINE, Array, address
-from tilewright.runtime.portable.tensors import CARRIERS, FOUR_BIT, new_torch, numpy_type, to_numpy
+from tilewright.runtime.portable.tensors import (
+    CARRIERS,
+    FOUR_BIT,
+    new_torch,
+    numpy_type,
+    spellings,
+    to_numpy,
+)
 
 _SMALL = 1024  # Bytes for which aligning takes longer than it saves.
 
@@ -157,7 +164,7 @@ class Argument:
             if array.size and not least <= array.min() <= array.max() <= greatest:
                 raise InputError(f"{self.name} has values outside {least} to {greatest}")
             return array
-        if given in (self.type, CARRIERS.get(self.type)) and array.dtype.isnative:
+        if given in spellings(self.type) and array.dtype.isnative:
             return array.view(self.dtype)
         raise self._unlike(f"type {carried or array.dtype}", self.type)
 

@@ -91,7 +91,7 @@ class Bundle:
         options = _options(threads)
         if self._on_device:
             raise UnsupportedError(
-                "use tilewright.deploy.load for a CUDA bundle, or call it from C"
+                "use tilewright.deploy.load for a GPU's kernels, or call them from C"
             )
         handle, at = c_void_p(), (c_int64 * _MOST_SIZES)()
         asked = text.encode(), int(strict), byref(handle)

@@ -30,6 +30,11 @@ _DLPACK_UNSIGNED = 1
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 
+def spellings(type: str) -> tuple[str, ...]:
+    """The types whose memory may be passed for this one. A boolean is a uint8 that holds 0 or 1."""
+    return type, "bool" if type == "uint8" else CARRIERS.get(type, type)
+
+
 @cache
 def numpy_type(name: str) -> np.dtype[Any]:
     """The dtype of that name, or its carrier where ml_dtypes is not installed."""

@@ -8,7 +8,7 @@ from tilewright.problems.drivers.matmul import Matmul
 from tilewright.problems.network import Step
 from tilewright.problems.places import SHARED, At
 from tilewright.problems.sizes import generic
-from tilewright.schedules.cuda.shape import HALVES
+from tilewright.schedules.gpu.shape import HALVES
 
 # A gated kernel does not split K, so it needs enough tiles for the multiprocessors without that.
 _LEAST_COLUMNS, _LEAST_ELEMENTS = 4096, 1 << 19

@@ -5,7 +5,8 @@ from dataclasses import replace
 from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.schedules.cuda.gating import with_gates
-from tilewright.schedules.cuda.shape import FP8, HALVES
+from tilewright.schedules.cuda.scores import with_float_scores
+from tilewright.schedules.gpu.shape import FP8, HALVES
 
 
 def on_gpu(problem: Problem) -> Problem:
@@ -13,6 +14,7 @@ def on_gpu(problem: Problem) -> Problem:
     And fp8 products go to the tensor cores, whose sums are `relaxed`, unless `f32` is asked for.
     A graph's gated pairs of products become one kernel each."""
     if isinstance(problem, Network):
+        problem = with_float_scores(problem)
         steps = (replace(step, problem=on_gpu(step.problem)) for step in problem.steps)
         return replace(problem, steps=with_gates(list(steps)))
     names = ("query", "key", "value") if problem.driver == "sdpa" else ("src", "wei")

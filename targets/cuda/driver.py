@@ -4,11 +4,7 @@ import ctypes
 from contextlib import suppress
 from functools import cache
 
-from tilewright.problems.errors import TilewrightError, UnsupportedError
-
-
-class CudaError(TilewrightError):
-    """The driver reported a failure. After one within a kernel, this process cannot use the GPU."""
+from tilewright.problems.errors import DeviceError, UnsupportedError
 
 
 @cache
@@ -37,7 +33,7 @@ def _opened() -> ctypes.CDLL:
 
 def check(status: int, doing: str) -> None:
     if status:
-        raise CudaError(f"{doing} failed: {_name(_opened(), status)}")
+        raise DeviceError(f"{doing} failed: {_name(_opened(), status)}")
 
 
 def call(function: str, *arguments: object) -> None:
@@ -55,7 +51,7 @@ def result(function: str, *arguments: object) -> int:
 
 def release(function: str, handle: int) -> None:
     """Free something. After a fault that fails, but there is then nothing left to free."""
-    with suppress(CudaError):
+    with suppress(DeviceError):
         call(function, handle)
 
 

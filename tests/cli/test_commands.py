@@ -8,6 +8,7 @@ import pytest
 
 from support.records import add_trials
 from tilewright import deploy
+from tilewright.cli import survey
 from tilewright.problems import parse
 from tilewright.targets import host
 from tilewright.targets.target import CPU_TARGETS
@@ -24,7 +25,7 @@ def workload(run):
 def test_tune_query_bench_export_and_recheck(run, workload):
     tuned = run("tune --trials 2 model.txt")
     assert "skipped model.txt:5: zeropad" in tuned.stderr and "tuning" in tuned.stderr
-    *_, matmul, eltwise, total = (line.split() for line in tuned.stdout.splitlines())
+    *_, matmul, eltwise, total, _ = (line.split() for line in tuned.stdout.splitlines())
     assert (matmul[:2], eltwise[:2], total[0]) == (["2", "2"], ["1", "2"], "4")
 
     matches = run("query --json model.txt")
@@ -144,3 +145,11 @@ def test_light_commands_import_no_compiler(run, line):
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {row.rpartition("|")[2].strip() for row in report.splitlines()}
     assert "click" in imported and imported.isdisjoint({"tvm", "xgboost", "distributed"})
+
+
+def test_a_survey_checks_tunes_and_writes_trials(run, monkeypatch):
+    monkeypatch.setattr(survey, "_awkward", lambda: [ELTWISE])
+    monkeypatch.setattr(survey, "_common", lambda _: [MATMUL])
+    assert "1 passed, 0 failed" in run("survey --time 1 -o mine.jsonl").stdout
+    run("db import mine.jsonl")
+    assert [match["kind"] for match in run(f"query --json {MATMUL}")] == ["exact"]

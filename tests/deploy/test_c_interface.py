@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
+from support.qemu import QEMU
 from tilewright.targets import host
 
 HERE = Path(__file__).parent
@@ -85,6 +86,24 @@ def test_cross_export_to_aarch64(run, tmp_path):
     assert run(*qemu, "/usr/aarch64-linux-gnu", program, folder / "libbundle.so") == "0 neon"
     with pytest.raises(tw.UnsupportedError, match="is for aarch64"):
         tw.deploy.load(folder)
+
+
+@x86
+@needs("qemu-aarch64", "aarch64-linux-gnu-gcc")
+def test_an_arm_bundle_takes_the_best_target_of_each_core(run, tmp_path):
+    folder, program = tmp_path / "bundle", tmp_path / "program"
+    targets = ["neon", "neon_dotprod", "neon_i8mm", "neon_bf16"]
+    tw.export("matmul --dt=u8:s8:s32 9x21:21x7", folder, targets=targets, threads=1)
+    run("aarch64-linux-gnu-gcc", f"-I{folder}", HERE / "dlopen.c", "-o", program)
+    for core, limit, target in (
+        ("cortex-a72", "", "neon"),
+        ("neoverse-n1", "", "neon_dotprod"),
+        ("a64fx", "", "neon"),
+        ("max", "neon_i8mm", "neon_i8mm"),
+        ("max", "", "neon_bf16"),
+    ):
+        qemu = *QEMU, "-cpu", core, "-E", f"TILEWRIGHT_MAX_TARGET={limit}"
+        assert run(*qemu, program, folder / "libbundle.so") == f"0 {target}"
 
 
 def test_two_bundles_link_into_one_program(bundle, run, tmp_path):

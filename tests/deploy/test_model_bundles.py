@@ -183,3 +183,8 @@ def test_on_a_gpu(run, tmp_path):
     from_c(tmp_path / "lookup", run, tmp_path / "program")
     assert_right(deploy.load(tmp_path / "lookup").model())
     assert_keeps_state(tmp_path / "counter", targets="cuda")
+
+
+def test_on_opencl(tmp_path):
+    machine_or_skip("opencl")
+    assert_keeps_state(tmp_path / "counter", targets="opencl")

@@ -21,6 +21,7 @@ SOURCE = """
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
 #define REGION(name) void name(float **a, float *shared, float *own, int64_t part, int64_t parts)
 
 REGION(stage) { for (int i = part; i < 64; i += parts) shared[i] = a[0][i]; }
@@ -32,6 +33,11 @@ REGION(reverse) {
     }
 }
 REGION(report) { a[1][part] = parts; }
+REGION(relay) {
+    if (part == parts - 1 && (int)a[1][0] % 16 == 6) usleep(20000); /* The others fall asleep. */
+    for (int i = part; i < 64; i += parts) shared[i] = a[1][(i + 1) % 64] + 1;
+}
+REGION(keep) { for (int i = part; i < 64; i += parts) a[1][i] = shared[i]; }
 REGION(count) { a[1][0] += 1; }
 """
 VALUES = np.arange(64, dtype=np.float32)
@@ -59,6 +65,14 @@ def load(tmp_path_factory):
 def test_regions_run_in_order_on_aligned_private_scratch(load, widths, shared):
     kernel = load(("stage", widths[0]), ("reverse", widths[1]), shared=shared).kernel
     np.testing.assert_array_equal(kernel(src=VALUES), VALUES[::-1])
+
+
+@pytest.mark.parametrize("team", [2, 16, 128])
+def test_threads_that_skip_narrow_regions_rejoin_in_order(load, team):
+    widths = np.random.default_rng(0).choice([1, 1, 1, 2, 3, 56, 128], 80).tolist()
+    widths[20:60] = [1] * 40  # Longer than the channels that sleepers wait on.
+    kernel = load(*zip(["relay", "keep"] * 40, widths, strict=True), threads=team).kernel
+    np.testing.assert_array_equal(kernel(src=VALUES, dst=VALUES.copy()), np.roll(VALUES, -40) + 40)
 
 
 @pytest.mark.parametrize(("tuned", "team", "parts"), [(1, 4, 1), (3, 4, 3), (4, 2, 2)])

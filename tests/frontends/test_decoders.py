@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from support import machine_or_skip
 from tilewright import deploy
 
 torch = pytest.importorskip("torch")
@@ -142,3 +143,14 @@ def test_what_cannot_have_a_cache_is_refused(llama):
         tw.model(torch.export.export(nn.ReLU(), (torch.ones(2),)), cache=8)
     with pytest.raises(tw.InputError, match="8 positions, too few for a cache of 9"):
         tw.model(exported(positions=8)[1], SIZES, cache=CAPACITY)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(llama):
+    machine_or_skip("cuda")
+    module, program = llama
+    chat = tw.compile(tw.model(program, SIZES, cache=CAPACITY), target="cuda")
+    ids = torch.randint(WORDS, (2, CAPACITY))
+    for start, end in ((0, 3), (3, 4), (4, 6), (6, 9)):
+        found = torch.as_tensor(chat(input_ids=ids[:, start:end].cuda())["logits"]).cpu()
+        np.testing.assert_allclose(found, module.logits(ids)[:, start:end], atol=2e-5)

@@ -130,6 +130,7 @@ def test_a_sample_of_the_plain_loops_sizes_a_large_check(monkeypatch):
     inputs = custom.examples(problem, np.random.default_rng(0))
     whole = custom.reference(problem, inputs)["dst"]
     monkeypatch.setattr(custom, "_MOST_TERMS", 1000)
+    monkeypatch.setattr(custom, "_unscheduled", custom._unscheduled.__wrapped__)
     assert custom._unscheduled(problem, "float32")(inputs)["dst"].size < 150 * 100
     sampled = custom.reference(problem, inputs)["dst"]
     ratio = (sampled.high - sampled.low) / (whole.high - whole.low)

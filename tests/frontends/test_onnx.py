@@ -99,6 +99,23 @@ def test_a_vision_model(tmp_path):
     assert_matches(path, tw.compile(tw.model(path)), given)
 
 
+def test_transposed_convolutions(tmp_path):
+    torch = pytest.importorskip("torch")
+    text = """(float[2, 4, 5, width] x) => (float[2, 6, 10, more] y) {
+        a = ConvTranspose<strides = [2, 3], pads = [1, 0, 1, 0], output_padding = [1, 0],
+                          dilations = [1, 2], group = 2>(x, w, b)
+        y = Relu(a)
+    }"""
+    model = tw.model(saved(tmp_path, text, {"w": (4, 3, 3, 2), "b": 6}), {"width": 4})
+    assert [kernel.driver for kernel in model.network.kernels] == ["deconv", "reorder"]
+    x, (w, b) = torch.randn(2, 4, 5, 4), (torch.tensor(model.weights[name]) for name in "wb")
+    wanted = torch.conv_transpose2d(x, w, b, (2, 3), (1, 0), (1, 0), 2, (1, 2)).relu()
+    np.testing.assert_allclose(tw.compile(model)(x=x.numpy())["y"], wanted, atol=1e-5)
+    layer = torch.nn.ConvTranspose1d(4, 5, 4, 2, 1)
+    compiled = tw.compile(tw.model(torch.export.export(layer, (rows := x[:, :, 0].clone(),))))
+    np.testing.assert_allclose(compiled(input=rows)["output"], layer(rows).detach(), atol=1e-5)
+
+
 def test_all_that_is_lacking_is_named_at_once(tmp_path):
     text = """(float[4] x, int64[1] shape) => (float[4] y, float[4] z) {
         [first] a = Atan(x)

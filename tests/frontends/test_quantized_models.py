@@ -4,6 +4,7 @@ import pytest
 import tilewright as tw
 from tilewright.frontends.model import quantization
 from tilewright.frontends.model.assembly import Assembly
+from tilewright.schedules.cuda.scores import with_float_scores
 
 rng = np.random.default_rng(0)
 
@@ -44,7 +45,7 @@ def test_a_tied_table_and_shared_projections(mode, layers, bits, most, monkeypat
     assert error(found["y"], np.hstack([(x @ w.T + bias)[:, :16] for w in (first, second)])) < most
 
 
-def test_each_image_has_its_own_scale_and_a_first_convolution_stays_float():
+def test_each_image_has_its_own_scale_and_a_short_sum_stays_float():
     weights, images = [normal(16, 3, 1, 1), normal(16, 16, 3, 3)], normal(2, 3, 6, 6)
     images[1] *= 1000
 
@@ -68,3 +69,93 @@ def test_each_image_has_its_own_scale_and_a_first_convolution_stays_float():
 def test_an_unknown_mode_is_refused():
     with pytest.raises(tw.InputError, match="int8 or int4, not 'fp4'"):
         tw.model("model.onnx", quantize="fp4")
+
+
+def test_a_first_convolution_with_a_long_sum_is_quantized():
+    wei, image = normal(16, 3, 5, 5), normal(1, 3, 9, 9) + 1
+    a = Assembly("first", "int8")
+    y = a.graph.conv(a.input("x", image.shape, "float32"), a.constant("w", wei), padding=2)
+    assert layers_of(model := a.model({"y": (y, "float32")})) == ["u8:s8"]
+    padded = np.pad(image, [(0, 0)] * 2 + [(2, 2)] * 2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 5), (2, 3))
+    assert (
+        error(tw.compile(model)(x=image)["y"], np.einsum("nchwij,ocij->nohw", windows, wei)) < 0.02
+    )
+
+
+def residual_network(mode=None, calibration=None):
+    a, own = Assembly("residual", mode, calibration), np.random.default_rng(1)
+    g = a.graph
+
+    def conv(x, side=1):
+        wei = own.standard_normal((16, 16, side, side), np.float32) / (4 * side)
+        return g.conv(x, a.constant("w", wei), padding=side // 2)
+
+    x = g.pool("max", g.eltwise("relu", conv(a.input("x", (1, 16, 8, 8), "float32"), 3)), 2)
+    x = g.eltwise("relu", g.binary("add", conv(x), conv(x)))
+    return a.model({"y": (g.binary("add", conv(x), x), "float32")})
+
+
+def test_calibrated_convolutions_hand_each_other_bytes():
+    samples = [{"x": normal(1, 16, 8, 8) * size} for size in (0.1, 1, 0.1)]
+    model = residual_network("int8", iter(samples))
+    calls = [step.problem for step in model.network.steps if not step.constant]
+    assert [p.driver for p in calls] == [
+        "reorder",
+        "conv",
+        "pool",
+        "conv",
+        "conv",
+        "conv",
+        "reorder",
+    ]
+    assert [p.dst.type for p in calls[:5]] == ["u8"] * 5
+    found, wanted = (tw.compile(each)(**samples[1])["y"] for each in (model, residual_network()))
+    assert 1e-4 < error(found, wanted) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([], "one request or more"),
+        ({"x": normal(1, 16, 8, 8)}, "request 0: give a dict of inputs, not a str"),
+        ([{"z": normal(1, 16, 8, 8)}], "request 0: unknown input 'z'"),
+        ([{"x": normal(1, 16, 8, 8) * np.nan}], "NaN or infinity"),
+    ],
+)
+def test_bad_samples_are_refused(samples, message):
+    with pytest.raises(tw.InputError, match=message):
+        residual_network("int8", samples)
+
+
+def test_calibration_needs_quantization():
+    with pytest.raises(tw.InputError, match="calibration needs quantize"):
+        tw.model("model.onnx", calibration=[])
+
+
+def long_attention(monkeypatch):
+    """Its heads are slices of one tensor, as after a merged projection."""
+    monkeypatch.setattr(quantization, "_FEWEST_TOKENS", 40)
+    a = Assembly("long", "int8")
+    g, x = a.graph, a.input("x", (2, 45, 6, 32), "float32")
+    heads = [g.permute(g.slice(x, 2, i, i + 2), (0, 2, 1, 3)) for i in (0, 2, 4)]
+    x = normal(2, 45, 6, 32)
+    q, k, v = np.split(x.transpose(0, 2, 1, 3), 3, 1)
+    weights = np.exp(q @ k.swapaxes(2, 3) / 32**0.5)
+    wanted = weights @ v / weights.sum(3, keepdims=True)
+    return a.model({"y": (g.attention(*heads), "float32")}), x, wanted
+
+
+def test_long_attention_gets_its_scores_from_bytes(monkeypatch):
+    model, x, wanted = long_attention(monkeypatch)
+    drivers = [step.problem.driver for step in model.network.steps]
+    assert drivers[:3] == ["dynamic_quantize", "dynamic_quantize", "sdpa"]
+    assert 1e-4 < error(tw.compile(model)(x=x)["y"], wanted) < 0.02
+
+
+def test_a_gpu_widens_those_bytes_for_its_fused_attention(monkeypatch):
+    model, x, wanted = long_attention(monkeypatch)
+    assert [layer.instructions for layer in tw.explain(model, target="cuda")] == [
+        ("attention_mma",)
+    ]
+    assert error(tw.compile(with_float_scores(model.network))(x=x), wanted) < 0.02

@@ -3,8 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tilewright as tw
+from tilewright.cli import main
 
 onnx = pytest.importorskip("onnx")
 RNG = np.random.default_rng(0)
@@ -82,3 +84,12 @@ def test_matmul_n_bits_with_a_short_last_block(tmp_path, level, zeros, types, er
     np.testing.assert_allclose(
         ran(path, types, X[:, :50].copy()), X[:, :50] @ real.T[:50], atol=error
     )
+
+
+def test_a_command_takes_samples_from_files(tmp_path):
+    x, w = (RNG.standard_normal(shape, np.float32) for shape in [(1, 16, 2, 2), (16, 16, 1, 1)])
+    path = saved(tmp_path, "c = Conv(x, w)  y = Conv(c, w)", x.shape, w=w)
+    np.savez(sample := tmp_path / "sample.npz", x=x)
+    words = ["list", str(path), "--quantize", "int8", "--calibration"]
+    assert "--dt=u8:s8:u8" in CliRunner().invoke(main, [*words, str(sample)]).output
+    assert "numpy.savez" in CliRunner().invoke(main, [*words, str(path)]).output

@@ -3,8 +3,10 @@
 import pytest
 
 import tilewright as tw
+from support import machine_or_skip
 
 torch = pytest.importorskip("torch")
+aten, TARGETS = torch.ops.aten, {"cpu": "host", "cuda": "cuda"}
 
 
 class Linear(torch.nn.Module):
@@ -45,3 +47,40 @@ def test_widened_weights_do_not_count_as_ours():
     assert report.share == 0
     assert "widened to floats" in str(report)
     assert "matmul f32:f32 3x64:64x24 runs on fma" in str(report)
+
+
+class PackedLinear(torch.nn.Module):
+    def __init__(self, columns, device):
+        super().__init__()
+        torch.manual_seed(0)
+        values = torch.randint(16, (columns, 256), dtype=torch.int32, device=device)
+        factors = torch.rand(8, columns, 2, device=device).bfloat16()
+        scales, offsets = factors.float().repeat_interleave(32, 0).unbind(2)
+        self.exact = (values.T - 8) * scales + offsets
+        if device == "cpu":
+            packed = aten._convert_weight_to_int4pack_for_cpu(values, 1)
+        else:
+            pairs = (values[:, ::2] << 4 | values[:, 1::2]).to(torch.uint8)
+            packed = aten._convert_weight_to_int4pack(pairs, 8)
+        self.register_buffer("packed", packed)
+        self.register_buffer("factors", factors)
+
+    def forward(self, x):
+        product = aten._weight_int4pack_mm_for_cpu if x.is_cpu else aten._weight_int4pack_mm
+        return product(x, self.packed, 32, self.factors)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_packed_int4_weights_stay_four_bits_wide(device):
+    if device == "cuda":
+        machine_or_skip("cuda")
+    module, x = PackedLinear(144, device), torch.randn(3, 256, device=device).bfloat16()
+    options, exact = {"freeze": True}, x.float() @ module.exact
+    report = tw.pytorch.explain(module, x, options=options)
+    assert "bf16:s4" in [layer.types for layer in report.layers]
+    assert report.share == 1
+    with torch.no_grad():
+        found = torch.compile(module, backend="tilewright", options=options)(x)
+    assert (found - exact).norm() < 2**-7 * exact.norm()
+    model = tw.model(torch.export.export(module, (x,)))
+    assert "bf16:s4" in [layer.types for layer in tw.explain(model, target=TARGETS[device])]

@@ -12,6 +12,7 @@ from support.kernels import assert_right, assert_right_at_sizes, assert_sampled_
         "--sdt=bf16 --ddt=s8 --alg=symmetric 5x3x32:5x3x1",
         "--alg=symmetric --stag=axb 2x24x9x7:2x1x1x1",
         "37x50:1x1",
+        "--ddt=s8 --alg=symmetric --strides=24x1x144 3x24x9:3x1x9",
     ],
 )
 def test_sampled_configs_match_the_reference(text):
@@ -25,6 +26,17 @@ def test_rows_may_vary():
 def test_rows_of_zeros_of_one_sign_and_of_tiny_values():
     rows = np.array([[0], [1], [-1], [1e-42], [1e30]]) * np.linspace(1, 2, 40)
     assert_right("dynamic_quantize 5x40:5x1", inputs={"src": rows})
+
+
+def test_values_near_a_half_round_as_onnx_defines():
+    scale = np.float32(25.5) / np.float32(255)
+    halves = (np.arange(-31, 224, dtype=np.float32) + np.float32(0.5)) * scale
+    src = np.hstack(
+        [np.float32([-3.1, 22.4]), halves, *(np.nextafter(halves, e) for e in (-99, 99))]
+    )
+    dst, [scale], [zero] = tw.compile(f"dynamic_quantize --alg=onnx {src.size}:1")(src=src)
+    assert scale == (src.max() - src.min()) / np.float32(255)
+    np.testing.assert_array_equal(dst, (np.rint(src / scale) + zero).clip(0, 255))
 
 
 def test_a_nan_spoils_the_scale_of_its_own_row():

@@ -25,7 +25,7 @@ def normal(*shape):
         ("--dt=bf16", "sm_80", "attention_mma"),
         (FP8, "sm_90a", "attention_fp8"),
         (FP8, "sm_86", "attention_mma"),
-        (f"{FP8} --attr-acc-mode=f32", "sm_90a", "general"),
+        (f"{FP8} --attr-acc-mode=f32", "sm_90a", "online"),
         (f"{FP8} --attr-scales=value:4", "sm_90a", "general"),
         ("--dir=BWD_D --dt=f16", "sm_90a", "attention_backward"),
         ("--dir=BWD_D --dt=f32", "sm_90a", "attention_gradient"),

@@ -51,7 +51,7 @@ def test_the_cases_cover_every_schedule():
 @pytest.mark.parametrize(("text", "knobs"), CAPTURED)
 def test_replays_of_a_first_call_are_right(torch, text, knobs):
     from tilewright.problems.places import PACKED
-    from tilewright.runtime.cuda import Launcher
+    from tilewright.runtime.cuda_route import Launcher
     from tilewright.runtime.portable.library import Library
     from tilewright.schedules.compiler import build
     from tilewright.tuner.check.case import Case

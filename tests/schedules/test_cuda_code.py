@@ -29,6 +29,7 @@ def default_program(problem, machine=HOPPER):
     return compiler.schedule(problem, machine, default_config(problem, machine))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", CASES)
 def test_random_configs_fit_in_shared_memory(schedule):
     rng = random.Random(0)
@@ -41,6 +42,7 @@ def test_random_configs_fit_in_shared_memory(schedule):
 
 
 @needs_nvcc
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda path: path.stem)
 def test_default_configs_neither_spill_nor_serialize_wgmma(workload):
     for problem in read_workload([str(workload)]).problems:

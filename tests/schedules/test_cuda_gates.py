@@ -60,7 +60,7 @@ def test_a_gate_out_of_place_is_refused(text, reason):
 
 
 def test_a_cpu_refuses_it_by_name():
-    with pytest.raises(UnsupportedError, match="gate post-op needs cuda"):
+    with pytest.raises(UnsupportedError, match="gate post-op needs a GPU"):
         tw.compile(GATED)
 
 

@@ -11,6 +11,7 @@ import tilewright as tw
 from support.declarations import edited, edits_of, evaluated
 from support.emulation import emulated
 from support.kernels import machine_or_skip
+from support.line_operators import looked_up
 from tilewright import kernels, lang
 from tilewright.dsl.cuda import launcher
 from tilewright.dsl.expr import compute, shape_of
@@ -48,17 +49,24 @@ CASES = [
     ("cpu.conv", "conv --dir=BWD_D mb1ic8oc8ih5kh3ph1"),
     ("cpu.depthwise", "conv g8mb1ic8oc8ih5kh3ph1"),
     ("cpu.depthwise_gradient", "conv --dir=BWD_W g8mb2ic8oc8ih5kh3ph1"),
+    ("cpu.depthwise_gradient", "conv --dir=BWD_W g4mb2ic16oc16ih5kh3ph1"),
+    ("cpu.direct_gradient", "conv --dir=BWD_W mb2ic3oc20ih5kh3ph1"),
     ("cpu.elementwise", "eltwise --alg=linear --alpha=2 3x20"),
     ("cpu.gemm", "matmul 5x16:16x16"),
     ("cpu.gradient_passes", "pool --dir=BWD_D --alg=avg_p mb1ic8ih5kh3ph1"),
     ("cpu.gradient_rows", "softmax --dir=BWD_D --axis=1 3x20"),
+    ("cpu.im2col", "conv mb4ic8oc16ih5kh3ph0"),
     ("cpu.lengthwise", "matmul 5x64:64x2"),
+    ("cpu.lines", looked_up((30, 20), (9, 3), dtype=("f32", "s32"))),
     ("cpu.merged", "conv --dt=bf16:bf16:f32 mb1ic16oc16ih5kh3ph1"),
+    ("cpu.overlap_add", "conv mb1ic32oc2ih5kh3ph1"),
+    ("cpu.overlap_add", "conv --dir=BWD_D mb1ic2oc32ih6kh3sh2ph1"),
     ("cpu.rows", "softmax --axis=1 3x20"),
     ("cpu.separable", "conv --attr-post-ops=dw:k3s1p1 mb1ic8oc8ih5kh1"),
     ("cpu.sparse", "matmul --encoding=csr+0.5:: 5x16:16x16"),
     ("cpu.sparse", "matmul --encoding=:csr+0.5: 5x16:16x16"),
     ("cpu.split_gemm", "matmul 4x8192:8192x16"),
+    ("cpu.swapped", "matmul 32x16:16x2"),
     ("cpu.weight_gradient", "conv --dir=BWD_W mb2ic8oc8ih5kh3ph1"),
     ("cpu.weight_gradient", "conv --dir=BWD_W mb2ic32oc8ih4kh3ph1"),
     ("cpu.window", "pool --dir=FWD_I --alg=avg_p --tag=axb mb1ic8ih5kh3ph1"),
@@ -68,32 +76,38 @@ CASES = [
     ("cuda.attention_backward", f"sdpa --dir=BWD_D --dt=bf16 {ATTENTION}"),
     ("cuda.attention_fp8", f"sdpa --dt=f8_e4m3:f8_e4m3:f8_e4m3:bf16 {ATTENTION}"),
     ("cuda.attention_mma", f"sdpa {ATTENTION}"),
-    ("cuda.columns", "reduction --alg=sum 300x20:1x20"),
-    ("cuda.custom", products((5, 16), (16, 16))),
-    ("cuda.depthwise", "conv g8mb1ic8oc8ih5kh3ph1"),
-    ("cuda.depthwise_gradient", "conv --dir=BWD_W g8mb2ic8oc8ih5kh3ph1"),
+    ("gpu.columns", "reduction --alg=sum 300x20:1x20"),
+    ("gpu.custom", products((5, 16), (16, 16))),
+    ("gpu.depthwise", "conv g8mb1ic8oc8ih5kh3ph1"),
+    ("gpu.depthwise_gradient", "conv --dir=BWD_W g8mb2ic8oc8ih5kh3ph1"),
     ("cuda.gemm", "matmul --dt=bf16 64x64:64x64"),
     ("cuda.gemm", "matmul --dt=bf16 --attr-post-ops=gate:relu 64x64:64x64"),
     ("cuda.gemm", "conv --dt=bf16 mb1ic64oc64ih5kh3ph1"),
     ("cuda.gemm", GROUPED.replace("matmul", "matmul --dt=bf16")),
     ("cuda.gemm", "conv --dir=BWD_WB --dt=bf16 mb1ic64oc64ih5kh3ph1"),
-    ("cuda.general", GROUPED),
-    ("cuda.gradient_rows", "lnorm --dir=BWD_DW --flags=CH 3x20"),
+    ("gpu.general", GROUPED),
+    ("gpu.gradient_rows", "lnorm --dir=BWD_DW --flags=CH 3x20"),
     ("cuda.mixed", "matmul --dt=bf16:s8:bf16 --attr-fpmath=bf16:true 8x128:128x64"),
     ("cuda.multistage", "conv --dt=bf16 mb1ic3oc16ih5kh3ph1"),
-    ("cuda.rows", "softmax --axis=1 3x20"),
-    ("cuda.tiled", "matmul 64x64:64x64"),
-    ("cuda.tiled", "conv --dir=BWD_W mb8ic16oc16ih5kh3ph1"),
-    ("cuda.transpose", "reorder --stag=ab --dtag=ba 20x24"),
+    ("gpu.lines", looked_up((30, 20), (9, 3), dtype=("f32", "s32"))),
+    ("gpu.online", f"sdpa {ATTENTION}"),
+    ("opencl.flash", f"sdpa --dt=bf16 {ATTENTION}"),
+    ("opencl.gemm", "matmul --dt=bf16 8x32:32x16"),
+    ("opencl.gemm", "conv --dt=bf16 mb1ic16oc16ih2kh3ph1"),
+    ("gpu.rows", "softmax --axis=1 3x20"),
+    ("gpu.tiled", "matmul 64x64:64x64"),
+    ("gpu.tiled", "conv --dir=BWD_W mb8ic16oc16ih5kh3ph1"),
+    ("gpu.transpose", "reorder --stag=ab --dtag=ba 20x24"),
 ]
 
 
 class Subject:
     def __init__(self, module, problem, space=None):
         family, name = module.split(".")
-        self.on_gpu = family == "cuda"
+        self.on_gpu = family in ("gpu", "cuda", "opencl")
         if self.on_gpu:
-            self.machine = host.resolve("cuda:sm_90a", runnable=False)
+            target = "opencl:pvc" if family == "opencl" else "cuda:sm_90a"
+            self.machine = host.resolve(target, runnable=False)
         else:
             with emulated(target := "amx" if name == "merged" else "host"):
                 self.machine = machine_or_skip(target, 2)
@@ -135,9 +149,11 @@ class Subject:
         np.testing.assert_allclose(found, wanted, rtol=0, atol=slack * np.abs(wanted).max())
 
 
-def cuda_source(program):
+def device_source(program):
     """The device's code, and the host's, which describes the tensors to TMA."""
     program = getattr(program, "program", program)
+    if program.machine.target.name == "opencl:pvc":
+        return program.assembly()
     routines = {"run": program.run, "pack": program.pack}
     return program.source(), launcher.host_source(program.problem, routines, program.sizes, "k")[0]
 
@@ -176,9 +192,9 @@ def test_an_edit_changes_the_kernel_or_is_refused(case):
             subject.assert_computes(program, edits)
         return
     usual = subject.program([])
-    before = cuda_source(usual)
+    before = device_source(usual)
     programs = {edit: subject.program([edit]) for edit in subject.edits}
-    assert [edit for edit, p in programs.items() if p and cuda_source(p) == before] == []
+    assert [edit for edit, p in programs.items() if p and device_source(p) == before] == []
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

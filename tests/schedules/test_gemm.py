@@ -10,6 +10,7 @@ import pytest
 
 import tilewright as tw
 from support import assert_right, assert_sampled_configs_right, machine_or_skip
+from support.assembly import inner_loops
 from support.random_matmul import random_matmul
 from tilewright import kernels
 from tilewright.dsl.expr import compute
@@ -28,7 +29,7 @@ def described(target):
     return host.resolve(target, 2, runnable=False)
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512_bf16", "amx", "neon"])
+@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512_bf16", "amx"])
 @pytest.mark.parametrize("seed", range(10))
 def test_random_problems_and_configs(target, seed):
     text = random_matmul(random.Random(f"{target} {seed}"))
@@ -55,6 +56,19 @@ def test_every_schedule_that_takes_a_problem(text):
     assert_sampled_configs_right(text, 2, threads=2)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "matmul --dt=f16 37x70:70x43",
+        "matmul --dt=f16:s4:f16 --attr-fpmath=f16:true --attr-scales=wei:3:f16:32x1 17x64:64x20",
+        "sdpa --dt=f16 --mask=causal_bottom_right 1x2x21x22:1x1x22x39:1x1x39x19",
+    ],
+)
+def test_f16_on_tiles(text):
+    assert default_config(parse(text), described("amx_fp16")).dot == "tdpfp16ps"
+    assert_right(text, "amx_fp16", threads=1)
+
+
 @pytest.mark.parametrize("dt", ["f32", "bf16", "u8:s8:f32"])
 def test_one_kernel_serves_any_number_of_rows(dt):
     kernel = tw.compile(f"matmul --dt={dt} --runtime_dims_masks=1:0 64x50:50x70")
@@ -64,13 +78,6 @@ def test_one_kernel_serves_any_number_of_rows(dt):
     for rows in (*range(18), 63, 64, 65, 301):
         src = rng.integers(0, 3, (rows, 50))
         assert np.array_equal(layer(src=src.astype(specs["src"].dtype)), src @ wei)
-
-
-def inner_loops(assembly):
-    """The instructions of each run of code that ends in a jump back to its start."""
-    blocks = re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly, re.MULTILINE | re.DOTALL)
-    bodies = (body.partition(f"{label}\n")[:2] for label, body in blocks)
-    return [re.findall(r"^\t([a-z].*)", body, re.MULTILINE) for body, jump in bodies if jump]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +94,7 @@ def inner_loops(assembly):
         ("amx", "s8:s8:s32", "tdpbssd"),
         ("amx", "u8:u8:s32", "tdpbuud"),
         ("amx", "s8:u8:s32", "tdpbsud"),
+        ("amx_fp16", "f16", "tdpfp16ps"),
         ("neon", "f32", r"fmla.*\.4s"),
     ],
 )

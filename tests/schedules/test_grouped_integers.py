@@ -24,3 +24,15 @@ def test_packed_weights_have_no_sums_of_columns():
         pytest.skip("the host takes another instruction")
     assert tw.compile(text).packed_bytes < 256 * 192 * 0.6
     assert_right_at_sizes(text)
+
+
+@pytest.mark.parametrize(("src", "scales"), [("s8", "bf16"), ("u8", "f32")])
+def test_blocks_of_several_groups(src, scales):
+    text = f"matmul --dt={src}:s4:f32 {SCALES.replace('bf16', scales)} 19x1056:1056x37"
+    assert_right(text, config={"schedule": "gemm", "k_block": 512, "vectors": 2, "rows": 7})
+
+
+def test_the_largest_sums_are_exact():
+    given = {"src": -128, "wei": [-8, 7], "src_scales": 1, "wei_scales": 255}
+    dst = assert_right(f"matmul --dt=s8:s4:f32 {SCALES} 1x32:32x2", inputs=given)
+    assert dst.tolist() == [[32 * 128 * 8 * 255, -32 * 128 * 7 * 255]]

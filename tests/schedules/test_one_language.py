@@ -12,7 +12,11 @@ from tilewright.schedules.registry import SPACES
 
 TOP = Path(__file__).parents[2]
 COMPILER = ("tilewright.dsl", "tvm", "tvm_ffi")
-PUBLIC = {"tilewright.dsl.lang": lang, "tilewright.dsl.lang.cuda": lang.cuda}
+DEVICES = ("gpu", "cuda", "opencl")
+PUBLIC = {
+    "tilewright.dsl.lang": lang,
+    **{f"tilewright.dsl.lang.{n}": getattr(lang, n) for n in DEVICES},
+}
 REFERENCE = runpy.run_path(str(TOP / "docs" / "reference.py"))
 
 
@@ -25,7 +29,7 @@ def private_uses(source):
             taken += [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Attribute):
             owner = ast.unparse(node.value)
-            if owner in ("lang", "lang.cuda", "cuda"):
+            if owner.removeprefix("lang.") in ("lang", *DEVICES):
                 taken.append(
                     f"tilewright.dsl.lang.{owner}.{node.attr}".replace("lang.lang", "lang")
                 )

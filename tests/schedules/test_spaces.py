@@ -1,6 +1,5 @@
 """Every space is legal by construction, whatever the machine."""
 
-import math
 import random
 from dataclasses import replace
 
@@ -37,11 +36,12 @@ def test_defaults_samples_and_neighbours_are_legal(target, threads):
             for c in (space.default(), sample, *space.neighbours(sample)[::5]):
                 assert c in space, (text, c)
                 assert 1 <= c.threads <= threads, (text, c)
-                assert all(map(math.isfinite, space.features(c).values())), (text, c)
                 if space.name == "gemm":
                     dot = MMAS[c.dot]
-                    registers = TILE_REGISTERS if dot.uses_tiles else machine.target.registers
-                    assert (c.rows // dot.m + 1) * c.vectors < registers + dot.uses_tiles * 2
+                    if dot.has_tile_registers:
+                        assert (c.rows // dot.m + 1) * c.vectors < TILE_REGISTERS + 2
+                    else:
+                        assert (c.rows + dot.k_groups) * c.vectors < machine.target.registers
 
 
 def test_knobs_that_change_the_packing_are_marked():

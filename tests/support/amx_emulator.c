@@ -114,12 +114,21 @@ static float bf16(const uint8_t* bytes) {
   return flushed(value);
 }
 
+/* Unlike bf16, denormals are not taken for zero. */
+static float f16(const uint8_t* bytes) {
+  int exponent = bytes[1] >> 2 & 31, fraction = (bytes[1] & 3) << 8 | bytes[0];
+  float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+  if (exponent == 31) size = fraction ? NAN : INFINITY;
+  return bytes[1] & 0x80 ? -size : size;
+}
+
 /* Even and odd products are summed apart, and only then added to the total. */
-static void add_bf16(uint8_t* sum, const uint8_t* row, const uint8_t* column, int words) {
+static void add_floats(uint8_t* sum, const uint8_t* row, const uint8_t* column, int words, int prefix) {
+  float (*value)(const uint8_t*) = prefix == PREFIX_F2 ? f16 : bf16;
   float halves[2] = {0, 0}, total;
   for (int k = 0; k < words; k++)
     for (int i = 0; i < 2; i++)
-      halves[i] = flushed(fmaf(bf16(row + 4 * k + 2 * i), bf16(column + ROW_BYTES * k + 2 * i), halves[i]));
+      halves[i] = flushed(fmaf(value(row + 4 * k + 2 * i), value(column + ROW_BYTES * k + 2 * i), halves[i]));
   memcpy(&total, sum, 4);
   total = flushed(flushed(total) + flushed(halves[0] + halves[1]));
   memcpy(sum, &total, 4);
@@ -151,7 +160,7 @@ static const char* multiply(const Instruction* in) {
   for (int m = 0; m < config.rows[c]; m++)
     for (int n = 0; n < config.bytes[c]; n += 4) {
       uint8_t *sum = tile(c)[m] + n, *column = (uint8_t*)tile(b) + n;
-      if (in->opcode == 0x5C) add_bf16(sum, tile(a)[m], column, config.rows[b]);
+      if (in->opcode == 0x5C) add_floats(sum, tile(a)[m], column, config.rows[b], in->prefix);
       else add_int8(sum, tile(a)[m], column, config.rows[b], in->prefix);
     }
   return NULL;
@@ -174,7 +183,7 @@ static const char* execute(const Instruction* in) {
     amx_counts[in->prefix == PREFIX_F3 ? STORE : LOAD]++;
     return move(in, in->prefix == PREFIX_F3);
   }
-  if (!in->is_memory && (in->opcode == 0x5E || (in->opcode == 0x5C && in->prefix == PREFIX_F3))) {
+  if (!in->is_memory && (in->opcode == 0x5E || (in->opcode == 0x5C && in->prefix >= PREFIX_F3))) {
     amx_counts[MULTIPLY]++;
     return multiply(in);
   }

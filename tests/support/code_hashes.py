@@ -21,14 +21,17 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+from support import line_operators  # noqa: F401
 from support.graphs import gated_mlp
 from tilewright.dsl.compose.composite import CompositeKernel
 from tilewright.dsl.cuda import nvcc
 from tilewright.problems import parse
+from tilewright.problems.errors import UnsupportedError
 from tilewright.runtime.config import Config
 from tilewright.schedules import compiler
 from tilewright.schedules.registry import for_target, space_of, spaces_for
 from tilewright.targets import host
+from tilewright.targets.backend import backend_of
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS
 
@@ -45,7 +48,10 @@ def stored():
 def machine_of(target):
     if target in CPU_TARGETS:
         return Machine(f"generic {target}", CPU_TARGETS[target], 4)
-    with mock.patch("tilewright.targets.cuda.driver.refusal", return_value="none is wanted"):
+    with (
+        mock.patch("tilewright.targets.cuda.driver.refusal", return_value="none is wanted"),
+        mock.patch("tilewright.targets.opencl.driver.devices", side_effect=UnsupportedError),
+    ):
         return host.resolve(target, runnable=False)
 
 
@@ -65,7 +71,7 @@ def rebuilt(pair):
 
 
 def schedule_of(pair):
-    return f"{'cpu' if pair['target'] in CPU_TARGETS else 'cuda'}.{pair['config']['schedule']}"
+    return f"{backend_of(pair['target']).name}.{pair['config']['schedule']}"
 
 
 @cache
@@ -85,6 +91,9 @@ def _code(program, config, target):
         names = "|".join(set(_DECLARED.findall(source)))
         return _renumbered(source, rf"\b(?:{names})\b").encode(), ""
 
+    if target.startswith("opencl"):
+        launches = [(grid.blocks, grid.wanted) for grid in getattr(program, "program", program).run]
+        return device(program.assembly(), target)[0] + repr(launches).encode()
     with mock.patch.multiple(nvcc, cubin=device, host_object=lambda c, grids: c.encode() + grids):
         module = program.compile(Config(config), "kernel")
     return module.code + repr(module.outline()).encode()

@@ -1,5 +1,7 @@
 """Awkward problems for each GPU schedule, with the knobs that take them down each of its paths."""
 
+from support import line_operators  # noqa: F401
+
 INT4 = "--attr-scales=wei:per_ocic:bf16:128x1 --attr-zero-points=wei:per_ocic:u4:128x1"
 BF16, F16 = "--attr-fpmath=bf16:true", "--attr-fpmath=f16:true"
 
@@ -374,6 +376,18 @@ GENERAL = [
     ("eltwise --alg=linear --alpha=2 --beta=1 --dt=s8 64x48", []),
 ]
 
+ONLINE = [
+    ("sdpa --mask=causal_bottom_right 1x4x70x20:1x2x20x90:1x2x90x72", [{"columns": 64}]),
+    ("sdpa --dt=f16 --attr-dropout=0.2 --mask=buffer_2d 2x4x5x24:2x2x24x70:2x2x70x8", []),
+]
+
+LINES = [
+    ("decayed 5x4100", [{"threads": 32}, {"threads": 8, "vectors": 1}, {"lanes": "across"}]),
+    ("decayed --dt=bf16 --tag=ba 70x37", [{"lanes": "along"}]),
+    ("decayed 2x20001", []),
+    ("looked_up --dt=f16:s64 300x72:2001x5", [{"lanes": "along"}]),
+]
+
 CASES = {
     "gemm": GEMM,
     "mixed": MIXED,
@@ -389,5 +403,7 @@ CASES = {
     "depthwise": DEPTHWISE,
     "depthwise_gradient": DEPTHWISE_GRADIENT,
     "tiled": TILED,
+    "online": ONLINE,
+    "lines": LINES,
     "general": GENERAL,
 }

@@ -31,9 +31,9 @@ def emulated(target):
                     host, "refusal", lambda t: None if t.name == target else _refusal(t)
                 )
             )
-            if target == "amx":
+            if target.startswith("amx"):
                 _amx_emulator().amx_emulate()
-            if target != "amx" or not is_native("avx512_bf16"):
+            if not target.startswith("amx") or not is_native("avx512_bf16"):
                 patches.enter_context(_without_avx512())
         yield
 

@@ -1,9 +1,11 @@
 """Building a kernel and checking it in this process, on buffers that end at an unmapped page."""
 
 import random
+from functools import partial
 
 import pytest
 
+from support import qemu
 from support.emulation import emulated
 from tilewright.problems import parse
 from tilewright.problems.errors import UnsupportedError
@@ -26,7 +28,7 @@ def assert_right(text, target="host", config=None, inputs=None, threads=None, se
 
     `config` may name only some knobs, which change the default as nearly as is legal. `inputs`
     replaces some of the random inputs, and is broadcast; with it, the scales and zero points that
-    are left out take the values written in the text. An x86 target that the host lacks is emulated.
+    are left out take the values written in the text. A CPU target that the host lacks is emulated.
     """
     problem, machine = for_target(parse(text), target), _machine(target, threads)
     spaces = {space.name: space for space in spaces_for(problem, machine)}
@@ -51,7 +53,14 @@ def assert_sampled_configs_right(text, count, target="host", threads=None, seed=
             _check(case, machine, config)
 
 
+def _needs_qemu(target):
+    return str(target).startswith("neon") and host.refusal(CPU_TARGETS[str(target)])
+
+
 def _machine(target, threads):
+    if _needs_qemu(target):
+        qemu.require()
+        return host.resolve(target, threads, runnable=False)
     with emulated(target):
         return machine_or_skip(target, threads)
 
@@ -68,6 +77,9 @@ def _check(case, machine, config):
 
     device = device_for(machine)
     try:
+        if _needs_qemu(machine.target):
+            case.check(partial(qemu.run, build(case.problem, machine, config), case))
+            return
         with emulated(machine.target.name):
             case.check(device.load(device.link(build(case.problem, machine, config)), case).run)
     except Exception as error:

@@ -46,7 +46,7 @@ def test_each_kind_of_machine_is_tuned_for_itself_and_a_host_times_one_at_a_time
         assert deploy.query(db, TEXT, threads=result.machine.threads).config == result.config
     steps = [step for task in stream.data for step in task["startstops"]]
     spans = sorted((step["start"], step["stop"]) for step in steps if step["action"] == "compute")
-    assert len(spans) == 4
+    assert len(spans) == 2 * (4 + 2)  # the rounds of a survey, a batch, and the finalists
     # Workers' clocks are set against the scheduler's only roughly; an overlap would last seconds.
     assert all(stop < start + 0.5 for (_, stop), (start, _) in pairwise(spans))
 

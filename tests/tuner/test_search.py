@@ -17,6 +17,7 @@ from tilewright.schedules.registry import SPACES
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS
+from tilewright.tuner.model.correction import Correction
 from tilewright.tuner.search import tasks as planning
 from tilewright.tuner.search.model import CostModel
 from tilewright.tuner.search.priors import PriorRecords
@@ -39,15 +40,15 @@ class Toy(Space):
     def default(self):
         return self.nearest({"rows": 16, "depth": 16})
 
-    def features(self, c):
+    def described(self, c):
+        """The estimate knows of waste, a feature shows the cache, and nothing shows `unroll`."""
         total = self.problem.inputs["src"].shape[0]
-        return {"waste": -total % c.rows / total, "cache": c.rows * c.depth / 2048}
+        cycles = 1 + -total % c.rows / total + 1 / c.rows
+        return {"cycles": math.log(cycles), "cache": math.log2(c.rows * c.depth / 2048)}
 
     def seconds(self, c):
-        f = self.features(c)
-        return (1 + f["waste"] + 1 / c.rows) * (
-            1 + abs(math.log2(f["cache"])) / 9 + (c.unroll != 4) / 9
-        )
+        f = self.described(c)
+        return math.exp(f["cycles"]) * (1 + abs(f["cache"]) / 9 + (c.unroll != 4) / 9)
 
 
 @pytest.fixture
@@ -60,38 +61,65 @@ def trial_of(space, config, scale=1.0, **fields):
     return Trial(config, 1, seconds=scale / speedup, speedup=speedup, **fields)
 
 
-def searched(rows, trials, model):
+def searched(rows, trials, trees, describe=Toy.described):
     problem = parse(f"matmul {rows}x64:64x64")
-    search = Search(problem, Task(problem.key, MACHINE), model)
+    search = Search(problem, Task(problem.key, MACHINE), trees and CostModel(trees))
     while len(search.trials) < trials:
+        while survey := search.survey(8):
+            search.model.add({config: describe(search.spaces[0], config) for config in survey})
         for config in search.propose(8):
             search.trials[config] = trial_of(search.spaces[0], config)
-        search.teach()
+        search.pending.clear()
     return search
 
 
-def test_a_model_of_other_problems_beats_random_search_and_no_model(toy_spaces):
-    model, shares = CostModel(), {"model": [], "no model": [], "random": []}
+@pytest.fixture(scope="module")
+def trees():
+    problems, rng = [], random.Random(0)
     for rows in (20, 27, 44):
-        searched(rows, 48, model)
+        space = Toy(parse(f"matmul {rows}x64:64x64"), MACHINE)
+        configs = [space.sample(rng) for _ in range(100)]
+        problems.append(([*map(space.described, configs)], [*map(space.seconds, configs)]))
+    return Correction.learned(problems)
+
+
+def test_the_model_needs_half_the_trials_of_no_model_and_a_quarter_of_random(toy_spaces, trees):
+    shares = {"model": [], "no model": [], "random": []}
     for rows in (22, 26, 30, 39, 50):
-        search = searched(rows, 8, model)
+        search = searched(rows, 16, trees)
         space, rng = search.spaces[0], random.Random(rows)
         grid = itertools.product(range(1, 17), (2**n for n in range(2, 12)))
         best = min(
             space.seconds(space.nearest({"rows": r, "depth": d, "unroll": 4})) for r, d in grid
         )
         shares["model"].append(best / space.seconds(search.winner.config))
-        shares["no model"].append(best / space.seconds(searched(rows, 8, None).winner.config))
-        shares["random"].append(best / min(space.seconds(space.sample(rng)) for _ in range(24)))
+        shares["no model"].append(best / space.seconds(searched(rows, 32, None).winner.config))
+        shares["random"].append(best / min(space.seconds(space.sample(rng)) for _ in range(64)))
     mean = {name: statistics.fmean(found) for name, found in shares.items()}
     assert mean["model"] > max(0.95, mean["no model"], mean["random"])
+
+
+def test_trials_overrule_a_model_that_is_wrong_or_silent(toy_spaces, trees):
+    best = searched(30, 32, trees).winner.speedup
+    backwards = searched(30, 48, trees, lambda s, c: {"cycles": -math.log(s.seconds(c)) / 4})
+    silent = searched(30, 48, trees, lambda s, c: None)
+    assert min(backwards.winner.speedup, silent.winner.speedup) > 0.93 * best
+    assert len(silent.model.expected) < 20
+
+
+def test_configs_that_their_schedule_refuses_are_not_tried(toy_spaces, trees):
+    def describe(space, c):
+        return {"cycles": math.inf} if c.idle % 2 else space.described(c)
+
+    search = searched(30, 24, trees, describe)
+    refused = set(filter(search.model.is_refused, search.model.expected))
+    assert len(refused) > 10 and refused.isdisjoint(search.trials)
 
 
 @pytest.mark.parametrize("text", ["matmul --dt=bf16 100x300:300x200", "eltwise 64x64"])
 def test_proposals_are_legal_new_and_start_with_the_default(text):
     problem = parse(text)
-    search = Search(problem, Task(problem.key, MACHINE), CostModel())
+    search = Search(problem, Task(problem.key, MACHINE), None)
     configs = search.propose(8) + search.propose(8)
     assert configs[0] == search.spaces[0].default() and len(set(configs)) == len(configs)
     assert all(any(config in space for space in search.spaces) for config in configs)
@@ -114,14 +142,14 @@ def run_tasks(monkeypatch, weights, trials=None, seconds=None, database=None, ro
     priors, budget = PriorRecords(database, logs), Budget.of(trials, seconds)
     tasks = TaskScheduler(weights, MACHINE, Objective(), database, priors, budget, 2, 0)
     while batch := tasks.next_batch():
-        batches.append(batch)
+        batches += [batch] * bool(batch.configs)
         space = Toy(batch.problem, MACHINE)
         for config in batch.configs:
             clock.now += 0.1
             stamp = database._rows("SELECT coalesce(max(measured), 0) + 1 FROM trials")[0][0]
             trial = trial_of(space, config, 1e-3, confirmed=batch.final, measured=stamp)
             tasks.record(batch, trial, roof)
-        tasks.finish(batch, 0.1 * len(batch.configs))
+        tasks.finish(batch, 0.1 * len(batch.configs), [*map(space.described, batch.survey)])
     return tasks.results(), batches
 
 

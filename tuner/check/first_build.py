@@ -6,35 +6,66 @@ import resource
 import signal
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import prod
 
+from tilewright.dsl.expr import is_reduction, shape_of
+from tilewright.dsl.expr.reductions import extents_of
+from tilewright.kernels import custom
 from tilewright.problems.custom import Custom, blaming
 from tilewright.problems.errors import InputError, TilewrightError
+from tilewright.problems.network import Network
 from tilewright.problems.problem import Problem
 from tilewright.problems.samples import Point, parts_of
+from tilewright.problems.sizes import evaluated
 from tilewright.runtime import module_cache
 from tilewright.runtime.config import Config
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import CompiledModule
 from tilewright.schedules import compiler
-from tilewright.schedules.registry import space_of, steps_version
+from tilewright.schedules.composite.composer import Composer
+from tilewright.schedules.composite.network.space import NetworkSpace
+from tilewright.schedules.registry import default_config, space_of, steps_version
 from tilewright.targets import host
 from tilewright.targets.machine import Machine
-from tilewright.tuner.check.case import Case
+from tilewright.tuner.check.case import Case, VacuousCheckError
 from tilewright.tuner.check.errors import WrongResultError
 from tilewright.tuner.measure.device import device_for
+
+_MOST_TERMS = 1 << 27
+"""In a graph, plain loops over more terms than this take too long to check a stock schedule."""
 
 
 def build(
     problem: Problem, machine: Machine, config: Config, prefix: str = "kernel"
 ) -> CompiledModule:
     """As `schedules.build`. What this host cannot run goes unchecked."""
-    if not isinstance(problem, Custom):
-        return compiler.build(problem, machine, config, prefix)
+    if isinstance(problem, Custom):
+        return _checked(problem, machine, config, partial(compiler.build, prefix=prefix))
+    if isinstance(problem, Network):
+        composer = Composer(problem, machine, compiler.schedule)
+        for kernel, own in NetworkSpace(problem, machine).parted(config).items():
+            if isinstance(kernel, Custom):
+                with suppress(VacuousCheckError):  # Its neighbours give it what it needs.
+                    chosen = own or default_config(kernel, machine)
+                    _checked(kernel, machine, chosen, lambda p, _, c: composer.build(p, c), True)
+    return compiler.build(problem, machine, config, prefix)
+
+
+def _checked(
+    problem: Custom,
+    machine: Machine,
+    config: Config,
+    compile: Callable[[Problem, Machine, Config], CompiledModule],
+    in_graph: bool = False,
+) -> CompiledModule:
     operator = problem.operator
+    may_skip = in_graph and not (operator.written or problem.intrinsics)
 
     def built() -> CompiledModule:
         try:
-            return compiler.build(problem, machine, config, prefix)
+            return compile(problem, machine, config)
         except TilewrightError:
             raise
         except Exception:
@@ -43,7 +74,7 @@ def build(
 
     def checked() -> CompiledModule:
         try:
-            for point in _points(problem):
+            for point in _cheap_points(problem) if may_skip else _points(problem):
                 _check(module, machine, point)
         except WrongResultError as error:
             raise WrongResultError(f"{problem} fails its check, with {config}: {error}") from None
@@ -57,10 +88,20 @@ def build(
         )
     module = built()
     if _runs_here(machine):
-        module_cache.remembered(
-            f"checked {steps_version(problem, machine, config)}", problem, machine, config, checked
-        )
+        form = f"checked {steps_version(problem, machine, config)}{' in part' * may_skip}"
+        module_cache.remembered(form, problem, machine, config, checked)
     return module
+
+
+def _cheap_points(problem: Custom) -> list[Point]:
+    """The first and the last that do not take long. An element costs far more than a term."""
+    tensors = custom.declare(problem).tensors()
+    reduced = (t for t in tensors if is_reduction(t))
+    terms = sum(prod([*shape_of(t), *extents_of(t.op.body[0]).values()]) for t in reduced)
+    specs = (*problem.inputs.values(), *problem.outputs.values())
+    terms += 256 * sum(prod(spec.shape) for spec in specs)
+    points = [point for point in _points(problem) if evaluated(terms, point) <= _MOST_TERMS]
+    return points[:1] + points[1:][-1:]
 
 
 def _runs_here(machine: Machine) -> bool:
@@ -98,8 +139,7 @@ def _check(module: CompiledModule, machine: Machine, point: Point) -> None:
 
 
 def _fatal_signal(action: Callable[[], object]) -> int | None:
-    """What ends a copy of this process that takes the action. A worker could not be given an
-    operator that is defined in a function or at the prompt, and takes seconds to start."""
+    """What ends a copy of this process that takes the action. A worker takes seconds to start."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if not child:

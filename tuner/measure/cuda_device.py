@@ -1,189 +1,49 @@
-"""Running and timing kernels on this host's GPU, through the launcher that they ship with.
-
-Processes that share the GPU take turns at it, so that none disturbs another's timing.
-"""
+"""Timing on an NVIDIA GPU: CUDA graphs between events."""
 
 import ctypes
-import fcntl
-import math
-import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 
-from tilewright.problems.places import PACKED
-from tilewright.runtime import cache
 from tilewright.runtime.cuda_graph import CudaGraph
 from tilewright.runtime.cuda_memory import DeviceMemory, on
-from tilewright.runtime.cuda_route import Launcher, SizeValues
-from tilewright.runtime.executable import link
-from tilewright.runtime.module import CompiledModule
-from tilewright.runtime.portable.library import Library
+from tilewright.runtime.cuda_route import Launcher
 from tilewright.targets.cuda import driver
 from tilewright.targets.machine import Machine
-from tilewright.tuner.check.case import Case
-from tilewright.tuner.measure.device import LinkedKernel, Runner
-
-_MOST_COPIES = 64
-_CAPTURED_CALLS = 16
-_WARM_UP_SECONDS = 0.3
-_LONG_SECONDS = 0.00025
-"""Calls that take longer hardly overlap, and so need no long graph."""
+from tilewright.tuner.measure.gpu_device import GpuDevice, Replay, Stream
 
 
-class CudaDevice:
+class _CudaStream(Stream):
+    launcher = Launcher
+
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._mirrors: weakref.WeakKeyDictionary[Case, _Mirror] = weakref.WeakKeyDictionary()
-
-    def link(self, module: CompiledModule) -> LinkedKernel:
-        return LinkedKernel(module, link(module).code)
-
-    def load(self, binary: LinkedKernel, case: Case) -> "CudaRunner":
-        library = Library(binary.linked, "kernel")
-        with self._stream.turn():
-            if case not in self._mirrors:
-                self._mirrors[case] = _Mirror(case, self._machine, self._stream)
-            return CudaRunner(binary.module, library, case, self._mirrors[case], self._stream)
-
-    @contextmanager
-    def steady(self, runner: Runner) -> Iterator[None]:
-        """A busy GPU soon lowers its clock to stay within its power, and a burst would not show
-        that. No other tuner gets a turn meanwhile."""
-        with self._stream.turn():
-            runner.time(math.ceil(_WARM_UP_SECONDS / max(runner.time(1, True), 1e-6)), True)
-            yield
-
-    def peak(self, instructions: str) -> float:
-        return 0.0
-
-    def bandwidth(self, footprint: int) -> float:
-        """That of a copy far larger than L2, counting bytes read and written."""
-        size, stream = 8 * self._machine.l2, self._stream
-        source, target = DeviceMemory(size, stream.device), DeviceMemory(size, stream.device)
-        copy = CudaGraph(stream.device, partial(target.fill, source.address))
-        with stream.turn():
-            return 2 * size / min(stream.time(copy, 4) for _ in range(3))
-
-    @cached_property
-    def _stream(self) -> "_Stream":
-        return _Stream()
-
-
-class CudaRunner:
-    """Calls are timed in a graph, over copies of the buffers that together overflow L2. So they
-    are always cold, as the layers of a model find their weights."""
-
-    def __init__(
-        self,
-        module: CompiledModule,
-        library: Library,
-        case: Case,
-        mirror: "_Mirror",
-        stream: "_Stream",
-    ) -> None:
-        self._case, self._mirror, self._stream = case, mirror, stream
-        self._run = Launcher(library, module.run)
-        self._packed = [DeviceMemory(module.packed_bytes, stream.device) for _ in mirror.addresses]
-        pairs = zip(mirror.addresses, self._packed, strict=True)
-        self._sets = [addresses | {PACKED: packed.address} for addresses, packed in pairs]
-        if module.pack:
-            for addresses in self._sets:
-                Launcher(library, module.pack)(addresses, stream.handle)
-
-    def run(self) -> None:
-        memory, stream = self._mirror.copies[0], self._stream.handle
-        outputs = [self._case.buffers[name] for name in self._case.problem.outputs]
-        with self._stream.turn():
-            for buffer in outputs:
-                memory[buffer].upload(buffer.memory, stream)
-            self._run(self._sets[0], stream)
-            for buffer in outputs:
-                memory[buffer].download(buffer.memory, stream)
-
-    def time(self, calls: int, cold: bool) -> float:
-        graph, length = self._graph
-        with self._stream.turn():
-            return self._stream.time(graph, -(-calls // length)) / length
-
-    @cached_property
-    def _graph(self) -> tuple[CudaGraph, int]:
-        """With its number of calls. Each overlaps the one before, but for the first, so kernels can
-        be compared only in graphs of one length."""
-        graph, count = self._captured(1), len(self._sets)
-        with self._stream.turn():
-            if self._stream.time(graph, 1) / count > _LONG_SECONDS:
-                return graph, count
-        rounds = -(-_CAPTURED_CALLS // count)
-        return self._captured(rounds), rounds * count
-
-    def _captured(self, rounds: int) -> CudaGraph:
-        def enqueue(stream: int) -> None:
-            for addresses in self._sets * rounds:
-                self._run(addresses, stream)
-
-        return CudaGraph(self._stream.device, enqueue)
-
-
-class _Stream:
-    def __init__(self) -> None:
         self.device = driver.current_device()
         with on(self.device):
-            self.handle = driver.result("cuStreamCreate", 0)
+            handle = driver.result("cuStreamCreate", 0)
             self.start, self.end = (driver.result("cuEventCreate", 0) for _ in range(2))
         driver.call("cuDeviceGetUuid_v2", name := ctypes.create_string_buffer(16), self.device)
-        cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock = cache.directory() / f"gpu-{name.raw.hex()}.lock"
-        self._is_held = False
+        super().__init__(handle, name.raw.hex())
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Have the GPU alone, until all that is queued within has ended."""
-        with ExitStack() as stack:
-            if not self._is_held:
-                fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX)
-                stack.callback(setattr, self, "_is_held", False)
-                self._is_held = True
-            yield
-            with on(self.device):
-                driver.call("cuStreamSynchronize", self.handle)
+    def wait(self) -> None:
+        with on(self.device):
+            driver.call("cuStreamSynchronize", self.handle)
 
-    def time(self, graph: CudaGraph, replays: int) -> float:
-        """Seconds for one replay. An untimed one goes first, so the GPU is never kept waiting."""
+    def allocate(self, size: int) -> DeviceMemory:
+        return DeviceMemory(size, self.device)
+
+    def recorded(self, enqueue: Callable[[int], object]) -> Replay:
+        return partial(CudaGraph(self.device, enqueue).launch, self.handle)
+
+    def time(self, replay: Replay, replays: int) -> float:
         milliseconds = ctypes.c_float()
         with on(self.device):
-            graph.launch(self.handle)
+            replay()
             driver.call("cuEventRecord", self.start, self.handle)
             for _ in range(replays):
-                graph.launch(self.handle)
+                replay()
             driver.call("cuEventRecord", self.end, self.handle)
             driver.call("cuEventSynchronize", self.end)
             driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), self.start, self.end)
         return milliseconds.value / 1e3 / replays
 
 
-class _Mirror:
-    """Copies on the GPU of a case's buffers, margins included."""
-
-    def __init__(self, case: Case, machine: Machine, stream: _Stream) -> None:
-        read = sum(spec.nbytes for spec in case.problem.inputs.values())
-        count = min(_MOST_COPIES, 1 + -(-3 * machine.l2 // max(1, read)))
-        first = {
-            buffer: DeviceMemory(buffer.memory.size, stream.device).upload(
-                buffer.memory, stream.handle
-            )
-            for buffer in dict.fromkeys(case.buffers.values())
-        }
-        self.copies = [first] + [
-            {
-                b: DeviceMemory(m.size, m.device).fill(m.address, stream.handle)
-                for b, m in first.items()
-            }
-            for _ in range(count - 1)
-        ]
-        self._sizes = SizeValues(case.sizes)
-        self.addresses = [
-            {name: copy[buffer].address + buffer.start for name, buffer in case.buffers.items()}
-            | self._sizes.addresses
-            for copy in self.copies
-        ]
+CudaDevice = partial(GpuDevice, stream_type=_CudaStream)

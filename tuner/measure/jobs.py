@@ -17,6 +17,7 @@ from tilewright.targets.machine import Machine
 from tilewright.tuner.check.case import Case
 from tilewright.tuner.check.errors import WrongResultError
 from tilewright.tuner.measure import timing
+from tilewright.tuner.measure.context import ContextRunner
 from tilewright.tuner.measure.device import Device, LinkedKernel, Runner, device_for
 from tilewright.tuner.measure.instances import MultiInstanceRunner
 from tilewright.tuner.measure.roofline import footprint
@@ -120,6 +121,8 @@ def _case(problem: Problem, machine: Machine) -> Case:
 
 def _load(binary: LinkedKernel, machine: Machine, objective: Objective) -> Runner:
     case = _case(binary.module.problem, machine)
+    if objective.in_context:
+        return ContextRunner(machine, binary, case, objective.footprint)
     cases = [case, *(case.replica() for _ in range(objective.instances - 1))]
     runners = [_device(machine).load(binary, each) for each in cases]
     return MultiInstanceRunner(runners) if len(runners) > 1 else runners[0]

@@ -20,11 +20,14 @@ from tilewright.tuner.measure.device import LinkedKernel
 from tilewright.tuner.measure.pool import Failure, Pool, RemoteCall
 from tilewright.tuner.measure.roofline import footprint
 from tilewright.tuner.measure.timing import Timing
+from tilewright.tuner.model.correction import Features
 
 JOBS = f"{__package__}.jobs"
 BUILD_SECONDS = 120
 
-_MOST_WORKERS = 8
+_DESCRIBE = "tilewright.tuner.model.describe:describe"
+_MOST_WORKERS = 32
+"""Trials are timed one at a time, so more would only wait for that."""
 _KEPT_BINARIES = 1024
 _DISTURBED = 1.2
 _PAUSES = (0, 0.3, 1)
@@ -62,7 +65,7 @@ class Setup:
         return replace(machine, threads=threads)
 
     def workers(self) -> int:
-        return min(len(self.cores) or host.default_threads(), _MOST_WORKERS)
+        return min(len(self.cores) or host.default_threads(), _MOST_WORKERS, host.most_builders())
 
     def call(
         self, function: str, problem: Problem, *arguments: object, kernels: int = 1
@@ -79,7 +82,8 @@ class Batch:
 
     `to_beat` is the best speedup so far. A `final` batch is timed together, and with care: again,
     if its first config takes much longer than the `usual_seconds` that it has been seen to take.
-    A batch of a range has one config: its parts, to be joined.
+    A batch of a range has one config: its parts, to be joined. One with a `survey` has none: it
+    asks for the features of those configs.
     """
 
     problem: Problem
@@ -88,12 +92,13 @@ class Batch:
     to_beat: float = 1.0
     final: bool = False
     usual_seconds: float = math.inf
+    survey: tuple[Config, ...] = ()
 
 
 class Measurer:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.machine = setup, setup.machine()
-        self._pool = Pool(setup.workers(), setup.cores)
+        self.pool = Pool(setup.workers(), setup.cores)
         self._binaries: dict[tuple[Problem, Config], LinkedKernel] = {}
 
     def __enter__(self) -> Self:
@@ -103,11 +108,13 @@ class Measurer:
         self.close()
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
     def run(self, batch: Batch) -> Iterator[tuple[Trial, Roof | None]]:
         """Each trial as it ends. The winner, and a first baseline, come with their roof."""
         problem, baseline = batch.problem, batch.baseline
+        if batch.survey:
+            return
         if ranges.is_whole(problem):
             yield self._joined(problem, *batch.configs), None
             return
@@ -126,12 +133,18 @@ class Measurer:
         beside = None if baseline is None else binaries.pop(baseline)
         for binary in binaries.values():
             arguments = binary, beside, self.machine, self.setup.objective, batch.to_beat
-            result = self._pool.call(self.setup.call("trial", problem, *arguments))
+            result = self.pool.call(self.setup.call("trial", problem, *arguments))
             if isinstance(result, Failure):
                 yield self._failed(problem, binary.module.config, result), None
             else:
                 yield self._passed(binary, *result), None if beside else self._roof(binary)
                 beside = beside or binary
+
+    def describe(self, batch: Batch) -> list[Features | None]:
+        """Those of the configs in its survey. If describing fails, only a trial can tell why."""
+        jobs = ((batch.problem, self.machine, c, self.setup.objective) for c in batch.survey)
+        found = dict(self.pool.map(RemoteCall(_DESCRIBE, job, self.setup.timeout) for job in jobs))
+        return [None if isinstance(found[i], Failure) else found[i] for i in sorted(found)]
 
     def _joined(self, whole: Problem, config: Config) -> Trial:
         """Move the boundaries to where neighbours cross, and check each part through the whole."""
@@ -144,7 +157,7 @@ class Measurer:
             if len(pair) < 2:
                 return 1
             arguments = pair, self.machine, self.setup.objective, _CROSSING_EFFORT
-            timings = self._pool.call(self.setup.call("final", whole.near(point), *arguments))
+            timings = self.pool.call(self.setup.call("final", whole.near(point), *arguments))
             return 1 if isinstance(timings, Failure) else float(timings[1].speedup)
 
         if not self.machine.target.backend.on_device:  # There, times rise in steps: see waves.py.
@@ -152,12 +165,12 @@ class Measurer:
         call = RemoteCall(
             self.setup.build, (whole, self.machine, config), BUILD_SECONDS * len(parts)
         )
-        if isinstance(binary := self._pool.call(call), Failure):
+        if isinstance(binary := self.pool.call(call), Failure):
             return self._failed(whole, config, binary)
         errors = []
         for near in dict.fromkeys(whole.near(part.at) for part, _ in parts):
             arguments = binary.near(near.sample_point), self.machine
-            error = self._pool.call(self.setup.call("check", near, *arguments))
+            error = self.pool.call(self.setup.call("check", near, *arguments))
             if isinstance(error, Failure):
                 return self._failed(whole, config, error)
             errors.append(float(f"{error:.2g}"))
@@ -175,7 +188,7 @@ class Measurer:
         calls = [
             RemoteCall(self.setup.build, (problem, self.machine, c), BUILD_SECONDS) for c in missing
         ]
-        for position, result in self._pool.map(
+        for position, result in self.pool.map(
             [self.setup.call("prepare", problem, problem, self.machine), *calls]
         ):
             if position:
@@ -191,7 +204,7 @@ class Measurer:
         """The first is the baseline. Each is checked once more, alone, to know whom to blame."""
         problem, errors = batch.problem, {}
         for binary in binaries:
-            result = self._pool.call(self.setup.call("check", problem, binary, self.machine))
+            result = self.pool.call(self.setup.call("check", problem, binary, self.machine))
             if not isinstance(result, Failure):
                 errors[binary] = result
                 continue
@@ -215,7 +228,7 @@ class Measurer:
         attempts: list[list[Timing]] = []
         for pause in _PAUSES:
             time.sleep(pause)
-            if isinstance(timings := self._pool.call(call), Failure):
+            if isinstance(timings := self.pool.call(call), Failure):
                 return timings
             attempts.append(timings)
             if timings[0].seconds < _DISTURBED * batch.usual_seconds:
@@ -225,7 +238,7 @@ class Measurer:
     def _roof(self, binary: LinkedKernel) -> Roof | None:
         problem, instructions = binary.module.problem, binary.module.instructions
         arguments = problem, self.machine, self.setup.objective, instructions
-        roof = self._pool.call(self.setup.call("roof", problem, *arguments))
+        roof = self.pool.call(self.setup.call("roof", problem, *arguments))
         return roof if isinstance(roof, Roof) else None
 
     def _trial(self, problem: Problem, config: Config, **fields: Any) -> Trial:

@@ -29,7 +29,7 @@ def peak(machine: Machine, instructions: str) -> float:
     if not (mma := next((each.on(target) for each in named if each.runs_on(target)), None)):
         return 0.0
     work = machine.threads * len(_accumulators(target, mma)) * 2 * mma.m * mma.n * mma.k
-    rounds = 20_000 if mma.uses_tiles else 200_000
+    rounds = 20_000 if mma.has_tile_registers else 200_000
     run = _library(target, mma).arithmetic
     seconds = min(run(machine.threads, rounds) for _ in range(_SAMPLES))
     return _best_yet(f"peak {mma.name}", machine, work * rounds / seconds)
@@ -83,6 +83,7 @@ def compiler_flags(target: Target, mma: Mma | None = None) -> list[str]:
 
     if target.architecture == "aarch64":
         start, end, flags = each(range(16, 32), "movi v\\i\\().4s, 0"), "", []
+        flags += [f"-march=armv8.2-a+{'+'.join(mma.features)}"] if mma and mma.features else []
         bank = "v"
         start += "\nmovi v0.4s, 0\nmovi v1.4s, 0"
     else:

@@ -8,8 +8,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from tilewright.problems.errors import TilewrightError, UnsupportedError
-from tilewright.targets.cuda.driver import CudaError
+from tilewright.problems.errors import DeviceError, TilewrightError, UnsupportedError
 from tilewright.tuner.check.errors import WrongResultError
 from tilewright.tuner.measure.pool import Failure
 
@@ -43,7 +42,7 @@ def _answer(function: str, arguments: tuple[object, ...]) -> object:
         statuses = {
             WrongResultError: "wrong",
             UnsupportedError: "unsupported",
-            CudaError: "crashed",
+            DeviceError: "crashed",
         }
         status = next((s for kind, s in statuses.items() if isinstance(error, kind)), "failed")
         ours = isinstance(error, TilewrightError)

@@ -57,6 +57,9 @@ def _section(records: Records, title: str, group: list[Summary]) -> str:
         best, problem = each.best, each.task.parsed
         if best and problem and ranges.is_whole(problem):
             lost.append(_range_line(each.task.problem, best, each.why))
+        elif best and each.task.is_network:
+            gain = f"{units.duration(best.seconds)}, a speed-up of {units.ratio(best.speedup)}"
+            lost.append(f"<p>{escape(each.task.problem)}, as a whole: {gain}.</p>")
         elif best and best.seconds and best.speedup and problem:
             trials, roof = each.current or each.trials, records.roof(each.number)
             tuned.append(_Tuned(problem, roof, trials, best, best.seconds, best.speedup, each.why))
@@ -178,11 +181,11 @@ def _prediction(tuned: Sequence[_Tuned]) -> str:
         correlations += [] if correlation is None else [correlation]
     if not points:
         return _figure(title, "No trial was chosen by the model yet.", "")
-    x = ChartAxis("score before the trial, less the default's", [x for x, _ in points])
+    x = ChartAxis("logarithm of the expected speed-up", [x for x, _ in points])
     chart = Chart(x, ChartAxis("measured speed-up", [y for _, y in points]))
     for point in points[:: 1 + len(points) // _MOST_DOTS]:
         chart.dot(point, "faint")
-    caption = "The model scores gains; it does not predict times."
+    caption = "Each dot is a trial, with what the model expected before it."
     if correlations:
         caption += f" The median rank correlation within a problem is {median(correlations):.2f}."
     return _figure(title, caption, chart.svg())

@@ -1,90 +1,105 @@
-"""The cost model: boosted trees that predict a config's gain over its problem's default.
+"""What a search expects of one problem's configs: the shipped model's times, and its own trials.
 
-General trees learn from every problem that is known. A few more then correct them from the trials
-of the problem in hand, which is quick enough to do before each batch.
+A Gaussian process learns from the trials how this problem and machine differ from the model. It
+takes configs to err alike if their knobs are alike, and it knows where it has no evidence.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import xgboost
-from numpy.typing import NDArray
 
-from tilewright.tuner.search.features import Row
+from tilewright.runtime.config import Config
+from tilewright.tuner.model.correction import Array, Correction, Features
 
-Examples = list[tuple[Row, float]]
-"""The trials of one task, each with its speedup, which is 0 for a failure."""
+# Standard deviations, of logarithms of times.
+_EACH_KNOB, _NEARBY, _ALONE = 0.1, 0.08, 0.025
+_SLOPE = 0.3
+"""How far the true differences between configs may be from those that the model gives."""
 
-Scores = NDArray[np.float32]
+_REACH = 3
+"""So many changed knobs apart, configs hardly err alike."""
 
-_MOST_EXAMPLES = 8000
-_MOST_NEWS = 150
-_SLOWEST = 0.3
-_LINEAR_WITHIN = 0.1
-_SETTINGS = {"base_score": 0, "max_bin": 64, "nthread": 1, "verbosity": 0}
-_GENERAL = {
-    "rounds": 130,
-    "eta": 0.07,
-    "max_depth": 8,
-    "lambda": 10,
-    "subsample": 0.7,
-    "colsample_bynode": 0.15,
-}
-_LOCAL = {"rounds": 30, "eta": 0.1, "max_depth": 4, "lambda": 1, "colsample_bynode": 0.08}
-
-
-class _Trees:
-    def __init__(self, rows: Sequence[Row], gains: Scores, settings: dict[str, float]) -> None:
-        self._columns = sorted({name for row in rows for name in row})
-        data, settings = self._matrix(rows), _SETTINGS | settings
-        data.set_label(gains)
-        rounds = settings.pop("rounds")
-        self._booster = xgboost.train(settings, data, rounds)
-
-    def score(self, rows: Sequence[Row]) -> Scores:
-        return np.asarray(self._booster.predict(self._matrix(rows)))
-
-    def _matrix(self, rows: Sequence[Row]) -> xgboost.DMatrix:
-        values = np.array([[row.get(name, 0) for name in self._columns] for row in rows], float)
-        return xgboost.DMatrix(values.clip(-1e30, 1e30), nthread=1)
-
-
-def _gains(examples: Examples) -> Scores:
-    """Log speedups, squashed so that the trees are not spent on telling slow from slower."""
-    logs = np.log(np.array([speedup for _, speedup in examples]).clip(_SLOWEST))
-    return np.asarray(_LINEAR_WITHIN * np.arcsinh(logs / _LINEAR_WITHIN), np.float32)
+_OPTIMISM = 1.5
+_SLOWEST = 1
+_MOST_TRIALS = 160
 
 
 class CostModel:
-    def __init__(self) -> None:
-        self._groups: dict[Hashable, Examples] = {}
-        self._general: _Trees | None = None
-        self._news = 0
+    """`expected` has the logarithm of each described config's time, or None if it has no model."""
 
-    def learn(self, task: Hashable, examples: Examples) -> None:
-        """Take these as all that is known of a task. The latest tasks count if there are many."""
-        earlier = self._groups.pop(task, [])
-        if len(examples) > 1:
-            self._groups[task] = examples
-            self._news += max(0, len(examples) - len(earlier))
+    def __init__(self, correction: Correction) -> None:
+        self._correction = correction
+        self.expected: dict[Config, float | None] = {}
 
-    def scorer(self, task: Hashable) -> Callable[[Sequence[Row]], Scores] | None:
-        """What scores a task's configs, the higher the faster. None while nothing is known."""
-        self._refresh()
-        general, own = self._general, self._groups.get(task)
-        if general is None:
-            return None
-        if own is None:
-            return general.score
-        tried = [row for row, _ in own]
-        errors = _gains(own) - general.score(tried)
-        local = _Trees(tried, errors - errors.mean(), _LOCAL)
-        return lambda rows: general.score(rows) + local.score(rows)
+    def add(self, described: Mapping[Config, Features | None]) -> None:
+        rows = {config: row for config, row in described.items() if row}
+        self.expected |= dict.fromkeys(described)
+        self.expected |= zip(rows, self._correction([*rows.values()]).tolist(), strict=True)
 
-    def _refresh(self) -> None:
-        """Train the general trees again once there is enough news to be worth the time."""
-        known = sum(map(len, self._groups.values()))
-        if self._news > min(known / 5, _MOST_NEWS):
-            examples = [each for group in self._groups.values() for each in group][-_MOST_EXAMPLES:]
-            self._general = _Trees([row for row, _ in examples], _gains(examples), _GENERAL)
-            self._news = 0
+    def is_refused(self, config: Config) -> bool:
+        return self.expected.get(config) == math.inf
+
+    def belief(self, speedups: Mapping[Config, float], others: Sequence[Config]) -> "Belief":
+        """About the tried and the `others`. A failed trial has a speedup of 0."""
+        tried = sorted(speedups, key=lambda config: -speedups[config])[:_MOST_TRIALS]
+        configs = list(dict.fromkeys([*tried, *others]))
+        times = np.array([self.expected.get(config) for config in configs], float)
+        is_known = np.isfinite(times)
+        times[~is_known] = np.median(times[is_known]) if is_known.any() else 0
+        belief = Belief(configs, np.minimum(times - times.min(), _SLOWEST), ~is_known)
+        best = max([*speedups.values(), 1])
+        for config in tried:
+            belief.observe(config, min(math.log(best / (speedups[config] or 1e-9)), _SLOWEST))
+        return belief
+
+
+class Belief:
+    """A normal distribution over the logarithms of some configs' times.
+
+    It starts from their `expected` values, with far more doubt about those that are `guessed`.
+    """
+
+    def __init__(self, configs: Sequence[Config], expected: Array, guessed: Array) -> None:
+        self._places = {config: place for place, config in enumerate(configs)}
+        self._mean = expected.copy()
+        distances = [*knob_distances(configs)] or [np.zeros((len(configs),) * 2)]
+        alike = _EACH_KNOB**2 * np.mean([np.exp(-2 * each) for each in distances], 0)
+        alike += _NEARBY**2 * np.exp(-np.sum(distances, 0) / _REACH)
+        doubt = 1 + guessed
+        self._covariance = (alike + _ALONE**2 * np.eye(len(configs))) * np.outer(doubt, doubt)
+        self._covariance += 1 + _SLOPE**2 * np.outer(expected, expected)
+        self._is_anchored = False
+
+    def time(self, config: Config) -> float:
+        return float(self._mean[self._places[config]])
+
+    def promise(self, config: Config) -> float:
+        """How fast it may well be. The greater, the more a trial of it is worth."""
+        place = self._places[config]
+        doubt = math.sqrt(max(self._covariance[place, place], 0)) if self._is_anchored else 0
+        return _OPTIMISM * doubt - self.time(config)
+
+    def observe(self, config: Config, time: float | None = None) -> None:
+        """Without a time, a trial is under way: that leaves less to learn from configs like it."""
+        place = self._places[config]
+        time = self.time(config) if time is None else time
+        column = self._covariance[place].copy()
+        gain = column / (column[place] + (0.01 + 0.15 * max(time, 0)) ** 2)
+        self._mean += gain * (time - self._mean[place])
+        self._covariance -= np.outer(gain, column)
+        self._is_anchored = True
+
+
+def knob_distances(configs: Sequence[Config]) -> Iterator[Array]:
+    """For each knob that varies, how unlike each pair of configs is in it, from 0 to 1."""
+    for name in dict.fromkeys(name for config in configs for name in config):
+        values = [config.get(name) for config in configs]
+        codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+        if len(codes) > 1:
+            places = np.array(
+                [math.log2(abs(v) + 1) if isinstance(v, int) else -9 - 9 * codes[v] for v in codes]
+            )
+            between = 1 - np.exp(-1.5 * abs(places[:, None] - places), dtype=np.float32)
+            rows = [codes[value] for value in values]
+            yield between[rows][:, rows]

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -14,29 +14,27 @@ from tilewright.problems import Problem
 from tilewright.runtime.config import Config
 from tilewright.schedules.registry import spaces_for
 from tilewright.schedules.space import Space
-from tilewright.tuner.search.features import Featurizer
-from tilewright.tuner.search.model import CostModel
-
-Scorer = Callable[[Sequence[Config]], list[float]]
-Queue = dict[Config, float]
-"""Candidates, each with its promise in standard deviations of the model's scores."""
+from tilewright.tuner.search.model import Belief, CostModel
 
 _DISTURBED = 1.3
-_CURIOSITY = 0.5
-_JITTER = 0.1
 _PARENTS = 4
-_CLIMBS = 3
-_MUTANTS = 64
+_MUTANTS = 48
+_FIRST_ROUNDS, _SURVEYED = 4, 2
+"""The rounds of the first survey, and the configs in any round for each trial that is to come."""
+_KEPT = 160
+_PLAUSIBLE = 0.1
+"""A known config is not tried if it is expected to be so much slower than the best."""
 _NEW_FINALISTS = 4
 _GAIN = 1.01
 """The least improvement that counts as progress."""
 
 # Where each of eight successive proposals comes from.
 _MIX = ("model", "known", "neighbour", "model", "known", "neighbour", "model", "explore")
+_MIX_WITH_MODEL = ("model", "known", "model", "model", "known", "model", "neighbour", "model")
 
 
 class Search:
-    """Without a `model`, it takes the same mix of candidates in random order."""
+    """Without a `model`, it takes the same candidates in random order."""
 
     def __init__(
         self,
@@ -52,12 +50,12 @@ class Search:
         self.default = self._defaults[self.spaces[0].name]
         self.trials: dict[Config, Trial] = {}
         self.pending: dict[Config, float | None] = {}
-        """Configs that are being tried, each with the model's score against the default's."""
+        """Configs that are being tried, each with the logarithm of its expected speedup."""
         self.hints: list[Config] = []
         """What won for like problems, the most alike first."""
-        self._model, self._featurize = model, Featurizer(self.spaces, task.objective, self.default)
+        self.model, self._round, self._surveyed = model, 0, False
         self._rng = random.Random(f"{seed} {task.problem}")
-        self._sources = itertools.cycle(_MIX)
+        self._sources = itertools.cycle(_MIX_WITH_MODEL if model else _MIX)
         self.required = [self.default]
         """What is tried first, whatever the budget."""
         self._admits: Callable[[Config], bool] = lambda _: True
@@ -114,103 +112,131 @@ class Search:
         chosen = [baseline, *usual, *confirmed[:2], *quick[:_NEW_FINALISTS], *luckiest]
         return list(dict.fromkeys(trial.config for trial in chosen))
 
+    def survey(self, count: int) -> list[Config]:
+        """Configs for the model to describe before `count` are proposed, until there are no more.
+
+        They come in rounds. Each starts from the best that are known by then, and takes those
+        candidates whose knobs are most like the ones that the model has favoured.
+        """
+        count -= len(self.owed)
+        if self.model is None or count <= 0:
+            return []
+        described, rounds = self.model.expected, 1 if self._surveyed else _FIRST_ROUNDS
+        if self._round >= rounds or (described and not any(described.values())):
+            return []
+        self._round += 1
+        tried = [trial.config for trial in self.working[:_PARENTS]]
+        belief = self._belief(self.model, known := self._described(self.model))
+        parents = [*tried[:2], *sorted(known, key=belief.time)[:_PARENTS]]
+        sources = self._candidates(parents or [self.spaces[0].default()])
+        fresh = {
+            name: [c for c in configs if self._is_new(c) and c not in described]
+            for name, configs in sources.items()
+        }
+        size, hinted = _SURVEYED * count, fresh.pop("known")[: max(2, count // 2)]
+        pool = [c for turn in itertools.zip_longest(*fresh.values()) for c in turn if c]
+        if known:
+            pool = _likeliest(pool, {c: belief.time(c) for c in (*tried, *known)}, size)
+        wanted = [c for c in (*self.owed, *tried) if c not in described]
+        return list(dict.fromkeys([*wanted, *hinted, *pool]))[: len(wanted) + size]
+
     def propose(self, count: int) -> list[Config]:
         """Up to `count` untried configs, the required first. None once the space is used up."""
         chosen = self.owed[:count]
         self.pending |= dict.fromkeys(chosen)
-        if count > len(chosen):
-            score = self._scorer()
-            queues = self._queues(score)
-            for source in itertools.islice(self._sources, count - len(chosen)):
-                picks = (self._pick(queues[name]) for name in (source, *queues))
-                if config := next(filter(None, picks), None):
-                    chosen.append(config)
-                    self.pending[config] = None
-            if score and chosen:
-                usual, *scores = score([self.default, *chosen])
-                self.pending |= {
-                    c: round(s - usual, 3) for c, s in zip(chosen, scores, strict=True)
-                }
-            self._featurize.forget()
+        if count == len(chosen):
+            return chosen
+        self._round, self._surveyed = 0, True
+        parents = [trial.config for trial in self.working[:_PARENTS]] or [self.spaces[0].default()]
+        queues, belief = self._candidates(parents), None
+        queues["model"] = [*queues.pop("mutant"), *queues["neighbour"], *queues["known"]]
+        self._rng.shuffle(queues["model"])
+        if self.model:
+            queues = {name: [*filter(self._is_new, q)][:_MUTANTS] for name, q in queues.items()}
+            queues["model"] = self._described(self.model) or queues["model"]
+            others = [self.default, *self.pending, *itertools.chain(*queues.values())]
+            belief = self._belief(self.model, others)
+            for each in self.pending:
+                belief.observe(each)
+            limit = min(map(belief.time, others)) + _PLAUSIBLE
+            queues["known"] = [config for config in queues["known"] if belief.time(config) < limit]
+        for source in itertools.islice(self._sources, count - len(chosen)):
+            picks = (self._pick(queues[name], name, belief) for name in (source, "model", *queues))
+            if config := next(filter(None, picks), None):
+                chosen.append(config)
+                self.pending[config] = None
+                if belief:
+                    self.pending[config] = round(belief.time(self.default) - belief.time(config), 3)
+                    belief.observe(config)
         return chosen
-
-    def teach(self) -> None:
-        """Give the model this problem's trials."""
-        if self._model:
-            examples = [(self._featurize(c), t.speedup or 0) for c, t in self.trials.items()]
-            self._model.learn(self.task, examples)
 
     def _is_new(self, config: Config) -> bool:
         return config not in self.trials and config not in self.pending and self._admits(config)
 
-    def _scorer(self) -> Scorer | None:
-        scorer = self._model.scorer(self.task) if self._model else None
-        if scorer is None:
-            return None
-        return lambda configs: scorer([self._featurize(c) for c in configs]).tolist()
+    def _described(self, model: CostModel) -> list[Config]:
+        """The latest untried configs that the model has a time for."""
+        timed = (config for config, time in model.expected.items() if time is not None)
+        legal = (c for c in timed if c["schedule"] in self._defaults and not model.is_refused(c))
+        return [*filter(self._is_new, legal)][-_KEPT:]
 
-    def _queues(self, score: Scorer | None) -> dict[str, Queue]:
-        parents = [trial.config for trial in self.working[:_PARENTS]] or [self.spaces[0].default()]
+    def _belief(self, model: CostModel, others: Sequence[Config]) -> Belief:
+        speedups = dict.fromkeys(self.trials, 0.0) | merits(self.trials.values())
+        return model.belief(speedups, [self.default, *others])
+
+    def _candidates(self, parents: Sequence[Config]) -> dict[str, list[Config]]:
+        """From each source: what is `known` the likeliest first, and the others in random order."""
         neighbours = self._space(parents[0]).neighbours(parents[0])
-        samples = [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)]
+        self._rng.shuffle(neighbours)
         hints = [self._space(c).nearest(c) for c in self.hints if c["schedule"] in self._defaults]
-        known = [*self._defaults.values(), *hints, *self._crossed(parents)]
-        pool = [*neighbours, *known, *self._mutants(parents, steps=2)]
-        scores: dict[Config, float] = {}
-
-        def ranked(configs: Iterable[Config]) -> list[Config]:
-            fresh = [config for config in dict.fromkeys(configs) if self._is_new(config)]
-            if unscored := [config for config in fresh if config not in scores]:
-                values = score(unscored) if score else [self._rng.random() for _ in unscored]
-                scores.update(zip(unscored, values, strict=True))
-            return sorted(fresh, key=lambda config: -scores[config])
-
-        def queue(configs: Iterable[Config]) -> Queue:
-            return {c: scores[c] / deviation + self._rng.gauss(0, _JITTER) for c in ranked(configs)}
-
-        ranked(pool)
-        deviation = float(np.std([*scores.values()] or [0])) or 1.0
-        if score:
-            pool += samples
-            for _ in range(_CLIMBS):
-                pool += self._mutants(ranked(pool)[: 2 * _PARENTS], steps=1)
+        turns = itertools.islice(itertools.cycle(parents), _MUTANTS)
         return {
-            "model": queue(pool),
-            "known": {config: -10.0 * place for place, config in enumerate(dict.fromkeys(known))},
-            "neighbour": queue(neighbours),
-            "explore": queue(samples[:8]) or queue(samples),
+            "known": [*self._defaults.values(), *hints, *self._crossed(parents)],
+            "neighbour": neighbours,
+            "mutant": [self._space(each).mutant(each, self._rng, 2) for each in turns],
+            "explore": [self._rng.choice(self.spaces).sample(self._rng) for _ in range(_MUTANTS)],
         }
 
-    def _pick(self, queue: Queue) -> Config | None:
-        """The most promising, with a bonus for trying what no trial has: the model cannot know
-        that it is good, and its favourites tend to differ only in what does not matter.
-        """
+    def _pick(self, queue: Sequence[Config], source: str, belief: Belief | None) -> Config | None:
+        """The most promising. Without a model, one that has knob values which no trial has had."""
+        fresh = [config for config in queue if self._is_new(config)]
+        if self.model and not all(map(self.model.is_refused, fresh)):
+            fresh = [config for config in fresh if not self.model.is_refused(config)]
+        if source == "known":
+            return next(iter(fresh), None)
+        if belief:
+            return max(fresh, key=belief.promise, default=None)
         seen = {trait for config in (*self.trials, *self.pending) for trait in _traits(config)}
-
-        def merit(config: Config) -> float:
-            return queue[config] + _CURIOSITY * min(len(_traits(config) - seen), 2)
-
-        return max(filter(self._is_new, queue), key=merit, default=None)
+        return max(fresh[:8], key=lambda c: min(len(_traits(c) - seen), 2), default=None)
 
     def _space(self, config: Config) -> Space:
         return next(space for space in self.spaces if space.name == config["schedule"])
-
-    def _mutants(self, parents: Sequence[Config], steps: int) -> Iterator[Config]:
-        for parent in itertools.islice(itertools.cycle(parents), _MUTANTS):
-            space = self._space(parent)
-            wanted = dict(parent)
-            for name in self._rng.sample(list(space.knobs), min(steps, len(space.knobs))):
-                wanted[name] = self._rng.choice(list(space.knobs[name].values(space, parent)))
-            yield space.nearest(wanted)
 
     def _crossed(self, parents: Sequence[Config]) -> Iterator[Config]:
         """The best config with what each runner-up changed: gains from different knobs add up."""
         space = self._space(parents[0])
         usual = self._defaults[space.name]
         for other in parents[1:]:
-            if other["schedule"] == space.name and (self.trials[other].speedup or 0) > _GAIN:
+            gain = (trial := self.trials.get(other)) and trial.speedup
+            if other["schedule"] == space.name and (gain or 0) > _GAIN:
                 changed = {name: value for name, value in other.items() if value != usual[name]}
                 yield space.nearest({**parents[0], **changed})
+
+
+def _likeliest(pool: Sequence[Config], times: Mapping[Config, float], count: int) -> list[Config]:
+    """Going by their knobs alone, those that may well beat the configs whose times are given."""
+    configs, least = list(dict.fromkeys([*times, *pool])), min(times.values())
+    belief, left = (
+        Belief(configs, np.zeros(len(configs)), np.ones(len(configs))),
+        configs[len(times) :],
+    )
+    for config, time in times.items():
+        belief.observe(config, time - least)
+    chosen: list[Config] = []
+    while left and len(chosen) < count:
+        chosen.append(config := max(left, key=belief.promise))
+        left.remove(config)
+        belief.observe(config)
+    return chosen
 
 
 def merits(trials: Iterable[Trial]) -> dict[Config, float]:

@@ -1,5 +1,6 @@
 """Tuning a workload for one machine: which batch comes next, and what the trials add up to."""
 
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -16,6 +17,8 @@ from tilewright.schedules.registry import spaces_for
 from tilewright.targets.machine import Machine
 from tilewright.tuner.measure import roofline
 from tilewright.tuner.measure.measurer import Batch
+from tilewright.tuner.model.correction import Features, shipped
+from tilewright.tuner.search.model import CostModel
 from tilewright.tuner.search.priors import PriorRecords
 from tilewright.tuner.search.ranges import RangeSearch
 from tilewright.tuner.search.sample_points import RangePlan
@@ -107,14 +110,17 @@ class TaskScheduler:
                 spaces[problem] = spaces_for(problem, machine)
             except UnsupportedError as reason:
                 self.refused[problem] = str(reason)
-        model = priors.model(machine, {each.name for found in spaces.values() for each in found})
+        trees = shipped(machine.target.backend.name)
         self._searches = {
-            problem: Search(problem, self._task(problem, objective), model, seed, found)
-            for problem, found in spaces.items()
+            p: Search(p, self._task(p, objective), CostModel(trees) if trees else None, seed, found)
+            for p, found in spaces.items()
         }
         self._roofs: dict[Problem, Roof] = defaultdict(Roof)
         self._cost: dict[Problem, float] = defaultdict(lambda: 0.25)
         self._out: dict[Problem, int] = defaultdict(int)
+        self._surveys: dict[Problem, float] = defaultdict(float)
+        """The seconds that each has spent on describing configs for its next batch."""
+        self._surveying: set[Problem] = set()
         self._exhausted: set[Problem] = set()
         self._closed: set[Problem] = set()
         self._ending = False
@@ -158,7 +164,7 @@ class TaskScheduler:
     def next_batch(self) -> Batch | None:
         """What to do now; None if there is nothing, at least until the batches that are out end."""
         while batch := self._choose():
-            if batch.configs:
+            if batch.configs or batch.survey:
                 self._out[batch.problem] += 1
                 return batch
             self._exhausted.add(batch.problem)
@@ -178,17 +184,24 @@ class TaskScheduler:
             known = self._roofs[batch.problem]
             self._roofs[batch.problem] = Roof(*map(max, astuple(roof), astuple(known)))
 
-    def finish(self, batch: Batch, seconds: float) -> None:
+    def finish(
+        self, batch: Batch, seconds: float, described: Sequence[Features | None] = ()
+    ) -> None:
         self._out[batch.problem] -= 1
         if not (search := self._searches.get(batch.problem)):
             return
         for config in batch.configs:
             search.pending.pop(config, None)
-        if not batch.final and batch.baseline is not None:
-            self._cost[batch.problem] = seconds / len(batch.configs)
+        if batch.survey and search.model:
+            search.model.add(dict(itertools.zip_longest(batch.survey, described)))
+            self._surveys[batch.problem] += seconds
+            self._surveying.remove(batch.problem)
+        elif not batch.final:
+            seconds += self._surveys.pop(batch.problem, 0)
+            if batch.baseline is not None:
+                self._cost[batch.problem] = seconds / len(batch.configs)
         if batch.final and search.winner and search.winner.confirmed:
             self._closed.add(batch.problem)
-        search.teach()
 
     def results(self) -> list[Result]:
         """One for each problem that was given: a range, or each of the parts that were listed."""
@@ -267,6 +280,9 @@ class TaskScheduler:
             size = max(1, min(size, self._budget.trials - len(search.trials) - len(search.pending)))
         if size > 1 and not search.hints:
             search.hints = self._priors.hints(search.problem, self.machine)
+        if survey := search.survey(size):
+            self._surveying.add(search.problem)
+            return Batch(search.problem, (), survey=tuple(survey))
         baseline = search.baseline
         return Batch(
             search.problem,
@@ -292,8 +308,9 @@ class TaskScheduler:
         return None
 
     def _is_ready(self, search: Search) -> bool:
-        """A second batch can be sent only once there is a baseline to time it against."""
-        return not self._out[search.problem] or search.baseline is not None
+        """A second batch can be sent only once there is a baseline, and its survey has ended."""
+        may_overlap = search.baseline is not None and search.problem not in self._surveying
+        return not self._out[search.problem] or may_overlap
 
     def _is_open(self, search: Search) -> bool:
         return bool(search.owed) or (not self._is_waiting(search) and self._has_room(search))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.codecs import carrier, round_to_bf16
+from tilewright.dsl.cpu.codecs import carrier, encode
 from tilewright.dsl.cpu.dims import UNBOUNDED, Dim
 from tilewright.dsl.cpu.intrinsics.words import element_type
 from tilewright.dsl.cpu.memory import Memory, buffer
@@ -26,7 +26,7 @@ from tilewright.dsl.expr.declaration import placeholders
 from tilewright.dsl.patterns.contraction import Factor
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
-from tilewright.targets.instructions import BF16, OperandType
+from tilewright.targets.instructions import HALF_TYPES, OperandType
 
 
 @dataclass(frozen=True)
@@ -132,12 +132,13 @@ class Operand:
         return run, broadcast(sums, shape, found[1]) + self.shift * run
 
     def _encode(self, value: Expr, shift: int) -> Expr:
-        if self.type == BF16:
-            return round_to_bf16(cast(value, "float32"))
+        if self.type in HALF_TYPES:
+            return encode(HALF_TYPES[self.type], value)
         return cast(value + shift, element_type(self.type))
 
     def _has_kind(self, type: DType) -> bool:
-        return type is DType.BF16 if self.type == BF16 else carrier(type) == element_type(self.type)
+        half = HALF_TYPES.get(self.type)
+        return type is half if half else carrier(type) == element_type(self.type)
 
     def _here(self, value: Expr) -> Expr:
         return substitute(value, self.at)

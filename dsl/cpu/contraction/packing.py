@@ -2,7 +2,8 @@
 
 A packed K group is the values that one lane of the instruction takes, side by side in a word.
 Packed B is [set][panel][taps...][step][column] words, a panel being one register tile wide, so that
-the inner loop reads it in one stream. Columns and steps past the end hold zeros.
+the inner loop reads it in one stream. Columns and steps past the end hold zeros. For a tile in
+vector registers, the K groups of one instruction lie together in each column.
 
 Values narrower than the instruction's may stay compressed: a word then holds `ratio` groups,
 interleaved so that group u is the low bits of each value's place in `word >> u * bits`.
@@ -11,10 +12,11 @@ interleaved so that group u is the low bits of each value's place in `word >> u 
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from math import prod
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.codecs import decode
+from tilewright.dsl.cpu.codecs import decode, encode
 from tilewright.dsl.cpu.contraction.groups import PackedGroups
 from tilewright.dsl.cpu.contraction.iteration import IterationSpace
 from tilewright.dsl.cpu.contraction.operand import Operand
@@ -27,7 +29,7 @@ from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage, Stages
 from tilewright.dsl.expr import Expr, Load, all_of, cast, guarded, let
 from tilewright.problems.dtypes import DType
-from tilewright.targets.instructions import BF16
+from tilewright.targets.instructions import BF16, F16
 from tilewright.targets.sizes import ceil_div, round_up
 
 
@@ -86,7 +88,9 @@ class PackedB:
         self._step = mma.k_pack * ratio
         self.steps = ceil_div(round_up(op.k.length, mma.k_pack * mma.k_groups), self._step)
         panels = [op.weight_sets.dim.length, ceil_div(op.n.length, width)]
-        shape = [*panels, *(tap.extent for tap in op.taps), self.steps, width]
+        self._together = [mma.k_groups] if mma.in_vectors and ratio == 1 else []
+        steps = self.steps // prod(self._together)
+        shape = [*panels, *(tap.extent for tap in op.taps), steps, width, *self._together]
         self.type = "int32" if ratio > 1 else word_type(mma)
         self._panels = op.memory.reserve("panels", shape, self.type, scope)
         self.groups = PackedGroups(op, width, scope)
@@ -109,7 +113,9 @@ class PackedB:
         """The packed element that holds the current position."""
         n, k = self.op.n.index, self.op.k.index
         taps = (tap.dim.index for tap in self.op.taps)
-        at = [weight_set, n // self.width, *taps, k // self._step, n % self.width]
+        step = k // (self._step * prod(self._together))
+        within = (k // self._step % count for count in self._together)
+        at = [weight_set, n // self.width, *taps, step, n % self.width, *within]
         return tirx.BufferLoad(self._panels, at)
 
     def k_group(self, weight_set: Expr) -> Expr:
@@ -125,6 +131,9 @@ class PackedB:
             if type in NIBBLES_TO_BF16:
                 return NIBBLES_TO_BF16[type](bits >> shift)
             return let(bits >> shift, lambda bits: to_bf16_pair(type, bits))
+        if mma.b == F16:
+            pair = (decode(type, field_of(bits, shift + at, type.bits)) for at in (0, 16))
+            return word_of([encode(DType.F16, value) for value in pair], 16)
         signed = type in (DType.S8, DType.S4) and not self.op.b.shift
         places = range(0, 32, mma.b.bits)
         if signed:
@@ -141,6 +150,10 @@ class PackedB:
     def regions(self, threads: int) -> list[Plan]:
         sums = [] if self._sums is None else [self._add_up(threads)]
         return [self._pack(threads), *sums, *self.groups.regions(self._columns(), threads)]
+
+    def word(self, b: Operand, k_group: Axis, lane: Axis) -> Expr:
+        """What is packed at a position."""
+        return gathered(self.op, b, k_group, lane, self.ratio)
 
     def _columns(self) -> tuple[Axis, Axis, Axis, Axis]:
         w, lanes = self.width, self.op.mma.n
@@ -159,7 +172,7 @@ class PackedB:
         outer = [sets, block, panel, *op.taps, square, vector]
         if transposing:
             transposed = TransposedB(stages, op, b, outer, k_group, lane)
-        value = transposed.k_groups() if transposed else gathered(op, b, k_group, lane, self.ratio)
+        value = transposed.k_groups() if transposed else self.word(b, k_group, lane)
         place = self.stored(sets.dim.index)
         store = stages.output(
             "pack", [*outer, k_group, lane], tirx.BufferStore(self._panels, value, place.indices)

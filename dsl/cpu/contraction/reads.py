@@ -49,6 +49,8 @@ class ReadA(Read):
                 return self.in_register(t, word_of(fields, a.type.bits))
             element = a.load()
             return self.in_register(t, word_at(element.source, element.indices, k_pack))
+        if op.mma.in_vectors and not a.lies_along(op.m):
+            return self._interleaved(t)
         if not a.lies_along(op.m):
             return self._copied_along_k(t)
         if t.row:
@@ -73,6 +75,9 @@ class ReadA(Read):
         if self._transpose:
             self._transpose.place(p, copy, t.kt)
             p.vectorize(copy, copy.axes[-1], mma.n)
+        elif mma.in_vectors:
+            p.unroll(copy, t.mi, *t.row)
+            p.vectorize(copy, copy.axes[-1], mma.k)
         elif copy.axes[-1] is t.mi:  # A lies along M, and is read that way.
             if t.order.index(at) < t.order.index(t.mt):
                 p.reorder(copy, *t.steps, t.mt)
@@ -92,6 +97,14 @@ class ReadA(Read):
         if t.row:  # The instruction loads its own tiles.
             return word_of([copy({k: first + d}) for d in range(mma.k_pack)], mma.a.bits)
         return self.in_register(t, word_at(copy.buffer, copy({k: first}).indices, mma.k_pack))
+
+    def _interleaved(self, t: Tile) -> Expr:
+        """The rows of each step side by side, so that the inner loop reads one stream."""
+        op, mma, k = self.op, self.op.mma, t.ki.lanes("k")
+        axes = [*t.strip, *t.steps, t.mi, *t.row, k]
+        copy = self._copy = op.loops.stage("a_copy", axes, guarded(k.inside(), op.a.value()))
+        first = op.k.position(t.k_group)
+        return word_of([copy({k: first + d}) for d in range(mma.k_pack)], mma.a.bits)
 
     def _transposed(self, t: Tile) -> Expr:
         """Tiles from an A that lies along M, transposed a step at a time."""
@@ -130,6 +143,11 @@ class ReadB(Read):
         axes, innermost = [*outer, *t.steps, t.ni, *t.k_group, t.lane], (t.k_group or [t.ki])[0]
         if self.packed:
             value = self.packed.k_group(op.weight_set())
+        elif self.transposed and op.mma.in_vectors:  # A square serves several instructions.
+            word = t.kt.within("word", op.mma.k_pack, op.mma.n)
+            square = [*outer, *t.steps[:-1], t.ni]
+            self._squares = TransposedB(loops, op, op.b, square, word, t.lane)
+            value = self._squares.k_groups({word: t.ki.var * op.mma.k_groups + innermost.var})
         elif self.transposed:
             square = [*outer, *t.steps[: None if t.k_group else -1], t.ni]
             self._squares = TransposedB(loops, op, op.b, square, innermost, t.lane)
@@ -137,7 +155,8 @@ class ReadB(Read):
         else:
             value = gathered(op, op.b, innermost, t.lane)
         if self.at:
-            self.panel = loops.stage("b_panel", axes, value)
+            held = [*axes[:-2], t.lane, *t.k_group] if op.mma.in_vectors else axes
+            self.panel = loops.stage("b_panel", held, value)
             value = self.panel()
         if t.row:
             return value
@@ -151,6 +170,8 @@ class ReadB(Read):
             p.keep_in_registers(self._registers)
         if self.panel and self.at:
             p.compute_at(self.panel, acc, t.level(self.at))
+            if self.op.mma.in_vectors:
+                p.reorder(self.panel, *t.k_group, t.lane)
             p.unroll(self.panel, t.ki, *t.k_group)
         for stage in filter(None, (self._registers, self.panel)):
             p.unroll(stage, t.ni)
@@ -168,7 +189,7 @@ class ReadB(Read):
             reason = f"under {mma.name}, A has a zero point, which needs the sums of pack(op.b)"
         elif t.row and not (self.at or (packed and packed.ratio == 1)):
             reason = f"{mma.name} loads whole tiles of B: use pack(op.b) or cache_read"
-        elif self.transposed and not t.row and t.kt.unit != mma.n * mma.k_pack:
+        elif self.transposed and not mma.has_tile_registers and t.kt.unit != mma.n * mma.k_pack:
             reason = f"B is transposed in squares, so {t.kt.name} must be {mma.n * mma.k_pack}"
         if reason:
             raise UnsupportedError(reason)

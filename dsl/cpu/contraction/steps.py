@@ -8,6 +8,7 @@ from typing import TypeAlias
 from tvm import tirx
 
 from tilewright.dsl.cpu.contraction.accumulator import Accumulator
+from tilewright.dsl.cpu.contraction.decoding import CodedB
 from tilewright.dsl.cpu.contraction.iteration import IterationSpace, Tile
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.contraction.packing import PackedB
@@ -48,6 +49,7 @@ class TiledContraction(IterationSpace):
 
         A constant is packed when it is bound, and anything else by a region of each call. With
         `compress`, values narrower than the instruction's stay so, and are decoded in registers.
+        So do the codes of a constant that is computed from those.
         """
         check(b is self.b, "pack takes op.b; for op.a there is cache_read")
         check(
@@ -57,7 +59,11 @@ class TiledContraction(IterationSpace):
         loops, stored, constant = self.loops, self.b.factor.type, self.b_is_constant
         ratio = self.mma.compression(stored, self.group) if compress and stored else 1
         scope = PACKED if constant else PER_THREAD if loops.in_task else SHARED
-        packed = self._panels(self, width, ratio, scope)
+        format = self.pattern.format if compress and not stored else None
+        if format and self.sum_type == "float32" and not self.taps and self._panels is PackedB:
+            packed: PackedB = CodedB(self, width, format)
+        else:
+            packed = self._panels(self, width, ratio, scope)
         usual = 1 if loops.in_task else loops.threads
         loops.add(*packed.regions(threads or usual), packing=constant)
         return ReadB(self, packed)

@@ -8,16 +8,16 @@ Operands share as few further registers as they can: while a core's other hardwa
 every register in use slows all tile instructions, and on an idle core more of them gain nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tvm import tirx
 
 from tilewright.dsl.cpu.intrinsics.operation import llvm_helper
-from tilewright.dsl.cpu.intrinsics.tensor import BufferSpec, TensorIntrinsic
-from tilewright.dsl.cpu.intrinsics.words import element_type, product, word_of
+from tilewright.dsl.cpu.intrinsics.tensor import TensorIntrinsic
+from tilewright.dsl.cpu.intrinsics.tiles import tile_product, tile_store, tile_zero
 from tilewright.dsl.cpu.memory import Buffer, buffer
-from tilewright.dsl.expr import Expr, Stmt, Store, cast, index, sequence
+from tilewright.dsl.expr import Expr, Stmt, cast, index, sequence
 from tilewright.targets.instructions import TILE_REGISTERS, Mma
 
 SIDE = 16
@@ -86,23 +86,8 @@ class TileGrid:
     def _name(self) -> str:
         return f"{self.mma.name}_{self.height}x{self.width}_{self.streaming}"
 
-    @property
-    def _sums(self) -> BufferSpec:
-        return BufferSpec((SIDE, SIDE), element_type(self.mma.accumulator))
-
     def _load(self, operand: str) -> str:
         return "tileloaddt164" if operand == self.streaming else "tileloadd64"
-
-    @cached_property
-    def zero(self) -> TensorIntrinsic:
-        def meaning(sums: Buffer, row: Expr, lane: Expr) -> Store:
-            return tirx.BufferStore(sums, tirx.const(0, self._sums.type), [row, lane])
-
-        def lowering(sums: Buffer) -> Stmt:
-            return _run("tilezero", _register(sums.elem_offset // SIDE**2))
-
-        loops = {"row": SIDE, "lane": SIDE}
-        return TensorIntrinsic(f"{self._name}_zero", [self._sums], loops, meaning, lowering)
 
     @cached_property
     def multiply(self) -> TensorIntrinsic:
@@ -111,13 +96,6 @@ class TileGrid:
         for_rows = self.height * self.width
         # Weights stay for the next row of the grid; with a single row they too can take turns.
         for_weights = self.width if self.height > 1 else 1
-
-        def meaning(
-            sums: Buffer, left: Buffer, right: Buffer, row: Expr, word: Expr, lane: Expr
-        ) -> Store:
-            values = [left[row, word * mma.k_pack + d] for d in range(mma.k_pack)]
-            term = product(mma, word_of(values, mma.a.bits), right[word, lane])
-            return tirx.BufferStore(sums, sums[row, lane] + term, [row, lane])
 
         def lowering(sums: Buffer, left: Buffer, right: Buffer) -> Stmt:
             number = sums.elem_offset // SIDE**2
@@ -131,28 +109,12 @@ class TileGrid:
                 _run(mma.name, _register(number), a, b),
             )
 
-        left = BufferSpec((SIDE, SIDE * mma.k_pack), element_type(mma.a), "global")
-        return TensorIntrinsic(
-            self._name,
-            [self._sums, left, BufferSpec((SIDE, SIDE), "int32", "global")],
-            {"row": SIDE, "word": SIDE, "lane": SIDE},
-            meaning,
-            lowering,
-            reduced=("word",),
-            start=self.zero,
-            store=self.store,
-            enter=_configure,
-            leave=_release,
-        )
+        def zero(sums: Buffer) -> Stmt:
+            return _run("tilezero", _register(sums.elem_offset // SIDE**2))
 
-    @cached_property
-    def store(self) -> TensorIntrinsic:
-        def meaning(memory: Buffer, sums: Buffer, row: Expr, lane: Expr) -> Store:
-            return tirx.BufferStore(memory, sums[row, lane], [row, lane])
-
-        def lowering(memory: Buffer, sums: Buffer) -> Stmt:
+        def store(memory: Buffer, sums: Buffer) -> Stmt:
             return _run("tilestored64", _register(sums.elem_offset // SIDE**2), *_place(memory, 4))
 
-        operands = [BufferSpec((SIDE, SIDE), self._sums.type, "global"), self._sums]
-        loops = {"row": SIDE, "lane": SIDE}
-        return TensorIntrinsic(f"{self._name}_store", operands, loops, meaning, lowering)
+        start, end = tile_zero(self._name, mma, zero), tile_store(self._name, mma, store)
+        product = tile_product(self._name, mma, lowering, start, end)
+        return replace(product, enter=_configure, leave=_release)

@@ -14,14 +14,14 @@ from tilewright.targets.instructions import Mma
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
-_INSTRUCTIONS: dict[str, MultiplyAdd] = {}
+LOWERINGS: dict[str, MultiplyAdd] = {}
 
 
 def mma_lowering(name: str) -> Callable[[MultiplyAdd], MultiplyAdd]:
     """Register `lowering(acc, a, b)`, over whole registers, for one of `MMAS`."""
 
     def register(lowering: MultiplyAdd) -> MultiplyAdd:
-        _INSTRUCTIONS[name] = lowering
+        LOWERINGS[name] = lowering
         return lowering
 
     return register
@@ -52,7 +52,7 @@ def vector_mma(mma: Mma, lanes: int) -> TensorIntrinsic:
 
     def lowering(acc: Buffer, a: Buffer, b: Buffer) -> Stmt:
         sums, words = (tirx.BufferLoad(held, [_all(lanes)]) for held in (acc, b))
-        added = _INSTRUCTIONS[mma.name](sums, tirx.Broadcast(a[index(0)], lanes), words)
+        added = LOWERINGS[mma.name](sums, tirx.Broadcast(a[index(0)], lanes), words)
         return tirx.BufferStore(acc, added, [_all(lanes)])
 
     word = word_type(mma)
@@ -74,7 +74,7 @@ def lanewise_mma(mma: Mma, lanes: int) -> TensorIntrinsic:
 
     def lowering(*registers: Buffer) -> Stmt:
         every = [_all(lanes)]
-        added = _INSTRUCTIONS[mma.name](*(tirx.BufferLoad(held, every) for held in registers))
+        added = LOWERINGS[mma.name](*(tirx.BufferLoad(held, every) for held in registers))
         return tirx.BufferStore(registers[0], added, every)
 
     types = element_type(mma.accumulator), word_type(mma), word_type(mma)

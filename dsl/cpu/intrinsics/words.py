@@ -6,14 +6,14 @@ from functools import reduce
 
 from tvm import tirx
 
-from tilewright.dsl.cpu.codecs import bits_as
+from tilewright.dsl.cpu.codecs import bits_as, decode
 from tilewright.dsl.cpu.memory import Buffer
 from tilewright.dsl.expr import Expr, cast, index, type_of
-from tilewright.targets.instructions import BF16, Mma, OperandType
+from tilewright.targets.instructions import BF16, F16, HALF_TYPES, Mma, OperandType
 
 
 def element_type(operand: OperandType) -> str:
-    return "uint16" if operand == BF16 else f"{operand.kind}{operand.bits}"
+    return "uint16" if operand in HALF_TYPES else f"{operand.kind}{operand.bits}"
 
 
 def word_type(mma: Mma) -> str:
@@ -45,6 +45,8 @@ def value_of(operand: OperandType, bits: Expr) -> Expr:
     """An operand's bits as a number of the accumulator's type."""
     if operand == BF16:
         return bits_as("float32", cast(bits, "int32") << 16)
+    if operand == F16:
+        return decode(HALF_TYPES[operand], bits)
     return bits if type_of(bits).startswith("float") else cast(bits, "int32")
 
 

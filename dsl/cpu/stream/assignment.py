@@ -1,7 +1,7 @@
 """Assignments: loop nests that store every element of a tensor once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import tvm_ffi
@@ -38,18 +38,22 @@ NARROW_STRIDE = 4
 
 @dataclass(frozen=True)
 class VectorConfig:
-    """`lanes` fill a register, and an inner loop takes `vectors` registers at a time."""
+    """`lanes` fill a register, and an inner loop takes `vectors` registers at a time.
+
+    A thread takes at least a `share` of elements.
+    """
 
     threads: int
     lanes: int
     vectors: int = 1
+    share: int = LEAST_SHARE
 
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
 
     def threads_for(self, elements: int) -> int:
-        return max(1, min(self.threads, typical(elements) // LEAST_SHARE))
+        return max(1, min(self.threads, typical(elements) // self.share))
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def _nest_for(
     stages: Stages, name: str, store: Store, extents: Extents, config: VectorConfig
 ) -> "_Run | _Squares":
     nest = LoopNest.of(store.indices[0], [store], extents)
-    config = VectorConfig(config.threads_for(prod(extents.values())), config.lanes, config.vectors)
+    config = replace(config, threads=config.threads_for(prod(extents.values())))
     for across in nest.dims[:-1]:
         if crossing := _crossing(nest.nodes[0], nest.dims[-1], across):
             return _Squares(stages, name, nest, across, crossing, config)

@@ -12,9 +12,12 @@ from tvm import tirx
 
 from tilewright.dsl.cpu.memory import Buffer, Memory
 from tilewright.dsl.cpu.plan import Plan
+from tilewright.dsl.cpu.regions import Loop
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.assignment import Assignment, VectorConfig, regions_for
+from tilewright.dsl.cpu.stream.lines import region_for
 from tilewright.dsl.cpu.stream.nest import LoopNest, Tiling, block_sizes
+from tilewright.dsl.cpu.stream.scatter_sum import scatter_region
 from tilewright.dsl.expr import (
     INDEX,
     Expr,
@@ -33,7 +36,9 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.indices import Extents, step_of, tidied, variables_for
-from tilewright.dsl.expr.reductions import Reducer, extents_of, reducer_of
+from tilewright.dsl.expr.reductions import Reducer, extents_of, is_carried, reducer_of
+from tilewright.dsl.patterns.lines import Lines, Results
+from tilewright.dsl.patterns.scatter_sum import ScatterSum
 from tilewright.problems.places import SHARED
 from tilewright.problems.sizes import Size, generic, typical
 from tilewright.problems.tensor import Layout, TensorSpec
@@ -42,6 +47,9 @@ from tilewright.targets.sizes import ceil_div
 
 TABLE_REUSE = 8
 """How often each element must be read for a table to be worth storing."""
+PREFETCH = 16384
+"""How many bytes ahead to ask for rows that are gathered, or that lie far apart."""
+_LINES_PER_THREAD = 4
 LEAST_TERMS = 32
 """A thread's share of a sum, below which partial results cost more than they save."""
 
@@ -71,11 +79,11 @@ class Passes:
 
     def __init__(self, memory: Memory, config: VectorConfig) -> None:
         self.memory, self.config = memory, config
-        self.plans: list[Plan] = []
+        self.plans: list[Plan | Loop] = []
         largest = max(memory.specs.values(), key=lambda spec: generic(prod(spec.shape)))
         self._order = memory_order(largest)
 
-    def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan]:
+    def stores(self, outputs: Mapping[str, Tensor]) -> list[Plan | Loop]:
         assignments = []
         for name, tensor in outputs.items():
             extents = variables_for(shape_of(tensor))
@@ -96,12 +104,11 @@ class Passes:
         for tensor, _ in reads_in(value):
             if is_argument(tensor) or tensor.name in self.memory.specs or tensor in leave:
                 continue
-            extents = variables_for(shape_of(tensor))
-            definition = element(tensor, list(extents))
             if is_reduction(tensor):
-                self._reduce(tensor, extents, definition)
+                self._store_reduction(tensor)
             else:
-                definition = self.prepared(definition, 0)
+                extents = variables_for(shape_of(tensor))
+                definition = self.prepared(element(tensor, list(extents)), 0)
                 tables[tensor] = Assignment(tensor.name, list(extents), definition, extents)
         # One table's reduction may have needed another table, which is then there already.
         tables = {t: table for t, table in tables.items() if t.name not in self.memory.specs}
@@ -111,6 +118,44 @@ class Passes:
             self.memory, list(tables.values()), replace(self.config, vectors=1)
         )
         return value
+
+    def lines(self, results: Results, along: bool | None = None, prefetch: int = PREFETCH) -> None:
+        """A region for the results that lie along the same lines, and passes for the rest."""
+        op = Lines(results, lambda tensor: tensor.name in self.memory.specs)
+        threads = self.config.threads_for(op.work)
+        is_starved = threads > 1 and typical(op.count) < _LINES_PER_THREAD * threads
+        if all(isinstance(name, str) for name in results) and not op.needs_lines(is_starved):
+            self.stores({str(name): tensor for name, tensor in results.items()})
+            return
+        for tensor in op.before:
+            self._store_reduction(tensor)
+        for tensor in op.scratch:
+            if tensor.name not in self.memory.specs:
+                self.memory.allocate(tensor.name, shape_of(tensor), str(tensor.dtype))
+        self.plans.append(region_for(self.memory, op, self.config, along, prefetch))
+        self.stores({str(name): tensor for name, tensor in op.later.items()})
+
+    def _store_reduction(self, tensor: Tensor) -> None:
+        if tensor.name in self.memory.specs:
+            return
+        if is_carried(tensor):
+            self.lines({each: each for each in map(tensor.op.output, range(tensor.op.num_outputs))})
+        elif scatter := ScatterSum.of(tensor):
+            self._scatter(tensor, scatter)
+        else:
+            extents = variables_for(shape_of(tensor))
+            self._reduce(tensor, extents, element(tensor, list(extents)))
+
+    def _scatter(self, tensor: Tensor, op: ScatterSum) -> None:
+        uses, name = prod([*op.other.values(), *op.over.values()]), tensor.name
+        op = replace(
+            op, position=self.prepared(op.position, 0), value=self.prepared(op.value, uses)
+        )
+        self.memory.allocate(name, shape_of(tensor), str(tensor.dtype))
+        at = variables_for(shape_of(tensor))
+        zeros = Assignment(name, list(at), cast(0, str(tensor.dtype)), at)
+        self.plans += regions_for(self.memory, [zeros], self.config)
+        self.plans.append(scatter_region(self.memory, name, op, self.config))
 
     def _allocate(self, tensor: Tensor) -> None:
         shape, order = shape_of(tensor), self._order if len(self._order) == tensor.ndim else None
@@ -172,6 +217,8 @@ class Passes:
             elif largest.varies and largest is not last:
                 steps[largest] = min(2 * LEAST_TERMS, longest[largest])
         blocks = block_sizes(nest.kept if is_last else nest.dims, threads, steps, longest)
+        if nest.reduced and all(blocks.get(dim) == 1 for dim in nest.reduced):  # It would not end.
+            blocks[largest] = min(LEAST_TERMS, largest.bound, longest[largest])
         uncut = [dim for dim in nest.reduced if dim.varies and blocks.get(dim, 0) >= dim.bound]
         tiling = Tiling(
             {d: size for d, size in blocks.items() if d not in uncut}, reduced=nest.reduced

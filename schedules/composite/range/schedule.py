@@ -1,7 +1,7 @@
 """A problem with ranges: each call goes to the part for its sizes, and all read one packed copy."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 
 from tilewright.dsl import lang
 from tilewright.problems import sizes
@@ -11,14 +11,15 @@ from tilewright.problems.problem import Problem
 from tilewright.runtime.module import NARROW_LIMIT, CompiledModule
 from tilewright.schedules.composite.composer import Composer
 from tilewright.schedules.composite.range.space import RangeSpace
+from tilewright.schedules.composite.workers import built
 
 
 def plan(space: RangeSpace, kernel: Composer, c: lang.Config) -> None:
     problem, parts = space.problem, space.parted(c)
-    points = {config: part.at for part, config in parts}  # Parts with one config share their code.
-    builds = [partial(kernel.build, problem.near(at), config) for config, at in points.items()]
-    built = dict(zip(points, kernel.build_all(builds), strict=True))
-    modules = [built[config] for _, config in parts]
+    homes = [problem.near(at) for at in space.homes(c)]
+    jobs = {home: config for home, (_, config) in zip(homes, parts, strict=True)}
+    by_home = dict(zip(jobs, built(kernel, jobs), strict=True))
+    modules = [by_home[home] for home in homes]
     if len({module.packed_bytes for module in modules if module.pack}) > 1:
         raise UnsupportedError(f"the parts of {problem} do not pack its weights alike")
     where = {name: At(name) for name in kernel.arguments}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.problems.problem import Problem
-from tilewright.problems.samples import Part, parts_of
+from tilewright.problems.samples import Part, Point, parts_of
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.composite.range import waves
 from tilewright.schedules.space import Space, revised
@@ -19,6 +19,7 @@ class RangeSpace(Space):
     """`2.at` is the third part's sample point, `2.to` its limits, and `2.rows` its knob `rows`."""
 
     name = "range"
+    family = "composite"
     drivers = ()
     version = 1
 
@@ -127,6 +128,14 @@ class RangeSpace(Space):
             limits = tuple(None if end == _NO_LIMIT else int(end) for end in ends)
             parts.append((Part({name: int(value) for name, value in pairs}, limits), Config(knobs)))
         return parts
+
+    def homes(self, config: Config) -> list[Point]:
+        """The sample point of each part's code: the last among those that share it. They have
+        one config, and agree in the `variant` of any space whose code takes one from the point."""
+        parts = self.parted(config)
+        kinds = [(own, getattr(self._space_of(part, own), "variant", None)) for part, own in parts]
+        points = {kind: part.at for kind, (part, _) in zip(kinds, parts, strict=True)}
+        return [points[kind] for kind in kinds]
 
     def _spaces_with(self, part: Part, config: Config) -> Sequence[Config]:
         spaces = self.spaces_at(part)

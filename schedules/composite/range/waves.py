@@ -1,6 +1,7 @@
 """The parts of a range on a GPU, where the best tile changes often: a few more rows can start a new
 wave of blocks. So a few configs take turns, over many short intervals."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
@@ -10,7 +11,6 @@ from tilewright.problems.samples import Part, Point
 from tilewright.runtime.config import Config
 from tilewright.schedules.space import Space
 
-_TIME = "log_cycles"
 _INTERVALS = 8  # between two sample points
 _MOST_CONFIGS = 8
 _MEAN_LOSS, _MOST_LOSS, _HYSTERESIS = 0.015, 0.06, 0.015  # as differences of logarithms
@@ -24,7 +24,7 @@ def in_turns(problem: Problem, parts: Parts, space_at: Callable[[Point], Space])
     their times, the parts stay as they are."""
     last, lead = parts[-1]
     alike = {config["schedule"] for _, config in parts} == {lead["schedule"]}
-    if len(problem.measures) > 1 or not alike or _TIME not in space_at(last.at).features(lead):
+    if len(problem.measures) > 1 or not alike or not space_at(last.at).cycles(lead):
         return parts
     points = list(_refined([part.at for part, _ in parts]))
     spaces = list(map(space_at, points))
@@ -53,7 +53,7 @@ def _refined(ladder: Sequence[Point]) -> Iterator[Point]:
 
 def _losses(spaces: Sequence[Space], configs: Sequence[Config]) -> dict[Config, list[float]]:
     """How much slower each config is, in each space, than the best of them."""
-    times = {config: [space.features(config)[_TIME] for space in spaces] for config in configs}
+    times = {c: [math.log(space.cycles(c) or 1) for space in spaces] for c in configs}
     best = [min(column) for column in zip(*times.values(), strict=True)]
     return {c: [t - least for t, least in zip(row, best, strict=True)] for c, row in times.items()}
 

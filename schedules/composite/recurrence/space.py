@@ -1,7 +1,7 @@
 """The knob of recurrent layers."""
 
 from collections.abc import Iterable
-from math import gcd, log2
+from math import gcd
 
 from tilewright.problems.drivers.rnn import Recurrent
 from tilewright.problems.problem import Problem
@@ -14,6 +14,7 @@ from tilewright.targets.machine import Machine
 
 class RecurrenceSpace(Space):
     name = "recurrence"
+    family = "composite"
     drivers = ("rnn",)
     version = 1
 
@@ -48,16 +49,6 @@ class RecurrenceSpace(Space):
         ]
         even = [c for c in configs if c.blocks % threads == 0 and self._waste(c) < 1.1]
         return (even or configs)[0]
-
-    def features(self, c: Config) -> dict[str, float]:
-        if self.on_device:
-            return {}
-        rounds = -(-c.blocks // self.machine.threads)
-        return {
-            "thread_balance": c.blocks / rounds / self.machine.threads,
-            "tail_waste": self._waste(c),
-            "row_reuse": log2(self.rnn.hidden / c.blocks),
-        }
 
     def _waste(self, c: Config) -> float:
         width, lanes = self.rnn.hidden // c.blocks, self.machine.target.lanes

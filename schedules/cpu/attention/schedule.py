@@ -12,7 +12,8 @@ for each block of rows, shared among threads:
     result = sums / row_sum
 
 New keys are first appended to their cache. In a packed batch over a cache, the sequences that are
-only decoding then run as single strips, and the others after them.
+only decoding then run as single strips, and the others after them. Under an author's mask, a task
+skips the blocks that it cannot see, and a strip the keys at either end of a block.
 """
 
 from dataclasses import replace
@@ -20,65 +21,84 @@ from math import inf
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Axes
+from tilewright.problems.dtypes import DType
+from tilewright.schedules.cpu.attention.masks import AllKeys, MaskedKeys
 from tilewright.schedules.cpu.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cpu.attention.space import AttentionSpace
 from tilewright.schedules.cpu.attention.tasks import EvenTasks, PackedTasks, Tasks
-from tilewright.targets.instructions import BF16, MMAS
+from tilewright.targets.instructions import HALF_TYPES, MMAS, Mma, mmas_for
 from tilewright.targets.sizes import round_up
 
 
 def plan(space: AttentionSpace, loops: lang.Loops, c: lang.Config) -> None:
-    op = lang.Attention.of(loops.declaration, by_sequence=True)
-    op = op.unscaled() if MMAS[c.dot].a == BF16 or space.hoists_scales else op
+    op, mask = lang.Attention.of(loops.declaration, by_sequence=True).sparse(mixes_heads=True)
+    op = op.unscaled() if MMAS[c.dot].a in HALF_TYPES or space.hoists_scales else op
     for table in op.tables:
         loops.store_table(table)
     loops.scatter(space.append_threads(c))
     if op.starts is None:
         kind = EvenTasks if space.varies else Tasks
-        softmax = _attend(loops, kind(op, space.lanes, c, merged=False))
+        softmax = _attend(space, loops, kind(op, space.lanes, c, merged=False), mask)
         if c.splits > 1:
             whole = kind(op, space.lanes, c, merged=True)
             with loops.repeat(whole.task, whole.count, whole.values, whole.where):
                 softmax.finish(whole)
         return
     if short := space.decoding(c):
-        _attend(loops, PackedTasks(op, space.lanes, short, 0, short.rows), "short_")
+        _attend(space, loops, PackedTasks(op, space.lanes, short, 0, short.rows), mask, "short_")
     tasks = PackedTasks(op, space.lanes, c, short.rows if short else 0, None)
     assert tasks.owners is not None
     loops.store_table(tasks.owners)
-    _attend(loops, tasks)
+    _attend(space, loops, tasks, mask)
 
 
-def _attend(loops: lang.Loops, t: Tasks, prefix: str = "") -> OnlineSoftmax:
+def _attend(
+    space: AttentionSpace,
+    loops: lang.Loops,
+    t: Tasks,
+    mask: lang.BlockMask | None,
+    prefix: str = "",
+) -> OnlineSoftmax:
     op, c, mma = t.op, t.c, MMAS[t.c.dot]
-    softmax = OnlineSoftmax(loops, t, prefix)
-    scores = loops.contraction(mma, _queries_by_keys(op, t, softmax, c))
+    first = _scores_mma(space, c)
+    softmax = OnlineSoftmax(loops, t, prefix, first)
+    scores = loops.contraction(first, _queries_by_keys(space, t, softmax, c))
     weighted = loops.contraction(mma, _probabilities_by_values(op, t, softmax, c))
-    scores.n.limit(t.span, t.grain)
-    weighted.k.limit(*((t.used, 1) if t.streams else (t.span, t.grain)))
+    seen = AllKeys(loops, t) if mask is None else MaskedKeys(loops, t, mask)
+    scores.n.limit(t.span, t.grain, seen.first_panel)
+    weighted.k.limit(*((t.used, 1) if t.streams else (t.span, t.grain)), seen.start)
 
     with loops.repeat(t.task, t.count, t.values, t.where, c.threads):
         softmax.start()
-        with loops.repeat(t.block, t.blocks(), t.span_of(c.m_block - 1)):
+        seen.begin_task()
+        with seen.each_block():
             keys, values = _b(scores, c, c.key_vectors), _b(weighted, c, c.value_vectors)
-            span = t.span_of((t.strip + 1) * c.rows - 1)
-            with loops.repeat(t.strip, t.strips(), span, where=t.span > 0):
+            with loops.repeat(t.strip, t.strips(), seen.of_strip(), where=t.span > 0):
                 _multiply(scores, keys, t, c.key_vectors)
-                softmax.update()
+                seen.hide(softmax.logits)
+                softmax.update(seen.start)
                 _multiply(weighted, values, t, c.value_vectors)
         if c.splits == 1:
             softmax.finish(t)
     return softmax
 
 
+def _scores_mma(space: AttentionSpace, c: lang.Config) -> Mma:
+    """Queries and keys of s8 are multiplied as bytes, where the keys are packed."""
+    if not space.has_bytes or c.m_block == c.rows:
+        return MMAS[c.dot]
+    mmas = mmas_for(space.machine.target, DType.S8, DType.S8, "strict")
+    return next((mma for mma in mmas if (mma.m, mma.k) == (1, 4)), MMAS[c.dot])
+
+
 def _queries_by_keys(
-    op: lang.Attention, t: Tasks, s: OnlineSoftmax, c: lang.Config
+    space: AttentionSpace, t: Tasks, s: OnlineSoftmax, c: lang.Config
 ) -> lang.Contraction:
     """logits = the strip's queries x the block's keys, masked."""
-    m, n = lang.variable("m"), lang.variable("n")
-    a = lang.Factor(s.queries(t.row(m), op.d), s.type)
+    op, m, n = t.op, lang.variable("m"), lang.variable("n")
+    a = s.query(t.row(m))
     b = op.factor(lang.substitute(op.key, t.key_at(n)), t.has_key(n))
-    if t.streams and op.problem.inputs["key"].order[-1] == 2:
+    if t.streams and space.ranged.inputs["key"].order[-1] == 2:
         b = replace(op.factor(lang.substitute(op.key, t.key_at(t.readable(n))), None), inside=None)
     score = op.score if op.key_scale is None else op.score * op.key_scale
     logit = lang.substitute(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from copy import copy
-from math import log2
 
 from tilewright.problems import sizes
 from tilewright.problems.drivers.sdpa import AttentionProblem
@@ -11,10 +10,18 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
-from tilewright.schedules.space import Space, knob
-from tilewright.targets.instructions import BF16, F32, MMAS
+from tilewright.schedules.cpu.sharing import DivisibleSpace, Tasks, evenly_shared, lengths
+from tilewright.schedules.space import knob
+from tilewright.targets.instructions import F32, HALF_TYPES, MMAS, holds
 from tilewright.targets.machine import Machine
-from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
+from tilewright.targets.sizes import (
+    MANY_THREADS,
+    ceil_div,
+    even_blocks,
+    from_both_ends,
+    round_up,
+    thread_counts,
+)
 
 MOST_TASK_ROWS, MOST_BLOCK_KEYS = 1024, 1024
 """With the head's size, these bound a thread's scratch memory, whatever the sequence's length."""
@@ -22,10 +29,10 @@ _SHARED_APPEND = 1 << 14
 """The elements of new keys and values beyond which threads share their append."""
 
 
-class AttentionSpace(Space):
+class AttentionSpace(DivisibleSpace):
     name = "attention"
     drivers = ("sdpa",)
-    version = 2
+    version = 4
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -44,6 +51,10 @@ class AttentionSpace(Space):
         self.sets, self.all_rows = samples * sets, queries * heads // sets
         self.lanes = machine.target.lanes
         self.useful_threads = problem.operations / 2 / self.lanes / WORK_PER_THREAD
+        self.causal = problem.mask.startswith("causal")
+        self.version += machine.threads >= MANY_THREADS
+        self.has_bytes = self.hoists_scales and problem.src.type is problem.keys.type is DType.S8
+        self.version += 2 * self.has_bytes  # Their product was once in f32.
 
     def admit(self, ranged: Problem) -> None:
         """Blocks shrink to fit each call. So they are chosen for long sequences, which lets most
@@ -56,16 +67,15 @@ class AttentionSpace(Space):
 
     @knob
     def dot(self, c: Config) -> Iterable[str]:
-        """The MMA instruction of both products. Those for bf16 need a bf16 query, and keys
-        and values that bf16 holds exactly, at most scaled. Everything else takes `fma`."""
+        """The MMA instruction of both products. Those for 16 bits need a query of their type, and
+        keys and values that it holds exactly, at most scaled. Everything else takes `fma`."""
         inputs = self.problem.inputs
-        exact = all(
-            inputs[n].type is DType.BF16 or inputs[n].type.bits <= 8 for n in ("key", "value")
-        )
+        query = inputs["query"].type
+        exact = all(holds(query, inputs[name].type) for name in ("key", "value"))
         plain = not any(name.endswith(("_scales", "_zero_points")) for name in inputs)
-        plain |= self.hoists_scales
-        types = (BF16, F32) if inputs["query"].type is DType.BF16 and exact and plain else (F32,)
-        usable = (mma for mma in MMAS.values() if mma.a in types and mma.m <= self.all_rows)
+        narrow = query if exact and (plain or self.hoists_scales) else None
+        typed = (mma for mma in MMAS.values() if HALF_TYPES.get(mma.a, mma.a) in (narrow, F32))
+        usable = (mma for mma in typed if self.all_rows >= MOST_ROWS or not mma.uses_tiles)
         return [next(mma.name for mma in usable if mma.runs_on(self.machine.target))]
 
     @knob
@@ -81,21 +91,19 @@ class AttentionSpace(Space):
     @knob
     def rows(self, c: Config) -> Iterable[int]:
         """The queries in a strip, which is the height of both register tiles."""
-        if MMAS[c.dot].uses_tiles:
+        mma, vectors = MMAS[c.dot], max(c.key_vectors, c.value_vectors)
+        if mma.has_tile_registers:
             return [16, 32] if self.all_rows > 16 else [16]
-        vectors = max(c.key_vectors, c.value_vectors)
-        most = min(
-            (self.machine.target.registers - vectors - 1) // vectors, MOST_ROWS, self.all_rows
-        )
-        return range(most if most == self.all_rows else most - most // 3, most + 1)
+        most = min(mma.most_rows(vectors, self.machine.target), MOST_ROWS, self.all_rows)
+        least = most if most == self.all_rows else most - most // 3
+        return range(round_up(least, mma.m), most + 1, mma.m)
 
     @knob
     def k_block(self, c: Config) -> Iterable[int]:
         """The keys in a block. The row max and the sums are rescaled once for each block, and
         a strip's logits for one block should fit in L1."""
-        step = (
-            c.key_vectors * self.lanes * (2 if c.key_vectors % 2 and MMAS[c.dot].uses_tiles else 1)
-        )
+        odd = c.key_vectors % 2 and MMAS[c.dot].has_tile_registers
+        step = c.key_vectors * self.lanes * (2 if odd else 1)
         blocks = even_blocks(self.keys, step)
         return [size for size in blocks if 64 <= size <= MOST_BLOCK_KEYS] or blocks[:1]
 
@@ -127,6 +135,34 @@ class AttentionSpace(Space):
         return [0, 16, 32, 64] if c.m_block == c.rows else [0]
 
     def default(self) -> Config:
+        if self.varies:
+            return self.usual_config()
+        return evenly_shared(self, AttentionSpace.usual_config, ["rows"], ["m_block", "splits"])
+
+    def tasks(self, c: Config) -> Tasks:
+        """Under a causal mask, a block's work grows with the keys that its middle row sees."""
+        work: list[float] = [*lengths(self.all_rows, c.m_block)]
+        if self.causal:
+            hidden = max(0, self.keys - self.all_rows // self.group)
+            seen = (hidden + (i * c.m_block + n / 2) / self.group for i, n in enumerate(work))
+            work = [
+                n * (min(keys, self.keys) + self.lanes) for n, keys in zip(work, seen, strict=True)
+            ]
+        order = (from_both_ends(i, len(work)) for i in range(len(work)))
+        keys = lengths(self.keys, ceil_div(ceil_div(self.keys, c.k_block), c.splits) * c.k_block)
+        return Tasks(
+            [[1] * self.sets, [work[i] for i in order], (keys + [0] * c.splits)[: c.splits]]
+        )
+
+    def tile_cost(self, c: Config) -> float:
+        return float(1 + 1 / c.rows)
+
+    def overhead(self, c: Config) -> float:
+        """Packing, state beyond L2, and merging."""
+        spilled = 4 * c.m_block * (self.width + self.head_size) > self.machine.l2 / 2
+        return float(1 + (16 / c.m_block + 0.03 * spilled + 0.01 * c.splits))
+
+    def usual_config(self) -> Config:
         few = self.all_rows <= MOST_ROWS
         widest = 4 if self.machine.target.registers > 16 else 2
         vectors = ceil_div(self.width, self.lanes)
@@ -160,21 +196,9 @@ class AttentionSpace(Space):
     def append_threads(self, c: Config) -> int:
         return int(c.threads) if self.new_elements > _SHARED_APPEND else 1
 
-    def features(self, c: Config) -> dict[str, float]:
-        m = self.machine
-        return {
-            "register_use": c.rows * max(c.key_vectors, c.value_vectors) / m.target.registers,
-            "loads_per_multiply": 1 / c.rows + (1 / c.key_vectors + 1 / c.value_vectors) / 2,
-            "block_cost": self._cost(c),
-            "thread_share": c.threads / m.threads,
-            "rows_in_l1": log2(4 * c.rows * c.k_block / m.l1),
-            "column_block_in_l2": log2(c.k_block * self._key_bytes(c) / m.l2),
-            "result_block_in_l2": log2(4 * c.m_block * (self.width + self.head_size) / m.l2),
-            "panel_reuse": log2(c.m_block / c.rows),
-        }
-
     def _widest(self, c: Config) -> int:
-        return 2 if MMAS[c.dot].uses_tiles else self.machine.target.registers // 5
+        mma = MMAS[c.dot]
+        return 2 if mma.has_tile_registers else self.machine.target.registers // 5 // mma.m
 
     def _key_bytes(self, c: Config) -> int:
         return (self.head_size + self.width) * MMAS[c.dot].b.bits // 8
@@ -185,6 +209,4 @@ class AttentionSpace(Space):
     def _cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, packing, and state beyond L2."""
         busiest = ceil_div(self._tasks(c) * c.splits, c.threads) * c.m_block / c.splits
-        spilled = 4 * c.m_block * (self.width + self.head_size) > self.machine.l2 / 2
-        overhead = 16 / c.m_block + 0.03 * spilled + 0.01 * c.splits
-        return float(busiest * c.threads / (self.sets * self.all_rows) * (1 + overhead))
+        return float(busiest * c.threads / (self.sets * self.all_rows) * self.overhead(c))

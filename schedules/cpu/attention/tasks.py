@@ -5,7 +5,7 @@ from math import gcd
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, Var, clamp, index
 from tilewright.targets.instructions import MMAS
-from tilewright.targets.sizes import ceil_div, round_up
+from tilewright.targets.sizes import MANY_THREADS, ceil_div, from_both_ends, round_up
 
 LEAST_TASK_ROWS = 32
 """Fewer would not repay the packing of keys and values."""
@@ -40,7 +40,10 @@ class Tasks:
         c, row_block = self.c, self.task // self.splits
         self.count: Expr | int = self.items
         self.item: Expr = self.task
-        self._height, self._first_row = index(c.m_block), row_block % row_blocks * c.m_block
+        turn = row_block % row_blocks
+        if c.threads >= MANY_THREADS:  # Under a mask, later rows tend to see more keys.
+            turn = from_both_ends(turn, row_blocks)
+        self._height, self._first_row = index(c.m_block), turn * c.m_block
         self._own = {self.op.at[0]: row_block // row_blocks // self._sets}
         self._set = row_block // row_blocks % self._sets
 

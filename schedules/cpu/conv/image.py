@@ -1,6 +1,6 @@
 """What a space needs to know of a convolution, worked out without its tensor expression."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from tilewright.problems.drivers.conv import Convolution
@@ -110,15 +110,27 @@ class ImageShape:
         dense = self.problem.groups == 1 and self.dilations[-1] == 1 < self.taps[-1]
         return self.merging or (dense and self.channels <= FEW_CHANNELS)
 
-    def patch_pixels(self, lines: int, pixels: int) -> int:
-        """How many pixels of src a block of outputs reads."""
+    def taps_inside(self, axis: int) -> list[int]:
+        """For each output along an axis, counted from the end, its taps that are not padding."""
+        p = self.problem
+        if -axis > len(self.outputs):
+            return [1]
+        if p.driver == "deconv":
+            return [1] * self.outputs[axis]
+        taps = [tap * self.dilations[axis] - p.padding[axis][0] for tap in range(self.taps[axis])]
+        starts = (output * self.strides[axis] for output in range(self.outputs[axis]))
+        return [max(1, sum(0 <= at + tap < p.src.shape[axis] for tap in taps)) for at in starts]
+
+    def patch_pixels(self, lines: int, pixels: int, gaps: bool = True) -> int:
+        """How many pixels of src a block of outputs reads, with the `gaps` between wide taps."""
         counts = (1, lines, pixels)[-len(self.outputs) :]
         total = 1
         for count, taps, stride, dilation in zip(
             counts, self.taps, self.strides, self.dilations, strict=True
         ):
             unit = gcd(stride * (count > 1), dilation * (taps > 1)) or 1
-            total *= ((count - 1) * stride + (taps - 1) * dilation) // unit + 1
+            span = ((count - 1) * stride + (taps - 1) * dilation) // unit + 1
+            total *= span if gaps or dilation == 1 else min(span, count * taps)
         return total
 
     def shape(self, flat: bool = False) -> GemmShape:
@@ -149,4 +161,5 @@ def _(problem: Convolution) -> GemmShape:
     image = ImageShape.of(problem)
     if not (image.is_pointwise or image.can_be_flat):
         raise UnsupportedError("this convolution is not a matmul")
-    return image.shape(flat=True)
+    shape = image.shape(flat=True)
+    return replace(shape, interleaved=problem.groups > 1 and shape.a_along_k and not shape.is_flat)

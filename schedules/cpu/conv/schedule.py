@@ -37,6 +37,8 @@ def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
 
     p = loops.plan()
     p.parallelize(result, tasks, c.threads)
+    if space.weighs_lines and not space.ranged.ranges:
+        p.weigh(result, lo, space.line_work(c))
     p.keep_in_registers(acc)
     p.unroll(acc, ki, mi, ni)
     p.tensorize(acc, acc.intrinsic(streaming={"src": acc.a, "wei": acc.b}.get(c.passing)))

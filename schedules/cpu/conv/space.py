@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
-from math import gcd, log2, prod
+from functools import cached_property
+from math import gcd, prod
 from typing import Self
 
 from tilewright.problems.drivers.contraction import ContractionProblem
@@ -15,9 +16,11 @@ from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.conv.image import ImageShape
 from tilewright.schedules.cpu.gemm.shape import GemmShape
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD, GemmSpace
+from tilewright.schedules.cpu.sharing import Tasks, evenly_shared, lengths
 from tilewright.schedules.space import knob
 from tilewright.targets.instructions import MMAS
-from tilewright.targets.sizes import ceil_div, even_blocks, round_up
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import MANY_THREADS, ceil_div, even_blocks, round_up
 
 LONG_LINE = 64
 _SIDES = (6, 7, 8, 10), (14, 19, 24, 28), (41, 56, 64, 75)
@@ -29,6 +32,10 @@ class ConvSpace(GemmSpace):
     drivers = ("conv", "deconv")
     version = 1
     least_fill = 0.3
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.version += self.weighs_lines
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
         assert isinstance(problem, Convolution)
@@ -136,9 +143,11 @@ class ConvSpace(GemmSpace):
         return not MMAS[c.dot].uses_tiles and self.shape.k <= 4 * MMAS[c.dot].k_pack
 
     def _skips_pixels(self, c: Config) -> bool:
-        """Whether the padding of a line lies in a few tiles, and the same for every task."""
+        """Whether the padding of a line lies in a few tiles, and the same for every task. That of a
+        wide dilation is so large a share that it pays to test each row."""
         image = self.image
-        fixed = image.border <= 2 * c.rows and (image.phases == 1 or not image.border)
+        wide = image.dilations[-1] > 1 and not self._is_short(c) and not self.rows_vary
+        fixed = (wide or image.border <= 2 * c.rows) and (image.phases == 1 or not image.border)
         return fixed and not image.merged and not MMAS[c.dot].uses_tiles
 
     def transposed_images(self, c: Config) -> list[str]:
@@ -154,7 +163,7 @@ class ConvSpace(GemmSpace):
 
     def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
         image, mma = self.image, MMAS[c.dot]
-        values = image.patch_pixels(lines, pixels) * image.channels
+        values = image.patch_pixels(lines, pixels, c.get("src") != "place") * image.channels
         if image.merged and mma.uses_tiles:  # a window for each output
             window = round_up(self.shape.k, mma.k_pack * mma.k_groups)
             values = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
@@ -168,12 +177,42 @@ class ConvSpace(GemmSpace):
 
     def balance(self, c: Config) -> float:
         s, lines = self.shape, self.image.lines
-        blocks = ceil_div(s.m, c.m_block) * ceil_div(s.n, c.n_block)
-        blocks *= s.batch // lines * ceil_div(lines, c.line_block)
+        count = ceil_div(s.m, c.m_block) * ceil_div(s.n, c.n_block)
+        count *= s.batch // lines * ceil_div(lines, c.line_block)
         task = c.line_block * min(c.m_block, s.m) * min(c.n_block, s.n)
-        return float(s.batch * s.m * s.n / c.threads / ceil_div(blocks, c.threads) / task)
+        return float(s.batch * s.m * s.n / c.threads / ceil_div(count, c.threads) / task)
+
+    @property
+    def columns_first(self) -> bool:
+        return False
+
+    def line_work(self, c: Config) -> list[int]:
+        """That of each block of lines. Padding is left out of the sum, so the borders have less."""
+        taps = self._line_taps
+        return [sum(taps[at : at + c.line_block]) for at in range(0, len(taps), c.line_block)]
+
+    @cached_property
+    def _line_taps(self) -> list[int]:
+        return self.image.taps_inside(-2)
+
+    @cached_property
+    def weighs_lines(self) -> bool:
+        """Whether threads get runs of equal work, since runs of equal length would be uneven."""
+        if self.machine.threads < MANY_THREADS:
+            return False
+        return max(self._line_taps) * len(self._line_taps) > 1.12 * sum(self._line_taps)
+
+    def tasks(self, c: Config) -> Tasks:
+        s, lines, planes = self.shape, self.line_work(c), self.image.taps_inside(-3)
+        batch = planes * (s.batch // self.image.lines // len(planes))
+        loops = lines, lengths(s.m, c.m_block), batch, self.column_work(c)
+        return Tasks(loops, lines if self.weighs_lines else ())
 
     def default(self) -> Config:
+        block = "n_block", "m_block", "line_block"
+        return evenly_shared(self, ConvSpace.usual_config, ("vectors", "rows", "src"), block)
+
+    def usual_config(self) -> Config:
         start = {"dot": self.usual_mma()}
         threads = max(1, int(self.instructions(self.nearest(start)) / WORK_PER_THREAD))
         first = self.nearest(start := start | {"threads": threads})
@@ -193,9 +232,9 @@ class ConvSpace(GemmSpace):
                 sizes = self.knobs[name].values
                 found = [Config({**c, name: size}) for c in found for size in sizes(self, c)]
             for c in found:
-                blocks = {name: c[name] for name in ("n_block", "m_block", "line_block")}
+                chosen = {name: c[name] for name in ("n_block", "m_block", "line_block")}
                 cost = prod(self._cost_at(call, c) for call in calls)
-                costs[Config(wanted | blocks)] = cycles[tile] * cost
+                costs[Config(wanted | chosen)] = cycles[tile] * cost
         return self.nearest(min(costs, key=costs.__getitem__))
 
     def _calls(self) -> list[Self]:
@@ -240,13 +279,20 @@ class ConvSpace(GemmSpace):
         distant = self.weight_bytes > self.machine.l2 / 2
         near = self.shape.n * self.k_block_bytes(c) <= self.machine.l1 / 2
         overlap = self.image.merged or self._is_short(c)
+        l2, tiles = self.machine.l2, MMAS[c.dot].has_tile_registers
+        room = l2 * 5 // 8 if tiles else l2 // 2 if panel <= l2 // 2 else l2 // 4
+        far = self.shape.problem.dst.nbytes > self.machine.l3 // 2
+        spills = self._is_short(c) and self.image.taps[-1] > 1 < c.vectors
         return {
-            **(self.for_tiles(c, distant) if MMAS[c.dot].uses_tiles else {}),
+            **(self.for_tiles(c, distant) if tiles else {}),
             **({"passing": "none"} if near else {}),
             # In place, each pixel at a border that varies is a branch in the inner loop.
             **({"src": "patch"} if self.rows_vary and self.image.border > 2 else {}),
-            "unroll": 1 if overlap else 2,  # unrolled, overlapping rows would spill
-            "k_block": ceil_div(self.shape.k, ceil_div(panel, self.machine.l2 * 5 // 8)),
+            # With its taps unrolled, a short sum keeps every pixel in a register, and spills.
+            **({"src": "patch", "skip": "lines"} if spills else {}),
+            **({"fetch_dst": 2} if self.stores_bind and far else {}),
+            "unroll": 1 if overlap else self.usual_unroll(c.dot),  # Overlapping rows would spill.
+            "k_block": ceil_div(self.shape.k, ceil_div(panel, room)),
             "lookahead": int(self.shape.n * self.k_block_bytes(c) > self.machine.l2),
         }
 
@@ -258,14 +304,14 @@ class ConvSpace(GemmSpace):
         column = s.taps * s.k * MMAS[c.dot].a.bits / 8
         copies = (8 if c.src == "patch" else 2) * patch / (outputs * columns * column)
         weights = 2 / outputs if s.n * column > l2 / 2 else 0.25 / outputs
+        if not MMAS[c.dot].has_tile_registers:  # A panel, its pixels and their sums share L2.
+            share, panel = min(1, c.k_block / s.k), c.vectors * self.lanes(c) * column
+            held = share * (patch + panel) + 4 * outputs * columns * (share < 1)
+            weights += 2 / outputs * (s.n * column > l2) + 0.3 * max(0, held / l2 - 0.6)
+            # What is fetched beside one group's channels must wait there for the others.
+            groups = self.image.problem.groups
+            weights += 0.02 * max(0, groups * patch / l2 - 0.5) * (groups > 1)
+        # A line's borders are peeled only if it is whole. Otherwise every row is tested.
+        tested = c.src == "place" or (self.image.merged and not self.ranged.ranges)
+        copies += 0.1 * (tested and self.image.border > 0 and pixels < s.m)
         return float((1 + copies + weights + 0.05 * patch / l2) / self.balance(c))
-
-    def features(self, c: Config) -> dict[str, float]:
-        outputs, l2 = c.line_block * c.m_block, self.machine.l2
-        return super().features(c) | {
-            "row_block_in_l2": log2(self.patch_bytes(c, c.line_block, c.m_block) / l2),
-            "result_block_in_l2": log2(4 * outputs * c.n_block / l2),
-            "weights_in_l2": log2(self.problem.inputs["wei"].nbytes / l2),
-            "panel_reuse": log2(outputs / c.rows),
-            "skipped_share": (c.skip == "pixels") / self.shape.m,
-        }

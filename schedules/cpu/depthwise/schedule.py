@@ -38,6 +38,8 @@ def plan(space: DepthwiseSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
 
     p = loops.plan()
     p.parallelize(result, tasks, c.threads)
+    if space.weighs_lines and not space.ranged.ranges:
+        p.weigh(result, lo, space.line_work(c))
     p.keep_in_registers(acc)
     p.unroll(acc, mi, ni)
     p.tensorize(acc, lang.lanewise_mma(mma, mma.n))

@@ -1,6 +1,7 @@
 """The knobs of depthwise convolution, whose columns are the channels of all the groups."""
 
 from collections.abc import Iterable
+from math import prod
 
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
@@ -9,7 +10,7 @@ from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cpu.conv.space import ConvSpace
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS
 from tilewright.schedules.space import knob, packing_knob
-from tilewright.targets.instructions import MMAS, Mma
+from tilewright.targets.instructions import HALF_TYPES, MMAS, Mma
 from tilewright.targets.sizes import ceil_div, round_up
 
 
@@ -71,7 +72,7 @@ class DepthwiseSpace(ConvSpace):
     def _takes(self, mma: Mma) -> bool:
         """Narrow values must lie as packed K groups, or be single, and need no sums of src."""
         src, wei = self.types
-        stored = src.bits == mma.a.bits and (src.is_integer or src is DType.BF16)
+        stored = src.bits == mma.a.bits and (src.is_integer or src is HALF_TYPES.get(mma.a))
         grouped = self.shape.k == 1 or (stored and self.shape.k % mma.k_pack == 0)
         centred = wei is not DType.U8 and "wei_zero_points" not in self.problem.inputs
         return mma.k_pack == 1 or (
@@ -95,5 +96,13 @@ class DepthwiseSpace(ConvSpace):
         return taps * max(rows * vectors / 2, mma.latency) + loads / 2 + 2
 
     def block_cost(self, c: Config) -> float:
-        """Imbalance; and a thread streams best through whole pixels and many lines."""
-        return float((1 + 16 / c.n_block + 0.1 / c.line_block) / self.balance(c))
+        """Imbalance; and a thread streams best through whole pixels and many lines.
+
+        In a volume, the next plane reads a block's lines again, so they should stay in L2.
+        """
+        again = 0.0
+        if prod(self.image.taps[:-2]) > 1:
+            pixels = self.image.patch_pixels(c.line_block, min(c.m_block, self.shape.m))
+            held = pixels * self.problem.inputs["src"].shape[1] * self.types[0].bits / 8
+            again = 0.1 * max(0, held / self.machine.l2 - 0.5)
+        return float((1 + 16 / c.n_block + 0.1 / c.line_block + again) / self.balance(c))

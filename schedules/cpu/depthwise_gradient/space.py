@@ -1,7 +1,7 @@
 """The knobs of the gradient of depthwise weights."""
 
 from collections.abc import Iterable
-from math import log2, prod
+from math import prod
 
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
@@ -24,6 +24,10 @@ class DepthwiseGradientSpace(StreamingSpace):
     name = "depthwise_gradient"
     drivers = ("backward.conv", "backward.deconv")
     version = 1
+    spread = False
+    """Whether a vector holds several groups of the windows' channels."""
+    padded = False
+    """Whether windows are read from a padded copy, and not tested for padding."""
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -31,12 +35,20 @@ class DepthwiseGradientSpace(StreamingSpace):
         layer, self.lanes = problem.forward, machine.target.lanes
         assert isinstance(layer, Convolution)
         self.windows = Windows.of(layer, self.lanes)
-        if not (problem.operations and layer.groups > 1 == self.windows.channels):
-            raise UnsupportedError("the channels of a group share their products")
         (image,) = (spec for name, spec in problem.inputs.items() if name != self.windows.name)
         batch, self.channels, *others, self.length = image.shape
         self.lines, self.work = batch * prod(others), problem.operations // 2
         self.taps = ceil_div(layer.kernel[-1], ceil_div(layer.kernel[-1], MOST_TAPS))
+        if not problem.operations:
+            raise UnsupportedError("an empty product has nothing to sum")
+        self.require_fit(layer)
+
+    def require_fit(self, layer: Convolution) -> None:
+        size, others = self.windows.channels, self.channels // layer.groups
+        self.spread = others <= size and size in (2, 4, 8) and size <= self.lanes
+        if layer.groups == 1 or not (size == 1 or self.spread):
+            raise UnsupportedError("the channels of a group share their products")
+        self.channels = layer.groups * size if self.spread else self.channels
 
     @knob
     def vectors(self, c: Config) -> Iterable[int]:
@@ -55,6 +67,13 @@ class DepthwiseGradientSpace(StreamingSpace):
         """The image lines that are summed in registers before the sums go to memory."""
         return sorted({min(1 << power, ceil_div(self.lines, c.splits)) for power in range(5)})
 
+    def leads(self) -> bool:
+        """A group's own product would not fill a vector."""
+        return self.windows.channels < self.lanes
+
+    def tile_taps(self, c: Config) -> int:
+        return self.taps
+
     def run(self, c: Config) -> int:
         return round_up(ceil_div(self.lines, c.splits), c.band)
 
@@ -69,11 +88,3 @@ class DepthwiseGradientSpace(StreamingSpace):
             "band": ceil_div(56, self.length),
         }
         return self.nearest(wanted)
-
-    def features(self, c: Config) -> dict[str, float]:
-        pixels = c.band * self.length
-        return super().features(c) | {
-            "register_use": c.vectors * self.taps / self.machine.target.registers,
-            "panel_in_l1": log2(pixels * c.vectors * self.lanes * 4 / self.machine.l1),
-            "thread_balance": self.lines * self.channels / c.threads / self.run(c) / self.block(c),
-        }

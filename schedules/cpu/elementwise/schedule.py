@@ -5,9 +5,10 @@ transposed in registers, a square at a time.
 """
 
 from tilewright.dsl import lang
-from tilewright.schedules.space import Space
+from tilewright.schedules.cpu.elementwise.space import ElementwiseSpace
 
 
-def plan(space: Space, loops: lang.Loops, c: lang.Config) -> None:
+def plan(space: ElementwiseSpace, loops: lang.Loops, c: lang.Config) -> None:
     loops.vectors = c.vectors
+    loops.share = min(loops.share, space.share)
     loops.passes()

@@ -1,7 +1,7 @@
 """The knobs of the elementwise schedule, which the row and window schedules also have."""
 
 from collections.abc import Iterable
-from math import log2, prod
+from math import prod
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
@@ -9,14 +9,18 @@ from tilewright.problems.sizes import greatest
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
-from tilewright.targets.sizes import thread_counts
+from tilewright.targets.sizes import MANY_THREADS, thread_counts
 
 WORK_PER_THREAD = 16384
 """The element visits that another thread must take over to pay for waking it."""
+_AWAKE_SHARE = 128
+"""The same between the products of a composite kernel, where many threads would stand waiting."""
 
 
 class StreamingSpace(Space):
     """A schedule that streams through memory. `visits` is how often it takes up each element."""
+
+    share = WORK_PER_THREAD
 
     def __init__(self, problem: Problem, machine: Machine, visits: int = 1) -> None:
         super().__init__(problem, machine)
@@ -31,7 +35,7 @@ class StreamingSpace(Space):
     @knob
     def threads(self, c: Config) -> Iterable[int]:
         """How many threads share the work. Small problems get few, as waking one takes time."""
-        return thread_counts(self.machine.threads, self.work / WORK_PER_THREAD)
+        return thread_counts(self.machine.threads, self.work / self.share)
 
     @knob
     def vectors(self, c: Config) -> Iterable[int]:
@@ -43,14 +47,7 @@ class StreamingSpace(Space):
 
     def usual(self) -> dict[str, Value]:
         """What the default asks of the knobs above."""
-        return {"threads": max(1, self.work // WORK_PER_THREAD), "vectors": 4}
-
-    def features(self, config: Config) -> dict[str, float]:
-        return {
-            "work_per_thread": log2(self.work / config.threads),
-            "thread_share": config.threads / self.machine.threads,
-            "bytes_over_l2": log2(self.bytes / config.threads / self.machine.l2),
-        }
+        return {"threads": max(1, self.work // self.share), "vectors": 4}
 
 
 def reduces(problem: Problem) -> bool:
@@ -73,6 +70,8 @@ class ElementwiseSpace(StreamingSpace):
         slides = problem.driver in ("pool", "lrn") and problem.outputs["dst"].span
         if problem.operations or reduces(problem) or slides:
             raise UnsupportedError("a reduction is not elementwise")
+        if problem.driver == "fragment" and machine.threads >= MANY_THREADS:
+            self.share = _AWAKE_SHARE
 
     def admit(self, ranged: Problem) -> None:
         slides = ranged.driver in ("pool", "lrn") and greatest(prod(ranged.outputs["dst"].shape))

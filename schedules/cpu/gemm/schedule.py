@@ -22,6 +22,8 @@ def plan(
     no, nt, ni = op.n.split("nt", no=c.n_block, nt=c.vectors * mma.n, ni=mma.n)
     ko, kt, ki = op.k.split("kt", ko=c.k_block, kt=c.unroll * mma.k_pack, ki=mma.k)
     mo.even(mt)
+    tasks = [op.batch, no, mo] if space.columns_first else [op.batch, mo, no]
+    tasks = [mo, op.batch, no] if space.rows_first else tasks
     outer, inner = (nt, mt) if c.order == "columns" else (mt, nt)
 
     b: lang.Source = op.b
@@ -35,11 +37,11 @@ def plan(
     b = op.cache_read(b, at=nt if outer is nt else ko) if c.wei == "panel" else b
     a = op.cache_read(op.a, at=mt if outer is mt else ko) if c.src == "copy" else op.a
 
-    acc = op.accumulate(a, b, [op.batch, mo, no, ko, outer, inner, *op.taps, kt, ki, mi, ni])
-    result = op.epilogue(acc, at=inner if ko.extent == 1 else no)
+    acc = op.accumulate(a, b, [*tasks, ko, outer, inner, *op.taps, kt, ki, mi, ni])
+    result = op.epilogue(acc, at=inner if ko.extent == 1 else tasks[-1])
 
     p = loops.plan()
-    p.parallelize(result, [op.batch, mo, no], c.threads)
+    p.parallelize(result, tasks, c.threads)
     p.keep_in_registers(acc)
     p.unroll(acc, ki, mi, ni)
     p.tensorize(acc, acc.intrinsic(streaming={"src": acc.a, "wei": acc.b}.get(c.passing)))

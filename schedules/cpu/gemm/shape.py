@@ -37,6 +37,8 @@ class GemmShape:
     b_along_k: bool = False
     is_flat: bool = False
     """Whether the rows are a convolution's windows, copied one by one."""
+    interleaved: bool = False
+    """Whether each row lies beside the same row of the other products, as groups' channels do."""
 
     @property
     def group(self) -> int:

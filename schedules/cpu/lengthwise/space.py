@@ -1,12 +1,12 @@
 """The knobs of the schedule whose lanes run along the sum."""
 
 from collections.abc import Iterable
-from math import log2
 
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
+from tilewright.schedules.cpu.estimates import SURELY_FASTER, lengthwise_cycles, product_cycles
 from tilewright.schedules.cpu.gemm.shape import gemm_shape
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob
@@ -18,7 +18,7 @@ class LengthwiseSpace(Space):
     """For a few columns; or for a few rows against weights that lie along the sum and vary."""
 
     name = "lengthwise"
-    drivers = ("matmul", "ip")
+    drivers = ("matmul", "ip", "conv", "deconv")
     version = 1
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
@@ -28,11 +28,12 @@ class LengthwiseSpace(Space):
         self.mma = s.mmas(machine.target)[-1]
         self.lanes = machine.target.vector_bits // self.mma.accumulator.bits
         along = s.a_along_k and (s.b_along_k or s.n == 1 or not problem.variable_weights)
-        narrow = s.n <= self.lanes // 2 or (s.m <= 4 and problem.variable_weights)
-        plain = not (s.scale_group or s.zero_group)
-        if not (problem.operations and along and narrow and plain and s.k >= 2 * self.lanes):
+        narrow = s.n < self.lanes or (s.m <= 4 and problem.variable_weights)
+        plain = not (s.scale_group or s.zero_group or s.is_flat)
+        if not (problem.operations and along and narrow and plain and s.k > self.lanes // 2):
             raise UnsupportedError("only a few long dot products are taken lengthwise")
-        self.work = problem.operations / 2 / self.lanes
+        self._cycles = lengthwise_cycles(s, machine)
+        self.work = problem.operations / 2 / self.lanes + 4 * s.batch * s.m * s.n
 
     @knob
     def columns(self, c: Config) -> Iterable[int]:
@@ -53,17 +54,11 @@ class LengthwiseSpace(Space):
     def leads(self) -> bool:
         """An MMA instruction does `k_pack` products a lane, which makes up for some idle lanes."""
         s, k_pack = self.shape, self.shape.mmas(self.machine.target)[0].k_pack
-        return s.k >= 4 * self.lanes and min(4 * s.n / self.lanes, s.m / 2) * k_pack <= 1
+        if s.k >= 4 * self.lanes and min(4 * s.n / self.lanes, s.m / 2) * k_pack <= 1:
+            return True
+        return self._cycles < SURELY_FASTER * product_cycles(s, self.machine)
 
     def default(self) -> Config:
-        columns = 8 if self.shape.m == 1 else 4
+        columns = 8 if self.shape.m == 1 else self.machine.target.registers // 8
         threads = max(1, int(self.work / WORK_PER_THREAD))
         return self.nearest({"columns": columns, "rows": 8, "threads": threads})
-
-    def features(self, c: Config) -> dict[str, float]:
-        return {
-            "register_use": c.rows * c.columns / self.machine.target.registers,
-            "loads_per_multiply": 1 / c.rows + 1 / c.columns,
-            "thread_share": c.threads / self.machine.threads,
-            "work_per_thread": log2(self.work / c.threads),
-        }

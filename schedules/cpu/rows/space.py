@@ -1,7 +1,7 @@
 """The knobs of the row schedule."""
 
 from collections.abc import Iterable
-from math import log2, prod
+from math import prod
 
 from tilewright.problems.drivers.dynamic_quantize import DynamicQuantize
 from tilewright.problems.drivers.normalization import (
@@ -119,19 +119,7 @@ class RowsSpace(StreamingSpace):
         tasks = ceil_div(max(1, self.count), min(tile, self.run) if self.side_by_side else 1)
         idle = ceil_div(tasks, threads) * threads > 1.25 * tasks
         streams = self.bytes > threads * machine.l2 // 2 and self.row_bytes * tile < machine.l2 // 4
-        return self.nearest(
-            wanted
-            | {"rows": "split" if scattered or idle else "keep", "tile": tile}
-            | {
-                "prefetch": int(
-                    streams and isinstance(self.problem, Softmax) and not self.side_by_side
-                )
-            }
-        )
-
-    def features(self, config: Config) -> dict[str, float]:
-        return super().features(config) | {
-            "tile_over_l1": log2(self.row_bytes * config.tile / self.machine.l1),
-            "rows_per_thread": log2(max(1, self.count) / config.threads),
-            "run": log2(self.run),
-        }
+        # Within a model, such rows come from beyond L2, and only the first stage would fetch them.
+        waits = isinstance(self.problem, Softmax | LayerNormalization | DynamicQuantize)
+        wanted |= {"rows": "split" if scattered or idle else "keep", "tile": tile}
+        return self.nearest(wanted | {"prefetch": int(streams and waits and not self.side_by_side)})

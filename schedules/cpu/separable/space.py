@@ -62,6 +62,3 @@ class SeparableSpace(Space):
     def default(self) -> Config:
         second = {f"dw_{name}": value for name, value in self.second.default().items()}
         return self.nearest({**self.first.default(), **second})
-
-    def features(self, c: Config) -> dict[str, float]:
-        return self.first.features(self.part(c, self.first))

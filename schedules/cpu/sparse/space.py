@@ -1,7 +1,6 @@
 """The knobs of sparse matmul."""
 
 from collections.abc import Iterable
-from math import log2
 
 from tilewright.problems.drivers.sparse import Sparse
 from tilewright.problems.problem import Problem
@@ -47,13 +46,6 @@ class SparseSpace(Space):
             1 if self.gathers else threads,
         )
         return self.nearest({"vectors": ceil_div(vectors, panels), "threads": threads})
-
-    def features(self, c: Config) -> dict[str, float]:
-        return {
-            "column_block_in_l2": log2(c.vectors * self._column_bytes() / self.machine.l2),
-            "loads_per_multiply": 1 + 2 / c.vectors,
-            "thread_share": c.threads / self.machine.threads,
-        }
 
     def _column_bytes(self) -> int:
         """What one vector of a panel takes over all the columns that an entry may name."""

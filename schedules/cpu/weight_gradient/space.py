@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import wraps
 from math import prod
 
 from tilewright.problems.drivers.conv import Convolution, Deconvolution
@@ -13,9 +12,10 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
 from tilewright.problems.tensor import Layout, TensorSpec
-from tilewright.runtime.config import Config, Value
+from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import GemmSpace
-from tilewright.schedules.space import Knob, Space, knob
+from tilewright.schedules.cpu.split_gemm.space import RunsSpace, gemm_knobs
+from tilewright.schedules.space import knob
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div, round_up
 
@@ -56,15 +56,7 @@ class Windows:
         return cls(name, channels, run, prod(layer.kernel) * round_up(channels, run))
 
 
-def _of_gemm(name: str) -> Knob[Value]:
-    @wraps(GemmSpace.knobs[name].values, assigned=["__doc__"])
-    def values(space: "WeightGradientSpace", c: Config) -> Iterable[Value]:
-        return GemmSpace.knobs[name].values(space.gemm(c), c)
-
-    return Knob(values)
-
-
-class WeightGradientSpace(Space):
+class WeightGradientSpace(RunsSpace):
     """The knobs after `splits` are the GEMM's, with the pixels of one run for K."""
 
     name = "weight_gradient"
@@ -77,7 +69,7 @@ class WeightGradientSpace(Space):
         parallel region adds up their partial sums in order."""
         return self.runs
 
-    knobs = {"splits": splits} | {name: _of_gemm(name) for name in GemmSpace.knobs}
+    knobs = {"splits": splits} | gemm_knobs(packs=False)
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -128,6 +120,3 @@ class WeightGradientSpace(Space):
         # Tests for padding in the inner loop would push the sums out of the registers.
         gathered = {"wei": "panel"} if self.windows.columns > self.windows.channels else {}
         return self.nearest({**self.gemm(wanted).default(), **wanted, **gathered})
-
-    def features(self, c: Config) -> dict[str, float]:
-        return self.gemm(c).features(c)

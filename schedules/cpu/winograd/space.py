@@ -1,7 +1,7 @@
 """The knobs of Winograd's convolution, and whether it pays."""
 
 from collections.abc import Iterable
-from math import log2, prod
+from math import prod
 
 from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
@@ -10,10 +10,14 @@ from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import MOST_ROWS, WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob, packing_knob
+from tilewright.targets.instructions import mmas_for
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div, even_blocks, thread_counts
 
 L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 4
+MOST_POINTS = 6
+MOST_UNROLLED = 81
+"""The points of a tile. More would take too long to compile."""
 
 
 class WinogradSpace(Space):
@@ -27,12 +31,16 @@ class WinogradSpace(Space):
         super().__init__(problem, machine)
         assert isinstance(problem, Convolution)
         if not problem.may_use_winograd or not problem.operations:
-            raise UnsupportedError("Winograd takes a dense f32 3x3 under --alg=wino or auto")
+            raise UnsupportedError("Winograd takes small 2-D windows under --alg=wino or auto")
         self.conv, self.variable_weights = problem, problem.variable_weights
         self.channels, self.columns = problem.src.shape[1], problem.dst.shape[1]
         self.lanes, self.pack_threads = machine.target.lanes, machine.threads
         self.direct = problem.operations / 2 / self.lanes
-        if problem.alg == "auto" and (self.variable_weights or not self._pays()):
+        # It multiplies as f32, where direct convolution may have an instruction for 16 bits.
+        mma = mmas_for(machine.target, problem.src.type, problem.wei.type, "strict")[0]
+        self._at_once = mma.k * mma.m
+        optional = problem.alg == "auto" or self._at_once > 1
+        if optional and (self.variable_weights or not self._pays()):
             raise UnsupportedError("Winograd would be no faster than direct convolution")
 
     def admit(self, ranged: Problem) -> None:
@@ -42,8 +50,12 @@ class WinogradSpace(Space):
 
     @packing_knob
     def tile(self, c: Config) -> Iterable[int]:
-        """The side of a tile of outputs. A larger one saves more products, but has more weights."""
-        return [4, 2]
+        """The side of a tile of outputs. A larger one saves more products, but has more weights.
+        Along an axis it has at most six points for each phase of the stride, to bound its error."""
+        axes = zip(self.conv.kernel, self.conv.strides, strict=True)
+        most = min(MOST_POINTS + 1 - ceil_div(taps, stride) for taps, stride in axes)
+        sides = [tile for tile in (4, 2, 3) if tile <= most]
+        return [tile for tile in sides if self.points(Config({"tile": tile})) <= MOST_UNROLLED]
 
     @packing_knob
     def vectors(self, c: Config) -> Iterable[int]:
@@ -95,7 +107,8 @@ class WinogradSpace(Space):
         return batch * prod(ceil_div(length, c.tile) for length in size)
 
     def points(self, c: Config) -> int:
-        return int(prod((c.tile - 1) * stride + 3 for stride in self.conv.strides))
+        axes = zip(self.conv.kernel, self.conv.strides, strict=True)
+        return int(prod((c.tile - 1) * stride + taps for taps, stride in axes))
 
     def default(self) -> Config:
         threads = self.nearest({"threads": max(1, int(self.direct / WORK_PER_THREAD / 2))}).threads
@@ -107,7 +120,7 @@ class WinogradSpace(Space):
 
     def _pays(self) -> bool:
         c = self.default()
-        return bool(self._cycles(c) * c.threads < 0.9 * self.direct / 2)
+        return bool(self._cycles(c) * c.threads < 0.9 * self.direct / 2 / self._at_once)
 
     def _scratch(self, c: Config, tiles: int) -> int:
         return int(4 * self.points(c) * tiles * (self.channels + c.n_block))
@@ -124,19 +137,9 @@ class WinogradSpace(Space):
         weights, scratch = 4 * points * self.channels * columns, self._scratch(c, rows)
         in_l3 = 4 * points * self.channels * self.columns <= m.l3 * 3 / 4
         stream = weights / (L3_BYTES_PER_CYCLE if in_l3 else MEMORY_BYTES_PER_CYCLE)
-        stream *= weights + scratch > m.l2
+        turns = ceil_div(self.columns, c.n_block) if tiles > c.m_block else 1
+        stream *= turns * weights + scratch > m.l2  # A thread takes each block of columns in turn.
         spills = 2 * max(0, scratch - m.l2 / 2) / L3_BYTES_PER_CYCLE
         tasks = ceil_div(tiles, c.m_block) * ceil_div(self.columns, c.n_block)
         task = max(products, stream) + min(products, stream) / 4 + transforms + spills
         return float(ceil_div(tasks, c.threads) * task)
-
-    def features(self, c: Config) -> dict[str, float]:
-        m = self.machine
-        return {
-            "block_cost": self._cycles(c) * c.threads / self.direct,
-            "register_use": c.rows * c.vectors / m.target.registers,
-            "thread_share": c.threads / m.threads,
-            "row_block_in_l2": log2(self._scratch(c, c.m_block) / m.l2),
-            "weights_in_l2": log2(4 * self.points(c) * self.channels * self.columns / m.l2),
-            "panel_reuse": log2(c.m_block / c.rows),
-        }

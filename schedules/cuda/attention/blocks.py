@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.problems.sizes import Size
+from tilewright.schedules.cuda.attention.logits import Logits
+from tilewright.schedules.cuda.attention.masks import BlockLists
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.targets.cuda.hardware import SLAB
 from tilewright.targets.sizes import ceil_div
@@ -24,13 +26,16 @@ class Tiles(cuda.TmaPipeline):
 class Block:
     """Which tiles of queries a block takes, and which keys they see."""
 
-    def __init__(self, heads: cuda.Heads, space: CudaAttentionSpace, c: lang.Config) -> None:
+    def __init__(
+        self, loops: cuda.Loops, heads: cuda.Heads, space: CudaAttentionSpace, c: lang.Config
+    ) -> None:
         self.heads, self.space, self.c, self.rows = heads, space, c, c.warpgroups * SLAB
         self.height, causal = (
             ceil_div(heads.scores.m.size, self.rows),
             heads.causal_offset is not None,
         )
-        self.is_ragged = causal or heads.length is not None
+        self.lists = heads.mask and BlockLists(loops, heads, self.rows, c.columns, spare=c.split)
+        self.is_ragged = causal or heads.length is not None or heads.mask is not None
         # Under a causal mask, a long tile and a short one make an item, so that all take as long.
         self.pairs = causal and space.tiles(c) > 2 * space.machine.threads
         self.items = heads.scores.batch.size * ceil_div(self.height, 1 + self.pairs)
@@ -38,14 +43,24 @@ class Block:
     def prepare(self, grid: cuda.Grid, columns: int) -> cuda.Epilogue:
         """Take any shared memory besides the pipelines', such as the epilogue's."""
         warps = 4 * self.c.warpgroups
-        return cuda.Epilogue(grid, self.heads.output, columns, warps, self.space.buffers(self.c))
+        epilogue = cuda.Epilogue(
+            grid, self.heads.output, columns, warps, self.space.buffers(self.c)
+        )
+        self._queue = None
+        if self.lists and grid.persistent:
+            self._queue = cuda.TileQueue(grid, self.lists.counter(grid))
+        return epilogue
 
     @contextmanager
-    def each_tile(self) -> Iterator[cuda.TileOrigin]:
+    def each_tile(self, is_producer: bool = False) -> Iterator[cuda.TileOrigin]:
         """This block's tiles; of each head's, the last and so the longest comes first."""
         split, per_head = self.c.split, ceil_div(self.height, 1 + self.pairs)
         clusters = self.grid.launched() // split
-        with cuda.loop(self.grid.block // split, self.items, clusters) as item:
+        with (
+            self._queue.each(self.items, is_producer)
+            if self._queue
+            else cuda.loop(self.grid.block // split, self.items, clusters)
+        ) as item:
             head, nth = (
                 cuda.bind(lang.cast(x, "int32")) for x in (item // per_head, item % per_head)
             )
@@ -64,7 +79,7 @@ class Block:
         grid.await_inputs()
         if not self.space.by_token:
             self.read_length({})
-        self.logit = evaluate.with_scalars(heads.scores.epilogue)
+        self.logits = Logits(grid, heads)
         self.keep = None if heads.keep is None else evaluate.with_scalars(heads.keep)
 
     def read_length(self, known: Mapping[Expr, Expr]) -> None:
@@ -83,6 +98,8 @@ class Block:
         """The blocks of keys for a tile: the first, the first at an edge, and one past the last."""
         keys, split = self.c.columns, self.c.split
         whole, end = self.length // keys, -(-self.length // keys)
+        if self.lists:
+            whole, end = self.lists.open(self.grid, at)
         if self.causal_offset is not None:
             least, most = self.heads.positions(at.row, self.rows)
             whole = cuda.least(whole, (least + self.causal_offset + 1) // keys)
@@ -93,7 +110,7 @@ class Block:
 
     def first_key(self, n: Expr) -> Expr:
         """What lies past a given length may be NaN, so the last block moves back to end there."""
-        first = n * self.c.columns
+        first = self.lists.first_key(n) if self.lists else n * self.c.columns
         if self.heads.length is None:
             return first
         return cuda.bind(cuda.least(first, self.length - self.c.columns))

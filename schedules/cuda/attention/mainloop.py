@@ -6,6 +6,7 @@ from math import inf
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.schedules.cuda.attention.blocks import Block, Tiles
+from tilewright.schedules.cuda.attention.masks import hide
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 
 
@@ -36,6 +37,7 @@ class Mainloop:
 
     def begin(self, query: cuda.Descriptor, n: Expr) -> None:
         stage = self.multiply_keys(query, n)
+        self.look_ahead(n, masked=True)
         self.qk.wait(0, self.scores)
         self.keys.release(stage)
         self.absorb(n, masked=True)
@@ -47,6 +49,7 @@ class Mainloop:
         with turn:
             key_stage = self.multiply_keys(query, n)
             value_stage = self.multiply_values()
+        self.look_ahead(n, masked)
         self.qk.wait(1, self.scores)
         self.keys.release(key_stage)
         self.absorb(n, masked)
@@ -82,16 +85,24 @@ class Mainloop:
                 self.pv.multiply(self.acc, list(self.probabilities)[4 * k : 4 * k + 4], values, k)
         return stage
 
+    def look_ahead(self, n: Expr, masked: bool) -> None:
+        """An author's mask may wait for memory, so it is evaluated while the products run."""
+        if lists := self.block.lists:
+            self._first_key = lists.first_key(n)
+            if masked:
+                at = self.at.moved(columns=self._first_key)
+                self._seen = lists.seen(self.fragments, self.scores, at)
+
     def absorb(self, n: Expr, masked: bool) -> None:
         block, scores, qk = self.block, self.scores, self.block.heads.scores
-        at = self.at.moved(columns=block.first_key(n))
-        if block.heads.scale is None:
-            for i, logit in enumerate(self.fragments.values(block.logit, qk.total, scores, at)):
-                scores[i] = logit
+        at = self.at.moved(columns=self._first_key if block.lists else block.first_key(n))
+        offsets = block.logits.apply(self.fragments, scores, at)
+        if masked and block.lists:
+            hide(scores, self._seen)
         for i in range(len(scores) if masked else 0):
             if (seen := block.sees(n, *self.fragments.index(at, i))) is not None:
                 scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
-        self.softmax.absorb(scores)
+        self.softmax.absorb(scores, offsets)
         if block.keep is not None:
             for i, keep in enumerate(self.fragments.values(block.keep, qk.total, scores, at)):
                 scores[i] *= keep

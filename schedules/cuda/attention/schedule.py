@@ -7,7 +7,8 @@ consumers, for 64 queries each, and each block n of keys from the last to the fi
 dst = epilogue(acc / row sum)
 
 The few blocks at an edge, which need masking, thus come before the loop over the rest. For
-decoding, a cluster can split the keys.
+decoding, a cluster can split the keys. Under an author's mask, n counts through a list of the
+blocks that the tile sees, in which those that need masking also come last.
 
 New keys are first appended to their cache. In a packed batch over a cache, one launch then takes
 the sequences that have few queries, and another the rest.
@@ -26,17 +27,18 @@ from tilewright.schedules.cuda.attention.blocks import Block, Tiles
 from tilewright.schedules.cuda.attention.mainloop import Mainloop
 from tilewright.schedules.cuda.attention.sequences import CacheMainloop, SequenceBlock
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
-from tilewright.targets.cuda.hardware import SLAB, owners
+from tilewright.targets.cuda.hardware import SLAB, owners, usable_processors
 from tilewright.targets.sizes import round_up
 
 
 def plan(space: CudaAttentionSpace, loops: cuda.Loops, c: lang.Config) -> None:
-    heads = cuda.SequenceHeads.read(loops.declaration) if space.by_token else None
+    cache = cuda.SequenceHeads.read(loops.declaration) if space.by_token else None
     loops.scatter()
-    keys = (heads := heads or loops.attention(space.packed)).scores.n.size
+    heads = cache or loops.attention(space.packed).for_halves()
+    keys = heads.scores.n.size
     if least(keys) == 0:  # TMA cannot load from an empty tensor.
         with loops.only_if(1 - keys):
-            dst = loops.place("dst")
+            dst = loops.place(heads.output.output)
             loops.store_elements(lang.compute(dst.spec.shape, lambda *_: 0.0, "zeros"), dst)
     with loops.only_if(keys):
         if not isinstance(heads, cuda.SequenceHeads):
@@ -59,21 +61,25 @@ def attend(
     k = loops.operand(heads.scores, "b", type, head_size, copy=True)
     v = loops.operand(heads.output, "b", space.type, c.columns, copy=True)
     k.trimmed &= heads.length is None
-    _split_if_few(loops, Block(heads, space, c), (q, k, v), type, Mainloop)
+    _split_if_few(loops, Block(loops, heads, space, c), (q, k, v), type, Mainloop)
 
 
 def _split_if_few(loops: cuda.Loops, block: Block, *rest: Any) -> None:
-    """A call with far more tiles than the sample point has fills the GPU without a split."""
-    processors, split = loops.machine.threads, block.c.split
-    most = max(typical(block.items), min(processors // 2, 2 * processors // split))
-    if split == 1 or greatest(block.items) <= most:
-        _launch(loops, block, *rest)
-        return
-    with loops.only_if(most + 1 - block.items):
-        _launch(loops, block, *rest)
-    with loops.only_if(block.items - most):
-        block.c = lang.Config({**block.c, "split": 1})
-        _launch(loops, block, *rest)
+    """A call with more tiles than the sample point has fills the GPU with a smaller split."""
+    c, fewest = block.c, 0
+    for split in block.space.smaller_splits(c):
+        most = max(typical(block.items), usable_processors(loops.machine, split) // split)
+        is_last = split == 1 or greatest(block.items) <= most
+        block.c = lang.Config({**c, "split": split})
+        with (
+            loops.only_if(block.items - fewest) if fewest else nullcontext(),
+            nullcontext() if is_last else loops.only_if(most + 1 - block.items),
+        ):
+            if most > fewest or is_last:
+                _launch(loops, block, *rest)
+        if is_last:
+            return
+        fewest = most
 
 
 def _launch(
@@ -101,7 +107,7 @@ def _launch(
 
         with roles.producer(cluster_syncs=3 * (c.split > 1)):
             block.read_scalars(grid)
-            with block.each_tile() as at:
+            with block.each_tile(is_producer=True) as at:
                 first, _, end = block.key_blocks(at)
                 keys.load(keys.position, (at.batch, block.first_key(end - 1), 0))
                 queries.load(queries.position, (at.batch, at.row, 0))

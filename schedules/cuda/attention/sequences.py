@@ -31,7 +31,7 @@ class SequenceBlock(Block):
         space: CudaAttentionSpace,
         c: lang.Config,
     ) -> None:
-        super().__init__(heads, space, c)
+        super().__init__(loops, heads, space, c)
         self.step, self.fewest, self.is_ragged = self.rows // heads.group, 0, True
         (self._sample, samples), (_, self._sets) = heads.scores.batch.extents.items()
         self._height = ceil_div(heads.queries, self.step) if heads.starts is None else 1
@@ -58,7 +58,7 @@ class SequenceBlock(Block):
         return cuda.Epilogue(grid, self.heads.output, columns, 4 * c.warpgroups, scatter=True)
 
     @contextmanager
-    def each_tile(self) -> Iterator[cuda.TileOrigin]:
+    def each_tile(self, is_producer: bool = False) -> Iterator[cuda.TileOrigin]:
         """Last and so longest first, and dealt to and fro, so that all blocks take as long."""
         heads, split, items = self.heads, self.c.split, lang.cast(self.items, "int32")
         clusters, own = cuda.bind(self.grid.launched() // split), self.grid.block // split

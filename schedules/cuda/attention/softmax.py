@@ -20,19 +20,23 @@ class OnlineSoftmax:
 
     def __init__(self, grid: cuda.Grid, scale: float | None) -> None:
         self._grid, self._scale, self._wide = grid, (scale or 1.0) * log2(e), scale is None
-        self._max, self._sum = cuda.Registers(2, fill=-inf), cuda.Registers(2, fill=0)
-        self._rescale = cuda.Registers(2)
+        self._max = cuda.Registers(2, fill=-inf)
+        self._sum, self._rescale = cuda.Registers(2, fill=0), cuda.Registers(2)
 
-    def absorb(self, scores: cuda.Registers) -> None:
-        """Turn scores into probabilities. Earlier sums must then be `rescale`d."""
+    def absorb(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
+        """Turn scores into probabilities. Earlier sums must then be `rescale`d.
+
+        With `offsets`, this thread's scores of each row are that much greater than they seem.
+        """
         for row in _ROWS:
             own = [i for i in range(len(scores)) if i // 2 % 2 == row]
-            row_max = self._across_row(
-                cuda.greatest, reduce(cuda.greatest, (scores[i] for i in own), self._max[row])
-            )
+            terms = [scores[i] for i in own]
+            terms = [reduce(cuda.greatest, terms) + offsets[row]] if offsets else terms
+            row_max = self._across_row(cuda.greatest, reduce(cuda.greatest, terms, self._max[row]))
             base = self._base(row_max)
             self._rescale[row] = self._grid.exp2(self._exponent(self._max[row], base, fused=False))
             self._max[row] = row_max
+            base = cuda.bind(base - offsets[row] * self._scale) if offsets else base
             for i in own:
                 scores[i] = self._grid.exp2(self._exponent(scores[i], base))
             earlier = self._sum[row] * self._rescale[row]

@@ -9,7 +9,7 @@ from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cuda.shape import HALVES
+from tilewright.schedules.gpu.shape import HALVES
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import (
     BARRIER_BYTES,
@@ -75,6 +75,7 @@ class CudaAttentionSpace(Space):
             self.rows = max(self.rows, 2 * SLAB) if self.decoding() else self.rows
 
     def admit(self, ranged: Problem) -> None:
+        self.version += 1
         if self.by_token:
             _require_tokens(ranged)
         elif "key_length" in ranged.inputs and not _has_lines_of_keys(ranged):
@@ -133,6 +134,16 @@ class CudaAttentionSpace(Space):
         during another's products. With `free`, they run in any order."""
         return ["pingpong", "free"] if config.warpgroups > 1 and not self.is_narrow else ["free"]
 
+    @property
+    def variant(self) -> object:
+        """Parts of a range share their code only if their heads are packed alike."""
+        return self.packed
+
+    def smaller_splits(self, config: Config) -> list[int]:
+        """The config's, and those that serve the calls of a range that have ever more tiles."""
+        legal = self.split.values(self, config)
+        return [config.split, *(n for n in (3, 2, 1) if n < config.split and n in legal)]
+
     def tiles(self, config: Config) -> int:
         return int(self.batch * ceil_div(self.rows, config.warpgroups * SLAB))
 
@@ -154,6 +165,7 @@ class CudaAttentionSpace(Space):
         if 2 * self.tiles(config) <= self.machine.threads:
             config = self.nearest({"warpgroups": 1})
         sizes = (128,) if config.warpgroups == 1 else (176, 128, 64)
+        sizes = sizes[-2:] if "mask" in self.problem.inputs else sizes  # It needs registers too.
         sizes = (64,) if self.problem.attributes.dropout else sizes
         columns = min(sizes, key=lambda n: ceil_div(self.length, n) * (n + _STEP_KEYS))
         tiles = self.tiles(config)
@@ -161,13 +173,6 @@ class CudaAttentionSpace(Space):
             n for n in range(1, 9) if n == 1 or tiles * n <= usable_processors(self.machine, n)
         )
         return self.nearest({**config, "columns": columns, "split": split, "stages": 4})
-
-    def features(self, config: Config) -> dict[str, float]:
-        blocks = self.tiles(config) * config.split
-        waves, steps = ceil_div(blocks, self.machine.threads), ceil_div(self.length, config.columns)
-        done = waves * self.machine.threads * config.warpgroups * SLAB * steps * config.columns
-        useful = self.batch * self.rows * self.length * config.split
-        return {"waves": waves, "occupancy": useful / done, "steps": steps / config.split}
 
     def _registers(self, keys: int) -> int:
         return keys // 2 + keys // 4 + self.width // 2

@@ -29,7 +29,8 @@ class OnlineGradient(OnlineSoftmax):
         )
         self._rescale.fill(1)
 
-    def absorb(self, scores: cuda.Registers) -> None:
+    def absorb(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
+        assert not offsets
         risen = []
         for row in range(2):
             own, old = _of_row(scores, row), cuda.bind(self._max[row])

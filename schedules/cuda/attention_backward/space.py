@@ -7,7 +7,7 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.gradient import Gradient
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
-from tilewright.schedules.cuda.shape import HALVES
+from tilewright.schedules.gpu.shape import HALVES
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BARRIER_BYTES, BOX_BYTES, LINE, SLAB, require_hopper
 from tilewright.targets.machine import Machine
@@ -98,14 +98,6 @@ class AttentionBackwardSpace(Space):
             self.nearest({**config, "split": n}) for n in self.knobs["split"].values(self, config)
         )
         return min(splits, key=self._key_steps)
-
-    def features(self, config: Config) -> dict[str, float]:
-        rows, processors = config.warpgroups * SLAB, self.machine.threads
-        return {
-            "waves": ceil_div(self.heads * ceil_div(self.queries, rows), processors),
-            "key_steps": self._key_steps(config),
-            "steps": ceil_div(self.keys, config.key_step),
-        }
 
     def _key_tiles(self, config: Config) -> int:
         return self.shared_heads * ceil_div(self.keys, config.warpgroups * SLAB)

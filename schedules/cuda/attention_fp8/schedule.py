@@ -27,7 +27,7 @@ def plan(space: AttentionFp8Space, loops: cuda.Loops, c: lang.Config) -> None:
 
 def widened(loops: cuda.Loops, factor: lang.Factor, type: DType) -> lang.Factor:
     """The factor, read from a copy of its argument that has the same layout and a wider type."""
-    if factor.type is type:
+    if factor.type in (type, None):  # What is computed is copied as it is loaded.
         return factor
     tensor, at = factor.source()
     copy = lang.compute(lang.shape(tensor), tensor, f"wide_{tensor.name}")

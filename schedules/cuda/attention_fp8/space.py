@@ -9,29 +9,15 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
-from tilewright.schedules.cuda.shape import FP8
+from tilewright.schedules.gpu.online.space import require_dense
+from tilewright.schedules.gpu.shape import FP8
 from tilewright.schedules.space import DelegatingSpace, knob
-
-_DENSE = ("query", "key", "value", "mask", "key_length", "sm_scale", "dropout")
-# Along which dimension a product sums over each operand.
-_SUMMED = {"query_scales": 3, "key_scales": 2, "value_scales": 2}
 
 
 def is_fp8(problem: AttentionProblem) -> bool:
     """Whether all three operands are, and their sums may be those of the tensor cores."""
     specs = problem.src, problem.keys, problem.values
     return all(s.type in FP8 for s in specs) and problem.attributes.acc_mode in ("relaxed", "any")
-
-
-def require_dense(problem: AttentionProblem) -> None:
-    """Refuse inputs beyond whole operands, masks, dropout and scales that can leave the sums."""
-    if problem.by_sequence:
-        raise UnsupportedError("this form of attention takes no cache or packed batch")
-    for name, spec in problem.inputs.items():
-        if name in _SUMMED and spec.shape[_SUMMED[name]] > 1:
-            raise UnsupportedError(f"the tensor cores need {name} that stay the same along a sum")
-        if name not in (*_DENSE, *_SUMMED) and not name.startswith("dropout"):
-            raise UnsupportedError(f"this form of attention takes no {name}")
 
 
 class AttentionFp8Space(DelegatingSpace, delegate=CudaAttentionSpace):

@@ -20,6 +20,8 @@ from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
+from tilewright.schedules.cuda.attention.logits import Logits
+from tilewright.schedules.cuda.attention.masks import BlockLists, hide
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cuda.attention_fp8.schedule import widened
 from tilewright.schedules.cuda.attention_mma.space import FRAGMENT, PART, AttentionMmaSpace
@@ -31,6 +33,8 @@ _MERGING_THREADS = 128
 
 def plan(space: AttentionMmaSpace, loops: cuda.Loops, c: lang.Config) -> None:
     heads, type, rows = loops.attention(space.packed), space.type, space.tile_rows(c)
+    heads = heads if type is DType.F32 else heads.for_halves()
+    lists = heads.mask and BlockLists(loops, heads, rows, c.columns)
     a, b, values = (
         widened(loops, x, type) for x in (heads.scores.a, heads.scores.b, heads.output.b)
     )
@@ -43,9 +47,13 @@ def plan(space: AttentionMmaSpace, loops: cuda.Loops, c: lang.Config) -> None:
         ceil_div(scores.m.size, rows),
     )
 
+    def first_key(step: Expr) -> Expr:
+        return lists.first_key(step) if lists else step * c.columns
+
     def load(step: Expr, address: Expr) -> None:
-        k.load(grid, address, (at.batch, step * c.columns, 0), end=warp.length)
-        v.load(grid, address + k.nbytes, (at.batch, 0, step * c.columns), k_end=warp.length)
+        key = first_key(step)
+        k.load(grid, address, (at.batch, key, 0), end=warp.length)
+        v.load(grid, address + k.nbytes, (at.batch, 0, key), k_end=warp.length)
 
     blocks = scores.batch.size * height * c.split
     with loops.launch(blocks, c.warpgroups * cuda.WARPGROUP) as grid:
@@ -60,11 +68,14 @@ def plan(space: AttentionMmaSpace, loops: cuda.Loops, c: lang.Config) -> None:
         )
         warp = _Warp(grid, loops.mma(type, type), heads, space, c, at)
         q.load(grid, queries, (at.batch, at.row, 0))
-        steps = cuda.bind((warp.keys_seen(rows) + c.columns - 1) // c.columns)
+        if lists:
+            in_view, steps = lists.open(grid, at)
+        else:
+            steps = cuda.bind((warp.keys_seen(rows) + c.columns - 1) // c.columns)
         first, end = (cuda.bind(n * steps // c.split) for n in (part, part + 1))
         with pipeline.each(first, end, load) as (step, address):
             powers = warp.multiply_keys(q.tile(queries), k.tile(address))
-            warp.absorb(powers, step * c.columns)
+            warp.absorb(powers, first_key(step), lists and (lists, step >= in_view))
             warp.multiply_values(powers, v.tile(address + k.nbytes))
         for origin, softmax, acc in zip(warp.origins, warp.softmaxes, warp.accs, strict=True):
             softmax.normalize(acc)
@@ -95,7 +106,7 @@ class _Warp:
         self.accs = [mma.accumulator(space.width) for _ in tops]
         self.softmaxes = [_Softmax(grid, heads.scale) for _ in tops]
         self.fragments = cuda.Fragments(grid, heads.scores)
-        self.logit = grid.evaluate.with_scalars(heads.scores.epilogue)
+        self.logits = Logits(grid, heads)
         self.keep = None if heads.keep is None else grid.evaluate.with_scalars(heads.keep)
         self.length, self.offset = (
             None if x is None else cuda.bind(lang.cast(grid.evaluate(x, {}), "int32"))
@@ -118,14 +129,18 @@ class _Warp:
             self._multiply(scores, a, keys, step, range(0, keys.size, FRAGMENT))
         return scores
 
-    def absorb(self, slabs: Sequence[cuda.Registers], first: Expr) -> None:
-        """Turn the scores of the keys from `first` on into powers."""
+    def absorb(
+        self, slabs: Sequence[cuda.Registers], first: Expr, mixed: tuple[BlockLists, Expr] | None
+    ) -> None:
+        """Turn the scores of the keys from `first` on into powers. Under an author's mask, `mixed`
+        has that, and whether these keys need it."""
         heads, fragments, total = self.heads, self.fragments, self.heads.scores.total
         for scores, origin, softmax in zip(slabs, self.origins, self.softmaxes, strict=True):
             at = origin.moved(columns=first)
-            if heads.scale is None:
-                for i, logit in enumerate(fragments.values(self.logit, total, scores, at)):
-                    scores[i] = logit
+            offsets = self.logits.apply(fragments, scores, at)
+            if mixed:
+                with cuda.when(mixed[1]):
+                    hide(scores, mixed[0].seen(fragments, scores, at))
             last = first + 2 * len(scores) - 1
             if (whole := self._sees(heads.positions(at.row, SLAB)[0], last)) is not None:
                 with cuda.when(~whole):
@@ -133,7 +148,7 @@ class _Warp:
                         row, key = fragments.index(at, i)
                         seen = self._sees(heads.position(row), key)
                         scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
-            softmax.absorb(scores)
+            softmax.absorb(scores, offsets)
             if self.keep is not None:
                 for i, keep in enumerate(fragments.values(self.keep, total, scores, at)):
                     scores[i] *= keep

@@ -8,8 +8,9 @@ from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config
-from tilewright.schedules.cuda.attention_fp8.space import is_fp8, require_dense
-from tilewright.schedules.cuda.shape import HALVES
+from tilewright.schedules.cuda.attention_fp8.space import is_fp8
+from tilewright.schedules.gpu.online.space import require_dense
+from tilewright.schedules.gpu.shape import HALVES
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BOX_BYTES, SLAB, require_storable
 from tilewright.targets.machine import Machine
@@ -123,14 +124,6 @@ class AttentionMmaSpace(Space):
         splits = self.knobs["split"].values(self, config)
         split = max(n for n in splits if n == 1 or int(n) * self.tiles(config) <= 2 * processors)
         return self.nearest({**config, "split": split})
-
-    def features(self, config: Config) -> dict[str, float]:
-        size = self._bytes(self.tile_rows(config), config.columns, config.stages)
-        return {
-            "waves": self.tiles(config) * config.split / self.machine.threads,
-            "occupancy": self.machine.l1 // size * config.warpgroups,
-            "steps": ceil_div(self.length, config.columns) / config.split,
-        }
 
     def _fits(self, own: int, slabs: int, keys: int) -> bool:
         """Whether a warp has registers for its `own` slabs, and the block memory for all."""

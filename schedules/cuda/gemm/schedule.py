@@ -18,9 +18,9 @@ from contextlib import nullcontext
 from tilewright.dsl import lang
 from tilewright.dsl.lang import cuda
 from tilewright.problems.sizes import larger
-from tilewright.schedules.cuda.columns.schedule import sum_bias
 from tilewright.schedules.cuda.gemm.scales import BlockScales
 from tilewright.schedules.cuda.gemm.space import CudaGemmSpace
+from tilewright.schedules.gpu.columns.schedule import sum_bias
 from tilewright.targets.cuda.hardware import LINE, SLAB
 
 

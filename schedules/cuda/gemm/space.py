@@ -9,7 +9,7 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import Size, least
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cuda.shape import (
+from tilewright.schedules.gpu.shape import (
     FP8,
     GRADIENTS,
     HALVES,
@@ -212,7 +212,7 @@ class CudaGemmSpace(Space):
         return int(min(boxes, spare // (4 * self.consumers(config) * BOX_BYTES)))
 
     def default(self) -> Config:
-        """The likeliest by `_cycles`, among tiles that leave the epilogue some registers."""
+        """The likeliest by `cycles`, among tiles that leave the epilogue some registers."""
         teams = {"cooperative": 256 * 176, "pingpong": 128 * 128, "stream": 128 * 256}
         heights = (64, 128, 256) if self.block_scaled else (64, 128, 192, 256)
         shapes = (
@@ -235,24 +235,11 @@ class CudaGemmSpace(Space):
             for c in dict.fromkeys(map(self.nearest, wanted))
             if c.rows * c.columns <= teams[c.team]
         )
-        best = min(filter(self._is_safe, configs), key=self._cycles)
+        best = min(filter(self._is_safe, configs), key=self.cycles)
         if self._is_short(best) and best.stages > _ENOUGH_STAGES and self.buffers(best) == 1:
             shallower = self.nearest({**best, "stages": best.stages - 1})
             return max(best, shallower, key=self.buffers)  # Its stores then wait for no buffer.
         return best
-
-    def features(self, config: Config) -> dict[str, float]:
-        waves, p = self._waves(config), self.product
-        useful = p.row_tiles(1) * p.columns * config.split / (config.rows * config.columns)
-        return {
-            "log_cycles": math.log(self._cycles(config)),
-            "waves": waves,
-            "occupancy": useful / (waves * self.machine.threads),
-            "intensity": config.rows * config.columns / self._loaded_bytes(config),
-            "ring_bytes": config.stages * self._stage_bytes(config),
-            "buffers": self.buffers(config),
-            "steps": self.steps / config.split,
-        }
 
     def _filling_widths(self, rows: int) -> list[int]:
         """The widths at which tiles of that height just fill one wave, or two."""
@@ -288,7 +275,7 @@ class CudaGemmSpace(Space):
     def _loaded_bytes(self, config: Config) -> float:
         return float(LINE * (config.rows / config.across + config.columns / config.down))
 
-    def _cycles(self, config: Config) -> float:
+    def cycles(self, config: Config) -> float:
         """A rough estimate of the time, enough to choose a default."""
         area, waves, processors = (
             config.rows * config.columns,

@@ -8,7 +8,7 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cuda.shape import BYTES, FP8, HALVES, MmaShape, run_of
+from tilewright.schedules.gpu.shape import BYTES, FP8, HALVES, MmaShape, run_of
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BARRIER_BYTES, BOX_BYTES, SLAB, owners, require_hopper
 from tilewright.targets.machine import Machine
@@ -121,16 +121,6 @@ class MixedSpace(Space):
             warpgroups, split = 2, min(split, 2)
         stages = 4 if self._is_tall and split == 1 else 8  # This leaves room to stage the output.
         return self.nearest({**config, "warpgroups": warpgroups, "split": split, "stages": stages})
-
-    def features(self, config: Config) -> dict[str, float]:
-        blocks = self._slabs(config) * config.split / config.warpgroups / self.machine.threads
-        return {
-            "blocks": blocks,
-            "occupancy": blocks / math.ceil(blocks),
-            "warpgroups": blocks * config.warpgroups,
-            "ring_bytes": config.stages * self._stage_bytes(config) * math.ceil(blocks),
-            "steps": self.steps / config.split,
-        }
 
     def _slabs(self, config: Config) -> int:
         p = self.product

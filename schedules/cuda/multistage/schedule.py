@@ -15,8 +15,8 @@ from dataclasses import replace
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
-from tilewright.schedules.cuda.columns.schedule import sum_bias
 from tilewright.schedules.cuda.multistage.space import FRAGMENT, MultistageSpace
+from tilewright.schedules.gpu.columns.schedule import sum_bias
 
 
 def plan(space: MultistageSpace, loops: cuda.Loops, c: lang.Config) -> None:
@@ -24,7 +24,7 @@ def plan(space: MultistageSpace, loops: cuda.Loops, c: lang.Config) -> None:
     (op, gate), mma = loops.gated(grouped=bool(p.sizes)), loops.mma(p.a, p.b)
     op, k_tile = loops.hoist_scales(op, mma.sum_type), c.depth * 8 // p.a.bits
     if p.slides:
-        op = loops.channels_last(op)
+        op = loops.channels_last(op, space.merges_taps)
     if space.pairs_groups:
         op = _in_pairs(op)
     a = cuda.AsyncOperand(loops, op, "a", mma.a, rows, k_tile)

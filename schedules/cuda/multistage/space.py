@@ -4,24 +4,27 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product as combinations
+from typing import Any
 
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.runtime.config import Config, Value
-from tilewright.schedules.cuda.depthwise.space import CudaDepthwiseSpace
-from tilewright.schedules.cuda.depthwise_gradient.space import CudaDepthwiseGradientSpace
-from tilewright.schedules.cuda.rivals import taken_by
-from tilewright.schedules.cuda.shape import FP8, GRADIENTS, LAYERS, MmaShape, result_of, scale_run
+from tilewright.schedules.gpu.depthwise.space import GpuDepthwiseSpace
+from tilewright.schedules.gpu.depthwise_gradient.space import GpuDepthwiseGradientSpace
+from tilewright.schedules.gpu.rivals import taken_by
+from tilewright.schedules.gpu.shape import FP8, GRADIENTS, LAYERS, MmaShape, result_of, scale_run
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BOX_BYTES, require_storable
 from tilewright.targets.machine import Machine
-from tilewright.targets.sizes import ceil_div
+from tilewright.targets.sizes import ceil_div, round_up
 
 FRAGMENT = 16
 """The rows of A, or columns of B, that a warp loads at once."""
 
 _VECTOR_BITS, _REGISTERS, _MOST_WARPS, _LEAST_PART_STEPS = 128, 1 << 16, 8, 4
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_MERGED_SHARE = 0.6
+"""Merging taps makes the image's copy larger, so it must shorten the window to this share."""
 
 # Clock cycles, and bytes a cycle for one multiprocessor.
 _PRODUCTS_PER_CYCLE = 2048  # each of one byte of K
@@ -46,13 +49,19 @@ class MultistageSpace(Space):
         self._k = p.k * p.taps
         # Two groups of 8 share a fragment, and the products between them are dropped.
         self.pairs_groups = p.of_weights and p.batch % 2 == 0 and p.rows == FRAGMENT // 2
-        if p.slides:  # Each tap's channels are padded to whole vectors.
-            lanes = _VECTOR_BITS // p.a.bits
-            padded = ceil_div(p.channels, lanes) * lanes
+        self.merges_taps = False
+        if p.slides:  # Each tap's channels, or a whole line's, are padded to whole vectors.
+            layer: Any = getattr(problem, "forward", problem)
+            lanes, taps = _VECTOR_BITS // p.a.bits, layer.kernel[-1]
+            line, merged = taps * round_up(p.channels, lanes), round_up(taps * p.channels, lanes)
+            plain = layer.driver == "conv" and layer.groups == 1 and layer.dst.shape[-1] > 1
+            self.merges_taps = plain and merged <= _MERGED_SHARE * line
+            self.version += self.merges_taps
+            padded = (merged if self.merges_taps else line), taps * p.channels
             if p.of_weights:
-                p = replace(p, columns=p.columns // p.channels * padded)
+                p = replace(p, columns=p.columns * padded[0] // padded[1])
             else:
-                self._k = self._k // p.channels * padded
+                self._k = self._k * padded[0] // padded[1]
         if self.pairs_groups:
             p = replace(p, batch=p.batch // 2, rows=2 * p.rows, columns=2 * p.columns)
         self.product, self._room = p, machine.l1 - p.table_bytes - 128
@@ -62,7 +71,7 @@ class MultistageSpace(Space):
 
     def leads(self) -> bool:
         """Where `gemm` would copy out the windows, transpose both operands, or be half empty."""
-        p, kinds = self.product, (CudaDepthwiseSpace, CudaDepthwiseGradientSpace)
+        p, kinds = self.product, (GpuDepthwiseSpace, GpuDepthwiseGradientSpace)
         narrow = filter(None, (taken_by(self.problem, self.machine, kind) for kind in kinds))
         copies = (p.slides and not p.windowed) or (p.of_weights and p.a.bits == 32)
         copies |= p.of_weights and p.batch > 1 and min(p.rows, p.channels) <= 2 * FRAGMENT
@@ -130,7 +139,7 @@ class MultistageSpace(Space):
         return max(1, min(fitting, (self._room + _RESERVED_BYTES) // shared))
 
     def default(self) -> Config:
-        """The likeliest by `_cycles`."""
+        """The likeliest by `cycles`."""
         warps = [(64, 64), (64, 32), (32, 64), (32, 48), (32, 32), (32, 16), (16, 32)]
         blocks, pipelines = [(2, 2), (4, 1), (1, 4), (4, 2), (2, 4)], [(64, 4), (128, 3)]
         names = "warp_rows", "warp_columns", "down", "across", "depth", "stages"
@@ -140,18 +149,7 @@ class MultistageSpace(Space):
         )
         splits = self.knobs["split"].values
         configs = (Config({**c, "split": n}) for c in shapes for n in splits(self, c))
-        return min(configs, key=self._cycles)
-
-    def features(self, config: Config) -> dict[str, float]:
-        blocks = self._tiles(config) * config.split / self.machine.threads
-        return {
-            "log_cycles": math.log(self._cycles(config)),
-            "waves": blocks / self.resident(config),
-            "occupancy": blocks / math.ceil(blocks),
-            "intensity": math.prod(self.tile(config)) / sum(self.tile(config)),
-            "ring_bytes": config.stages * self._stage_bytes(config) * self.resident(config),
-            "steps": self._steps(config) / config.split,
-        }
+        return min(configs, key=self.cycles)
 
     def _steps(self, config: Config) -> int:
         return ceil_div(self._k * self.product.a.bits, 8 * config.depth)
@@ -163,7 +161,7 @@ class MultistageSpace(Space):
     def _stage_bytes(self, config: Config) -> int:
         return int(sum(self.tile(config)) * config.depth)
 
-    def _cycles(self, config: Config) -> float:
+    def cycles(self, config: Config) -> float:
         """A rough estimate of the time. Blocks that share a multiprocessor hide each other's
         barriers, and the filling of their pipelines."""
         area, warps = math.prod(self.tile(config)), config.down * config.across

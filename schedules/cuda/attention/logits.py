@@ -1,0 +1,29 @@
+"""The function of the scores, as far as it is more than the softmax's own scale."""
+
+from tilewright.dsl.lang import Expr, cuda
+
+
+class Logits:
+    def __init__(self, grid: cuda.Grid, heads: cuda.Heads) -> None:
+        self._heads, with_scalars = heads, grid.evaluate.with_scalars
+        self._inner = None if heads.before_tanh is None else with_scalars(heads.before_tanh)
+        self._outer = with_scalars(heads.scores.epilogue)
+
+    def apply(
+        self, fragments: cuda.Fragments, scores: cuda.Registers, at: cuda.TileOrigin
+    ) -> list[Expr]:
+        """Of a linear bias, the part that a thread's scores of a row share is left out, and given
+        back for the softmax. The rest takes one instruction for each."""
+        heads, total = self._heads, self._heads.scores.total
+        if self._inner is not None:  # The instruction is within 1.2e-5 of tanh, relatively.
+            for i, x in enumerate(fragments.at_each(self._inner, total, scores, at)):
+                scores[i] = cuda.asm_value("float32", "tanh.approx.f32 %0, %1", x)
+        if heads.scale is None:
+            for i, logit in enumerate(fragments.at_each(self._outer, total, scores, at)):
+                scores[i] = logit
+        if heads.bias is None:
+            return []
+        offsets, slopes = ([fragments.value(x, at, i) for i in (0, 2)] for x in heads.bias)
+        for i in range(len(scores)):
+            scores[i] += slopes[i // 2 % 2] * float(cuda.fragment_position(i)[1])
+        return offsets

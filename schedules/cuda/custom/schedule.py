@@ -1,3 +1,0 @@
-"""A user's operator, on the general schedule."""
-
-from tilewright.schedules.cuda.general.schedule import plan as plan

@@ -1,0 +1,1 @@
+"""The portable GPU schedules, which CUDA and OpenCL share."""

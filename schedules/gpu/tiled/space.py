@@ -1,0 +1,70 @@
+"""The knobs of the schedule for contractions without matrix units."""
+
+from collections.abc import Iterable
+
+from tilewright.problems.dtypes import DType
+from tilewright.problems.errors import UnsupportedError
+from tilewright.problems.problem import Problem
+from tilewright.runtime.config import Config, Value
+from tilewright.schedules.gpu.rivals import yield_to
+from tilewright.schedules.gpu.shape import GRADIENTS, LAYERS, MmaShape
+from tilewright.schedules.gpu.space import GpuSpace
+from tilewright.schedules.space import knob
+from tilewright.targets.backend import OPENCL
+from tilewright.targets.machine import Machine
+from tilewright.targets.sizes import ceil_div
+
+_LEAST_SIDE, _LEAST_PART = 8, 128
+
+
+class TiledSpace(GpuSpace):
+    """A block of 16 x 16 threads sums `rows` by `columns`, `depth` products at a time."""
+
+    name = "tiled"
+    drivers = ("matmul", *LAYERS, *GRADIENTS)
+    version = 1
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        yield_to(self, "gemm", "mixed", "multistage")
+        self.product = p = MmaShape.of(problem)
+        if DType.F64 in (p.a, p.b) or min(p.rows, p.columns) < _LEAST_SIDE:
+            raise UnsupportedError(f"tiles need 32-bit sums and {_LEAST_SIDE} rows and columns")
+        if p.sums > 1:
+            raise UnsupportedError("tiles take no gate")
+        self.version += p.of_weights
+
+    def admit(self, ranged: Problem) -> None:
+        """Any size may be known only at run time."""
+
+    @knob
+    def rows(self, config: Config) -> Iterable[Value]:
+        """The height (M) of a block's tile. Each thread sums a sixteenth of these rows."""
+        return (64, 128) if self.product.rows > 64 else (64,)
+
+    @knob
+    def columns(self, config: Config) -> Iterable[Value]:
+        """The width (N) of a block's tile. Each thread sums a sixteenth of these columns."""
+        return (64, 128) if self.product.columns > 64 else (64,)
+
+    @knob
+    def depth(self, config: Config) -> Iterable[Value]:
+        """The elements of K that are staged in shared memory between two barriers."""
+        line = 4 * (config.rows + config.columns + 8)
+        return [n for n in (8, 16) if 2 * n * line <= self.machine.l1]
+
+    def parts(self, config: Config) -> int:
+        """The gradient of weights has few tiles and a long K, which is split among the blocks. So
+        is any such product on OpenCL, where no other schedule would take it."""
+        p = self.product
+        tiles = p.row_tiles(config.rows) * ceil_div(p.columns, config.columns)
+        splits = p.of_weights or self.machine.target.backend is OPENCL
+        return max(1, min(2 * self.machine.threads // tiles, p.k // _LEAST_PART) * splits)
+
+    def default(self) -> Config:
+        """Large tiles, if there are enough of them for every processor."""
+        p = self.product
+        enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
+        enough |= p.of_weights and p.k >= 32 * _LEAST_PART
+        side = 128 if enough else 64
+        return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})

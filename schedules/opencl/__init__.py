@@ -1,0 +1,1 @@
+"""The schedules for the matrix units of Intel's GPUs."""

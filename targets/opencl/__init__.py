@@ -1,0 +1,1 @@
+"""OpenCL devices, and Intel's Xe GPUs among them."""

@@ -1,0 +1,1 @@
+"""Tuning a model or a graph as a whole."""
