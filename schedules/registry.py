@@ -37,6 +37,7 @@ from tilewright.schedules.cpu.swapped.space import SwappedSpace
 from tilewright.schedules.cpu.weight_gradient.space import WeightGradientSpace
 from tilewright.schedules.cpu.window.space import WindowSpace
 from tilewright.schedules.cpu.winograd.space import WinogradSpace
+from tilewright.schedules.cpu.wrapped.space import WrappedSpace
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
 from tilewright.schedules.cuda.attention_backward.space import AttentionBackwardSpace
 from tilewright.schedules.cuda.attention_fp8.space import AttentionFp8Space
@@ -84,6 +85,7 @@ SPACES: dict[str, tuple[type[Space], ...]] = {
         GemmSpace,
         DepthwiseSpace,
         MergedSpace,
+        WrappedSpace,
         SeparableSpace,
         SwappedSpace,
         LengthwiseSpace,

@@ -44,6 +44,7 @@ class Dim:
         self.size: Index = index(size) if self.varies else size
         self.multiple = sizes.factor(size) if self.varies else 1
         self.bound, self.typical = min(sizes.greatest(size), UNBOUNDED), sizes.typical(size)
+        self.least = sizes.least(size)
         self.index = tirx.Var(name, INDEX)
         self.rest = tirx.Var(f"{name}_rest", INDEX)
         self.origin: Expr = index(0)
@@ -52,7 +53,7 @@ class Dim:
     def limit(self, end: Expr, multiple: int, start: Index = 0) -> None:
         """Use only its elements from `start` to `end`, which are known at run time. Their number
         is some multiple of `multiple`. Loops count from the `start`, and `index` does not."""
-        self.size, self.multiple, self._skipped = end - start, multiple, start
+        self.size, self.multiple, self._skipped, self.least = end - start, multiple, start, 0
 
     def remainders(self, unit: int) -> Sequence[int]:
         """Not public. What may be left after the whole steps of `unit` elements."""

@@ -77,10 +77,11 @@ class Loops(DeclaredStages):
         instruction: Mma | str | None = None,
         pattern: Contraction | None = None,
         merged: bool = False,
+        wrapped: bool = False,
     ) -> TiledConvolution:
         """A contraction whose A slides along the output, with tiles of pixels from one line."""
         pattern = pattern or self._recognised()
-        return TiledConvolution(self, pattern, self._mma(instruction, pattern), merged)
+        return TiledConvolution(self, pattern, self._mma(instruction, pattern), merged, wrapped)
 
     def passes(self, outputs: Iterable[str] | None = None, last: bool = False) -> None:
         """Compute the named outputs, or all, by passes over memory that all the threads share.

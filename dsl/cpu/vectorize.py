@@ -6,13 +6,15 @@ break that rule.
 """
 
 from functools import reduce
+from itertools import pairwise
+from math import gcd
 
 import tvm_ffi
 from tvm import ir, sym, tirx
 
 from tilewright.dsl.cpu.dims import UNBOUNDED
 from tilewright.dsl.cpu.edges import LANES, NOTHING
-from tilewright.dsl.cpu.intrinsics.operation import llvm, part
+from tilewright.dsl.cpu.intrinsics.operation import join, llvm, part
 from tilewright.dsl.cpu.memory import LINE, Buffer, buffer
 from tilewright.dsl.expr import (
     INDEX,
@@ -40,6 +42,9 @@ from tilewright.dsl.expr import (
     vector_type,
 )
 from tilewright.dsl.expr.reductions import identity_of, step_parts
+
+_LEAST_RUN = 16
+"""Shorter runs of neighbouring elements are gathered."""
 
 
 def vectorize(body: Stmt, lanes: int) -> Stmt:
@@ -153,6 +158,11 @@ def _by_lanes(update: Store, lane: Var, lanes: int) -> tuple[list[Stmt], Stmt, l
 
 def _ramp(base: Expr, stride: int, lanes: int) -> Expr:
     return base if lanes == 1 else tirx.Ramp(base, index(stride), lanes)
+
+
+def _run_length(offsets: list[int]) -> int:
+    """The length of the equal runs of neighbours that they form, which may be 1."""
+    return gcd(len(offsets), *(i for i, (a, b) in enumerate(pairwise(offsets), 1) if b != a + 1))
 
 
 class Widener:
@@ -277,6 +287,8 @@ class Widener:
             return self.uniform(source, base, mask)
         if offsets and offsets == [lane // repeats for lane in range(self.lanes)]:
             return self.contiguous(node, base, offsets, mask)
+        if offsets and (run := _run_length(offsets)) >= _LEAST_RUN:
+            return self.in_runs(node, base, offsets[::run], mask)
         stride = offsets[1] if offsets and source.scope() != "local" else 0
         if 2 <= stride <= 4 and offsets == [stride * lane for lane in range(self.lanes)]:
             return self.strided(node, base, stride, mask)
@@ -305,6 +317,13 @@ class Widener:
         return (
             loaded if repeats == 1 else let(loaded, lambda x: tirx.Shuffle([x] * repeats, offsets))
         )
+
+    def in_runs(self, node: Load, base: Expr, starts: list[int], mask: Expr | None) -> Expr:
+        """Runs of neighbouring elements, with a load for each."""
+        run = self.lanes // len(starts)
+        masks = (None if mask is None else part(mask, i * run, run) for i in range(len(starts)))
+        runs = zip(starts, masks, strict=True)
+        return join([self.contiguous(node, base + at, [*range(run)], on) for at, on in runs])
 
     def strided(self, node: Load, base: Expr, stride: int, mask: Expr | None) -> Expr:
         """Elements a little apart: load all from the first to the last, and pick them out."""

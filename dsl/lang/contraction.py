@@ -6,6 +6,7 @@ from tilewright.dsl.cpu.contraction.iteration import IterationSpace, Tile
 from tilewright.dsl.cpu.contraction.operand import Operand
 from tilewright.dsl.cpu.contraction.prefetch import (
     prefetch_next_panel,
+    prefetch_next_strip,
     prefetch_pages,
     prefetch_panel,
     prefetch_result,
@@ -52,6 +53,7 @@ __all__ = [
     "conjuncts",
     "lanewise_mma",
     "prefetch_next_panel",
+    "prefetch_next_strip",
     "prefetch_pages",
     "prefetch_panel",
     "prefetch_result",

@@ -147,7 +147,9 @@ class Accumulator(Stage):
     def _finished(self, sums: Stage) -> tuple[Stage, Expr]:
         """Zero points and scales that change along K go with each group, and the others last."""
         op, t = self.op, self.tile
-        term: Expr = sums()
+        overlap = self.a.overlap
+        moved = {} if overlap is None else {t.row[0]: (t.row[0].var + overlap) % op.mma.m}
+        term: Expr = sums(moved)
         scales = [scale for scale in (op.a.scale, op.b.scale) if scale is not None]
         grouped = [scale for scale in scales if op.k.index in variables(scale)]
         if self._is_biased:
@@ -169,7 +171,7 @@ class Accumulator(Stage):
             total = self.spilled
         else:
             total = op.loops.stage("total", sums.held, term)
-        value: Expr = total({t.ko: index(0), t.g: index(0)})
+        value: Expr = total({t.ko: index(0), t.g: index(0)} | (moved if total is sums else {}))
         if not op.group:
             value = self._centred(value, index(0))
         return total, self._scaled(value, [s for s in scales if op.k.index not in variables(s)])

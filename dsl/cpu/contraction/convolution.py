@@ -9,13 +9,13 @@ from tilewright.dsl.cpu.builder import Builder
 from tilewright.dsl.cpu.contraction.accumulator import Accumulator
 from tilewright.dsl.cpu.contraction.packing import PackedB
 from tilewright.dsl.cpu.contraction.steps import Source, TiledContraction
-from tilewright.dsl.cpu.dims import Axis, Dim
+from tilewright.dsl.cpu.dims import Axis, Dim, check
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stages
 from tilewright.dsl.cpu.stream.tiles import settled
-from tilewright.dsl.expr import Expr, all_of, cast, guarded, substitute, type_of, variables
+from tilewright.dsl.expr import Expr, all_of, cast, guarded, index, substitute, type_of, variables
 from tilewright.dsl.patterns.contraction import Axes, Contraction
-from tilewright.dsl.patterns.window import Borders, conjuncts, slides_of
+from tilewright.dsl.patterns.window import Borders, Span, conjuncts, slides_of
 from tilewright.targets.instructions import Mma
 from tilewright.targets.sizes import ceil_div
 
@@ -75,23 +75,35 @@ class _PackedFilters(PackedB):
 class TiledConvolution(TiledContraction):
     """`m` runs along the last spatial axis and `lines` along the one before; the rest is batch.
 
-    `k` is the channels or, if `merged`, a line of taps with all their channels.
+    `k` is the channels or, if `merged`, a line of taps with all their channels. If `wrapped`, `m`
+    goes on from each line to the next, with a few idle rows between, so that a tap moves every row
+    by the same number of pixels. A line then takes `pitch` rows, and `lines` has one step.
     """
 
     _panels = _PackedFilters
     lines: Dim
 
-    def __init__(self, loops: Builder, pattern: Contraction, mma: Mma, merged: bool) -> None:
-        self.slides, self.merged = slides_of(pattern), merged
+    def __init__(
+        self, loops: Builder, pattern: Contraction, mma: Mma, merged: bool, wrapped: bool = False
+    ) -> None:
+        self.slides, self.merged, self.wrapped = slides_of(pattern), merged, wrapped
         self.borders = [Borders.of(pattern, slide) for slide in self.slides]
         *_, (self.channel, self.channels) = pattern.k.extents.items()
         tiled = {slide.position for slide in self.slides[-2:]}
         outputs = {**pattern.m.extents, **pattern.batch.extents}
         batch = Axes({var: extent for var, extent in outputs.items() if var not in tiled})
-        m = Axes({self.slides[-1].position: self.slides[-1].outputs})
+        *_, x = self.slides
+        m, lines = Axes({x.position: x.outputs}), self.slides[-2:-1]
+        if wrapped:
+            check(lines and not merged, "only separate taps over several lines can be wrapped")
+            check(isinstance(m.size * lines[0].outputs, int), "a wrapped image has a fixed size")
+            span, y = Span(x, index(0), x.outputs), lines.pop()
+            self.pitch = ceil_div(span.length, span.steps[0] or 1)
+            m = Axes({y.position: y.outputs, x.position: self.pitch})
+            pattern = replace(pattern, where=all_of([pattern.where, x.position < x.outputs]))
         super().__init__(loops, replace(pattern, batch=batch, m=m), mma, len(self.slides) - merged)
-        self.lines = Dim("l", self.slides[-2].outputs if self.slides[:-1] else 1)
-        self.at |= {slide.position: self.lines.index for slide in self.slides[-2:-1]}
+        self.lines = Dim("l", lines[0].outputs if lines else 1)
+        self.at |= {slide.position: self.lines.index for slide in lines}
 
     def accumulate(self, a: Source, b: Source, order: Sequence[Axis]) -> Accumulator:
         if a is self.a and self.m.varies:

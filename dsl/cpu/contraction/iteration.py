@@ -58,6 +58,16 @@ class IterationSpace:
         self._weight_batch = Axes({v: n for v, n in pattern.batch.extents.items() if v in own})
         self.weight_sets = Dim("w", self._weight_batch.size).whole()
 
+    @property
+    def a_needs_copy(self) -> bool:
+        """Whether A must go through `cache_read`. Tile registers load it in place only if memory
+        holds whole tiles: evenly spaced rows of the instruction's type, with no padding."""
+        a, mma = self.a, self.mma
+        if not mma.has_tile_registers:
+            return mma.uses_tiles
+        whole = self.m.least >= mma.m and not self.k.remainders(mma.k) and a.inside is None
+        return not (whole and a.is_stored and a.lies_along(self.k) and a.stride(self.m) > 0)
+
     def weight_set(self) -> Expr:
         """Which of the distinct matrices of B the current batch has."""
         return substitute(self._weight_batch.flat(), self.at)

@@ -18,7 +18,9 @@ from tilewright.dsl.expr import (
     cast,
     expect,
     guarded,
+    index,
     shape_of,
+    simplify,
     stride_of,
     substitute,
 )
@@ -105,9 +107,22 @@ class Operand:
 
     def lies_along(self, dim: Dim) -> bool:
         """Whether the next element along a dimension is the next in memory."""
+        return self.stride(dim) == 1
+
+    def stride(self, dim: Dim) -> int:
+        """How far on in memory the next element along a dimension is, or 0 if that varies."""
         if self.factor.type is None or self.factor.type.bits < 8 or dim.size == 1:
-            return False
-        return stride_of(self.load().indices[0], dim.index) == 1
+            return 0
+        return stride_of(self.load().indices[0], dim.index) or 0
+
+    def as_matrix(self, rows: Dim, row: Expr) -> Load:
+        """The element at another `row`, from a view of its memory whose rows are evenly spaced."""
+        element = self.load()
+        (offset,), strides = element.indices, [index(self.stride(rows)), index(1)]
+        shape, type = [index(UNBOUNDED)] * 2, str(element.source.dtype)
+        view = tirx.decl_buffer(shape, type, "matrix", strides=strides, layout=None)
+        self.memory.places[view] = self.memory.places[element.source]
+        return tirx.BufferLoad(view, [row, simplify(substitute(offset, {rows.index: index(0)}))])
 
     def k_group(self, k: Dim, further: Expr, k_pack: int) -> Expr:
         """The packed K group that lies so many of them further on in memory, in one load."""

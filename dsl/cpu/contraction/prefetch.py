@@ -48,6 +48,20 @@ def prefetch_next_panel(p: Plan, acc: Accumulator) -> None:
     p.prefetch(acc, t.kt, lines, level=2)
 
 
+def prefetch_next_strip(p: Plan, acc: Accumulator) -> None:
+    """The tiles that share a strip of A fetch the next into L2, if that lies in one run."""
+    op, t = acc.op, acc.tile
+    by_strips = t.order.index(t.mt) < t.order.index(t.nt) or 1 in (t.mt.extent, t.nt.extent)
+    if not by_strips or op.taps or t.ko.extent > 1 or op.a.stride(op.m) != op.k.bound:
+        return
+    start = {op.m.index: op.m.index + t.mt.unit, op.k.index: index(0)}
+    following = expect(substitute(op.a.load(), start), Load)
+    passes = (t.nt.var * t.g.extent + t.g.var) * t.kt.extent + t.kt.var
+    share = round_up(ceil_div(t.mt.unit * t.kt.unit * op.a.type.bits // 8, t.nt.extent), LINE)
+    lines = [_further(following, passes * share + at) for at in range(0, share, LINE)]
+    p.prefetch(acc, t.kt, lines, level=2)
+
+
 def prefetch_rows(p: Plan, acc: Accumulator, ahead: int, evenly: bool = False) -> None:
     """For a B that is read where it lies: ask for what a step reads, so many of its rows ahead.
 

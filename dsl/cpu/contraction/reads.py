@@ -20,6 +20,9 @@ from tilewright.problems.errors import UnsupportedError
 class Read(ABC):
     """One operand's way to the instruction. Derive from it to give `accumulate` another way."""
 
+    overlap: Expr | None = None
+    """Not public. How many of a tile's first rows repeat the last ones of the tile before."""
+
     @abstractmethod
     def load(self, t: Tile) -> Expr:
         """Make any stages, and give the packed K group at the current position."""
@@ -41,8 +44,10 @@ class ReadA(Read):
 
     def load(self, t: Tile) -> Expr:
         op, a, k_pack = self.op, self.op.a, self.op.mma.k_pack
-        if self.at is None and t.row:
+        if self.at is None and op.a_needs_copy:
             raise UnsupportedError(f"{op.mma.name} loads whole tiles of A: use cache_read(op.a)")
+        if self.at is None and t.row:
+            return self._tiles_in_place(t)
         fields = [guarded(t.ki.inside(d), op.further(a.value(), d)) for d in range(k_pack)]
         if self.at is None:
             if not (a.is_stored and a.lies_along(op.k) and not op.k.remainders(k_pack)):
@@ -85,6 +90,15 @@ class ReadA(Read):
         else:
             p.storage_align(copy, (t.row or [t.mi])[0], LINE * 8 // mma.a.bits)
             p.vectorize(copy, copy.axes[-1], mma.n * mma.k_pack)
+
+    def _tiles_in_place(self, t: Tile) -> Expr:
+        """The last tile is moved up, so that it ends with the last row and reads nothing beyond."""
+        op, mma, row = self.op, self.op.mma, self.op.m.index
+        if op.m.remainders(mma.m):
+            self.overlap = tirx.max(t.mi.start + mma.m - op.m.rest, 0)
+            row -= self.overlap
+        first = op.a.as_matrix(op.m, row)
+        return word_of([op.further(first, d) for d in range(mma.k_pack)], mma.a.bits)
 
     def _copied_along_k(self, t: Tile) -> Expr:
         """Rows that are padded with zeros to a whole instruction's K."""

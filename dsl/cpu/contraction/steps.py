@@ -100,7 +100,23 @@ class TiledContraction(IterationSpace):
             acc = ...                         for ko, nt, mt: total += acc
             result = f(acc)                   for mt, nt: result = f(total)
         """
-        return self._reading(acc, self.store(acc, acc.kept, acc.value), at)
+        t, lanes = acc.tile, self.mma.n
+        narrows = self.memory.specs[self.pattern.output].type.bits in (8, 16)
+        if not (narrows and self.mma.has_tile_registers and t.ni.extent > 1) or self.n.varies:
+            return self._reading(acc, self.store(acc, acc.kept, acc.value), at)
+        # Two registers of sums are rounded and stored together.
+        column = t.nt.within("column")
+        value = substitute(acc.value, {t.ni.var: column.var // lanes, t.lane.var: column.var % lanes})
+        axes = [axis for axis in acc.kept if axis not in (t.ni, t.lane)]
+        result = self.store(acc, [*axes, column], value)
+        t.level(at)
+
+        def place(p: Plan) -> None:
+            acc.compute_at(p, result, at)
+            p.vectorize(result, column, 2 * lanes)
+
+        self.loops.place(place)
+        return result
 
     def sums(self, acc: Accumulator, at: Axis) -> Stage:
         """As `epilogue`, but the stage holds the finished sums, for a later one to `store`."""
@@ -114,7 +130,8 @@ class TiledContraction(IterationSpace):
         store = self.memory.store(pattern.output, at, substitute(pattern.finish(total), self.at))
         acc.destination = tirx.BufferLoad(store.buffer, store.indices)
         exists = None if pattern.where is None else substitute(pattern.where, self.at)
-        return self.loops.output("result", axes, store, all_of([acc.tile.lane.inside(), exists]))
+        inside = acc.tile.lane.inside() if acc.tile.lane in axes else None
+        return self.loops.output("result", axes, store, all_of([inside, exists]))
 
     def _read_b(self, b: Source) -> ReadB:
         if b is not self.b and not isinstance(b, ReadB):

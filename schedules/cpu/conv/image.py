@@ -25,6 +25,8 @@ class ImageShape:
     phases: int = 1
     merging: bool = False
     """Whether to merge lines of taps however many channels and groups there are."""
+    wrapped: bool = False
+    """Whether all the lines of a plane are taken as one, each with the idle rows of its `pitch`."""
 
     @classmethod
     def of(cls, problem: Convolution) -> "ImageShape":
@@ -52,7 +54,16 @@ class ImageShape:
 
     @property
     def lines(self) -> int:
-        return self.outputs[-2] if len(self.outputs) > 1 else 1
+        return self.outputs[-2] if len(self.outputs) > 1 and not self.wrapped else 1
+
+    @property
+    def pitch(self) -> int:
+        return self.outputs[-1] + self._reach(-1)
+
+    def _reach(self, axis: int) -> int:
+        """How many outputs further the last tap of a window lies than the first."""
+        stride = self.strides[axis] if self.outputs[axis] > 1 else self.dilations[axis]
+        return (self.taps[axis] - 1) * self.dilations[axis] // stride
 
     @property
     def border(self) -> int:
@@ -113,7 +124,7 @@ class ImageShape:
     def taps_inside(self, axis: int) -> list[int]:
         """For each output along an axis, counted from the end, its taps that are not padding."""
         p = self.problem
-        if -axis > len(self.outputs):
+        if -axis > len(self.outputs) or (self.wrapped and axis == -2):
             return [1]
         if p.driver == "deconv":
             return [1] * self.outputs[axis]
@@ -123,6 +134,10 @@ class ImageShape:
 
     def patch_pixels(self, lines: int, pixels: int, gaps: bool = True) -> int:
         """How many pixels of src a block of outputs reads, with the `gaps` between wide taps."""
+        if self.wrapped:
+            further = self._reach(-2) * self.pitch + self._reach(-1)
+            phases = prod(map(min, self.strides[-2:], self.taps[-2:])) * prod(self.taps[:-2])
+            return phases * (pixels + further)
         counts = (1, lines, pixels)[-len(self.outputs) :]
         total = 1
         for count, taps, stride, dilation in zip(
@@ -140,7 +155,11 @@ class ImageShape:
         groups = runs(problem, {"src": list(range(1, rank)), "wei": list(range(1 - rank, 0))})
         pixels = src.shape[0] * prod(self.outputs) * self.phases
         rows = pixels if flat else self.outputs[-1]
+        if self.wrapped:
+            pixels, rows = pixels // rows * self.pitch, self.outputs[-2] * self.pitch
         line = self.taps[-1] if self.merged else 1
+        unpadded = all(greatest(width) <= 0 for pair in problem.padding for width in pair)
+        whole = self.is_pointwise and src.shape[2:] == self.outputs
         apart = 1 if self.is_depthwise else problem.groups
         return GemmShape(
             problem,
@@ -153,6 +172,7 @@ class ImageShape:
             zero_group=groups["zero_group"],
             a_along_k=src.layout.strides[1] == 1 and not src.layout.blocks,
             is_flat=flat and not self.is_pointwise,
+            evenly_spaced=whole if flat else unpadded and problem.driver == "conv",
         )
 
 

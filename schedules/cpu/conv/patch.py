@@ -47,8 +47,11 @@ class Patch(lang.ReadA):
         op, mma = self.op, self.op.mma
         walks = [(), (*t.lo, *t.line), (t.mo, t.mt, t.mi, *t.row)]
         *across, along = map(self._reach, op.slides, walks[-len(op.slides) :])
-        lines = [_line(*reach) for reach in across]
-        parts = [*lines, (self._merged_pixels if op.merged else self._pixels)(t, along)]
+        parts = [_line(*reach) for reach in across]
+        if op.wrapped:
+            parts[-1] = self._wrapped_pixels(t)
+        else:
+            parts.append((self._merged_pixels if op.merged else self._pixels)(t, along))
         reader = {var: value for part in parts for var, value in part.reader.items()}
         value = replace(op.a, at=op.at | reader).value()
         value = guarded(all_of(part.exists for part in parts), value)
@@ -125,6 +128,27 @@ class Patch(lang.ReadA):
             span.reader(pixel) | {op.channel: channel.var},
             all_of([span.exists(pixel, step.extent * stride), _below(channel, op.channels)]),
         )
+
+    def _wrapped_pixels(self, t: Tile) -> _Part:
+        """[phases of both strides][pixel][channel], with pixels numbered as the rows of M are."""
+        op, pitch = self.op, self.op.pitch
+        spans = [Span(slide, lang.index(0), slide.outputs) for slide in op.slides[-2:]]
+        strides = [span.steps[0] or 1 for span in spans]
+        reaches = [span.steps[1] * (span.slide.taps - 1) for span in spans]
+        further = reaches[0] // strides[0] * pitch + reaches[1] // strides[1]
+        step, channel = Dim("x", t.mo.unit + further).whole(), self._run(t, 0)
+        at, row = t.mo.start + step.var, op.m.position([t.mt, t.mi, *t.row])
+        phases, read, reader, tests = [], [], {op.channel: channel.var}, []
+        axes = zip(spans, strides, reaches, (at // pitch, at % pitch), (pitch, 1), strict=True)
+        for span, stride, reach, output, unit in axes:
+            phases.append(phase := Dim(f"phase{len(phases)}", min(stride, reach + 1)).whole())
+            pixel, offset = output * stride + phase.var, op.at[span.slide.tap] * span.steps[1]
+            read.append(offset % stride)
+            row += offset // stride * unit
+            reader |= span.reader(pixel)
+            tests.append(pixel < span.length)
+        exists = all_of([*tests, _below(channel, op.channels)])
+        return _Part([*phases, step, channel], [*read, row, op.k.index], reader, exists)
 
     def _merged_pixels(self, t: Tile, along: _Reach) -> _Part:
         """One run of all the pixels' channels."""

@@ -16,7 +16,8 @@ from tilewright.targets.instructions import MMAS
 
 
 def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
-    op = loops.convolution(MMAS[c.dot], merged=space.image.merged)
+    image = space.image
+    op = loops.convolution(MMAS[c.dot], merged=image.merged, wrapped=image.wrapped)
     mma, transposed = op.mma, space.transposed_images(c)
     lo, line = op.lines.split(lo=c.line_block, line=1)
     mo, mt, mi = op.m.split("mt", mo=c.m_block, mt=c.rows, mi=mma.m)
@@ -30,7 +31,8 @@ def plan(space: ConvSpace, loops: lang.Loops, c: lang.Config) -> lang.Plan:
     tiles = [nt, line, mt] if c.order == "columns" else [line, mt, nt]
 
     b = op.pack(op.b, nt.unit, threads=space.pack_threads)
-    a = Patch(op, channels_first="src" in transposed) if c.src == "patch" else op.a
+    copies = c.src == "patch" or op.a_needs_copy
+    a = Patch(op, channels_first="src" in transposed) if copies else op.a
     acc = op.accumulate(a, b, [*tasks, ko, *tiles, *op.taps, kt, ki, mi, ni])
     finish = _channels_first if "dst" in transposed else lang.TiledContraction.epilogue
     result = finish(op, acc, tiles[-1] if ko.extent == 1 else no)

@@ -86,6 +86,8 @@ class ConvSpace(GemmSpace):
         padded copy of the pixels that one task reads."""
         whole_groups = self.shape.a_along_k and self.shape.k % MMAS[c.dot].k_pack == 0
         ready = self.src_is_operand(c) and whole_groups and self._skips_pixels(c)
+        if self.lies_in_tiles(c) and not self.image.merged:
+            return ["patch", "place"]
         return ["place", "patch"] if ready else ["patch"]
 
     @knob

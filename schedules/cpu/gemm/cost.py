@@ -94,6 +94,12 @@ class GemmCosts(DivisibleSpace):
         return s.k * s.taps <= 256 and s.problem.dst.nbytes > near
 
     @property
+    def streams_src(self) -> bool:
+        """Whether a thread's rows and results do not stay in its L2 from call to call."""
+        p, m = self.shape.problem, self.machine
+        return p.src.nbytes + p.dst.nbytes > m.l2 * m.threads * 3 // 4
+
+    @property
     def sums_by_groups(self) -> bool:
         """Whether integer sums over s4 weights are scaled after each group along K."""
         return self.types[0].is_integer and self.types[1] == "s4" and self.shape.group > 0

@@ -35,7 +35,8 @@ def plan(
         b = op.transpose(op.b)
     # The operand that the outer loop moves is copied at each of its steps, the other once a block.
     b = op.cache_read(b, at=nt if outer is nt else ko) if c.wei == "panel" else b
-    a = op.cache_read(op.a, at=mt if outer is mt else ko) if c.src == "copy" else op.a
+    copies = c.src == "copy" or op.a_needs_copy
+    a = op.cache_read(op.a, at=mt if outer is mt else ko) if copies else op.a
 
     acc = op.accumulate(a, b, [*tasks, ko, outer, inner, *op.taps, kt, ki, mi, ni])
     result = op.epilogue(acc, at=inner if ko.extent == 1 else tasks[-1])
@@ -48,5 +49,7 @@ def plan(
     lang.prefetch_panel(p, acc, ahead=c.prefetch)
     if c.lookahead:
         lang.prefetch_next_panel(p, acc)
+    if space.streams_src and mma.has_tile_registers and not copies:
+        lang.prefetch_next_strip(p, acc)
     lang.prefetch_result(p, acc, level=c.fetch_dst)
     return p

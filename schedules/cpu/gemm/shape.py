@@ -37,6 +37,8 @@ class GemmShape:
     b_along_k: bool = False
     is_flat: bool = False
     """Whether the rows are a convolution's windows, copied one by one."""
+    evenly_spaced: bool = True
+    """Whether one stride leads from each row of A to the next, and none of them has padding."""
     interleaved: bool = False
     """Whether each row lies beside the same row of the other products, as groups' channels do."""
 

@@ -106,6 +106,8 @@ class GemmSpace(GemmCosts):
         mma = MMAS[c.dot]
         whole_words = self.shape.a_along_k and self.shape.k % mma.k_pack == 0
         whole_words &= not k_varies(self.ranged)
+        if self.lies_in_tiles(c):
+            return ["copy", "place"]
         if mma.uses_tiles or (mma.k_pack > 1 and not (self.src_is_operand(c) and whole_words)):
             return ["copy"]
         return ["place", "copy"]
@@ -208,6 +210,13 @@ class GemmSpace(GemmCosts):
 
     def src_is_operand(self, c: Config) -> bool:
         return _is(MMAS[c.dot], self.types[0])
+
+    def lies_in_tiles(self, c: Config) -> bool:
+        """Whether tile registers can load A from where it is."""
+        s, mma = self.shape, MMAS[c.dot]
+        whole = s.m >= mma.m and s.k % mma.k == 0 and not k_varies(self.ranged)
+        rows = s.a_along_k and s.evenly_spaced and self.src_is_operand(c)
+        return mma.has_tile_registers and whole and rows
 
     def needs_column_sums(self, c: Config) -> bool:
         shifted = (self.types[0], MMAS[c.dot].a) in (("s8", U8), ("u8", S8))

@@ -37,6 +37,7 @@ class OverlapAddSpace(GemmSpace):
         if direct.scale_group or direct.zero_group:
             raise UnsupportedError("an overlap-add takes no scales or zero points along its sum")
         s = replace(direct, batch=problem.groups, n=taps * direct.n, k=image.channels, taps=1)
+        s = replace(s, evenly_spaced=True)
         self.box = self._box(4 * s.batch * round_up(s.n, lanes))
         self.boxes, s = self._count(self.box), replace(s, m=self._pixels(self.box))
         vectors = ceil_div(direct.n, lanes) if direct.n > 1 else 1 / 4
