@@ -76,7 +76,7 @@ class Loops(DeclaredStages):
         self,
         instruction: Mma | str | None = None,
         pattern: Contraction | None = None,
-        merged: bool = False,
+        merged: int = 0,
         wrapped: bool = False,
     ) -> TiledConvolution:
         """A contraction whose A slides along the output, with tiles of pixels from one line."""

@@ -26,6 +26,8 @@ from tilewright.dsl.expr import (
     Var,
     all_of,
     analyzer_for,
+    cast,
+    clamp,
     constant_of,
     find,
     index,
@@ -160,11 +162,6 @@ def _ramp(base: Expr, stride: int, lanes: int) -> Expr:
     return base if lanes == 1 else tirx.Ramp(base, index(stride), lanes)
 
 
-def _run_length(offsets: list[int]) -> int:
-    """The length of the equal runs of neighbours that they form, which may be 1."""
-    return gcd(len(offsets), *(i for i, (a, b) in enumerate(pairwise(offsets), 1) if b != a + 1))
-
-
 class Widener:
     """Rewrites code for one `lane` as code for all of them. A mask of None is all lanes."""
 
@@ -287,8 +284,12 @@ class Widener:
             return self.uniform(source, base, mask)
         if offsets and offsets == [lane // repeats for lane in range(self.lanes)]:
             return self.contiguous(node, base, offsets, mask)
-        if offsets and (run := _run_length(offsets)) >= _LEAST_RUN:
-            return self.in_runs(node, base, offsets[::run], mask)
+        if offsets and source.scope() != "local":
+            starts = [0, *(i for i, (a, b) in enumerate(pairwise(offsets), 1) if b != a + 1)]
+            if (run := gcd(self.lanes, *starts)) >= _LEAST_RUN:
+                return self.joined(node, base, offsets[::run], mask)
+            if node.ty.dtype.bits < 32 <= self.lanes and 2 * len(starts) <= self.lanes:
+                return self.blended(node, base, {i: offsets[i] for i in starts}, mask)
         stride = offsets[1] if offsets and source.scope() != "local" else 0
         if 2 <= stride <= 4 and offsets == [stride * lane for lane in range(self.lanes)]:
             return self.strided(node, base, stride, mask)
@@ -318,8 +319,17 @@ class Widener:
             loaded if repeats == 1 else let(loaded, lambda x: tirx.Shuffle([x] * repeats, offsets))
         )
 
-    def in_runs(self, node: Load, base: Expr, starts: list[int], mask: Expr | None) -> Expr:
-        """Runs of neighbouring elements, with a load for each."""
+    def blended(self, node: Load, base: Expr, runs: dict[int, int], mask: Expr | None) -> Expr:
+        """Runs of neighbouring elements, by first lane and offset. Each is loaded under a mask."""
+        lanes, value = self.names[self.lane], self.wide(tirx.const(0, type_of(node)))
+        for first, end in pairwise([*runs, self.lanes]):
+            on = all_of([lanes >= self.wide(index(first)), lanes < self.wide(index(end)), mask])
+            loaded = self.contiguous(node, base + (runs[first] - first), [*range(self.lanes)], on)
+            value = tirx.Select(on, loaded, value)
+        return value
+
+    def joined(self, node: Load, base: Expr, starts: list[int], mask: Expr | None) -> Expr:
+        """Equal runs of neighbouring elements, each of which fills a register or a part of one."""
         run = self.lanes // len(starts)
         masks = (None if mask is None else part(mask, i * run, run) for i in range(len(starts)))
         runs = zip(starts, masks, strict=True)
@@ -347,6 +357,22 @@ class Widener:
         if uniform is None:
             return value
         return tirx.if_then_else(uniform, *self.alike([value, self.visit(otherwise, mask)]))
+
+    def lane_test(self, node: Expr) -> Expr | None:
+        """An ordering of the lane and a number, in one register. Indices would fill four or more."""
+        if not isinstance(node, tirx.LT | tirx.LE | tirx.GT | tirx.GE) or type_of(node.a) != INDEX:
+            return None
+        low, high = (node.a, node.b) if isinstance(node, tirx.LT | tirx.LE) else (node.b, node.a)
+        if variables(node) & self.names.keys() != {self.lane} or find(node, ir.TensorLoad):
+            return None
+        margin = high - low + int(isinstance(node, tirx.LE | tirx.GE))
+        step, start = stride_of(margin, self.lane), substitute(margin, {self.lane: index(0)})
+        if step not in (1, -1) or not variables(start):
+            return None
+        type = "int16" if self.lanes == 32 else "int8"
+        edge = self.wide(cast(clamp(start if step < 0 else 1 - start, 0, self.lanes), type))
+        lanes = tirx.Ramp(tirx.const(0, type), tirx.const(1, type), self.lanes)
+        return tirx.LT(lanes, edge) if step < 0 else tirx.GE(lanes, edge)
 
     def call(self, node: ir.Call, mask: Expr | None) -> Expr:
         named = [a for a in node.args if isinstance(a, ir.StringImm)]
@@ -385,4 +411,6 @@ class Widener:
                 steps = [tirx.const(offset, type_of(node)) for offset in offsets]
                 return tirx.Add(self.wide(base), tirx.Shuffle(steps, list(range(self.lanes))))
         assert is_binary(node)
+        if self.lanes in (32, 64) and (test := self.lane_test(node)) is not None:
+            return test
         return type(node)(*self.alike([self.visit(node.a, mask), self.visit(node.b, mask)]))

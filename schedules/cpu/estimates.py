@@ -34,6 +34,12 @@ def product_cycles(shape: GemmShape, machine: Machine, b_is_near: bool = False) 
     return shape.batch * min(on(mma.on(machine.target)) for mma in shape.mmas(machine.target))
 
 
+def tile_rows(shape: GemmShape) -> float:
+    """The rows of 16 that tile registers sum. One without a pair loads its weights for itself."""
+    count = ceil_div(shape.m, 16)
+    return shape.batch * (count + count % 2 / 4)
+
+
 def direct_cycles(image: ImageShape, machine: Machine) -> float:
     """Of a convolution that goes line by line, and skips the taps that are padding."""
     p, cycles = image.problem, product_cycles(image.shape(), machine)

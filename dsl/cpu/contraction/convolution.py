@@ -75,16 +75,18 @@ class _PackedFilters(PackedB):
 class TiledConvolution(TiledContraction):
     """`m` runs along the last spatial axis and `lines` along the one before; the rest is batch.
 
-    `k` is the channels or, if `merged`, a line of taps with all their channels. If `wrapped`, `m`
-    goes on from each line to the next, with a few idle rows between, so that a tap moves every row
-    by the same number of pixels. A line then takes `pitch` rows, and `lines` has one step.
+    `k` is the channels, with the taps along so many of the last axes as are `merged`.
+
+    If `wrapped`, `m` goes on from each line to the next, with a few idle rows between, so that a
+    tap moves every row by the same number of pixels. A line then takes `pitch` rows, and `lines`
+    has one step.
     """
 
     _panels = _PackedFilters
     lines: Dim
 
     def __init__(
-        self, loops: Builder, pattern: Contraction, mma: Mma, merged: bool, wrapped: bool = False
+        self, loops: Builder, pattern: Contraction, mma: Mma, merged: int, wrapped: bool = False
     ) -> None:
         self.slides, self.merged, self.wrapped = slides_of(pattern), merged, wrapped
         self.borders = [Borders.of(pattern, slide) for slide in self.slides]

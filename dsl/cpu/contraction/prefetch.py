@@ -52,7 +52,7 @@ def prefetch_next_strip(p: Plan, acc: Accumulator) -> None:
     """The tiles that share a strip of A fetch the next into L2, if that lies in one run."""
     op, t = acc.op, acc.tile
     by_strips = t.order.index(t.mt) < t.order.index(t.nt) or 1 in (t.mt.extent, t.nt.extent)
-    if not by_strips or op.taps or t.ko.extent > 1 or op.a.stride(op.m) != op.k.bound:
+    if not by_strips or op.taps or t.ko.extent > 1 or not op.a.stride(op.m) == op.k.bound > 0:
         return
     start = {op.m.index: op.m.index + t.mt.unit, op.k.index: index(0)}
     following = expect(substitute(op.a.load(), start), Load)

@@ -23,8 +23,8 @@ class ImageShape:
     strides: Shape
     dilations: Shape
     phases: int = 1
-    merging: bool = False
-    """Whether to merge lines of taps however many channels and groups there are."""
+    merging: int = 0
+    """How many axes' taps to merge, however many channels and groups there are."""
     wrapped: bool = False
     """Whether all the lines of a plane are taken as one, each with the idle rows of its `pitch`."""
 
@@ -116,10 +116,10 @@ class ImageShape:
         return groups > 1 and adjacent and self.channels <= outputs and outputs in (2, 4, 8)
 
     @property
-    def merged(self) -> bool:
-        """Whether a line of taps is summed as one run, since a pixel alone is too short a one."""
+    def merged(self) -> int:
+        """The last axes whose taps are summed as one run, since a pixel is too short a one."""
         dense = self.problem.groups == 1 and self.dilations[-1] == 1 < self.taps[-1]
-        return self.merging or (dense and self.channels <= FEW_CHANNELS)
+        return self.merging or int(dense and self.channels <= FEW_CHANNELS)
 
     def taps_inside(self, axis: int) -> list[int]:
         """For each output along an axis, counted from the end, its taps that are not padding."""
@@ -157,7 +157,7 @@ class ImageShape:
         rows = pixels if flat else self.outputs[-1]
         if self.wrapped:
             pixels, rows = pixels // rows * self.pitch, self.outputs[-2] * self.pitch
-        line = self.taps[-1] if self.merged else 1
+        line = prod(self.taps[len(self.taps) - self.merged :])
         unpadded = all(greatest(width) <= 0 for pair in problem.padding for width in pair)
         whole = self.is_pointwise and src.shape[2:] == self.outputs
         apart = 1 if self.is_depthwise else problem.groups

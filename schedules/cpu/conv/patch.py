@@ -61,6 +61,8 @@ class Patch(lang.ReadA):
         held = self._patch = op.loops.stage("patch", axes, value)
 
         *at, k = [lang.index(axis.var) for axis in task] + [i for part in parts for i in part.read]
+        if op.merged > 1:
+            return self._whole_windows(t, at, k)
         if t.row and op.merged:
             held = self._windows = self._spread(t, axes[:-1], along)
             at, k = [*at, t.mt.var, t.mi.var, t.row[0].var], op.k.index
@@ -78,8 +80,15 @@ class Patch(lang.ReadA):
         super().place(p, t, acc)
         op, patch, windows, (*_, outer, run) = self.op, self._patch, self._windows, self._patch.axes
         per_line, lanes = lang.LINE * 8 // op.mma.a.bits, op.mma.n * op.mma.k_pack
-        p.compute_at(windows or patch, acc, t.no)
-        if windows:
+        if op.merged > 1 and windows:
+            by_line = t.order.index(t.line[0]) < t.order.index(t.nt) or t.nt.extent == 1
+            p.compute_at(windows, acc, t.line[0] if by_line and t.ko.extent == 1 else t.no)
+            p.compute_at(patch, acc, t.no)
+            p.peel(windows, windows.axes[-3], range(0))
+            p.vectorize(windows, windows.axes[-1], lanes)
+        else:
+            p.compute_at(windows or patch, acc, t.no)
+        if op.merged == 1 and windows:
             p.compute_at(patch, windows, t.no if outer is t.mo else outer)
             p.vectorize(windows, windows.axes[-1], lanes)
         if not op.merged and run.extent >= 8 * per_line:
@@ -97,6 +106,20 @@ class Patch(lang.ReadA):
         value = patch({patch.axes[-1]: along.output * along.span.steps[0] * op.channels + k.var})
         axes = [*lines, t.mt, t.mi, *t.row, k]
         return op.loops.stage("windows", axes, guarded(_below(k, op.k.bound), value))
+
+    def _whole_windows(self, t: Tile, at: list[Expr], k: Expr) -> Expr:
+        """Tiles whose rows each have all the lines of a window, one after another."""
+        op, mma, patch = self.op, self.op.mma, self._patch
+        count, room = ceil_div(op.k.bound, mma.k), round_up(op.k.bound, t.ko.unit) // mma.k
+        step, lane = Axis("step", Dim("step", count), None, 1, room), Dim("c", mma.k).whole()
+        position, planes = step.var * mma.k + lane.var, patch.axes[3:-2]
+        read = [*at[:3], *(plane.var for plane in planes), at[-1], k]
+        value = lang.substitute(patch.buffer[*read], {op.k.index: position})
+        axes = [*patch.axes[:-2], *t.line, t.mt, t.mi, step, *t.row, lane]
+        self._windows = op.loops.stage("windows", axes, guarded(position < op.k.bound, value))
+        moved = {step: op.k.index // mma.k} | dict(zip(planes, at[3:-1], strict=True))
+        values = [self._windows(moved | {lane: op.k.index % mma.k + d}) for d in range(mma.k_pack)]
+        return word_of(values, mma.a.bits)
 
     def _by_squares(self, axes: list[Axis], value: Expr) -> Expr:
         op, (*outer, pixel, channel) = self.op, axes
@@ -153,11 +176,12 @@ class Patch(lang.ReadA):
     def _merged_pixels(self, t: Tile, along: _Reach) -> _Part:
         """One run of all the pixels' channels."""
         op, span, channels = self.op, along.span, self.op.channels
-        run = self._run(t, (span.count - 1) * span.steps[0] * channels)
-        pixel = run.var // channels
+        start, line = (span.count - 1) * span.steps[0] * channels, span.slide.taps * channels
+        run = Dim("c", start + line).whole(op.mma.k) if op.merged > 1 else self._run(t, start)
+        pixel, k = run.var // channels, op.k.index % line if op.merged > 1 else op.k.index
         return _Part(
             [run],
-            [along.output * span.steps[0] * channels + op.k.index],
+            [along.output * span.steps[0] * channels + k],
             span.reader(pixel) | {op.channel: run.var % channels},
             span.exists(pixel, ceil_div(run.dim.bound, channels)),
         )

@@ -166,7 +166,7 @@ class ConvSpace(GemmSpace):
     def patch_bytes(self, c: Config, lines: int, pixels: int) -> int:
         image, mma = self.image, MMAS[c.dot]
         values = image.patch_pixels(lines, pixels, c.get("src") != "place") * image.channels
-        if image.merged and mma.uses_tiles:  # a window for each output
+        if image.merged == 1 and mma.uses_tiles:  # a window for each output
             window = round_up(self.shape.k, mma.k_pack * mma.k_groups)
             values = image.patch_pixels(lines, 1) // image.taps[-1] * pixels * window
         return values * mma.a.bits // 8
@@ -285,6 +285,8 @@ class ConvSpace(GemmSpace):
         room = l2 * 5 // 8 if tiles else l2 // 2 if panel <= l2 // 2 else l2 // 4
         far = self.shape.problem.dst.nbytes > self.machine.l3 // 2
         spills = self._is_short(c) and self.image.taps[-1] > 1 < c.vectors
+        ahead = self.shape.n * self.k_block_bytes(c) > l2 * (0.6 if tiles else 1)
+        step = MMAS[c.dot].k
         return {
             **(self.for_tiles(c, distant) if tiles else {}),
             **({"passing": "none"} if near else {}),
@@ -294,9 +296,16 @@ class ConvSpace(GemmSpace):
             **({"src": "patch", "skip": "lines"} if spills else {}),
             **({"fetch_dst": 2} if self.stores_bind and far else {}),
             "unroll": 1 if overlap else self.usual_unroll(c.dot),  # Overlapping rows would spill.
-            "k_block": ceil_div(self.shape.k, ceil_div(panel, room)),
-            "lookahead": int(self.shape.n * self.k_block_bytes(c) > self.machine.l2),
+            "k_block": round_up(ceil_div(self.shape.k, ceil_div(panel, room)), step),
+            "lookahead": int(ahead),
         }
+
+    def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
+        """The next tap reads nearly the same pixels, so they are what should stay in L1."""
+        wanted = super().for_tiles(c, distant) | {"passing": "wei"}
+        if self.image.merged and self.weight_bytes <= self.machine.l1:  # Windows are read once.
+            wanted["passing"] = "src" if self.shape.taps > 3 else "none"
+        return wanted | {"prefetch": 0} if self.rows_per_weight > 2 * c.rows else wanted
 
     def block_cost(self, c: Config) -> float:
         """Time relative to the arithmetic alone: imbalance, copies, and traffic from beyond L2."""
@@ -310,9 +319,10 @@ class ConvSpace(GemmSpace):
             share, panel = min(1, c.k_block / s.k), c.vectors * self.lanes(c) * column
             held = share * (patch + panel) + 4 * outputs * columns * (share < 1)
             weights += 2 / outputs * (s.n * column > l2) + 0.3 * max(0, held / l2 - 0.6)
-            # What is fetched beside one group's channels must wait there for the others.
-            groups = self.image.problem.groups
-            weights += 0.02 * max(0, groups * patch / l2 - 0.5) * (groups > 1)
+        # What is fetched beside one group's channels must wait in L2 for the others.
+        if (groups := self.image.problem.groups) > 1:
+            narrow = MMAS[c.dot].has_tile_registers and self.image.merged
+            weights += max(0, groups * patch / l2 - 0.5) * (0.3 if narrow else 0.02)
         # A line's borders are peeled only if it is whole. Otherwise every row is tested.
         tested = c.src == "place" or (self.image.merged and not self.ranged.ranges)
         copies += 0.1 * (tested and self.image.border > 0 and pixels < s.m)

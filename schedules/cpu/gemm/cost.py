@@ -129,11 +129,13 @@ class GemmCosts(DivisibleSpace):
     def for_tiles(self, c: Config, distant: bool) -> dict[str, Value]:
         """A tile load waits for all its lines. Rows that about fit L1 stay there, while weights
         from beyond L2, which lie in one run, are fetched ahead."""
-        strip = c.rows * self.shape.k * self.shape.taps * MMAS[c.dot].a.bits // 8
-        stay = strip <= 1.5 * self.machine.l1 and (self.shape.m > 4 * c.rows or not distant)
+        s, mma = self.shape, MMAS[c.dot]
+        strip = c.rows * s.k * s.taps * mma.a.bits // 8
+        stay = strip <= 1.5 * self.machine.l1 and (s.m > 4 * c.rows or not distant)
         order, passing = ("rows", "wei") if stay else ("columns", "src")
         ahead = 0 if self._weights_stay() else 2048 if self.rows_per_weight > c.rows else 4096
-        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2}
+        hidden = self.streams_src and s.k * s.taps >= 4 * mma.k  # A short sum has no time to spare.
+        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2 * hidden}
 
     def _weights_stay(self) -> bool:
         """Whether all of them remain in each core's L2 from one task to the next."""

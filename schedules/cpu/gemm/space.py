@@ -6,9 +6,13 @@ from math import lcm
 from typing import ClassVar
 
 from tilewright.problems.drivers.contraction import ContractionProblem
+from tilewright.problems.drivers.conv import Convolution
 from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
+from tilewright.problems.sizes import ranges_in
 from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cpu.conv.image import ImageShape
+from tilewright.schedules.cpu.estimates import tile_rows
 from tilewright.schedules.cpu.gemm.cost import GemmCosts
 from tilewright.schedules.cpu.gemm.default import MANY_ROWS, USUAL_LENGTH, for_range, for_shape
 from tilewright.schedules.cpu.gemm.shape import k_varies, n_varies, refuse_varying
@@ -23,6 +27,9 @@ MOST_ROWS = 16
 
 WORK_PER_THREAD = 6000
 """The instructions that a second thread must take over to pay for waking it, about 1 us."""
+
+WINDOW_COPIES = 1.6
+"""The factor by which copying every window lengthens a convolution on tile registers."""
 
 
 class GemmSpace(GemmCosts):
@@ -231,8 +238,12 @@ class GemmSpace(GemmCosts):
 
     def leads(self) -> bool:
         """A flat convolution fills tiles that short lines would not, at the price of a copy."""
-        line = self.shape.problem.dst.shape[-1]
-        return self.shape.is_flat and self.shape.n >= 128 and round_up(line, 32) > 1.25 * line
+        s, p = self.shape, self.shape.problem
+        if not (s.is_flat and s.n >= 128 and isinstance(p, Convolution)):
+            return False
+        image, fixed = ImageShape.of(p), not ranges_in(self.ranged.inputs["src"].shape[1:])
+        rival = replace(image, wrapped=fixed and image.lines > 1).shape()
+        return WINDOW_COPIES * tile_rows(s) < tile_rows(rival)
 
     def usual_mma(self) -> Value:
         """The fastest instruction, unless its tiles would be mostly padding.

@@ -11,10 +11,11 @@ from tilewright.schedules.cpu.conv.image import FEW_CHANNELS, ImageShape
 from tilewright.schedules.cpu.conv.space import ConvSpace
 from tilewright.schedules.cpu.gemm.shape import GemmShape
 from tilewright.schedules.space import packing_knob
+from tilewright.targets.sizes import ceil_div
 
 
 class MergedSpace(ConvSpace):
-    """A row holds a line of taps with their channels, as in `conv` only if those are very few."""
+    """A row holds a line of taps with their channels or, if those are very few, a whole plane."""
 
     name = "merged"
     version = 1
@@ -22,14 +23,21 @@ class MergedSpace(ConvSpace):
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
         assert isinstance(problem, Convolution)
         self._usual = image = ImageShape.of(problem)
-        self.image = replace(image, merging=True)
-        shape = self.image.shape()
-        self._mma = mma = shape.mmas(self.machine.target)[0]
-        in_line = image.dilations[-1] == 1 < image.taps[-1] and shape.a_along_k
-        narrow = FEW_CHANNELS <= image.channels <= mma.k_pack * mma.k_groups // 2
-        if not (in_line and narrow) or image.merged:
+        line, plane = (replace(image, merging=min(n, len(image.taps))) for n in (1, 2))
+        self._mma = mma = line.shape().mmas(self.machine.target)[0]
+        in_line = image.dilations[-1] == 1 < image.taps[-1]
+        narrow = FEW_CHANNELS <= image.channels <= mma.k // 2 and line.shape().a_along_k
+        if image.merged and mma.has_tile_registers and self._steps(plane) < self._steps(line):
+            self.image = plane
+        elif in_line and narrow and not image.merged:
+            self.image = line
+        else:
             raise UnsupportedError("merging its taps would save no matrix instructions")
-        return shape
+        return self.image.shape()
+
+    def _steps(self, image: ImageShape) -> int:
+        s = image.shape()
+        return s.taps * ceil_div(s.k, self._mma.k)
 
     @packing_knob
     def dot(self, c: Config) -> Iterable[str]:
@@ -39,4 +47,6 @@ class MergedSpace(ConvSpace):
     def leads(self) -> bool:
         """Groups of integers that share a vector are faster still."""
         shared = self._usual.is_depthwise and self._mma.accumulator.kind == "int"
-        return not shared and self.shape.m >= 4
+        steps, usual = self._steps(self.image), self._steps(self._usual)
+        pays = 2 * steps <= usual or (usual - steps) * ceil_div(self.shape.n, 16) >= 12
+        return not shared and self.shape.m >= 4 and (pays or self._usual.is_depthwise)
