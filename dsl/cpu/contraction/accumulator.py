@@ -22,7 +22,17 @@ from tilewright.dsl.cpu.intrinsics.words import element_type, product, value_of
 from tilewright.dsl.cpu.math import fma
 from tilewright.dsl.cpu.plan import Plan
 from tilewright.dsl.cpu.stages import Stage
-from tilewright.dsl.expr import Expr, as_read, cast, guarded, index, type_of, variable, variables
+from tilewright.dsl.expr import (
+    Expr,
+    all_of,
+    as_read,
+    cast,
+    guarded,
+    index,
+    type_of,
+    variable,
+    variables,
+)
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import UnsupportedError
 from tilewright.targets.instructions import TILE_REGISTERS
@@ -205,7 +215,8 @@ class Accumulator(Stage):
         run, term = op.a.given_sums(length) or (1, value_of(op.a.type, op.a.value()))
         over = [*op.taps, groups.within("gk", run)]
         rows = [*(axis for axis in t.strip if axis is not t.ko), t.mi, *t.row]
-        term = guarded(op.b.inside, cast(term, element_type(op.mma.accumulator)))
+        exists = all_of([op.b.inside, op.is_output])
+        term = guarded(exists, cast(term, element_type(op.mma.accumulator)))
         term, axes = term if times == 1 else term * times, [*rows, groups, *over]
         self._row_sums = op.loops.reduction("row_sums", axes, over, term, first=first)
         return self._row_sums({groups: group})

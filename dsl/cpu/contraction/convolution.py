@@ -106,6 +106,7 @@ class TiledConvolution(TiledContraction):
         super().__init__(loops, replace(pattern, batch=batch, m=m), mma, len(self.slides) - merged)
         self.lines = Dim("l", lines[0].outputs if lines else 1)
         self.at |= {slide.position: self.lines.index for slide in lines}
+        self.is_output = self.at[x.position] < x.outputs if wrapped else None
 
     def accumulate(self, a: Source, b: Source, order: Sequence[Axis]) -> Accumulator:
         if a is self.a and self.m.varies:

@@ -22,6 +22,8 @@ class IterationSpace:
     """
 
     lines: Dim | None = None
+    is_output: Expr | None = None
+    """Not public. Whether the current row of M has an output, if some are idle."""
 
     def __init__(
         self,

@@ -57,7 +57,8 @@ def prefetch_next_strip(p: Plan, acc: Accumulator) -> None:
     start = {op.m.index: op.m.index + t.mt.unit, op.k.index: index(0)}
     following = expect(substitute(op.a.load(), start), Load)
     passes = (t.nt.var * t.g.extent + t.g.var) * t.kt.extent + t.kt.var
-    share = round_up(ceil_div(t.mt.unit * t.kt.unit * op.a.type.bits // 8, t.nt.extent), LINE)
+    strip, count = t.mt.unit * op.k.bound * op.a.type.bits // 8, t.g.extent * t.kt.extent
+    share = round_up(ceil_div(strip, t.nt.extent * count), LINE)
     lines = [_further(following, passes * share + at) for at in range(0, share, LINE)]
     p.prefetch(acc, t.kt, lines, level=2)
 

@@ -100,23 +100,10 @@ class TiledContraction(IterationSpace):
             acc = ...                         for ko, nt, mt: total += acc
             result = f(acc)                   for mt, nt: result = f(total)
         """
-        t, lanes = acc.tile, self.mma.n
         narrows = self.memory.specs[self.pattern.output].type.bits in (8, 16)
-        if not (narrows and self.mma.has_tile_registers and t.ni.extent > 1) or self.n.varies:
-            return self._reading(acc, self.store(acc, acc.kept, acc.value), at)
-        # Two registers of sums are rounded and stored together.
-        column = t.nt.within("column")
-        value = substitute(acc.value, {t.ni.var: column.var // lanes, t.lane.var: column.var % lanes})
-        axes = [axis for axis in acc.kept if axis not in (t.ni, t.lane)]
-        result = self.store(acc, [*axes, column], value)
-        t.level(at)
-
-        def place(p: Plan) -> None:
-            acc.compute_at(p, result, at)
-            p.vectorize(result, column, 2 * lanes)
-
-        self.loops.place(place)
-        return result
+        if narrows and self.mma.has_tile_registers and acc.tile.ni.extent > 1 and not self.n.varies:
+            return self._in_pairs(acc, at)
+        return self._reading(acc, self.store(acc, acc.kept, acc.value), at)
 
     def sums(self, acc: Accumulator, at: Axis) -> Stage:
         """As `epilogue`, but the stage holds the finished sums, for a later one to `store`."""
@@ -152,6 +139,22 @@ class TiledContraction(IterationSpace):
             if light and at is t.order[len(t.outer) - 1] and not acc.spilled:
                 p.unroll(result, t.mi)
                 p.keep_in_registers(acc.total)
+
+        self.loops.place(place)
+        return result
+
+    def _in_pairs(self, acc: Accumulator, at: Axis) -> Stage:
+        """An epilogue that rounds two vectors of sums at once, and so makes half the stores."""
+        t, lanes = acc.tile, self.mma.n
+        t.level(at)
+        column = t.nt.within("column")
+        moved = {t.ni.var: column.var // lanes, t.lane.var: column.var % lanes}
+        axes = [axis for axis in acc.kept if axis.var not in moved]
+        result = self.store(acc, [*axes, column], substitute(acc.value, moved))
+
+        def place(p: Plan) -> None:
+            acc.compute_at(p, result, at)
+            p.vectorize(result, column, 2 * lanes)
 
         self.loops.place(place)
         return result

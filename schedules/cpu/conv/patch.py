@@ -177,7 +177,7 @@ class Patch(lang.ReadA):
         """One run of all the pixels' channels."""
         op, span, channels = self.op, along.span, self.op.channels
         start, line = (span.count - 1) * span.steps[0] * channels, span.slide.taps * channels
-        run = Dim("c", start + line).whole(op.mma.k) if op.merged > 1 else self._run(t, start)
+        run = Dim("c", start + line).whole() if op.merged > 1 else self._run(t, start)
         pixel, k = run.var // channels, op.k.index % line if op.merged > 1 else op.k.index
         return _Part(
             [run],

@@ -18,7 +18,7 @@ from tilewright.schedules.cpu.gemm.shape import GemmShape
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD, GemmSpace
 from tilewright.schedules.cpu.sharing import Tasks, evenly_shared, lengths
 from tilewright.schedules.space import knob
-from tilewright.targets.instructions import MMAS
+from tilewright.targets.instructions import MMAS, Mma
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import MANY_THREADS, ceil_div, even_blocks, round_up
 
@@ -160,6 +160,9 @@ class ConvSpace(GemmSpace):
     def rows_per_weight(self) -> int:
         return self.shape.m * self.image.lines
 
+    def is_brief(self, mma: Mma) -> bool:
+        return super().is_brief(mma) or (self.image.merged == 1 and self.shape.taps <= 7)
+
     def compression(self, c: Config) -> int:
         return 1
 
@@ -287,7 +290,9 @@ class ConvSpace(GemmSpace):
         spills = self._is_short(c) and self.image.taps[-1] > 1 < c.vectors
         ahead = self.shape.n * self.k_block_bytes(c) > l2 * (0.6 if tiles else 1)
         step = MMAS[c.dot].k
+        in_place = tiles and self.spares_copy(c) and not self.image.merged
         return {
+            **({"src": "place"} if in_place else {}),
             **(self.for_tiles(c, distant) if tiles else {}),
             **({"passing": "none"} if near else {}),
             # In place, each pixel at a border that varies is a branch in the inner loop.

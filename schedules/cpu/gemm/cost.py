@@ -93,11 +93,12 @@ class GemmCosts(DivisibleSpace):
         near = m.l2 if m.target.vector_bits >= 512 else max(m.l2, m.l3 // 4)
         return s.k * s.taps <= 256 and s.problem.dst.nbytes > near
 
-    @property
-    def streams_src(self) -> bool:
-        """Whether a thread's rows and results do not stay in its L2 from call to call."""
-        p, m = self.shape.problem, self.machine
-        return p.src.nbytes + p.dst.nbytes > m.l2 * m.threads * 3 // 4
+    def fetches_rows(self, c: Config) -> bool:
+        """Whether tile registers gain from prefetches of src and dst. They do if a thread's share
+        is beyond its L2, and a tile's sum is long enough to spread them over."""
+        s, p, m, mma = self.shape, self.shape.problem, self.machine, MMAS[c.dot]
+        far = p.src.nbytes + p.dst.nbytes > m.l2 * m.threads * 3 // 4
+        return mma.has_tile_registers and far and s.k * s.taps >= 4 * mma.k
 
     @property
     def sums_by_groups(self) -> bool:
@@ -131,11 +132,14 @@ class GemmCosts(DivisibleSpace):
         from beyond L2, which lie in one run, are fetched ahead."""
         s, mma = self.shape, MMAS[c.dot]
         strip = c.rows * s.k * s.taps * mma.a.bits // 8
-        stay = strip <= 1.5 * self.machine.l1 and (s.m > 4 * c.rows or not distant)
+        many = s.m > 4 * c.rows and strip * s.m / c.rows > self.machine.l2 / 3
+        stay = strip <= 1.5 * self.machine.l1 and (many or not distant)
         order, passing = ("rows", "wei") if stay else ("columns", "src")
-        ahead = 0 if self._weights_stay() else 2048 if self.rows_per_weight > c.rows else 4096
-        hidden = self.streams_src and s.k * s.taps >= 4 * mma.k  # A short sum has no time to spare.
-        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": 2 * hidden}
+        ahead = 2048 if self.rows_per_weight > c.rows else 4096
+        ahead *= not self._weights_stay() and self.rows_per_weight < 8 * c.rows
+        passing = "none" if self.weight_bytes <= self.machine.l1 / 2 else passing
+        fetch = 2 * self.fetches_rows(c)
+        return {"order": order, "passing": passing, "prefetch": ahead, "fetch_dst": fetch}
 
     def _weights_stay(self) -> bool:
         """Whether all of them remain in each core's L2 from one task to the next."""
@@ -159,6 +163,10 @@ class GemmCosts(DivisibleSpace):
         crowds = self._rows_alias() and not mma.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
         return cost * (1.25 if spills or crowds else 1)
 
+    def is_brief(self, mma: Mma) -> bool:
+        """Whether a tile register's sum takes about as long as storing it."""
+        return self.shape.taps * ceil_div(self.shape.k, mma.k) <= 5
+
     def _rows_alias(self) -> bool:
         return self.shape.k * self.types[0].bits // 8 % 4096 == 0
 
@@ -167,7 +175,13 @@ class GemmCosts(DivisibleSpace):
         if mma.in_vectors:
             return max(sums, mma.latency) + loads / 4
         if mma.has_tile_registers:  # a tile takes about as long to come from L2 as to be multiplied
-            return (sums + loads) / 2
+            if not self.is_brief(mma):
+                return (sums + loads) / 2
+            # The stores of a small tile overlap the next one's sum, and those of a large one do not.
+            most = (
+                4 if mma.accumulator.kind == "int" and self.shape.m == self.rows_per_weight else 2
+            )
+            return (sums + loads / 8) * (1.25 if sums > most or rows > 2 else 1) + rows / 64
         # A broadcast that serves only one vector takes nearly a cycle.
         return max(sums / 2, 0.9 * rows, mma.latency) + loads / 8 + vectors / 8
 
@@ -191,4 +205,8 @@ class GemmCosts(DivisibleSpace):
                 0.25 / rows,
                 8 * copies + rows * self.k_block_bytes(c) / self.machine.l2,
             )
+        elif MMAS[c.dot].has_tile_registers and c.wei != "panel":
+            # Each block of rows waits for its weights, unless a thread's own columns stay in L2.
+            kept = rows == s.m and self.weight_bytes <= 0.6 * self.machine.l2 * c.threads
+            traffic += 0 if kept else 6 / rows
         return float(1 + traffic + copies) / self.balance(c)

@@ -83,6 +83,7 @@ def for_shape(
         wanted["order"] = "rows"
     if MMAS[c.dot].has_tile_registers:
         wanted |= space.for_tiles(c, distant) | {"lookahead": int(not space.variable_weights)}
+        wanted["src"] = "place" if space.spares_copy(c) else "copy"
     elif space.stores_bind:
         wanted["fetch_dst"] = 2
     c = space.nearest(wanted)

@@ -49,7 +49,7 @@ def plan(
     lang.prefetch_panel(p, acc, ahead=c.prefetch)
     if c.lookahead:
         lang.prefetch_next_panel(p, acc)
-    if space.streams_src and mma.has_tile_registers:
+    if space.fetches_rows(c):
         lang.prefetch_next_strip(p, acc)
     lang.prefetch_result(p, acc, level=c.fetch_dst)
     return p

@@ -225,6 +225,13 @@ class GemmSpace(GemmCosts):
         rows = s.a_along_k and s.evenly_spaced and self.src_is_operand(c)
         return mma.has_tile_registers and whole and rows
 
+    def spares_copy(self, c: Config) -> bool:
+        """Whether tiles of A are better loaded in place: long rows, which few panels come back to.
+        A copy is aligned whatever the caller gives, and spread over the sets of L1."""
+        s, steps = self.shape, self.shape.k // MMAS[c.dot].k
+        narrow = s.n <= min(256, 32 * steps) and (steps >= 4 or s.taps > 1)
+        return self.lies_in_tiles(c) and narrow
+
     def needs_column_sums(self, c: Config) -> bool:
         shifted = (self.types[0], MMAS[c.dot].a) in (("s8", U8), ("u8", S8))
         return shifted or "src_zero_points" in self.problem.inputs
@@ -256,7 +263,7 @@ class GemmSpace(GemmCosts):
         if not pays:
             mmas.sort(key=lambda mma: mma.slow_with in self.machine.target.features)
         best, integers = mmas[0], mmas[0].accumulator.kind == "int"
-        padded = self.rows_per_weight < min(best.m, 8 if integers else 3)
+        padded = self.rows_per_weight < min(best.m, 8 if integers else 2)
         padded |= integers and self._fill(best) < self.least_fill
         return next((mma for mma in mmas if not (mma.uses_tiles and padded)), best).name
 

@@ -11,7 +11,7 @@ from tilewright.schedules.cpu.gemm.shape import gemm_shape
 from tilewright.schedules.cpu.gemm.space import WORK_PER_THREAD
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.machine import Machine
-from tilewright.targets.sizes import thread_counts
+from tilewright.targets.sizes import ceil_div, thread_counts
 
 
 class LengthwiseSpace(Space):
@@ -53,10 +53,13 @@ class LengthwiseSpace(Space):
 
     def leads(self) -> bool:
         """An MMA instruction does `k_pack` products a lane, which makes up for some idle lanes."""
-        s, k_pack = self.shape, self.shape.mmas(self.machine.target)[0].k_pack
-        if s.k >= 4 * self.lanes and min(4 * s.n / self.lanes, s.m / 2) * k_pack <= 1:
+        s, mma = self.shape, self.shape.mmas(self.machine.target)[0]
+        usual = product_cycles(s, self.machine)
+        if mma.has_tile_registers and s.m >= mma.m:  # Ragged rows are copied, a line at a time.
+            usual += 3 * s.batch * s.m * ceil_div(s.k, mma.k) * (s.k % mma.k > 0)
+        elif s.k >= 4 * self.lanes and min(4 * s.n / self.lanes, s.m / 2) * mma.k_pack <= 1:
             return True
-        return self._cycles < SURELY_FASTER * product_cycles(s, self.machine)
+        return self._cycles < SURELY_FASTER * usual
 
     def default(self) -> Config:
         columns = 8 if self.shape.m == 1 else self.machine.target.registers // 8

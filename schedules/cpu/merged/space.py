@@ -45,8 +45,10 @@ class MergedSpace(ConvSpace):
         return [self._mma.name]
 
     def leads(self) -> bool:
-        """Groups of integers that share a vector are faster still."""
-        shared = self._usual.is_depthwise and self._mma.accumulator.kind == "int"
+        """Integers are faster still in vectors if groups share one, or the window is small."""
+        s, is_integer = self._usual.shape(), self._mma.accumulator.kind == "int"
+        small = self._usual.merged and s.taps * ceil_div(s.k, 4) * ceil_div(s.n, 16) < 36
+        shared = is_integer and (self._usual.is_depthwise or small)
         steps, usual = self._steps(self.image), self._steps(self._usual)
         pays = 2 * steps <= usual or (usual - steps) * ceil_div(self.shape.n, 16) >= 12
         return not shared and self.shape.m >= 4 and (pays or self._usual.is_depthwise)
