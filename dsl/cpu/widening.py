@@ -36,6 +36,8 @@ from tilewright.dsl.expr import (
     vector_type,
 )
 
+_FULL_REGISTERS = (32, 16), (64, 8)
+"""Lanes and bits of the narrow vectors whose masks would cost more than their loads."""
 _LEAST_RUN = 16
 """Shorter runs of neighbouring elements are gathered."""
 
@@ -80,13 +82,22 @@ class Widener:
 
         return tvm_ffi.structural_map(node, ((tirx.FloorDiv, tirx.FloorMod), divide))
 
-    def guard(self, condition: Expr, mask: Expr | None) -> tuple[Expr | None, Expr | None]:
-        """The parts of a condition that are the same in every lane, and those that are not."""
+    def guard(
+        self, condition: Expr, mask: Expr | None, bits: int = 32
+    ) -> tuple[Expr | None, Expr | None]:
+        """The parts of a condition that are the same in every lane, and those that are not.
+
+        It chooses between elements of so many `bits`.
+        """
         if isinstance(condition, tirx.And):
-            a, b = self.guard(condition.a, mask), self.guard(condition.b, mask)
+            a, b = self.guard(condition.a, mask, bits), self.guard(condition.b, mask, bits)
             return all_of((a[0], b[0])), all_of((a[1], b[1]))
         if not find(condition, ir.TensorLoad) and self.analyzer.can_prove(condition):
             return None, None
+        if (self.lanes, bits) in _FULL_REGISTERS and (
+            test := self.lane_test(condition)
+        ) is not None:
+            return None, test
         condition = self.visit(condition, mask)
         return (condition, None) if lanes_of(condition) == 1 else (None, condition)
 
@@ -231,7 +242,7 @@ class Widener:
 
     def choice(self, node: ir.Call, mask: Expr | None) -> Expr:
         condition, then, otherwise = node.args
-        uniform, varying = self.guard(condition, mask)
+        uniform, varying = self.guard(condition, mask, node.ty.dtype.bits)
         value = self.visit(then, all_of((mask, varying)))
         if varying is not None:
             other = self.visit(otherwise, all_of((mask, tirx.Not(varying))))
@@ -293,6 +304,4 @@ class Widener:
                 steps = [tirx.const(offset, type_of(node)) for offset in offsets]
                 return tirx.Add(self.wide(base), tirx.Shuffle(steps, list(range(self.lanes))))
         assert is_binary(node)
-        if self.lanes in (32, 64) and (test := self.lane_test(node)) is not None:
-            return test
         return type(node)(*self.alike([self.visit(node.a, mask), self.visit(node.b, mask)]))

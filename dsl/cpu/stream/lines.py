@@ -17,7 +17,7 @@ from tilewright.dsl.cpu.intrinsics.operation import part
 from tilewright.dsl.cpu.memory import LINE, Memory, buffer
 from tilewright.dsl.cpu.regions import Code, Loop
 from tilewright.dsl.cpu.stream.assignment import VectorConfig
-from tilewright.dsl.cpu.vectorize import Widener
+from tilewright.dsl.cpu.widening import Widener
 from tilewright.dsl.expr import (
     INDEX,
     Expr,

@@ -177,10 +177,9 @@ class GemmCosts(DivisibleSpace):
         if mma.has_tile_registers:  # a tile takes about as long to come from L2 as to be multiplied
             if not self.is_brief(mma):
                 return (sums + loads) / 2
-            # The stores of a small tile overlap the next one's sum, and those of a large one do not.
-            most = (
-                4 if mma.accumulator.kind == "int" and self.shape.m == self.rows_per_weight else 2
-            )
+            # Only a small tile's stores overlap the next one's sum.
+            is_product = self.shape.m == self.rows_per_weight
+            most = 4 if mma.accumulator.kind == "int" and is_product else 2
             return (sums + loads / 8) * (1.25 if sums > most or rows > 2 else 1) + rows / 64
         # A broadcast that serves only one vector takes nearly a cycle.
         return max(sums / 2, 0.9 * rows, mma.latency) + loads / 8 + vectors / 8

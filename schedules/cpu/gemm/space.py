@@ -48,6 +48,7 @@ class GemmSpace(GemmCosts):
             raise UnsupportedError("only matrix instructions gain from copying every window")
         self.version += self.columns_first or self.rows_first
         self.version += self.sums_by_groups
+        self.version += self.shape.mmas(machine.target)[0].has_tile_registers
 
     def admit(self, ranged: Problem) -> None:
         """An N or a K that varies is taken to be of a usual length, so few configs serve all."""
