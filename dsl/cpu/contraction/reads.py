@@ -93,7 +93,8 @@ class ReadA(Read):
 
     def _tiles_in_place(self, t: Tile) -> Expr:
         """The last tile is moved up, so that it ends with the last row and reads nothing beyond."""
-        op, mma, row = self.op, self.op.mma, self.op.m.index
+        op, mma = self.op, self.op.mma
+        row: Expr = op.m.index
         if op.m.remainders(mma.m):
             self.overlap = tirx.max(t.mi.start + mma.m - op.m.rest, 0)
             row -= self.overlap

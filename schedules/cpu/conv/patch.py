@@ -161,7 +161,9 @@ class Patch(lang.ReadA):
         further = reaches[0] // strides[0] * pitch + reaches[1] // strides[1]
         step, channel = Dim("x", t.mo.unit + further).whole(), self._run(t, 0)
         at, row = t.mo.start + step.var, op.m.position([t.mt, t.mi, *t.row])
-        phases, read, reader, tests = [], [], {op.channel: channel.var}, []
+        phases: list[Axis] = []
+        reader: dict[lang.Var, Expr] = {op.channel: channel.var}
+        read, tests = [], []
         axes = zip(spans, strides, reaches, (at // pitch, at % pitch), (pitch, 1), strict=True)
         for span, stride, reach, output, unit in axes:
             phases.append(phase := Dim(f"phase{len(phases)}", min(stride, reach + 1)).whole())
