@@ -71,6 +71,7 @@ CASES = [
     ("cpu.weight_gradient", "conv --dir=BWD_W mb2ic32oc8ih4kh3ph1"),
     ("cpu.window", "pool --dir=FWD_I --alg=avg_p --tag=axb mb1ic8ih5kh3ph1"),
     ("cpu.winograd", "conv --alg=wino mb1ic8oc8ih5kh3ph1"),
+    ("cpu.wrapped", "conv --dt=bf16:bf16:f32 mb1ic32oc16ih5kh3ph1"),
     ("composite.grouped", GROUPED, "gemm"),
     ("cuda.attention", f"sdpa --dt=bf16 {ATTENTION}"),
     ("cuda.attention_backward", f"sdpa --dir=BWD_D --dt=bf16 {ATTENTION}"),
@@ -109,7 +110,7 @@ class Subject:
             target = "opencl:pvc" if family == "opencl" else "cuda:sm_90a"
             self.machine = host.resolve(target, runnable=False)
         else:
-            with emulated(target := "amx" if name == "merged" else "host"):
+            with emulated(target := "amx" if name in ("merged", "wrapped") else "host"):
                 self.machine = machine_or_skip(target, 2)
         problem = parse(problem) if isinstance(problem, str) else problem
         self.problem = for_target(problem, self.machine.target)
