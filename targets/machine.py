@@ -34,3 +34,8 @@ class Machine:
     def streams_unaided(self) -> bool:
         """Whether it reads a long run faster without prefetch instructions, as Zen 4 does."""
         return "(family 25 " in self.model
+
+    @property
+    def halves_vectors(self) -> bool:
+        """Whether it takes a vector in two halves, one after the other, as Zen 4 does AVX-512's."""
+        return "(family 25 " in self.model and self.target.vector_bits == 512

@@ -26,9 +26,10 @@ def product_cycles(shape: GemmShape, machine: Machine, b_is_near: bool = False) 
         vectors = ceil_div(shape.n, mma.n)
         if mma.has_tile_registers:
             step = 16.0 * ceil_div(shape.m, mma.m) * vectors
-        else:  # A broadcast that serves only one vector takes about a cycle.
+        else:  # A broadcast that serves only one vector takes a cycle, unless a slow FMA hides it.
+            broadcast = 0.6 if machine.halves_vectors and mma.k_pack == 1 else 1
             multiplies = shape.m * vectors * (mma.k_groups + mma.temporaries) / mma.m / 2
-            step = max(multiplies, shape.m, reading * vectors, mma.latency)
+            step = max(multiplies, broadcast * shape.m, reading * vectors, mma.latency)
         return shape.taps * ceil_div(shape.k, mma.k) * step + 2 * shape.m * vectors
 
     return shape.batch * min(on(mma.on(machine.target)) for mma in shape.mmas(machine.target))

@@ -93,7 +93,16 @@ class DepthwiseSpace(ConvSpace):
         """For one line of taps."""
         taps, stride = self.image.taps[-1], self.image.strides[-1]
         loads = vectors * (min(rows * taps, (rows - 1) * stride + taps) + taps)
-        return taps * max(rows * vectors / 2, mma.latency) + loads / 2 + 2
+        cycles = taps * max(rows * vectors / 2, mma.latency) + loads / 2 + 2
+        return cycles * (1.25 if rows > 7 and self._straddles_far_lines else 1)
+
+    @property
+    def _straddles_far_lines(self) -> bool:
+        """Whether long pixels come from memory, and start in the middle of cache lines. Each is a
+        stream of its own then, and a long tile has more than the prefetcher follows."""
+        src = self.problem.inputs["src"]
+        pixel = src.shape[1] * self.types[0].bits // 8
+        return pixel > 512 and pixel % 64 > 0 and src.nbytes > self.machine.l3 // 8
 
     def block_cost(self, c: Config) -> float:
         """Imbalance; and a thread streams best through whole pixels and many lines.

@@ -196,6 +196,9 @@ class GemmCosts(DivisibleSpace):
         copies = 8 / columns * (c.src == "copy") + 8 / rows * (c.wei == "panel")
         if self.stores_bind and c.order == "columns" and s.n > tile:
             traffic += rows / 2048  # Each panel comes back to every row's page of dst.
+        if columns < s.n and not MMAS[c.dot].uses_tiles:
+            # Two tasks meet in a cache line of each row, which a short sum cannot make up for.
+            traffic += 8 * self.lanes(c) * MMAS[c.dot].k_pack / (columns * s.k * s.taps)
         if self.rows_first:  # What was fetched beside one product's rows must wait for the others.
             traffic += rows / s.m * (s.problem.src.nbytes + s.problem.dst.nbytes) / self.machine.l2
         if MMAS[c.dot].has_tile_registers and c.wei != "panel" and self._weights_stay():

@@ -1,8 +1,9 @@
 """The knobs of a product and an overlap-add: those of the GEMM, for the pixels under one box."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
+from operator import itemgetter
 
 from tilewright.problems.drivers.contraction import ContractionProblem
 from tilewright.problems.drivers.conv import Convolution
@@ -18,14 +19,16 @@ from tilewright.targets.sizes import ceil_div, round_up
 
 ADD_CYCLES = 4
 """For each vector of products, which is fetched from L2, tested for padding and added."""
+SPILL_CYCLES = 10
+"""More for each one, if a box of them does not stay in L2."""
 
 
 class OverlapAddSpace(GemmSpace):
-    """For few output channels. A `box` of outputs is one task, and its products stay in L2."""
+    """For few output channels. A `box` of outputs is one task, and its products stay in a cache."""
 
     name = "overlap_add"
     drivers = ("conv", "deconv")
-    version = 1
+    version = 2
 
     def shape_of(self, problem: ContractionProblem) -> GemmShape:
         assert isinstance(problem, Convolution)
@@ -38,12 +41,16 @@ class OverlapAddSpace(GemmSpace):
             raise UnsupportedError("an overlap-add takes no scales or zero points along its sum")
         s = replace(direct, batch=problem.groups, n=taps * direct.n, k=image.channels, taps=1)
         s = replace(s, evenly_spaced=True)
-        self.box = self._box(4 * s.batch * round_up(s.n, lanes))
+        self.box, products = min(
+            ((box, self._product_cycles(s, box)) for box in self._boxes(s)), key=itemgetter(1)
+        )
         self.boxes, s = self._count(self.box), replace(s, m=self._pixels(self.box))
         vectors = ceil_div(direct.n, lanes) if direct.n > 1 else 1 / 4
         sums = prod(self.box) * image.phases * prod(image.taps) * s.batch * vectors
-        cycles = self.boxes * (product_cycles(s, machine) + ADD_CYCLES * sums)
-        self._wins = wins(cycles, direct_cycles(image, machine), s, machine)
+        cycles = products + self.boxes * ADD_CYCLES * sums
+        faster = wins(cycles, direct_cycles(image, machine), s, machine)
+        # A convolution that fills its vectors would save only broadcasts, which the adding undoes.
+        self._wins = faster and (direct.n % lanes > 0 or problem.driver == "deconv")
         return s
 
     admit = Space.admit
@@ -57,19 +64,34 @@ class OverlapAddSpace(GemmSpace):
         sides = ((count - 1) * s + (taps - 1) * d + 1 for count, s, taps, d in axes)
         return prod(map(min, sides, image.problem.src.shape[2:]))
 
-    def _box(self, pixel_bytes: int) -> list[int]:
-        """Halve the side whose overlap costs least, until the boxes fit and threads share them."""
+    def _held(self, s: GemmShape, box: list[int]) -> int:
+        """The vectors of products under a box."""
+        return self._pixels(box) * s.batch * ceil_div(s.n, self.machine.target.lanes)
+
+    def _room(self) -> int:
+        """The vectors that stay in L2 beside src and the weights."""
+        return self.machine.l2 // 2 // (4 * self.machine.target.lanes)
+
+    def _product_cycles(self, s: GemmShape, box: list[int]) -> float:
+        """Of all boxes. Small ones repeat the pixels that they share, and large ones leave L2."""
+        held = self._held(s, box)
+        each = product_cycles(replace(s, m=self._pixels(box)), self.machine)
+        return self._count(box) * (each + SPILL_CYCLES * held * (held > self._room()))
+
+    def _boxes(self, s: GemmShape) -> Iterator[list[int]]:
+        """Those that threads share evenly, from twice L2 down to one that stays in it. Each step
+        halves the side whose overlap costs least."""
         box, threads = list(self.image.outputs), self.machine.threads
         threads = max(1, min(threads, self.problem.operations >> 18))
-
-        def suits(box: list[int]) -> bool:
-            count, fits = self._count(box), self._pixels(box) * pixel_bytes <= self.machine.l2 // 2
-            return fits and round_up(count, threads) <= 1.1 * count
-
-        while not suits(box) and max(box) > 1:
+        while max(box) > 1:
+            count, held = self._count(box), self._held(s, box)
+            if held <= 4 * self._room() and round_up(count, threads) <= 1.1 * count:
+                yield box
+                if held <= self._room():
+                    return
             halves = ([*box[:d], ceil_div(n, 2), *box[d + 1 :]] for d, n in enumerate(box) if n > 1)
             box = min(halves, key=lambda half: self._count(half) * self._pixels(half))
-        return box
+        yield box
 
     @knob
     def wei(self, c: Config) -> Iterable[str]:
