@@ -21,6 +21,7 @@ SURELY_FASTER, WORTH_TRYING = 0.85, 1.5
 def product_cycles(shape: GemmShape, machine: Machine, b_is_near: bool = False) -> float:
     """In the best register tile. Unless B is in L1 or registers, it limits a tile of few rows."""
     reading = 0 if b_is_near else 2 if shape.problem.wei.nbytes <= machine.l2 else 4
+    reading //= 1 + machine.halves_vectors  # Beside its multiplies, its caches are twice as fast.
 
     def on(mma: Mma) -> float:
         vectors = ceil_div(shape.n, mma.n)

@@ -110,6 +110,9 @@ class GemmCosts(DivisibleSpace):
         and code for ranges has a copy of the loop for each remainder."""
         if self.sums_by_groups and self.shape.m > 16:  # A group's loop would end every few steps.
             return 4 if self.ranged.ranges else 8
+        mma = MMAS[str(dot)]
+        if mma.accumulator.kind == "int" and not mma.uses_tiles and self.shape.k <= 4 * mma.k_pack:
+            return 1  # In a loop of two rounds, LLVM keeps these sums on the stack.
         s, plain = self.shape, dot == "fma" and self.types[1].bits == 32
         return 4 if plain and s.k >= 32 and s.k % 4 == 0 and not self.ranged.ranges else 2
 
