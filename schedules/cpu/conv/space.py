@@ -69,7 +69,7 @@ class ConvSpace(GemmSpace):
         """The pixels of one line in a register tile. With very few channels the most is lower,
         since each pixel's value then stays in a register for its next tap."""
         rows = list(GemmSpace.rows.values(self, c))
-        if self.image.merged or not self._is_short(c):
+        if self.image.merged or not self.is_short(MMAS[c.dot]):
             return rows
         most = (self.machine.target.registers - 1 - c.vectors) // (c.vectors + 1)
         return [count for count in rows if count <= most] or [most]
@@ -141,14 +141,11 @@ class ConvSpace(GemmSpace):
         gains = self.image.border and whole and self._skips_pixels(c)
         return ["pixels", "lines"] if gains else ["lines"]
 
-    def _is_short(self, c: Config) -> bool:
-        return not MMAS[c.dot].uses_tiles and self.shape.k <= 4 * MMAS[c.dot].k_pack
-
     def _skips_pixels(self, c: Config) -> bool:
         """Whether the padding of a line lies in a few tiles, and the same for every task. That of a
         wide dilation is so large a share that it pays to test each row."""
         image = self.image
-        wide = image.dilations[-1] > 1 and not self._is_short(c) and not self.rows_vary
+        wide = image.dilations[-1] > 1 and not self.is_short(MMAS[c.dot]) and not self.rows_vary
         fixed = (wide or image.border <= 2 * c.rows) and (image.phases == 1 or not image.border)
         return fixed and not image.merged and not MMAS[c.dot].uses_tiles
 
@@ -162,6 +159,11 @@ class ConvSpace(GemmSpace):
 
     def is_brief(self, mma: Mma) -> bool:
         return super().is_brief(mma) or (self.image.merged == 1 and self.shape.taps <= 7)
+
+    def lacks_registers(self, c: Config) -> bool:
+        """A short line of merged taps is loaded early, into a register for each pixel."""
+        short = self.image.merged > 0 and self.is_short(MMAS[c.dot])
+        return short and self.machine.target.vector_bits >= 512 and c.rows * (c.vectors + 1) > 24
 
     def compression(self, c: Config) -> int:
         return 1
@@ -283,11 +285,11 @@ class ConvSpace(GemmSpace):
         panel = c.vectors * self.lanes(c) * self.k_block_bytes(c)
         distant = self.weight_bytes > self.machine.l2 / 2
         near = self.shape.n * self.k_block_bytes(c) <= self.machine.l1 / 2
-        overlap = self.image.merged or self._is_short(c)
+        overlap = self.image.merged or self.is_short(MMAS[c.dot])
         l2, tiles = self.machine.l2, MMAS[c.dot].has_tile_registers
         room = l2 * 5 // 8 if tiles else l2 // 2 if panel <= l2 // 2 else l2 // 4
         far = self.shape.problem.dst.nbytes > self.machine.l3 // 2
-        spills = self._is_short(c) and self.image.taps[-1] > 1 < c.vectors
+        spills = self.is_short(MMAS[c.dot]) and self.image.taps[-1] > 1 < c.vectors
         ahead = self.shape.n * self.k_block_bytes(c) > l2 * (0.6 if tiles else 1)
         step = MMAS[c.dot].k
         in_place = tiles and self.spares_copy(c) and not self.image.merged

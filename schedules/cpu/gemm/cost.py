@@ -110,9 +110,8 @@ class GemmCosts(DivisibleSpace):
         and code for ranges has a copy of the loop for each remainder."""
         if self.sums_by_groups and self.shape.m > 16:  # A group's loop would end every few steps.
             return 4 if self.ranged.ranges else 8
-        mma = MMAS[str(dot)]
-        if mma.accumulator.kind == "int" and not mma.uses_tiles and self.shape.k <= 4 * mma.k_pack:
-            return 1  # In a loop of two rounds, LLVM keeps these sums on the stack.
+        if self.is_short(MMAS[str(dot)]):  # In a loop of two rounds, LLVM may spill the sums.
+            return 1
         s, plain = self.shape, dot == "fma" and self.types[1].bits == 32
         return 4 if plain and s.k >= 32 and s.k % 4 == 0 and not self.ranged.ranges else 2
 
@@ -164,7 +163,15 @@ class GemmCosts(DivisibleSpace):
             spills |= (2 * c.rows + 1) * c.vectors + 1 > self.machine.target.registers
         # Rows a multiple of 4 KiB apart all fall in one set of L1, which has a way for each 4 KiB.
         crowds = self._rows_alias() and not mma.uses_tiles and c.rows > self.machine.l1 // 4096 - 2
-        return cost * (1.25 if spills or crowds else 1)
+        return cost * (1.25 if spills or crowds or self.lacks_registers(c) else 1)
+
+    def is_short(self, mma: Mma) -> bool:
+        """Whether a sum in vectors has so few steps that LLVM unrolls them all."""
+        return not mma.uses_tiles and self.shape.k <= 4 * mma.k_pack
+
+    def lacks_registers(self, c: Config) -> bool:
+        """Whether what a schedule holds beside the tile would push its sums onto the stack."""
+        return False
 
     def is_brief(self, mma: Mma) -> bool:
         """Whether a tile register's sum takes about as long as storing it."""

@@ -15,6 +15,7 @@ from tilewright.schedules.cpu.gemm.default import for_shape
 from tilewright.schedules.cpu.gemm.shape import GemmShape
 from tilewright.schedules.cpu.gemm.space import GemmSpace
 from tilewright.schedules.space import Space, knob
+from tilewright.targets.instructions import MMAS
 from tilewright.targets.sizes import ceil_div, round_up
 
 ADD_CYCLES = 4
@@ -103,6 +104,11 @@ class OverlapAddSpace(GemmSpace):
     def fetch_dst(self, c: Config) -> Iterable[int]:
         """It is always 0: products go to scratch memory that is in the cache."""
         return [0]
+
+    def lacks_registers(self, c: Config) -> bool:
+        """What the adding needs, such as the bias, stays in a few throughout the product."""
+        wide = self.machine.target.vector_bits >= 512 and not MMAS[c.dot].uses_tiles
+        return wide and (c.rows + 1) * c.vectors > 28
 
     def instructions(self, c: Config) -> float:
         return self.boxes * super().instructions(c)
