@@ -163,7 +163,7 @@ class ConvSpace(GemmSpace):
     def lacks_registers(self, c: Config) -> bool:
         """A short line of merged taps is loaded early, into a register for each pixel."""
         short = self.image.merged > 0 and self.is_short(MMAS[c.dot])
-        return short and self.machine.target.vector_bits >= 512 and c.rows * (c.vectors + 1) > 24
+        return short and c.rows * (c.vectors + 1) > 0.75 * self.machine.target.registers
 
     def compression(self, c: Config) -> int:
         return 1

@@ -107,8 +107,8 @@ class OverlapAddSpace(GemmSpace):
 
     def lacks_registers(self, c: Config) -> bool:
         """What the adding needs, such as the bias, stays in a few throughout the product."""
-        wide = self.machine.target.vector_bits >= 512 and not MMAS[c.dot].uses_tiles
-        return wide and (c.rows + 1) * c.vectors > 28
+        free = self.machine.target.registers - (c.rows + 1) * c.vectors
+        return not MMAS[c.dot].uses_tiles and free < 4
 
     def instructions(self, c: Config) -> float:
         return self.boxes * super().instructions(c)
