@@ -15,7 +15,7 @@ from tilewright.problems import parse
 from tilewright.problems.errors import InputError
 from tilewright.schedules import compiler
 from tilewright.schedules.cpu import estimates
-from tilewright.schedules.registry import default_config, spaces_for
+from tilewright.schedules.registry import default_config, space_of, spaces_for
 from tilewright.targets.machine import Machine
 from tilewright.targets.target import CPU_TARGETS
 
@@ -96,6 +96,20 @@ def test_winograd_keeps_its_bound_in_other_sizes_and_types(tile, text):
 def test_bf16_takes_winograd_only_where_it_would_be_multiplied_as_f32(target, name):
     problem = parse("conv --alg=auto --dt=bf16 mb1ic128oc128ih28kh3ph1")
     assert default_config(problem, machine(target))["schedule"] == name
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("conv --dir=BWD_WB --dt=bf16 mb3ic3oc32ih13iw11kh7kw7sh2sw2ph3pw3", 12),
+        ("conv --dir=BWD_W --dt=bf16 mb4ic1oc31ih12kh3ph1", 7),
+        ("deconv --dir=BWD_W --dt=bf16 mb1ic16oc2ih5kh4sh2ph1", 8),
+    ],
+)
+def test_windows_of_few_channels_are_the_rows_of_a_weight_gradient(text, rows):
+    config = {"schedule": "weight_gradient", "rows": rows, "splits": 2}
+    assert space_of(parse(text), machine("avx512_bf16"), config).swapped
+    assert_right(text, "avx512_bf16", config)
 
 
 def test_im2col_takes_a_batch_that_varies():

@@ -16,6 +16,7 @@ from tilewright.dsl.expr import (
     as_read,
     broadcast,
     cast,
+    constant_of,
     expect,
     guarded,
     index,
@@ -23,6 +24,7 @@ from tilewright.dsl.expr import (
     simplify,
     stride_of,
     substitute,
+    variable,
 )
 from tilewright.dsl.expr.declaration import placeholders
 from tilewright.dsl.patterns.contraction import Factor
@@ -108,6 +110,14 @@ class Operand:
     def lies_along(self, dim: Dim) -> bool:
         """Whether the next element along a dimension is the next in memory."""
         return self.stride(dim) == 1
+
+    def lies_in_runs(self, dim: Dim, run: int) -> bool:
+        """Whether it does so within each aligned `run` of elements, if not from one to the next."""
+        if self.factor.type is None or self.factor.type.bits < 8 or run == 1:
+            return False
+        offset, start = self.load().indices[0], variable("run") * run
+        first, last = (substitute(offset, {dim.index: start + at}) for at in (0, run - 1))
+        return constant_of(simplify(last - first)) == run - 1
 
     def stride(self, dim: Dim) -> int:
         """How far on in memory the next element along a dimension is, or 0 if that varies."""

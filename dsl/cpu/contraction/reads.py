@@ -56,7 +56,9 @@ class ReadA(Read):
             return self.in_register(t, word_at(element.source, element.indices, k_pack))
         if op.mma.in_vectors and not a.lies_along(op.m):
             return self._interleaved(t)
-        if not a.lies_along(op.m):
+        # Where K would be gathered, it is enough that the rows of each tile lie side by side.
+        in_tiles = not (t.row or a.stride(op.k)) and a.lies_in_runs(op.m, t.mt.unit)
+        if not (a.lies_along(op.m) or in_tiles):
             return self._copied_along_k(t)
         if t.row:
             return self._transposed(t)

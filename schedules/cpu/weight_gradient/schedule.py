@@ -5,6 +5,8 @@ for each run of the pixels and block of the results, shared among threads:
     for each block of the run:
         gather a panel of windows;  total += diff_dst x panel
 add up the runs in order;  add up the bias
+
+Windows of few channels may be the rows instead, and diff_dst the panel, which pads less.
 """
 
 from dataclasses import replace
@@ -28,7 +30,8 @@ def plan(space: WeightGradientSpace, loops: lang.Loops, c: lang.Config) -> None:
         op = replace(op, a=copies.channels_last(loops, op.a), b=copies.padded(loops, op))
     elif len(op.k.extents) > 1:
         op = replace(op, a=copies.channels_last(loops, op.a), b=copies.channels_last(loops, op.b))
-    op = runs = as_product(op, loops.memory, space.windows)
+    op = as_product(op, loops.memory, space.windows)
+    op = runs = replace(op, a=op.b, b=op.a, m=op.n, n=op.m) if space.swapped else op
     if c.splits > 1:
         runs, total = lang.rfactor(loops, op, c.splits, layout=list(op.extents), outermost=True)
     loops.passes(bias, last=True)

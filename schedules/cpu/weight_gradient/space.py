@@ -1,7 +1,7 @@
 """The knobs of the gradient of a layer's weights: those of a GEMM whose K is the pixels."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from tilewright.problems.drivers.conv import Convolution, Deconvolution
@@ -16,12 +16,15 @@ from tilewright.runtime.config import Config
 from tilewright.schedules.cpu.gemm.space import GemmSpace
 from tilewright.schedules.cpu.split_gemm.space import RunsSpace, gemm_knobs
 from tilewright.schedules.space import knob
+from tilewright.targets.instructions import MMAS
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div, round_up
 
 SHORTEST_RUN = 128
 """Terms of the sum that are worth a thread's partial result."""
 MOST_PARTIAL_BYTES = 1 << 26
+ROW_RUN = 8
+"""What a line of taps is padded to, as rows. A tile must lie within one line to be copied fast."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,24 @@ class WeightGradientSpace(RunsSpace):
         self._b, (self._a,) = specs.pop(self.windows.name), specs.values()
         batch, channels, *size = self._a.shape
         self.m, self.k = channels // self.groups, batch * prod(size)
+        self._gemms: dict[int, GemmSpace] = {}
+        self.swapped = False
+        if self.windows.merged:
+            self._swap_if_fuller(problem.forward.wei.shape[-1] * self.windows.channels)
         self._results = self.groups * self.m * self.windows.columns
         most = min(self.k // SHORTEST_RUN, MOST_PARTIAL_BYTES // 4 // self._results)
         counts = range(2, min(machine.threads, most) + 1)
         self.runs = [1, *(count for count in counts if self.k % count == 0)]
-        self._gemms: dict[int, GemmSpace] = {}
+
+    def _swap_if_fuller(self, line: int) -> None:
+        """Take the windows as rows, where a `line` of taps is padded far less than to vectors."""
+        windows, run = self.windows, round_up(line, ROW_RUN)
+        fuller = round_up(self.m, self.machine.target.lanes) * run < 0.8 * self.m * windows.run
+        mma = MMAS[str(self.gemm(Config({"splits": 1})).usual_mma())]
+        if fuller and mma.k_pack > 1 and not mma.uses_tiles:  # f32 has `direct_gradient`.
+            self.windows = replace(windows, run=run, columns=windows.columns // windows.run * run)
+            self.swapped, self._gemms = True, {}
+            self.version += 1
 
     def gemm(self, c: Config) -> GemmSpace:
         """The space of a matmul with the same sizes, whose src lies along its rows."""
@@ -98,10 +114,12 @@ class WeightGradientSpace(RunsSpace):
                 self.k // c.splits,
                 self.windows.columns,
             )
-            shape = batch, self.m, k
-            src = TensorSpec(shape, self._a.type, Layout.dense(shape, (0, 2, 1)))
-            wei = TensorSpec.plain((batch, k, columns), self._b.type)
-            dst = TensorSpec.plain((batch, self.m, columns), DType.F32)
+            m, a, b = self.m, self._a.type, self._b.type
+            if self.swapped:
+                m, columns, a, b = columns, m, b, a
+            src = TensorSpec((batch, m, k), a, Layout.dense((batch, m, k), (0, 2, 1)))
+            wei = TensorSpec.plain((batch, k, columns), b)
+            dst = TensorSpec.plain((batch, m, columns), DType.F32)
             product = Matmul(src, dst, wei, None, True, attributes=self.problem.attributes)
             self._gemms[c.splits] = GemmSpace(product, self.machine)
         return self._gemms[c.splits]
@@ -119,4 +137,10 @@ class WeightGradientSpace(RunsSpace):
         wanted = Config({"splits": min(self.runs, key=traffic)})
         # Tests for padding in the inner loop would push the sums out of the registers.
         gathered = {"wei": "panel"} if self.windows.columns > self.windows.channels else {}
-        return self.nearest({**self.gemm(wanted).default(), **wanted, **gathered})
+        gemm = self.gemm(wanted)
+        usual = {**gemm.default(), **wanted, **gathered}
+        if not self.swapped:
+            return self.nearest(usual)
+        tiles = ({"rows": rows, "vectors": n} for rows in (12, ROW_RUN) for n in (1, 2, 3))
+        configs = (self.nearest(usual | tile) for tile in tiles)
+        return min(configs, key=lambda c: (self.windows.run % c.rows > 0, gemm.tile_cost(c)))
