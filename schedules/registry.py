@@ -189,6 +189,13 @@ def steps_version(problem: Problem, machine: Machine, config: Config) -> int:
     return space_of(problem, machine, config).version_of(config) if is_own else 0
 
 
+def spaces_or_none(problem: Problem, machine: Machine) -> list[Space]:
+    try:
+        return spaces_for(problem, machine)
+    except UnsupportedError:
+        return []
+
+
 def default_config(problem: Problem, machine: Machine) -> Config:
     return spaces_for(problem, machine)[0].default()
 

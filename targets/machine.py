@@ -31,11 +31,15 @@ class Machine:
                 object.__setattr__(self, cache, usual)
 
     @property
+    def _is_zen_3_or_4(self) -> bool:
+        return "(family 25 " in self.model
+
+    @property
     def streams_unaided(self) -> bool:
         """Whether it reads a long run faster without prefetch instructions, as Zen 4 does."""
-        return "(family 25 " in self.model
+        return self._is_zen_3_or_4
 
     @property
     def halves_vectors(self) -> bool:
         """Whether it takes a vector in two halves, one after the other, as Zen 4 does AVX-512's."""
-        return "(family 25 " in self.model and self.target.vector_bits == 512
+        return self._is_zen_3_or_4 and self.target.vector_bits == 512

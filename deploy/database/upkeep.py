@@ -14,7 +14,7 @@ from tilewright.deploy.database.records import (
     staleness,
 )
 from tilewright.deploy.database.writing import Database
-from tilewright.deploy.lookup import spaces_or_none
+from tilewright.schedules.registry import spaces_or_none
 from tilewright.schedules.space import Space
 
 

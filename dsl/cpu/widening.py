@@ -216,8 +216,8 @@ class Widener:
         """Runs of neighbouring elements, by first lane and offset. Each is loaded under a mask."""
         lanes, value = self.names[self.lane], self.wide(tirx.const(0, type_of(node)))
         for first, end in pairwise([*runs, self.lanes]):
-            on: Expr = tirx.And(lanes >= self.wide(index(first)), lanes < self.wide(index(end)))
-            on = on if mask is None else tirx.And(on, mask)
+            on = all_of([lanes >= self.wide(index(first)), lanes < self.wide(index(end)), mask])
+            assert on is not None
             loaded = self.contiguous(node, base + (runs[first] - first), [*range(self.lanes)], on)
             value = tirx.Select(on, loaded, value)
         return value

@@ -160,6 +160,10 @@ class Contraction:
         """The `extents` in the order of `at`, where each of the output's axes stands as one."""
         return {var: self.extents[var] for var in (expect(i, Var) for i in self.at)}
 
+    def transposed(self) -> "Contraction":
+        """The same sum, with the roles of A and B exchanged, and so those of M and N."""
+        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a)
+
     def moved(self, values: Mapping[Var, Expr]) -> "Contraction":
         """With these values in place of some axes. Giving the new axes their roles is left open."""
         epilogue, *at = substitute([self.epilogue, *self.at], values)

@@ -87,6 +87,8 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(groups, channels, target):
         ("conv --dt=u8:s8:u8 g32ic256oc256ih28kh3ph1", "depthwise"),
         ("conv --dt=u8:s8:u8 ic32oc64ih56kh3ph1", "merged"),
         ("conv --dt=u8:s8:u8 ic32oc32ih56kh3ph1", "wrapped"),  # Too few tiles would be saved.
+        ("conv --dt=bf16 ic32oc32ih56kh3ph1", "wrapped"),
+        ("conv --dt=bf16 ic16oc32ih56kh3ph2dh1", "wrapped"),
         ("conv --dt=bf16 ic32oc32ih64kh3ph1", "conv"),
         ("conv --dt=bf16 ic16oc32ih64kh3ph2dh1", "conv"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 from tilewright.deploy.database.exchange import import_file
 from tilewright.deploy.database.records import Records
 from tilewright.deploy.database.writing import MemoryDatabase
-from tilewright.deploy.lookup import suggestions
+from tilewright.deploy.nearest import suggestions
 from tilewright.problems import Problem
 from tilewright.runtime.config import Config
 from tilewright.targets.machine import Machine

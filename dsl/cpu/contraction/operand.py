@@ -112,7 +112,7 @@ class Operand:
         return self.stride(dim) == 1
 
     def lies_in_runs(self, dim: Dim, run: int) -> bool:
-        """Whether it does so within each aligned `run` of elements, if not from one to the next."""
+        """Whether each aligned `run` of elements along a dimension lies side by side in memory."""
         if self.factor.type is None or self.factor.type.bits < 8 or run == 1:
             return False
         offset, start = self.load().indices[0], variable("run") * run

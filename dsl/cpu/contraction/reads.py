@@ -56,9 +56,7 @@ class ReadA(Read):
             return self.in_register(t, word_at(element.source, element.indices, k_pack))
         if op.mma.in_vectors and not a.lies_along(op.m):
             return self._interleaved(t)
-        # Where K would be gathered, it is enough that the rows of each tile lie side by side.
-        in_tiles = not (t.row or a.stride(op.k)) and a.lies_in_runs(op.m, t.mt.unit)
-        if not (a.lies_along(op.m) or in_tiles):
+        if not self._is_read_along_m(t):
             return self._copied_along_k(t)
         if t.row:
             return self._transposed(t)
@@ -92,6 +90,13 @@ class ReadA(Read):
         else:
             p.storage_align(copy, (t.row or [t.mi])[0], LINE * 8 // mma.a.bits)
             p.vectorize(copy, copy.axes[-1], mma.n * mma.k_pack)
+
+    def _is_read_along_m(self, t: Tile) -> bool:
+        """Where K would be gathered, it is enough that the rows of each tile lie side by side."""
+        op, a = self.op, self.op.a
+        if a.lies_along(op.m):
+            return True
+        return not (t.row or a.stride(op.k)) and a.lies_in_runs(op.m, t.mt.unit)
 
     def _tiles_in_place(self, t: Tile) -> Expr:
         """The last tile is moved up, so that it ends with the last row and reads nothing beyond."""

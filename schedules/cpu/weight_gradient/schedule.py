@@ -31,7 +31,7 @@ def plan(space: WeightGradientSpace, loops: lang.Loops, c: lang.Config) -> None:
     elif len(op.k.extents) > 1:
         op = replace(op, a=copies.channels_last(loops, op.a), b=copies.channels_last(loops, op.b))
     op = as_product(op, loops.memory, space.windows)
-    op = runs = replace(op, a=op.b, b=op.a, m=op.n, n=op.m) if space.swapped else op
+    op = runs = op.transposed() if space.swapped else op
     if c.splits > 1:
         runs, total = lang.rfactor(loops, op, c.splits, layout=list(op.extents), outermost=True)
     loops.passes(bias, last=True)

@@ -99,9 +99,10 @@ class WeightGradientSpace(RunsSpace):
     def _swap_if_fuller(self, line: int) -> None:
         """Take the windows as rows, where a `line` of taps is padded far less than to vectors."""
         windows, run = self.windows, round_up(line, ROW_RUN)
-        fuller = round_up(self.m, self.machine.target.lanes) * run < 0.8 * self.m * windows.run
+        if round_up(self.m, self.machine.target.lanes) * run >= 0.8 * self.m * windows.run:
+            return
         mma = MMAS[str(self.gemm(Config({"splits": 1})).usual_mma())]
-        if fuller and mma.k_pack > 1 and not mma.uses_tiles:  # f32 has `direct_gradient`.
+        if mma.k_pack > 1 and not mma.uses_tiles:  # f32 has `direct_gradient`.
             self.windows = replace(windows, run=run, columns=windows.columns // windows.run * run)
             self.swapped, self._gemms = True, {}
             self.version += 1

@@ -23,7 +23,7 @@ _MOST_ROWS = 32  # of one load of values
 
 def plan(space: FlashSpace, loops: opencl.Loops, c: lang.Config) -> None:
     heads, mma = loops.attention(space.packed), loops.dpas(space.mma.a, space.mma.b)
-    scores, output, copy = _transposed(heads.scores), _transposed(heads.output), not space.packed
+    scores, output, copy = heads.scores.transposed(), heads.output.transposed(), not space.packed
     if heads.length is not None:
         (key,) = output.k.extents
         output = replace(output, a=replace(output.a, inside=key < heads.length))
@@ -70,7 +70,3 @@ def plan(space: FlashSpace, loops: opencl.Loops, c: lang.Config) -> None:
         share = softmax.share(softmax.total[0])
         for j, x in enumerate(x for each in acc for x in each):
             grid.evaluate.store_output(heads.output, at.batch, row, at.column + j, x * share)
-
-
-def _transposed(op: lang.Contraction) -> lang.Contraction:
-    return replace(op, m=op.n, n=op.m, a=op.b, b=op.a)
