@@ -108,7 +108,9 @@ class GemmCosts(DivisibleSpace):
     def usual_unroll(self, dot: Value) -> int:
         """Four steps leave a loop's own instructions a smaller share. Narrower types gain nothing,
         and code for ranges has a copy of the loop for each remainder."""
-        if self.sums_by_groups and self.shape.m > 16:  # A group's loop would end every few steps.
+        # A group's loop would end every few steps. On Arm, the unrolled one spills.
+        on_arm = self.machine.target.architecture == "aarch64"
+        if self.sums_by_groups and self.shape.m > 16 and not on_arm:
             return 4 if self.ranged.ranges else 8
         if self.is_short(MMAS[str(dot)]):  # In a loop of two rounds, LLVM may spill the sums.
             return 1
