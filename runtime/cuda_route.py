@@ -37,17 +37,14 @@ class Route:
         owners: object,
     ) -> None:
         torch = sys.modules["torch"]
-        self._device, self._held, self._outputs = device, list(held.values()), len(new)
-        self._owners = owners
+        self._device, self._held, self.outputs = device, list(held.values()), len(new)
+        self._owners, self._current_device = owners, torch._C._cuda_getDevice
+        self._empty = torch._C._dynamo.guards._empty_strided_cuda  # Inductor's, at half the cost
         self._stream = torch._C._cuda_getCurrentRawStream
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
         specs = {each.name: (each.shape, each.strides, each.type) for each in new}
         specs |= {} if packed_bytes is None else {PACKED: ((packed_bytes,), (1,), "uint8")}
-        empty = partial(torch.empty_strided, device=torch.device("cuda", device))
-        self._allocators = [
-            partial(empty, shape, strides, dtype=getattr(torch, type))
-            for shape, strides, type in specs.values()
-        ]
+        self._new = [(*layout, getattr(torch, type)) for *layout, type in specs.values()]
         # What is given comes before a default of the same name.
         slot = {name: i for i, name in [*enumerate([*given, *specs, *held])][::-1]}
         # The last position is spare, since a getter of one item would not give a tuple.
@@ -57,17 +54,21 @@ class Route:
         self._graphs = GraphCache[CudaGraph]() if replays else None
 
     def __call__(self, given: Sequence[int]) -> list[object]:
-        tensors = [allocate() for allocate in self._allocators]
-        addresses = (*given, *[tensor.data_ptr() for tensor in tensors], *self._held)
-        stream, graph = self._stream(self._device), None
+        if self._current_device() != self._device:
+            with sys.modules["torch"].cuda.device(self._device):
+                return self(given)
+        tensors, addresses, stream = [], [*given], self._stream(self._device)
+        for form in self._new:
+            tensors.append(tensor := self._empty(*form))
+            addresses.append(tensor.data_ptr())
+        addresses += self._held
         if self._graphs and not self._is_capturing():
-            enqueue = partial(self._enqueue, addresses)
-            graph = self._graphs.get(addresses, partial(CudaGraph, self._device, enqueue))
-        if graph:
-            graph.launch(stream)
-        else:
-            self._enqueue(addresses, stream)
-        return tensors[: self._outputs]
+            capture = partial(CudaGraph, self._device, partial(self._enqueue, addresses))
+            if graph := self._graphs.get(tuple(addresses), capture):
+                graph.launch(stream)
+                return tensors[: self.outputs]
+        self._enqueue(addresses, stream)
+        return tensors[: self.outputs]
 
     def _enqueue(self, addresses: Sequence[int], stream: int) -> None:
         for launch, pick in self._steps:

@@ -15,6 +15,7 @@ from tilewright.runtime.portable.memory import Array
 from tilewright.runtime.portable.tensors import FOUR_BIT, spellings
 
 _TOO_LARGE = 1 << 20  # as in launcher.h
+_PART, _PARTS = ctypes.c_int64(0), ctypes.c_int64(1)  # Typed here, as `argtypes` slow each call.
 
 
 class Memory(Protocol):
@@ -78,7 +79,6 @@ class DeviceRoutine(ABC):
     def __init__(self, library: Library, routine: Routine) -> None:
         self.names = routine.arguments[:-2]
         self._library, self._function = library, library.symbols[routine.regions[0].symbol]
-        self._function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2
         self._table = struct.Struct("P" * len(routine.arguments)).pack
 
     def __call__(self, addresses: Mapping[str, int], stream: int) -> None:
@@ -87,7 +87,8 @@ class DeviceRoutine(ABC):
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """The addresses are in the order of `names`."""
         status = ctypes.c_int32()
-        self._function(self._table(*addresses, stream, ctypes.addressof(status)), None, None, 0, 1)
+        table = self._table(*addresses, stream, ctypes.addressof(status))
+        self._function(table, None, None, _PART, _PARTS)
         if status.value == _TOO_LARGE:
             raise InputError(
                 "the call is too large: a dimension or a launch's blocks must stay below 2^31 and, "
