@@ -179,7 +179,7 @@ def tune_together(workload: Sequence[Problem], db: Path, **budget: Any) -> None:
         own = partial(tune, texts[i::count], db, cores=cores[i % len(cores) :: count], **budget)
         tuners.append(get_context("spawn").Process(target=own))
         tuners[-1].start()
-    limit = budget["time"] and time.monotonic() + budget["time"] + GRACE_SECONDS + count / 2
+    limit = budget["time"] and time.monotonic() + budget["time"] + GRACE_SECONDS + len(texts)
     for tuner in tuners:
         tuner.join(limit and max(0, limit - time.monotonic()))
     for tuner in tuners:

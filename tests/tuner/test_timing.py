@@ -42,6 +42,12 @@ def test_drift_cancels_against_the_baseline(clock):
         assert found.speedup == pytest.approx(1.1, rel=0.01)
 
 
+def test_a_burst_of_a_gpus_clock_is_not_its_time(clock):
+    clock.slowdown = lambda now: 0.8 if now < 0.15 else 1
+    (found,) = timing.time_finalists([Kernel(clock, 1e-4)], False, throttles=True)
+    assert found.seconds == 1e-4
+
+
 def test_a_slow_candidate_is_cut_short(clock):
     slow = Kernel(clock, 0.1)
     assert timing.time_candidate(slow, Kernel(clock, 0.01), 1, False).speedup == pytest.approx(0.1)

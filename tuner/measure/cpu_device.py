@@ -41,7 +41,7 @@ class CpuDevice:
     def load(self, binary: LinkedKernel, case: Case) -> CpuRunner:
         return CpuRunner(self._machine, binary, case)
 
-    def steady(self, runner: object) -> AbstractContextManager[None]:
+    def steady(self, runners: object) -> AbstractContextManager[None]:
         return nullcontext()
 
     def peak(self, instructions: str) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
@@ -43,8 +44,8 @@ class Device(Protocol):
     def load(self, binary: LinkedKernel, case: Case) -> Runner:
         """Several runners of one case are alive at once; each frees its memory when dropped."""
 
-    def steady(self, runner: Runner) -> AbstractContextManager[None]:
-        """Within this, kernels run at the clock that a long run of this one would have."""
+    def steady(self, runners: Sequence[Runner]) -> AbstractContextManager[None]:
+        """Within this, kernels run at the clock that a long run of the first would have."""
 
     def peak(self, instructions: str) -> float:
         """Measured operations a second of a module's `instructions`; 0 if there is no probe."""

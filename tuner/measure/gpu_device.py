@@ -7,7 +7,7 @@ import fcntl
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
@@ -47,11 +47,12 @@ class GpuDevice:
             return GpuRunner(binary.module, library, case, self._mirrors[case], self._stream)
 
     @contextmanager
-    def steady(self, runner: Runner) -> Iterator[None]:
+    def steady(self, runners: Sequence[Runner]) -> Iterator[None]:
         """A busy GPU soon lowers its clock to stay within its power, and a burst would not show
         that. No other tuner gets a turn meanwhile."""
         with self._stream.turn():
-            runner.time(math.ceil(_WARM_UP_SECONDS / max(runner.time(1, True), 1e-6)), True)
+            seconds = [runner.time(1, True) for runner in runners]  # Captures leave the GPU idle.
+            runners[0].time(math.ceil(_WARM_UP_SECONDS / max(seconds[0], 1e-6)), True)
             yield
 
     def peak(self, instructions: str) -> float:

@@ -66,8 +66,9 @@ def final(
     binaries: Sequence[LinkedKernel], machine: Machine, objective: Objective, effort: float = 1
 ) -> list[Timing]:
     runners = [_load(binary, machine, objective) for binary in binaries]
-    with _device(machine).steady(runners[0]):
-        return timing.time_finalists(runners, objective.cold_cache, effort)
+    with _device(machine).steady(runners):
+        on_device = machine.target.backend.on_device
+        return timing.time_finalists(runners, objective.cold_cache, effort, throttles=on_device)
 
 
 def roof(problem: Problem, machine: Machine, objective: Objective, instructions: str) -> Roof:

@@ -3,6 +3,7 @@
 Kernels take turns in rounds of a few milliseconds, within which a neighbour slows them all alike.
 So a speedup is the median of the rounds' ratios, and timing goes on until that is sure enough.
 Interference only ever adds time, so the baseline's own time is the lower quartile of its samples.
+But a GPU under load moves its clock both ways, so there the finalists' is a median of more.
 """
 
 import math
@@ -24,6 +25,9 @@ _FINALIST_DOUBT = 0.004
 _PATIENCE = 3
 """How many times longer finalists, and a new leader, are timed while in doubt."""
 
+_THROTTLED_SECONDS, _THROTTLED_SAMPLE = 0.5, 0.005
+"""Between shorter samples, a busy host would let the GPU rest, and its clock rise."""
+
 _SURE_AFTER = 6
 """One stall can sway the median of fewer rounds, so until then the fastest samples count."""
 
@@ -38,14 +42,16 @@ class Timing:
 
 
 class Samples:
-    def __init__(self, runner: Runner, cold: bool) -> None:
+    def __init__(self, runner: Runner, cold: bool, least_seconds: float = 0) -> None:
         self._runner, self._cold = runner, cold
-        self._calls = 1
+        self._calls = (
+            math.ceil(least_seconds / max(runner.time(1, cold), 1e-6)) if least_seconds else 1
+        )
         self.values: list[float] = []
 
     def take(self) -> None:
         if not self.values:
-            seconds = self._runner.time(1, self._cold)
+            seconds = self._runner.time(self._calls, self._cold)
             if seconds >= _WARM_UP_BELOW or self._cold:
                 self.values.append(seconds)
                 return
@@ -68,9 +74,10 @@ class Samples:
         speedup, doubt = self.speedup(baseline)
         return doubt <= max(tolerance, math.log(to_beat / speedup) / 6)
 
-    def against(self, baseline: "Samples") -> Timing:
-        speedup, _ = self.speedup(baseline)
-        return Timing(_quartiles(baseline.values)[0] / speedup, speedup, _spread(self.values))
+    def against(self, baseline: "Samples", throttles: bool = False) -> Timing:
+        (speedup, _), values = self.speedup(baseline), baseline.values
+        seconds = statistics.median(values) if throttles else _quartiles(values)[0]
+        return Timing(seconds / speedup, speedup, _spread(self.values))
 
 
 def time_candidate(candidate: Runner, baseline: Runner, to_beat: float, cold: bool) -> Timing:
@@ -88,20 +95,23 @@ def time_candidate(candidate: Runner, baseline: Runner, to_beat: float, cold: bo
     return ours.against(theirs)
 
 
-def time_finalists(runners: Sequence[Runner], cold: bool, effort: float = 1) -> list[Timing]:
+def time_finalists(
+    runners: Sequence[Runner], cold: bool, effort: float = 1, throttles: bool = False
+) -> list[Timing]:
     """A careful timing of each. The first is the baseline."""
-    samples = [Samples(runner, cold) for runner in runners]
-    baseline, least = samples[0], effort * _FINALIST_SECONDS * len(runners)
+    samples = [Samples(runner, cold, _THROTTLED_SAMPLE * throttles) for runner in runners]
+    baseline, usual = samples[0], effort * _FINALIST_SECONDS * len(runners)
+    least = max(usual, effort * _THROTTLED_SECONDS * throttles)
 
     def enough(seconds: float) -> bool:
         if seconds < least or len(baseline.values) < 5:
             return False
         best = max(each.speedup(baseline)[0] for each in samples)
         settled = all(each.is_settled(baseline, best, _FINALIST_DOUBT) for each in samples)
-        return settled or seconds >= _PATIENCE * least
+        return settled or seconds >= _PATIENCE * usual
 
     _alternate(samples, enough)
-    return [each.against(baseline) for each in samples]
+    return [each.against(baseline, throttles) for each in samples]
 
 
 def _alternate(samples: list[Samples], enough: Callable[[float], bool]) -> None:
