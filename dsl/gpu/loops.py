@@ -44,14 +44,14 @@ from tilewright.dsl.patterns.gated import gated
 from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.lines import Lines, Results
 from tilewright.dsl.patterns.matching import require
-from tilewright.dsl.patterns.prefix import in_chunks
+from tilewright.dsl.patterns.prefix import in_chunks, over_chunks
 from tilewright.dsl.patterns.scatter_sum import ScatterSum
 from tilewright.dsl.patterns.weight_gradient import weight_gradient
-from tilewright.problems.sizes import typical
+from tilewright.problems.sizes import factor, typical
 from tilewright.problems.tensor import Layout, TensorSpec
 
 _FULL_BLOCK = 256
-_LONG_SCAN, _CHUNK = 16384, 2048
+_LONG_SCAN, _CHUNKS = 16384, range(2048, 1023, -4)
 
 
 def is_constant(op: Contraction, value: Expr) -> bool:
@@ -230,8 +230,11 @@ class Loops(Builder[G]):
         self, results: Results, threads: int, vectors: int, along: bool | None, packing: bool
     ) -> None:
         for tensor in Declaration(self.problem, {t.name: t for t in results.values()}).tensors():
-            if is_scan(tensor) and tensor not in self.places:
-                self._store_if_long(tensor, packing)
+            is_new = is_scan(tensor) and tensor not in self.places
+            if is_new and (chunked := self._in_chunks_if_long(tensor, packing)):
+                if self._write_from_chunks(results, tensor, *chunked):
+                    return
+                self._store_chunks(tensor, *chunked, packing)
         if any(target in self.places for target in results if not isinstance(target, str)):
             return
         op = Lines(results, self.places.__contains__)
@@ -250,19 +253,36 @@ class Loops(Builder[G]):
         launch_lines(self, op, threads, vectors, along, packing)
         self._store_results(op.later)
 
-    def _store_if_long(self, scan: Tensor, packing: bool) -> None:
-        """A scan of a few long lines, by launches in which many blocks share each line."""
-        shape = list(shape_of(scan))
-        axis = Scan.of(scan, _axes_of(scan)).axis
+    def _in_chunks_if_long(self, scan: Tensor, packing: bool) -> tuple[int, Tensor] | None:
+        """The axis of a scan of a few long lines, and that scan in chunks that blocks can share.
+        A launch stores their totals. Their size divides the axis, if one near the usual does."""
+        shape, axis = shape_of(scan), Scan.of(scan, _axes_of(scan)).axis
         length = typical(shape[axis])
         is_long = length >= _LONG_SCAN and typical(prod(shape)) < length * self.machine.threads
-        if not (parts := is_long and in_chunks(scan, _CHUNK)):
-            return
-        totals, whole = parts
-        self._lines({each: each for each in totals}, _FULL_BLOCK, 4, None, packing)
-        self.store_reduction(whole, packing=packing)
-        place, shape[axis] = self.places[whole], shape_of(whole)[axis] * _CHUNK
-        spec = TensorSpec(shape_of(scan), place.spec.type, Layout.dense(tuple(shape)))
+        size = next((n for n in _CHUNKS if factor(shape[axis]) % n == 0), _CHUNKS[0])
+        if not (parts := is_long and in_chunks(scan, size)):
+            return None
+        self._lines({each: each for each in parts[0]}, _FULL_BLOCK, 4, None, packing)
+        return axis, parts[1]
+
+    def _write_from_chunks(self, results: Results, scan: Tensor, axis: int, chunks: Tensor) -> bool:
+        """Whether the launch that finishes the chunks could write the one output too."""
+        (name, result), *others = results.items()
+        if others or not isinstance(name, str):
+            return False
+        place, cut = self.place(name), over_chunks(result, scan, axis, chunks)
+        if cut is None or place.spec.layout != Layout.dense(shape_of(result)):
+            return False
+        spec, key = TensorSpec.plain(shape_of(cut), place.spec.type), f"{name} in chunks"
+        self.places[key] = replace(place, spec=spec)
+        self._lines({key: cut}, _FULL_BLOCK, 4, None, False)
+        return True
+
+    def _store_chunks(self, scan: Tensor, axis: int, chunks: Tensor, packing: bool) -> None:
+        self.store_reduction(chunks, packing=packing)
+        place, padded = self.places[chunks], list(shape_of(chunks))
+        padded[axis : axis + 2] = [padded[axis] * padded[axis + 1]]
+        spec = TensorSpec(shape_of(scan), place.spec.type, Layout.dense(tuple(padded)))
         self.places[scan] = replace(place, spec=spec)
 
     def _store_results(self, results: Results) -> None:

@@ -3,20 +3,36 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from tilewright.dsl.expr import Expr, Tensor, Var, reads_in, variables
+from tilewright.dsl.expr import (
+    Expr,
+    Tensor,
+    Var,
+    constant_of,
+    index,
+    reads_in,
+    simplify,
+    substitute,
+    variables,
+)
 from tilewright.dsl.patterns.lines import Lines
 from tilewright.dsl.patterns.sweeps import Carry, accesses
 from tilewright.problems.sizes import typical
 from tilewright.problems.tensor import TensorSpec
 
 Specs = Callable[[str | Tensor], TensorSpec]
+_LONGEST_STEP = 4
 
 
 def runs_along(spec: TensorSpec, at: Sequence[Expr], var: Var) -> bool:
-    """Whether a variable moves an access only within its innermost dimension, and not by data."""
+    """Whether a variable moves an access only within its innermost dimension, by small steps,
+    and not by data."""
     moving = [d for d, i in enumerate(at) if var in variables(i)]
     inner = [d for d in spec.order if spec.shape[d] != 1][-1:]
-    return bool(moving) and moving == inner and not reads_in(at[moving[0]])
+    if not moving or moving != inner or reads_in(position := at[moving[0]]):
+        return False
+    first = dict.fromkeys(variables(position), index(0))
+    step = substitute(position, first | {var: index(1)}) - substitute(position, first)
+    return abs(constant_of(simplify(step)) or 0) <= _LONGEST_STEP
 
 
 def best_lanes(op: Lines, specs: Specs, lanes: int, along: bool | None = None) -> Var | None:

@@ -13,7 +13,11 @@ from tilewright.dsl.expr import (
     compute,
     guarded,
     index,
+    inline,
+    is_argument,
+    map_reads,
     read,
+    reads_in,
     shape_of,
     substitute,
     type_of,
@@ -102,6 +106,26 @@ def in_chunks(tensor: Tensor, size: int) -> tuple[list[Tensor], Tensor] | None:
     )
     before = ends(*(i - 1 if d == axis else i for d, i in enumerate(at)))
     return totals, within(guarded(at[axis] > 0, before, first), scan.step[0], "whole")
+
+
+def over_chunks(result: Tensor, scan: Tensor, axis: int, chunks: Tensor) -> Tensor | None:
+    """A result in the shape of a scan's `chunks`, if those have no padding, and it reads only
+    arguments and the scan's element at its own place."""
+    shape, (count, size) = shape_of(scan), shape_of(chunks)[axis : axis + 2]
+    if shape_of(result) != shape or count * size != shape[axis]:
+        return None
+    at = list(variables_for(shape))
+    value = inline(result(*at))
+    for tensor, there in reads_in(value):
+        if not (is_argument(tensor) or (tensor == scan and all(map(Var.same_as, at, there)))):
+            return None
+
+    def element(*i: Expr) -> Expr:
+        own = map_reads(value, lambda tensor, _: chunks(*i) if tensor == scan else None)
+        merged = *i[:axis], i[axis] * size + i[axis + 1], *i[axis + 2 :]
+        return substitute(own, dict(zip(at, merged, strict=True)))
+
+    return compute(shape_of(chunks), element, f"{result.name}_chunks")
 
 
 def _linear(value: Expr, var: Var) -> tuple[Expr, Expr] | None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from support.kernels import machine_or_skip
 from tilewright import lang
 from tilewright.schedules import compiler
 from tilewright.schedules.registry import default_config
@@ -66,6 +67,29 @@ def assert_running(got, x):
 @pytest.mark.parametrize("lanes", LANES)
 def test_associative_steps(target, lanes):
     assert_running(run(running, target, lanes, x=X), X)
+
+
+def decayed_and_gated(x):
+    sums = lang.scan(lang.shape(x), 1, 1, lambda p, i, j: p * 0.9375 + x[i, j])
+    return lang.compute(lang.shape(x), lambda i, j: sums[i, j] * x[i, j])
+
+
+@pytest.mark.parametrize(("length", "launches"), [(1_000_000, 3), (1_000_003, 4)])
+def test_many_blocks_share_a_long_scan_and_write_the_output_if_chunks_divide_it(length, launches):
+    problem = lang.operator()(decayed_and_gated)((1, length))
+    machine = host.resolve("cuda", runnable=False)
+    grids = compiler.schedule(problem, machine, default_config(problem, machine)).run
+    assert len(grids) == launches
+    assert grids[0].blocks * grids[0].threads > 100_000
+
+
+@pytest.mark.parametrize("target", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("length", [20_000, 20_011])
+def test_a_long_scan_in_chunks(target, length):
+    machine_or_skip(target)
+    x = RNG.standard_normal((1, length), np.float32)
+    wanted = stepped(np.ones(1), lambda p, x: p * 0.9375 + x, x) * x
+    close(run(decayed_and_gated, target, x=x), wanted)
 
 
 @pytest.mark.parametrize("target", TARGETS)
