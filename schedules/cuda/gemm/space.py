@@ -43,6 +43,9 @@ _MAX_SCALES = 4  # of B, in the width of a tile
 _SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
 _L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
 _PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from an H200
+# On an H200, for a few tiles' rows: the rate of memory, and the share of the weights that is paid
+# for again if blocks fetch the same ones without multicast.
+_FEW_ROWS, _STREAMING_RATE, _REREAD_SHARE = 256, 14, 0.2
 _BURST_RATE, _SHORT_STEPS = 62, 32
 _HANDING_RATE = 24  # for stream-K to store a tile's sums, or to read them
 _CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
@@ -301,17 +304,23 @@ class CudaGemmSpace(Space):
             each = self._tiles(config, config.down, config.across) / cluster / self.streams(config)
             handing = (1 + math.ceil(1 / each)) * 4 * area / _HANDING_RATE
             cycles = 1.15 * each * summing + waves * storing + handing + _LAUNCH_CYCLES
-        memory = self._footprint / processors / _MEMORY_RATE
-        if (
-            self.product.sizes or self.block_scaled or self.product.sums > 1
-        ) and self.product.rows <= SLAB:
-            # These only stream weights, and an idle multiprocessor asks for none.
-            memory *= (waves * processors / self._tiles(config) / config.split) ** 0.25
         clustered = config.down * config.across * split > 1
         fixed = (
             _LAUNCH_CYCLES if parts > 1 or config.team == "stream" else clustered * _CLUSTER_CYCLES
         )
-        return float(max(cycles, memory) + cycles / 10 + fixed)
+        return float(max(cycles, self._memory_cycles(config)) + cycles / 10 + fixed)
+
+    def _memory_cycles(self, config: Config) -> float:
+        """A product of few rows streams weights, and an idle multiprocessor asks for none."""
+        p, processors = self.product, self.machine.threads
+        idling = (self._waves(config) * processors / self._tiles(config) / config.split) ** 0.25
+        is_flat = p.batch == 1 and SLAB < p.rows <= min(_FEW_ROWS, p.columns // 4)
+        if self.problem.driver == "matmul" and is_flat:
+            rereads = p.rows > config.rows * config.down
+            size = self._footprint + rereads * _REREAD_SHARE * self.problem.inputs["wei"].nbytes
+            return float(idling * size / processors / _STREAMING_RATE)
+        streams = (p.sizes or self.block_scaled or p.sums > 1) and p.rows <= SLAB
+        return float(self._footprint / processors / _MEMORY_RATE * (idling if streams else 1))
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns
