@@ -3,6 +3,7 @@
 from tilewright.dsl.cuda.async_copy import AsyncOperand, AsyncPipeline
 from tilewright.dsl.cuda.cluster import cluster_reduce
 from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
+from tilewright.dsl.cuda.fragment_mask import FragmentMask
 from tilewright.dsl.cuda.grid import WARPGROUP, Grid
 from tilewright.dsl.cuda.loops import Loops
 from tilewright.dsl.cuda.operand_pair import OperandPair
@@ -45,6 +46,7 @@ __all__ = [
     "Descriptor",
     "Epilogue",
     "Evaluator",
+    "FragmentMask",
     "Fragments",
     "Grid",
     "GroupedTileScheduler",

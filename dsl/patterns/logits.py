@@ -64,6 +64,17 @@ def causal_offset(condition: Expr, query: Var, key: Var) -> Expr | None:
     return index(offset) if offset is not None and is_small else None
 
 
+def bound_on(condition: Expr, key: Var) -> tuple[Expr, Expr, int, bool] | None:
+    """A `narrowed` comparison as `b - a >= least`, if that difference moves by one with the key and
+    reads nothing by it: a, b, least, and whether it grows, which makes it a lower bound."""
+    if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+        return None
+    a, b = (condition.a, condition.b)[:: 1 if isinstance(condition, tirx.LT | tirx.LE) else -1]
+    if type_of(a) != "int32" or (stride := _stride(tirx.Sub(b, a), key)) not in (1, -1):
+        return None
+    return a, b, int(isinstance(condition, tirx.LT | tirx.GT)), stride == 1
+
+
 def folded(logit: Expr, score: Var) -> Expr:
     """With one multiplier for each run of constants that multiply or divide the score.
 

@@ -36,6 +36,9 @@ MASKS = {
     "band": lambda m, t, b, h, i, j: m.absolute(i - j) <= 20 + 30 * h,
     "sinks": lambda m, t, b, h, i, j: (j < 3) | (i // 48 == j // 48),
     "dilated": lambda m, t, b, h, i, j: ((i - j) % 150 < 40) & ~(i % 50 == 7),
+    "bounds": lambda m, t, b, h, i, j: (
+        ~(j >= i + 9) & ((j + 37 > i) | (5 * h >= j) | (j % 16 == 0))
+    ),
     "documents": lambda m, t, b, h, i, j: t["askers"][b, i] == t["keys"][b, j],
     "lengths": lambda m, t, b, h, i, j: (j < t["keys"][b, 0] * 40) & (t["askers"][b, i] != 1),
     "table": lambda m, t, b, h, i, j: t["table"][i, j] != 0,
@@ -123,6 +126,7 @@ VARIANTS = [
     ("cap and linear", "lengths"),
     ("linear", "blocks"),
     ("plain", "table"),
+    ("linear", "bounds"),
 ]
 
 
@@ -253,5 +257,6 @@ def test_any_config_is_right_on_a_gpu(schedule, sizes, mask):
 
 
 @pytest.mark.gpu
-def test_blocks_take_many_uneven_tiles_in_turn():
-    assert_right("plain", "documents", (3, 24, 8, 1100, 500, 32), "f16", "cuda")
+@pytest.mark.parametrize("mask", ["documents", "window", "bounds"])
+def test_blocks_take_many_uneven_tiles_in_turn(mask):
+    assert_right("plain", mask, (3, 24, 8, 1100, 500, 32), "f16", "cuda")

@@ -198,6 +198,8 @@ ATTENTION = [
         [],
     ),
     (f"sdpa --dt=bf16 --attr-dropout=0.2 {_HEADS}", _WALKS[3:]),
+    ("sdpa --dt=bf16 --mask=causal_bottom_right 3x25x300x40:3x5x40x50:3x5x50x35", _WALKS[2:3]),
+    ("sdpa --dt=f16 --ktag=abdc --keys=variable 150x4x1x64:150x2x64x200:150x2x200x64", []),
     ("sdpa --dt=bf16 1x1x4x1:1x1x1x1:1x1x1x8", []),
     ("sdpa --dt=f16 1x1x1x1:1x1x1x1:1x1x1x1", []),
 ]
@@ -330,6 +332,7 @@ DEPTHWISE_GRADIENT = [
 _SIDES = [{"rows": 128, "columns": 128, "depth": 8}]
 
 TILED = [
+    ("matmul --bia-dt=f32 --bia_mask=2 --attr-post-ops=relu 130x1001:1001x70", _SIDES),
     ("matmul --bia-dt=f32 --attr-post-ops=tanh+sum 2x133x47:2x47x219", _SIDES),
     ("matmul --stag=ba --wtag=ba --dtag=ba 133x47:47x219", _SIDES),
     (f"matmul --dt=bf16:u4:bf16 {BF16} --attr-zero-points=wei:per_oc 70x130:130x66", []),
@@ -385,6 +388,7 @@ LINES = [
     ("decayed 5x4100", [{"threads": 32}, {"threads": 8, "vectors": 1}, {"lanes": "across"}]),
     ("decayed --dt=bf16 --tag=ba 70x37", [{"lanes": "along"}]),
     ("decayed 2x20001", []),
+    ("decayed 2x20000", []),
     ("looked_up --dt=f16:s64 300x72:2001x5", [{"lanes": "along"}]),
 ]
 

@@ -35,7 +35,12 @@ class Block:
             heads.causal_offset is not None,
         )
         self.lists = heads.mask and BlockLists(loops, heads, self.rows, c.columns, spare=c.split)
+        self._moves_back = heads.length is not None and not space.by_token
         self.is_ragged = causal or heads.length is not None or heads.mask is not None
+        keys = heads.scores.n.size
+        self._has_tail = isinstance(keys, Size) or keys % c.columns != 0 or space.by_token
+        is_fixed = not (self.is_ragged or space.by_token or isinstance(keys, Size))
+        self.has_fixed_tail = self._has_tail and is_fixed
         # Under a causal mask, a long tile and a short one make an item, so that all take as long.
         self.pairs = causal and space.tiles(c) > 2 * space.machine.threads
         self.items = heads.scores.batch.size * ceil_div(self.height, 1 + self.pairs)
@@ -61,9 +66,7 @@ class Block:
             if self._queue
             else cuda.loop(self.grid.block // split, self.items, clusters)
         ) as item:
-            head, nth = (
-                cuda.bind(lang.cast(x, "int32")) for x in (item // per_head, item % per_head)
-            )
+            head, nth = (cuda.bind(lang.cast(x, "int32")) for x in self._place(item, per_head))
             last = self.height - 1 - nth
             with (
                 cuda.loop(0, 1 + lang.cast(nth < last, "int32"))
@@ -72,6 +75,20 @@ class Block:
             ):
                 tile = cuda.select(second > 0, nth, last) if self.pairs else last
                 yield cuda.TileOrigin(head, cuda.bind(tile * self.rows), 0)
+
+    def _place(self, item: Expr, per_head: Expr) -> tuple[Expr, Expr]:
+        """An item's head, and its number there. The last few heads go together, all their long
+        tiles first, so that a queue ends with short ones."""
+        head, nth = item // per_head, item % per_head
+        if not self._queue:
+            return head, nth
+        together, heads = self.space.last_heads(self.c), self.heads.scores.batch.size
+        rest = cuda.bind(item - lang.cast((heads - together) * per_head, "int32"))
+        is_last = lang.all_of([rest >= 0, lang.cast(heads, "int32") >= together])
+        return (
+            cuda.select(is_last, heads - together + rest % together, head),
+            cuda.select(is_last, rest // together, nth),
+        )
 
     def read_scalars(self, grid: cuda.Grid) -> None:
         """What is the same for all tiles."""
@@ -109,16 +126,21 @@ class Block:
         return first, cuda.bind(cuda.least(cuda.greatest(whole, first), end - 1)), end
 
     def first_key(self, n: Expr) -> Expr:
-        """What lies past a given length may be NaN, so the last block moves back to end there."""
+        """What lies past a given length may be NaN, so the last block moves back to end there.
+        By token, such values are cleared instead."""
         first = self.lists.first_key(n) if self.lists else n * self.c.columns
-        if self.heads.length is None:
+        if not self._moves_back:
             return first
         return cuda.bind(cuda.least(first, self.length - self.c.columns))
 
-    def sees(self, n: Expr, row: Expr, key: Expr) -> Expr | None:
-        """Whether a row attends to a key of block `n`. None says that it always does."""
+    def mask(self, seen: cuda.FragmentMask, n: Expr) -> None:
+        """Keep the scores of block `n` to which each row attends, and those of a fixed tail."""
         heads, keys, offset = self.heads, self.c.columns, self.causal_offset
-        total = heads.scores.n.size
-        exists = key < self.length if isinstance(total, Size) or total % keys else None
-        earlier = None if offset is None else key <= heads.position(row) + offset
-        return lang.all_of([exists if heads.length is None else key >= n * keys, earlier])
+        if heads.mask:
+            seen.keep_where(heads.mask.condition)
+        if self._moves_back:
+            seen.keep_from(lambda _: n * keys)
+        elif self._has_tail and not self.has_fixed_tail:
+            seen.keep_before(lambda _: self.length)
+        if offset is not None:
+            seen.keep_before(lambda row: heads.position(row) + offset + 1)

@@ -1,5 +1,7 @@
 """The function of the scores, as far as it is more than the softmax's own scale."""
 
+from collections.abc import Sequence
+
 from tilewright.dsl.lang import Expr, cuda
 
 
@@ -9,8 +11,17 @@ class Logits:
         self._inner = None if heads.before_tanh is None else with_scalars(heads.before_tanh)
         self._outer = with_scalars(heads.scores.epilogue)
 
+    def bias(self, fragments: cuda.Fragments, at: cuda.TileOrigin) -> list[cuda.Registers]:
+        """If it is linear: its value at a thread's first score of each row, and its slopes."""
+        parts = self._heads.bias or ()
+        return [cuda.Registers.of([fragments.value(x, at, i) for i in (0, 2)]) for x in parts]
+
     def apply(
-        self, fragments: cuda.Fragments, scores: cuda.Registers, at: cuda.TileOrigin
+        self,
+        fragments: cuda.Fragments,
+        scores: cuda.Registers,
+        at: cuda.TileOrigin,
+        bias: Sequence[cuda.Registers],
     ) -> list[Expr]:
         """Of a linear bias, the part that a thread's scores of a row share is left out, and given
         back for the softmax. The rest takes one instruction for each."""
@@ -21,9 +32,9 @@ class Logits:
         if heads.scale is None:
             for i, logit in enumerate(fragments.at_each(self._outer, total, scores, at)):
                 scores[i] = logit
-        if heads.bias is None:
+        if not bias:
             return []
-        offsets, slopes = ([fragments.value(x, at, i) for i in (0, 2)] for x in heads.bias)
+        offsets, slopes = bias
         for i in range(len(scores)):
             scores[i] += slopes[i // 2 % 2] * float(cuda.fragment_position(i)[1])
-        return offsets
+        return [*offsets]

@@ -1,58 +1,52 @@
 """A warpgroup's products and softmax, one block of keys after another."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from math import inf
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.schedules.cuda.attention.blocks import Block, Tiles
-from tilewright.schedules.cuda.attention.masks import hide
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
+from tilewright.targets.cuda.hardware import SLAB
 
 
+@dataclass(eq=False)
 class Mainloop:
-    """One warpgroup's way through the keys, for the 64 queries `at` an origin."""
+    """One warpgroup's way through the keys, down to block `last`, for its 64 queries of a tile."""
 
-    def __init__(
-        self,
-        block: Block,
-        qk: cuda.Wgmma,
-        pv: cuda.Wgmma,
-        keys: Tiles,
-        values: Tiles,
-        at: cuda.TileOrigin,
-    ) -> None:
-        self.block, self.qk, self.pv, self.keys, self.values, self.at = (
-            block,
-            qk,
-            pv,
-            keys,
-            values,
-            at,
-        )
-        self.scores, self.acc = qk.accumulator(), pv.accumulator(fill=0)
+    block: Block
+    qk: cuda.Wgmma
+    pv: cuda.Wgmma
+    queries: Tiles
+    keys: Tiles
+    values: Tiles
+    tile: cuda.TileOrigin
+    group: Expr
+    last: Expr
+
+    def __post_init__(self) -> None:
+        grid, heads, first_row = self.block.grid, self.block.heads, self.group * SLAB
+        self.at = self.tile.moved(rows=first_row)
+        self.scores, self.acc = self.qk.accumulator(), self.pv.accumulator(fill=0)
         self.probabilities = cuda.Registers(len(self.scores) // 2, "uint32")
-        self.softmax = OnlineSoftmax(block.grid, block.heads.scale)
-        self.fragments = cuda.Fragments(block.grid, block.heads.scores)
+        self.softmax = OnlineSoftmax(grid, heads.scale)
+        self.fragments = cuda.Fragments(grid, heads.scores)
+        self._query_stage, (self._query,) = self.queries.take(self.queries.position, first_row)
 
-    def begin(self, query: cuda.Descriptor, n: Expr) -> None:
-        stage = self.multiply_keys(query, n)
-        self.look_ahead(n, masked=True)
-        self.qk.wait(0, self.scores)
-        self.keys.release(stage)
+    def begin(self, n: Expr) -> None:
+        self.await_scores(self.multiply_keys(n), n, masked=True, pending=0)
         self.absorb(n, masked=True)
         self.round_probabilities()
 
-    def step(
-        self, query: cuda.Descriptor, n: Expr, turn: AbstractContextManager[None], masked: bool
-    ) -> None:
+    def step(self, n: Expr, turn: AbstractContextManager[None], masked: bool) -> None:
         with turn:
-            key_stage = self.multiply_keys(query, n)
+            key_stage = self.multiply_keys(n)
             value_stage = self.multiply_values()
-        self.look_ahead(n, masked)
-        self.qk.wait(1, self.scores)
-        self.keys.release(key_stage)
+        self.await_scores(key_stage, n, masked, pending=1)
         self.absorb(n, masked)
+        # The assembler moves this wait up into the softmax, which frees the values sooner. Holding
+        # it here is up to 8% slower.
         self.pv.wait(0, self.acc, self.scores, self.probabilities)
         self.values.release(value_stage)
         self.round_probabilities()
@@ -71,8 +65,8 @@ class Mainloop:
     def take_values(self) -> tuple[Expr, list[cuda.Descriptor]]:
         return self.values.take(self.values.position)
 
-    def multiply_keys(self, query: cuda.Descriptor, n: Expr) -> Expr:
-        stage, (keys,) = self.take_keys(n)
+    def multiply_keys(self, n: Expr) -> Expr:
+        (stage, (keys,)), query = self.take_keys(n), self._query
         with self.qk.group():
             for k in range(query.k // self.qk.k):
                 self.qk.multiply(self.scores, query, keys, k, fresh=k == 0)
@@ -85,23 +79,28 @@ class Mainloop:
                 self.pv.multiply(self.acc, list(self.probabilities)[4 * k : 4 * k + 4], values, k)
         return stage
 
-    def look_ahead(self, n: Expr, masked: bool) -> None:
-        """An author's mask may wait for memory, so it is evaluated while the products run."""
-        if lists := self.block.lists:
-            self._first_key = lists.first_key(n)
-            if masked:
-                at = self.at.moved(columns=self._first_key)
-                self._seen = lists.seen(self.fragments, self.scores, at)
+    def await_scores(self, stage: Expr, n: Expr, masked: bool, pending: int) -> None:
+        """The mask and a bias may wait for memory, so they are evaluated while the product runs.
+        After the last, the next tile's queries can start to arrive."""
+        block = self.block
+        self._here = self.at.moved(columns=block.first_key(n))
+        self._bias = block.logits.bias(self.fragments, self._here)
+        self._seen = cuda.FragmentMask(self.fragments, block.heads.scores, self.scores, self._here)
+        if masked:
+            block.mask(self._seen, n)
+        self.qk.wait(pending, self.scores)
+        self.keys.release(stage)
+        with cuda.when(n == self.last):
+            self.queries.release(self._query_stage)
 
     def absorb(self, n: Expr, masked: bool) -> None:
-        block, scores, qk = self.block, self.scores, self.block.heads.scores
-        at = self.at.moved(columns=self._first_key if block.lists else block.first_key(n))
-        offsets = block.logits.apply(self.fragments, scores, at)
-        if masked and block.lists:
-            hide(scores, self._seen)
-        for i in range(len(scores) if masked else 0):
-            if (seen := block.sees(n, *self.fragments.index(at, i))) is not None:
-                scores[i] = cuda.select(seen, scores[i], lang.cast(-inf, "float32"))
+        block, scores, at, qk = self.block, self.scores, self._here, self.block.heads.scores
+        offsets = block.logits.apply(self.fragments, scores, at, self._bias)
+        self._seen.fill(-inf)
+        # Where the tail is known, plain comparisons let the compiler drop all the work past it.
+        for i in range(len(scores) if masked and block.has_fixed_tail else 0):
+            exists = self.fragments.index(at, i)[1] < qk.n.size
+            scores[i] = cuda.select(exists, scores[i], lang.cast(-inf, "float32"))
         self.softmax.absorb(scores, offsets)
         if block.keep is not None:
             for i, keep in enumerate(self.fragments.values(block.keep, qk.total, scores, at)):

@@ -1,17 +1,16 @@
 """Which blocks of keys each tile of queries visits under an author's mask."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import inf, prod
+from math import prod
 
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.problems.dtypes import DType
-from tilewright.problems.sizes import Size
 from tilewright.problems.tensor import TensorSpec
 from tilewright.targets.sizes import ceil_div
 
 _HIDDEN, _MIXED, _IN_VIEW = range(3)
-_WARP = _WORD = 32
+_WARP = 32
 
 Known = Mapping[Expr, Expr]
 
@@ -64,18 +63,6 @@ class BlockLists:
     def counter(self, grid: cuda.Grid) -> Expr:
         """The address of an s32 that the launch has cleared."""
         return grid.address(self._counter, 0, "int32")
-
-    def seen(
-        self, fragments: cuda.Fragments, scores: cuda.Registers, at: cuda.TileOrigin
-    ) -> cuda.Registers:
-        """A bit for each of a thread's scores, which may still be under way."""
-        is_inside = not isinstance(keys := self._op.n.size, Size) and keys % self._columns == 0
-        tests = fragments.at_each(self._mask.condition, self._op.total, scores, at, is_inside)
-        words = cuda.Registers(ceil_div(len(tests), _WORD), "uint32", 0)
-        for i, test in enumerate(tests):
-            words[i // _WORD] |= cuda.select(test, cuda.word(1 << i % _WORD), cuda.word(0))
-        cuda.asm("", updates=[*words])
-        return words
 
     def _find_states(self, grid: cuda.Grid, states: Expr) -> None:
         """A warp takes a block at a time."""
@@ -149,10 +136,3 @@ def _extremes(
 
 def _ones(bits: Expr) -> Expr:
     return cuda.asm_value("int32", "popc.b32 %0, %1", bits)
-
-
-def hide(scores: cuda.Registers, seen: cuda.Registers) -> None:
-    """Make -inf of the logits whose bits are clear."""
-    for i in range(len(scores)):
-        is_seen = seen[i // _WORD] & cuda.word(1 << i % _WORD) != cuda.word(0)
-        scores[i] = cuda.select(is_seen, scores[i], lang.cast(-inf, "float32"))

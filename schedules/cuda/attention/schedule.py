@@ -27,7 +27,7 @@ from tilewright.schedules.cuda.attention.blocks import Block, Tiles
 from tilewright.schedules.cuda.attention.mainloop import Mainloop
 from tilewright.schedules.cuda.attention.sequences import CacheMainloop, SequenceBlock
 from tilewright.schedules.cuda.attention.space import CudaAttentionSpace
-from tilewright.targets.cuda.hardware import SLAB, owners, usable_processors
+from tilewright.targets.cuda.hardware import owners, usable_processors
 from tilewright.targets.sizes import round_up
 
 
@@ -121,17 +121,14 @@ def _launch(
             block.read_scalars(grid)
             with block.each_tile() as at:
                 first, edge, end = block.key_blocks(at)
-                at, stores = at.moved(rows=roles.group * SLAB), None
-                mainloop = mainloop_of(block, qk, pv, keys, values, at)
-                stage, (query,) = queries.take(queries.position, roles.group * SLAB)
-                mainloop.begin(query, end - 1)
+                mainloop = mainloop_of(block, qk, pv, queries, keys, values, at, roles.group, first)
+                mainloop.begin(end - 1)
                 if block.is_ragged:
                     with cuda.loop(0, end - 1 - edge) as count:
-                        mainloop.step(query, end - 2 - count, turn(), masked=True)
+                        mainloop.step(end - 2 - count, turn(), masked=True)
                 with cuda.loop(0, edge - first) as count:
-                    mainloop.step(query, edge - 1 - count, turn(), masked=False)
-                queries.release(stage)
-                acc = mainloop.end()
+                    mainloop.step(edge - 1 - count, turn(), masked=False)
+                acc, at, stores = mainloop.end(), mainloop.at, None
                 if c.split > 1:
                     (acc,), column, stores = cuda.cluster_reduce(
                         grid, [acc], cuda.WARPGROUP, keys[0]

@@ -74,14 +74,6 @@ class SequenceBlock(Block):
                     rows = (cuda.bind(query * heads.group) for query in (first, last))
                     yield cuda.TileOrigin(batch, next(rows), 0, next(rows))
 
-    def first_key(self, n: Expr) -> Expr:
-        return n * self.c.columns
-
-    def sees(self, n: Expr, row: Expr, key: Expr) -> Expr | None:
-        offset = self.causal_offset
-        earlier = None if offset is None else key <= self.heads.position(row) + offset
-        return lang.all_of([key < self.length, earlier])
-
     def _queries(self, tile: Expr) -> tuple[Expr, Expr, Expr, Expr | None]:
         """A tile's sample, its first query, the end of the sample's, and whether it is to run."""
         starts = self.heads.starts
@@ -115,7 +107,7 @@ class CacheMainloop(Mainloop):
 
     block: SequenceBlock
 
-    def begin(self, query: cuda.Descriptor, n: Expr) -> None:
+    def begin(self, n: Expr) -> None:
         block, grid = self.block, self.block.grid
         self._threads = block.c.warpgroups * cuda.WARPGROUP
         if block.space.is_narrow:
@@ -123,7 +115,7 @@ class CacheMainloop(Mainloop):
             self._scales, self._powers = cuda.Registers(2), cuda.Registers(2, fill=1)
             self._taken = cuda.Registers(1, "int32")
             self._fetch_scales(n)
-        super().begin(query, n)
+        super().begin(n)
         used, position = cuda.bind(block.length - block.first_key(n)), self.values.position
         if not block.space.is_narrow:
             with cuda.when(used < block.c.columns):

@@ -39,7 +39,7 @@ class CudaAttentionSpace(Space):
 
     name = "attention"
     drivers = ("sdpa",)
-    version = 1
+    version = 2
 
     def __init__(self, problem: Any, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -147,6 +147,11 @@ class CudaAttentionSpace(Space):
     def tiles(self, config: Config) -> int:
         return int(self.batch * ceil_div(self.rows, config.warpgroups * SLAB))
 
+    def last_heads(self, config: Config) -> int:
+        """So many heads have four tiles for each multiprocessor."""
+        height = ceil_div(self.rows, config.warpgroups * SLAB)
+        return int(min(self.batch, ceil_div(4 * self.machine.threads, height)))
+
     def query_stages(self, config: Config) -> int:
         """Two, if there is room to fetch the next tile's queries early."""
         size = self._tile_bytes(config.warpgroups * SLAB, self.head_size)
@@ -167,12 +172,21 @@ class CudaAttentionSpace(Space):
         sizes = (128,) if config.warpgroups == 1 else (176, 128, 64)
         sizes = sizes[-2:] if "mask" in self.problem.inputs else sizes  # It needs registers too.
         sizes = (64,) if self.problem.attributes.dropout else sizes
-        columns = min(sizes, key=lambda n: ceil_div(self.length, n) * (n + _STEP_KEYS))
+        seen = self._keys_seen(config.warpgroups * SLAB)
+        columns = min(sizes, key=lambda n: sum(ceil_div(x, n) for x in seen) * (n + _STEP_KEYS))
         tiles = self.tiles(config)
         split = max(
             n for n in range(1, 9) if n == 1 or tiles * n <= usable_processors(self.machine, n)
         )
         return self.nearest({**config, "columns": columns, "split": split, "stages": 4})
+
+    def _keys_seen(self, rows: int) -> list[int]:
+        """By each of a head's tiles, or by one if they all see as many."""
+        if self.packed or self.by_token or not self.problem.mask.startswith("causal"):
+            return [self.length]
+        offset = self.length - self.rows if self.problem.mask == "causal_bottom_right" else 0
+        ends = range(rows + offset, self.rows + rows + offset, rows)
+        return [min(max(end, 1), self.length) for end in ends]
 
     def _registers(self, keys: int) -> int:
         return keys // 2 + keys // 4 + self.width // 2

@@ -23,7 +23,7 @@ def is_fp8(problem: AttentionProblem) -> bool:
 class AttentionFp8Space(DelegatingSpace, delegate=CudaAttentionSpace):
     name = "attention_fp8"
     drivers = ("sdpa",)
-    version = 1
+    version = 2
 
     def model(self) -> Problem:
         p = self.problem

@@ -21,7 +21,7 @@ from tilewright.dsl.lang import Expr, cuda
 from tilewright.problems.dtypes import DType
 from tilewright.problems.tensor import TensorSpec
 from tilewright.schedules.cuda.attention.logits import Logits
-from tilewright.schedules.cuda.attention.masks import BlockLists, hide
+from tilewright.schedules.cuda.attention.masks import BlockLists
 from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
 from tilewright.schedules.cuda.attention_fp8.schedule import widened
 from tilewright.schedules.cuda.attention_mma.space import FRAGMENT, PART, AttentionMmaSpace
@@ -75,7 +75,7 @@ def plan(space: AttentionMmaSpace, loops: cuda.Loops, c: lang.Config) -> None:
         first, end = (cuda.bind(n * steps // c.split) for n in (part, part + 1))
         with pipeline.each(first, end, load) as (step, address):
             powers = warp.multiply_keys(q.tile(queries), k.tile(address))
-            warp.absorb(powers, first_key(step), lists and (lists, step >= in_view))
+            warp.absorb(powers, first_key(step), step >= in_view if lists else None)
             warp.multiply_values(powers, v.tile(address + k.nbytes))
         for origin, softmax, acc in zip(warp.origins, warp.softmaxes, warp.accs, strict=True):
             softmax.normalize(acc)
@@ -129,18 +129,18 @@ class _Warp:
             self._multiply(scores, a, keys, step, range(0, keys.size, FRAGMENT))
         return scores
 
-    def absorb(
-        self, slabs: Sequence[cuda.Registers], first: Expr, mixed: tuple[BlockLists, Expr] | None
-    ) -> None:
-        """Turn the scores of the keys from `first` on into powers. Under an author's mask, `mixed`
-        has that, and whether these keys need it."""
+    def absorb(self, slabs: Sequence[cuda.Registers], first: Expr, is_mixed: Expr | None) -> None:
+        """Turn the scores of the keys from `first` on into powers. `is_mixed` says whether they
+        need an author's mask."""
         heads, fragments, total = self.heads, self.fragments, self.heads.scores.total
         for scores, origin, softmax in zip(slabs, self.origins, self.softmaxes, strict=True):
             at = origin.moved(columns=first)
-            offsets = self.logits.apply(fragments, scores, at)
-            if mixed:
-                with cuda.when(mixed[1]):
-                    hide(scores, mixed[0].seen(fragments, scores, at))
+            offsets = self.logits.apply(fragments, scores, at, self.logits.bias(fragments, at))
+            if heads.mask:
+                with cuda.when(is_mixed):
+                    mask = cuda.FragmentMask(fragments, heads.scores, scores, at)
+                    mask.keep_where(heads.mask.condition)
+                    mask.fill(-inf)
             last = first + 2 * len(scores) - 1
             if (whole := self._sees(heads.positions(at.row, SLAB)[0], last)) is not None:
                 with cuda.when(~whole):

@@ -33,6 +33,8 @@ class TiledSpace(GpuSpace):
         if p.sums > 1:
             raise UnsupportedError("tiles take no gate")
         self.version += p.of_weights
+        if machine.target.backend is not OPENCL and not p.of_weights:
+            self.version += self.parts(self.nearest({"rows": 128, "columns": 128})) > 1
 
     def admit(self, ranged: Problem) -> None:
         """Any size may be known only at run time."""
@@ -54,17 +56,23 @@ class TiledSpace(GpuSpace):
         return [n for n in (8, 16) if 2 * n * line <= self.machine.l1]
 
     def parts(self, config: Config) -> int:
-        """The gradient of weights has few tiles and a long K, which is split among the blocks. So
-        is any such product on OpenCL, where no other schedule would take it."""
-        p = self.product
-        tiles = p.row_tiles(config.rows) * ceil_div(p.columns, config.columns)
-        splits = p.of_weights or self.machine.target.backend is OPENCL
-        return max(1, min(2 * self.machine.threads // tiles, p.k // _LEAST_PART) * splits)
+        """Where tiles are few and K is long, as in the gradient of weights, blocks share K."""
+        return max(
+            1, min(2 * self.machine.threads // self._tiles(config), self.product.k // _LEAST_PART)
+        )
 
     def default(self) -> Config:
         """Large tiles, if there are enough of them for every processor."""
         p = self.product
         enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
         enough |= p.of_weights and p.k >= 32 * _LEAST_PART
+        large = self.nearest({"rows": 128, "columns": 128})
+        is_full = self._tiles(large) * self.parts(large) >= 1.75 * self.machine.threads
+        enough |= is_full and p.k >= 2 * _LEAST_PART * self.parts(large)
         side = 128 if enough else 64
         return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})
+
+    def _tiles(self, config: Config) -> int:
+        return int(
+            self.product.row_tiles(config.rows) * ceil_div(self.product.columns, config.columns)
+        )
