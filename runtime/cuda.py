@@ -44,9 +44,7 @@ class CudaKernel(DeviceKernel):
         if stream is None and (known := self._routes.get(layouts)):
             route, arguments = known
             if route.outputs == len(self._outputs):
-                return (
-                    route(addresses)[0] if route.outputs == 1 else self._returned(route(addresses))
-                )
+                return self._returned(route(addresses))
             if not any(self._overlaps(arguments, dict(zip(given, addresses, strict=True)))):
                 new = iter(route(addresses))
                 mark_written(map(given.get, self._outputs))
