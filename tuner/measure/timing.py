@@ -44,9 +44,9 @@ class Timing:
 class Samples:
     def __init__(self, runner: Runner, cold: bool, least_seconds: float = 0) -> None:
         self._runner, self._cold = runner, cold
-        self._calls = (
-            math.ceil(least_seconds / max(runner.time(1, cold), 1e-6)) if least_seconds else 1
-        )
+        self._calls = 1
+        if least_seconds:
+            self._calls = math.ceil(least_seconds / max(runner.time(1, cold), 1e-6))
         self.values: list[float] = []
 
     def take(self) -> None:

@@ -29,6 +29,9 @@ _NEAR_THE_LIMIT = 0.97
 _OVERRUN = 0.05
 """The share of a time limit by which timing disturbed finalists again may exceed it."""
 
+_GPU_FINAL_SECONDS = 0.8
+"""Finalists on a GPU take at least this long, under load."""
+
 _JOINING = 3
 """Joining a range takes about as long as so many trials of each part."""
 
@@ -345,7 +348,8 @@ class TaskScheduler:
         total, reserved = self._budget.seconds or 0, 0.0
         for search in self._searches.values():
             if (baseline := search.baseline) and search.problem not in self._closed:
-                reserved += len(search.finalists()) * (0.12 + 9 * (baseline.seconds or 0))
+                usual = len(search.finalists()) * (0.12 + 9 * (baseline.seconds or 0))
+                reserved += max(usual, _GPU_FINAL_SECONDS * self.machine.target.backend.on_device)
         reserved += _JOINING * sum(self._cost[problem] for problem in self._range_of)
         return total - self._budget.spent - reserved
 

@@ -57,12 +57,11 @@ class TiledSpace(GpuSpace):
 
     def parts(self, config: Config) -> int:
         """Where tiles are few and K is long, as in the gradient of weights, blocks share K."""
-        return max(
-            1, min(2 * self.machine.threads // self._tiles(config), self.product.k // _LEAST_PART)
-        )
+        fitting = 2 * self.machine.threads // self._tiles(config)
+        return max(1, min(fitting, self.product.k // _LEAST_PART))
 
     def default(self) -> Config:
-        """Large tiles, if there are enough of them for every processor."""
+        """Large tiles, if there are enough of them, or of their parts, for every processor."""
         p = self.product
         enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
         enough |= p.of_weights and p.k >= 32 * _LEAST_PART
@@ -73,6 +72,5 @@ class TiledSpace(GpuSpace):
         return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})
 
     def _tiles(self, config: Config) -> int:
-        return int(
-            self.product.row_tiles(config.rows) * ceil_div(self.product.columns, config.columns)
-        )
+        p = self.product
+        return int(p.row_tiles(config.rows) * ceil_div(p.columns, config.columns))
