@@ -69,3 +69,12 @@ def test_the_inner_loop_is_mostly_the_instruction_and_spills_nothing(target, tex
     loop = "\n".join(max(loops, key=lambda lines: sum(config.dot in line for line in lines)))
     assert loop.count(config.dot) > loop.count("\n") / 2
     assert not re.search(r"\[sp|^st", loop, re.MULTILINE)
+
+
+@pytest.mark.parametrize("target", ["neon_dotprod", "neon_i8mm"])
+def test_the_loop_over_4_bit_weights_spills_nothing(target):
+    problem, machine, config = default_of(f"{INT4} 192x1024:1024x384", target)
+    loops = inner_loops(compiler.schedule(problem, machine, config).assembly())
+    loop = "\n".join(max(loops, key=lambda lines: sum(config.dot in line for line in lines)))
+    assert config.dot in loop
+    assert "[sp" not in loop
