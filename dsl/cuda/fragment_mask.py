@@ -33,7 +33,7 @@ class FragmentMask:
     ) -> None:
         self._fragments, self._op, self._sums, self._origin = fragments, op, sums, origin
         self._firsts = range(0, len(sums), _WORD)
-        self.bits, self._keeps_all = Registers(len(self._firsts), "uint32", word(_ALL)), True
+        self._bits, self._keeps_all = Registers(len(self._firsts), "uint32", word(_ALL)), True
 
     def keep_from(self, start: Callable[[Expr], Expr]) -> None:
         """Only the columns from `start(row)` on."""
@@ -50,14 +50,14 @@ class FragmentMask:
     def fill(self, value: Expr) -> None:
         """Give that value to the sums that are not kept."""
         for i in () if self._keeps_all else range(len(self._sums)):
-            is_kept = self.bits[i // _WORD] & word(1 << i % _WORD) != word(0)
+            is_kept = self._bits[i // _WORD] & word(1 << i % _WORD) != word(0)
             self._sums[i] = select(is_kept, self._sums[i], cast(value, self._sums.type))
 
     def _keep(self, words: Sequence[Expr]) -> None:
         self._keeps_all = False
         for i, bits in enumerate(words):
-            self.bits[i] &= bits
-        ptx.run("", updates=[*self.bits])  # Or the compiler would undo the packing.
+            self._bits[i] &= bits
+        ptx.run("", updates=[*self._bits])  # Or the compiler would undo the packing.
 
     def _distances(self, column_of: Callable[[Expr], Expr]) -> list[Expr]:
         places = (self._fragments.index(self._origin, i) for i in (0, 2))
@@ -90,7 +90,7 @@ class FragmentMask:
             return list(map(logic, *map(self._where, operands_of(condition))))
         size, width = self._op.n.size, 2 * len(self._sums)
         is_inside = not isinstance(size, Size) and size % width == 0
-        words = Registers(len(self.bits), "uint32", 0)
+        words = Registers(len(self._bits), "uint32", 0)
         tests = self._fragments.at_each(condition, self._op.total, self._sums, at, is_inside)
         for i, test in enumerate(tests):
             words[i // _WORD] |= select(test, word(1 << i % _WORD), word(0))

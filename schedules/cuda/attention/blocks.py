@@ -38,9 +38,9 @@ class Block:
         self._moves_back = heads.length is not None and not space.by_token
         self.is_ragged = causal or heads.length is not None or heads.mask is not None
         keys = heads.scores.n.size
-        self._has_tail = isinstance(keys, Size) or keys % c.columns != 0 or space.by_token
-        is_fixed = not (self.is_ragged or space.by_token or isinstance(keys, Size))
-        self.has_fixed_tail = self._has_tail and is_fixed
+        varies = space.by_token or isinstance(keys, Size)
+        self._has_tail = varies or keys % c.columns != 0
+        self.has_fixed_tail = self._has_tail and not (varies or self.is_ragged)
         # Under a causal mask, a long tile and a short one make an item, so that all take as long.
         self.pairs = causal and space.tiles(c) > 2 * space.machine.threads
         self.items = heads.scores.batch.size * ceil_div(self.height, 1 + self.pairs)

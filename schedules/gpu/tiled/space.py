@@ -15,6 +15,7 @@ from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
 
 _LEAST_SIDE, _LEAST_PART = 8, 128
+_LARGE = {"rows": 128, "columns": 128}
 
 
 class TiledSpace(GpuSpace):
@@ -34,7 +35,7 @@ class TiledSpace(GpuSpace):
             raise UnsupportedError("tiles take no gate")
         self.version += p.of_weights
         if machine.target.backend is not OPENCL and not p.of_weights:
-            self.version += self.parts(self.nearest({"rows": 128, "columns": 128})) > 1
+            self.version += self.parts(self.nearest(_LARGE)) > 1
 
     def admit(self, ranged: Problem) -> None:
         """Any size may be known only at run time."""
@@ -62,12 +63,10 @@ class TiledSpace(GpuSpace):
 
     def default(self) -> Config:
         """Large tiles, if there are enough of them, or of their parts, for every processor."""
-        p = self.product
-        enough = p.batch * ceil_div(p.rows, 128) * ceil_div(p.columns, 128) >= self.machine.threads
-        enough |= p.of_weights and p.k >= 32 * _LEAST_PART
-        large = self.nearest({"rows": 128, "columns": 128})
-        is_full = self._tiles(large) * self.parts(large) >= 1.75 * self.machine.threads
-        enough |= is_full and p.k >= 2 * _LEAST_PART * self.parts(large)
+        p, large = self.product, self.nearest(_LARGE)
+        tiles, parts, processors = self._tiles(large), self.parts(large), self.machine.threads
+        enough = tiles >= processors or (p.of_weights and p.k >= 32 * _LEAST_PART)
+        enough |= tiles * parts >= 1.75 * processors and p.k >= 2 * _LEAST_PART * parts
         side = 128 if enough else 64
         return self.nearest({"rows": side, "columns": side, "depth": 8 if enough else 16})
 
