@@ -19,7 +19,7 @@ CHECKED = {
     "neon_dotprod": "The same",
     "neon_i8mm": "The same",
     "neon_bf16": "The same",
-    "cuda": "On an H100; without a GPU, only compiled",
+    "cuda": "On an H100 and an H200; without a GPU, only compiled",
     "opencl:portable": "On PoCL, a CPU device; and on an H100 through NVIDIA's OpenCL driver",
     "opencl:pvc": "Only under an emulation of Intel's built-ins, written from their "
     "specifications, and compiled by `ocloc` 22.43. No Intel GPU has run it, and its speed has not "
