@@ -16,6 +16,7 @@ from tilewright.frontends.pytorch.replay import replayed
 from tilewright.frontends.pytorch.rewrites import fix_floats, simplify
 from tilewright.frontends.pytorch.runner import RegionRunner
 from tilewright.frontends.pytorch.support import Forward, Support, Tensors
+from tilewright.frontends.pytorch.unfused import keep_attention_whole
 
 
 def backend(
@@ -55,4 +56,5 @@ def traced(
 
     fix_floats(module)
     drop_idle_masks(module)
+    keep_attention_whole(module)
     return aot_autograd(fw_compiler=forward, bw_compiler=nop)(module, examples)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.frontends.pytorch.options import tf32_layers
 from tilewright.frontends.pytorch.support import Forward, Tensors, is_dense
 from tilewright.frontends.pytorch.translate import Node, aten
+from tilewright.frontends.pytorch.unfused import UNFUSED
 from tilewright.runtime.cuda_graph import GraphCache
 
 _NEEDS_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -72,7 +73,7 @@ class _Replay:
 
 def _stays_on_device(node: Node) -> bool:
     """A replay runs no code of the host's, so a user's operator or a library's solver may fail."""
-    if not isinstance(node.target, torch._ops.OperatorBase):
+    if not isinstance(node.target, torch._ops.OperatorBase) or node.target == UNFUSED:
         return True
     return (
         isinstance(node.target, torch._ops.OpOverload)

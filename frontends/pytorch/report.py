@@ -21,6 +21,7 @@ from tilewright.frontends.pytorch.regions import Region
 from tilewright.frontends.pytorch.support import Forward, Support, Tensors
 from tilewright.frontends.pytorch.symbols import Binding, hint
 from tilewright.frontends.pytorch.translate import ATTENTIONS, Node, aten
+from tilewright.frontends.pytorch.unfused import UNFUSED
 from tilewright.frontends.pytorch.weights import watch
 from tilewright.problems.errors import InputError
 from tilewright.problems.problem import Problem
@@ -156,7 +157,7 @@ def _operations(node: Node) -> int:
     if node.target == aten.convolution.default:
         transposed = node.args[6]
         return 2 * prod(shape(node.args[0] if transposed else node)) * prod(shape(node.args[1])[1:])
-    if node.target in (*ATTENTIONS, flex_attention):
+    if node.target in (*ATTENTIONS, UNFUSED, flex_attention):
         query, key, value = map(shape, node.args[:3])
         return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     return 0

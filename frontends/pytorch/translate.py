@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tilewright.frontends.graph.builder import Graph
-from tilewright.frontends.graph.tensor import Tensor, axis_of, stored_as, stored_type
+from tilewright.frontends.graph.tensor import Tensor, axis_of, ranked, stored_as, stored_type
 from tilewright.frontends.pytorch import indexing, int4, quantized  # noqa: F401 - they register
 from tilewright.frontends.pytorch.arithmetic import BITWISE, add
 from tilewright.frontends.pytorch.rules import FREE as FREE
@@ -107,12 +107,26 @@ def _attention(g: Graph, query: Tensor, key: Tensor, value: Tensor, **options: A
 
 
 @rule(OTHERS, aten.scaled_dot_product_attention.default)
-def _whole_attention(g: Graph, *given: Any, scale: float | None, **_: object) -> Tensor:
-    *tensors, mask, dropout, is_causal = given
+def whole_attention(g: Graph, *given: Any, scale: float | None, **_: object) -> Tensor:
+    """Of any rank. Leading dimensions broadcast, and those before the heads become one."""
+    query, key, value, mask, dropout, is_causal = given
     require(not dropout, "attention with dropout")
-    q, k, v = (g.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) for x in tensors)
+    rank = max(len(x.shape) for x in (query, key, value))
+    tensors = [ranked(x, max(rank, 4)) for x in (query, key, value)]
+    *samples, heads = (
+        next((n for n in sizes if n != 1), 1)
+        for sizes in zip(*(x.shape[:-2] for x in tensors), strict=True)
+    )
+
+    def merged(x: Tensor, heads: int = -1) -> Tensor:
+        x = g.expand(x, (*samples, heads, -1, -1))
+        return g.reshape(x, (math.prod(samples), *x.shape[-3:]))
+
+    if mask and len(mask.shape) >= 4 and rank > 4:
+        mask = merged(mask)
+    q, k, v = merged(tensors[0], heads), *map(merged, tensors[1:])
     result = g.attention(q, k, v, mask, is_causal=is_causal, scale=scale)
-    return g.reshape(result, (*tensors[0].shape[:-1], v.shape[-1]))
+    return g.reshape(result, (*samples, *result.shape[1:])[-rank:])
 
 
 # Of the four, only this one aligns a causal mask with the last key.
