@@ -12,9 +12,10 @@ from tilewright.frontends.pytorch.rules import LAYERS, aten
 from tilewright.frontends.pytorch.translate import ATTENTIONS, Node, whole_attention
 
 _ORIGINAL = aten.scaled_dot_product_attention.default
+_OPERATOR = torch.library.custom_op("tilewright_backend::attention", mutates_args=())
 
 
-@torch.library.custom_op("tilewright_backend::attention", mutates_args=())
+@_OPERATOR  # type: ignore[untyped-decorator]
 def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -30,7 +31,7 @@ def _attention(
     return scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa).contiguous()
 
 
-@_attention.register_fake
+@_attention.register_fake  # type: ignore[untyped-decorator]
 def _like_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     return scaled_dot_product_attention(*args, **kwargs).contiguous()
 
@@ -57,10 +58,10 @@ def _is_spelled_out(node: Node) -> bool:
         return False
     with result.fake_mode, torch.no_grad(), _Seen() as seen:
         _ORIGINAL.decompose(*args, **kwargs)
-    return seen.operations.isdisjoint(ATTENTIONS)
+    return not any(each in seen.operations for each in ATTENTIONS)
 
 
-class _Seen(TorchDispatchMode):
+class _Seen(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.operations: set[object] = set()
