@@ -30,13 +30,13 @@ from tilewright.problems.tensor import TensorSpec
 from tilewright.runtime.config import Config
 from tilewright.targets import affinity, host
 
-ROUNDS = 21
-ROUND_SECONDS = 0.01
+ROUNDS = 7
+ROUND_SECONDS = 0.02
+SETTLING = 3
+"""Untimed rounds, in which a GPU at its power limit moves to the clock that this side allows."""
 MOST_SETS = 64
 LEAST_CALLS = 16
-LOAD_ROUNDS = 30
 OURS, DEFAULT, ALONE = "tilewright", "default", "backward alone"
-STORED = "stored", "stored, under load"
 TUNERS_A_CORE = 2
 GRACE_SECONDS = 10
 
@@ -113,16 +113,12 @@ class Side:
         self._replays = max(1, round(ROUND_SECONDS / self._time(1) / len(calls)))
 
     def sample(self) -> None:
-        self.samples.append(self._time(self._replays))
+        self.samples.append(self._time(self._replays, SETTLING * self._replays))
 
-    def sustained(self) -> float:
-        """With no other side in between, once the clock has settled under this one's load."""
-        times = [self._time(self._replays) for _ in range(LOAD_ROUNDS + ROUNDS // 3)]
-        return statistics.median(times[LOAD_ROUNDS:])
-
-    def _time(self, replays: int) -> float:
+    def _time(self, replays: int, untimed: int = 1) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._graph.replay()
+        for _ in range(untimed):
+            self._graph.replay()
         start.record()
         for _ in range(replays):
             self._graph.replay()
@@ -141,17 +137,14 @@ def compare(problem: Problem, kernels: Mapping[str, Any], rounds: int = ROUNDS) 
     }
     calls |= {name: [each[name] for each in theirs] for name in theirs[0]}
     sides = {name: Side(each, exact) for name, each in calls.items()}
-    order = random.Random(0)  # Under a power limit, each side's clock depends on the one before.
+    order = random.Random(0)
     for _ in range(rounds):
         for side in order.sample(list(sides.values()), len(sides)):
             side.sample()
-    results = {
+    return {
         name: {"seconds": statistics.median(side.samples), "error": side.error}
         for name, side in sides.items()
     }
-    if ours := next((name for name in (ALONE, OURS) if name in sides), None):
-        results[ours]["sustained"] = sides[ours].sustained()
-    return results
 
 
 def build(problem: Problem, db: Path | None) -> None:
@@ -198,7 +191,6 @@ def measure(problem: Problem, db: Path | None) -> dict[str, Any]:
     )
     seconds = {name: side["seconds"] for name, side in sides.items()}
     peer = min(each for name, each in seconds.items() if name not in (OURS, DEFAULT, ALONE))
-    own = sides.get(ALONE, sides[OURS])
     return {
         "problem": problem.text,
         "config": dict(kernel.config),
@@ -206,8 +198,7 @@ def measure(problem: Problem, db: Path | None) -> dict[str, Any]:
         "sides": sides,
         "ratio": peer / seconds[OURS],
         "untuned": peer / seconds.get(DEFAULT, seconds[OURS]),
-        "stored": stored and stored / own["seconds"],
-        "stored, under load": stored and stored / own["sustained"],
+        "stored": stored and stored / seconds.get(ALONE, seconds[OURS]),
     }
 
 
@@ -219,8 +210,7 @@ def show(result: Mapping[str, Any]) -> None:
         click.echo(f"  {name:16}{seconds * 1e6:9.1f} us{ratio:7.2f}x  error {error:.1e}")
     if result["stored"]:
         ratios = f"untuned {result['untuned']:.2f}x, tuned {result['ratio']:.2f}x"
-        gaps = (f"{result[key] - 1:+.1%}" for key in STORED)
-        click.echo(f"  {ratios}; the stored time is {' from this, and '.join(gaps)} under load")
+        click.echo(f"  {ratios}; the stored time is {result['stored'] - 1:+.1%} from this")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -256,10 +246,9 @@ def main(
         ratios = [result[key] for result in results]
         mean = f"{statistics.geometric_mean(ratios):.3f}x the fastest peer"
         click.echo(f"{model}, {name}: {mean}, {min(ratios):.2f}x at least", err=as_json)
-    for key in STORED:
-        if gaps := [result[key] - 1 for result in results if result[key]]:
-            near = f"{sum(abs(gap) <= 0.05 for gap in gaps)} of {len(gaps)} within 5%"
-            click.echo(f"{key}: {near}, {min(gaps):+.1%} to {max(gaps):+.1%}", err=as_json)
+    if gaps := [result["stored"] - 1 for result in results if result["stored"]]:
+        near = f"{sum(abs(gap) <= 0.05 for gap in gaps)} of {len(gaps)} within 5%"
+        click.echo(f"stored times: {near}, {min(gaps):+.1%} to {max(gaps):+.1%}", err=as_json)
 
 
 if __name__ == "__main__":

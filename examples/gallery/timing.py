@@ -19,6 +19,8 @@ Call = Callable[[], object]
 ROUNDS, ROUND_SECONDS = 7, 0.02
 IDLE_SECONDS = 0.02
 """How long one side's threads may go on spinning after its last call."""
+_SETTLING = 3
+"""Untimed rounds, in which a GPU at its power limit moves to the clock that this side allows."""
 
 
 def main(check: Callable[[str, str], None], cases: Callable[[str, str], Iterable[tuple]]) -> None:
@@ -103,9 +105,10 @@ def _on_gpu(call: Call, calls: int = 4) -> Callable[[int], float]:
 
     def timer(count: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
+        for _ in range(_SETTLING * (replays := -(-count // calls))):
+            graph.replay()
         start.record()
-        for _ in range(replays := -(-count // calls)):
+        for _ in range(replays):
             graph.replay()
         end.record()
         end.synchronize()

@@ -23,7 +23,7 @@ from tilewright.tuner.measure.device import LinkedKernel, Runner
 
 _MOST_COPIES = 64
 _CAPTURED_CALLS = 16
-_WARM_UP_SECONDS = 0.3
+_WARM_UP_SECONDS = 0.1
 _LONG_SECONDS = 0.00025
 """Calls that take longer hardly overlap, and so need no long graph."""
 

@@ -25,7 +25,7 @@ _FINALIST_DOUBT = 0.004
 _PATIENCE = 3
 """How many times longer finalists, and a new leader, are timed while in doubt."""
 
-_THROTTLED_SECONDS, _THROTTLED_SAMPLE = 0.5, 0.005
+_THROTTLED_SECONDS, _THROTTLED_SAMPLE = 0.35, 0.005
 """Between shorter samples, a busy host would let the GPU rest, and its clock rise."""
 
 _SURE_AFTER = 6

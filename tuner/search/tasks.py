@@ -29,7 +29,7 @@ _NEAR_THE_LIMIT = 0.97
 _OVERRUN = 0.05
 """The share of a time limit by which timing disturbed finalists again may exceed it."""
 
-_GPU_FINAL_SECONDS = 0.8
+_GPU_FINAL_SECONDS = 0.45
 """Finalists on a GPU take at least this long, under load."""
 
 _JOINING = 3
