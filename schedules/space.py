@@ -67,6 +67,8 @@ class Space(ABC):
         self._pinned: Mapping[str, Value | None] = {}
         self.machine = machine
         self.version = type(self).version + problem.revision
+        # A GPU's gelu_erf has had two forms, whatever the schedule.
+        self.version += machine.target.backend.on_device and "gelu_erf" in problem.text
 
     @abstractmethod
     def default(self) -> Config:

@@ -1,7 +1,9 @@
 """From a warpgroup's sums to the output: the declared epilogue, rounding and the stores."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from math import gcd
 
 from tvm import tirx
 
@@ -10,7 +12,7 @@ from tilewright.dsl.cuda.grid import WARP, Grid
 from tilewright.dsl.cuda.operands import matrix_at
 from tilewright.dsl.cuda.tma import Matrix
 from tilewright.dsl.cuda.wgmma import WARP_ROWS
-from tilewright.dsl.expr import Expr, Var, all_of, cast, variables
+from tilewright.dsl.expr import Expr, Var, all_of, cast, reads_in, stride_of, variables
 from tilewright.dsl.gpu.evaluate import is_contiguous, offset_of
 from tilewright.dsl.gpu.grid import GlobalTensor, carrier
 from tilewright.dsl.gpu.statements import Registers, bind, loop, when
@@ -20,6 +22,7 @@ from tilewright.dsl.patterns.grouped import GroupedContraction
 from tilewright.dsl.patterns.logits import reads_by
 from tilewright.problems.dtypes import DType
 from tilewright.problems.errors import InputError
+from tilewright.problems.sizes import factor
 from tilewright.targets.cuda.hardware import BOX_BYTES, LINE
 
 _VECTOR_BYTES = 16
@@ -44,21 +47,34 @@ class Fragments:
         return moved.row, moved.column
 
     def values(
-        self, node: Expr, total: Var, acc: Registers, origin: TileOrigin, gate: Var | None = None
+        self,
+        node: Expr,
+        total: Var,
+        acc: Registers,
+        origin: TileOrigin,
+        gate: Var | None = None,
+        run: int = 0,
     ) -> list[Expr]:
         """An expression at each sum, which `total` stands for. Past an edge, the edge repeats.
 
-        With a `gate`, the second half of the sums are its values at the places of the first.
+        With a `gate`, the second half of the sums are its values at the places of the first. Give a
+        `run` if the origin's column is a multiple of 8, and each so many columns from there lie all
+        inside or all outside. If that is a multiple of 8 too, their loads share one address.
         """
         count = len(acc) if gate is None else len(acc) // 2
         firsts = {total: 0} if gate is None else {total: 0, gate: count}
         columns = self._roles[2]
         paired = not self._transposed and columns.size % 2 == 0 and len(columns.extents) == 1
+        in_runs = paired and run > 0 and run % 8 == 0 and reads_by(node, *columns.extents)
         values = []
         for i in range(0, count, 2):
+            if in_runs and 2 * i % run == 0:
+                eighths = bind(tirx.min(origin.column + 2 * i, columns.size - run) // 8)
+                start = replace(origin, column=eighths * 8 - 2 * i)
             if paired:
                 known = self._known(origin, i, 2)
-                pair = self.evaluate.lanes(node, known, next(iter(columns.extents)), 2)
+                known |= columns.at(self.index(start, i)[1]) if in_runs else {}
+                pair = self.evaluate.lanes(node, known, next(iter(columns.extents)), 2, in_runs)
             else:
                 pair = [self._known(origin, i), self._known(origin, i + 1)]
             for j, known in enumerate(pair, i):
@@ -70,10 +86,10 @@ class Fragments:
         self, node: Expr, total: Var, acc: Registers, origin: TileOrigin, is_inside: bool = False
     ) -> list[Expr]:
         """As `values`, for a caller that discards those past the last column. They then need no
-        clamp, unless they choose what is read. Nor if the caller knows that each `is_inside`."""
+        clamp, unless they choose what is read. `is_inside` says that all make one `run`."""
         (column,) = self._roles[2].extents
-        if reads_by(node, column) and not is_inside:
-            return self.values(node, total, acc, origin)
+        if reads_by(node, column):
+            return self.values(node, total, acc, origin, run=2 * len(acc) * is_inside)
         own = ({column: self.index(origin, i)[1], total: acc[i]} for i in range(len(acc)))
         return [bind(self.evaluate(node, self._known(origin, i) | x)) for i, x in enumerate(own)]
 
@@ -136,44 +152,68 @@ class _Staging:
 
 
 class RowWriter(_Staging):
-    """Threads store the staged rows 16 bytes at a time, wherever each of the rows lies."""
+    """Threads store the staged rows in vectors of `unit` bytes, wherever each of the rows lies.
+    Even single elements gain by that, as a warp then fills whole sectors of memory."""
 
-    def __init__(self, grid: Grid, op: Contraction, start: Expr, hopper: bool) -> None:
-        self._op, self._place = op, grid.evaluate.place(op.output)
+    def __init__(self, grid: Grid, op: Contraction, start: Expr, hopper: bool, unit: int) -> None:
+        self._op, self._place, self._unit = op, grid.evaluate.place(op.output), unit
         super().__init__(grid, self._place.spec.type, start, 1, hopper)
 
     @staticmethod
-    def takes(place: GlobalTensor, op: Contraction, columns: int) -> bool:
-        """Whether every 16 bytes of a row are an aligned vector that exists as a whole."""
-        if place.spec.type.bits not in (8, 16, 32) or not op.n.extents:
-            return False
-        (*_, (var, size)), lanes = op.n.extents.items(), 8 * _VECTOR_BYTES // place.spec.type.bits
-        whole = size % lanes == columns % lanes == 0 and var not in variables([op.where])
-        return whole and is_contiguous(place.spec, op.at, var, lanes)
+    def unit(place: GlobalTensor, op: Contraction, columns: int) -> int:
+        """The bytes of the widest aligned vectors that make up a row and exist as a whole, or 0."""
+        if (bits := place.spec.type.bits) not in (8, 16, 32) or not op.n.extents:
+            return 0
+        *_, (var, size) = op.n.extents.items()
+        for lanes in () if var in variables([op.where]) else (16, 8, 4, 2):
+            is_whole = size % lanes == columns % lanes == 0 and lanes * bits <= 8 * _VECTOR_BYTES
+            if is_whole and is_contiguous(place.spec, op.at, var, lanes):
+                return lanes * bits // 8
+        return bits // 8 * (stride_of(offset_of(place.spec, op.at), var) == 1)
 
     def write(self, values: Sequence[Expr], origin: TileOrigin) -> None:
         """Store the 64 rows at an origin, given as wgmma lays out its sums."""
-        grid, op, evaluate, buffer = self._grid, self._op, self._grid.evaluate, bind(self._staging)
+        buffer = bind(self._staging)
         for box, column, width in self._split(values):
             self._stage(box, buffer, width)
             ptx.sync_warp()
-            corner, per_row = (
-                origin.moved(grid.warp % 4 * WARP_ROWS, column),
-                width // _VECTOR_BYTES,
-            )
-            for first in range(0, WARP_ROWS * per_row, WARP):
-                vector = tirx.min(grid.lane + first, WARP_ROWS * per_row - 1)
-                row, byte = vector // per_row, vector % per_row * _VECTOR_BYTES
-                words = grid.load("shared", _staged(buffer, width, row, byte), 4)
-                at = corner.moved(row, byte // self._itemsize)
-                known = op.batch.at(at.batch) | op.m.at(at.row) | op.n.at(at.column)
-                exists = None if op.where is None else evaluate(op.where, known)
-                end = op.m.size if at.end is None else at.end
-                with when(all_of([at.row < end, at.column < op.n.size, exists])):
-                    offset = evaluate.offset(self._place, op.at, known)
-                    address = grid.address(self._place, offset, carrier(self._type))
-                    grid.store("global", address, [*words])
+            corner = origin.moved(self._grid.warp % 4 * WARP_ROWS, column)
+            for row, vector in self._vectors(width // self._unit):
+                self._copy(buffer, width, corner, row, vector * self._unit)
             ptx.sync_warp()
+
+    def _vectors(self, per_row: int) -> Iterator[tuple[Expr, Expr]]:
+        """Those of a box that this thread stores. If they are many, it keeps to its columns."""
+        lane, count = self._grid.lane, WARP_ROWS * per_row
+        if self._unit == _VECTOR_BYTES:
+            for first in range(0, count, WARP):
+                vector = tirx.min(lane + first, count - 1)
+                yield vector // per_row, vector % per_row
+            return
+        across = next((n for n in (2, 4, 8, 16) if n >= per_row), WARP)
+        for first in range(0, per_row, WARP):
+            vector = bind(tirx.min(lane % across + first, per_row - 1))
+            with loop(0, WARP_ROWS * across // WARP, unroll=WARP_ROWS) as turn:
+                yield turn * (WARP // across) + lane // across, vector
+
+    def _copy(self, buffer: Expr, width: int, corner: TileOrigin, row: Expr, byte: Expr) -> None:
+        """One vector of a staged box, if the output has it."""
+        grid, op, evaluate, unit = self._grid, self._op, self._grid.evaluate, self._unit
+        source = _staged(buffer, width, row, byte)
+        words = grid.load("shared", source, unit // 4) if unit >= 4 else Registers(1, "uint32")
+        if unit < 4:
+            ptx.run(f"ld.shared.u{8 * unit} %0, [%1]", source, writes=[*words])
+        at = corner.moved(row, byte // self._itemsize)
+        known = op.batch.at(at.batch) | op.m.at(at.row) | op.n.at(at.column)
+        exists = None if op.where is None else evaluate(op.where, known)
+        end = op.m.size if at.end is None else at.end
+        with when(all_of([at.row < end, at.column < op.n.size, exists])):
+            offset = evaluate.offset(self._place, op.at, known)
+            address = grid.address(self._place, offset, carrier(self._type))
+            if unit < 4:
+                ptx.run(f"st.global.u{8 * unit} [%0], %1", address, *words)
+            else:
+                grid.store("global", address, [*words])
 
     def drain(self) -> None:
         pass
@@ -269,8 +309,11 @@ class Epilogue:
     which TMA stores while the warp goes on. Without, or if the output's rows do not end on 16
     bytes, each thread stores its own elements. `transposed` is as for `Fragments`.
 
-    With `scatter`, rows that are too unevenly spaced for TMA are staged too, and threads store them
-    as vectors. That needs no TMA at all if the buffers are `borrowed` shared memory, one a warp.
+    With `scatter`, rows that TMA cannot store are staged too, and a warp's threads store them side
+    by side. That needs no TMA at all if the buffers are `borrowed` shared memory, one a warp.
+
+    Say that it is `aligned` if every origin's column is a multiple of `columns`. What the epilogue
+    reads then takes far fewer registers and instructions.
     """
 
     def __init__(
@@ -283,6 +326,7 @@ class Epilogue:
         transposed: bool = False,
         scatter: bool = False,
         borrowed: Expr | None = None,
+        aligned: bool = False,
     ) -> None:
         for f in (op.a, op.b):
             if f.zero is not None or (f.scale is not None and not op.run_of(f.scale)):
@@ -290,6 +334,7 @@ class Epilogue:
         self._grid, self._op, self._place = grid, op, grid.evaluate.place(op.output)
         self._offset, self._columns = offset_of(self._place.spec, op.at), columns
         self.fragments = Fragments(grid, op, transposed)
+        self._run = gcd(factor(op.n.size), columns) if aligned else 0
         self._writer: BoxWriter | RowWriter | None = None
         matrix = matrix_at(self._place, op.at, op.batch, op.m, op.n)
         room = (warps or grid.threads // WARP) * BOX_BYTES
@@ -300,15 +345,28 @@ class Epilogue:
             writer = TransposedBoxWriter if transposed else BoxWriter
             self._writer = writer(grid, matrix, grid.shared(buffers * room, 1024), buffers)
             grid.missing[self] = "drain() of an epilogue that has buffers"
-        elif scatter and not transposed and RowWriter.takes(self._place, op, columns):
+        elif scatter and not transposed and (unit := RowWriter.unit(self._place, op, columns)):
             start = grid.shared(room, 1024) if borrowed is None else borrowed
-            self._writer = RowWriter(grid, op, start, hopper=borrowed is None)
+            self._writer = RowWriter(grid, op, start, borrowed is None, unit)
+
+    def prefetch(self, origin: TileOrigin, rows: int) -> None:
+        """In one thread, start bringing into L2 what the epilogue of that many rows will read of
+        matrices, such as a residual. Its threads then do not wait for memory."""
+        op, grid = self._op, self._grid
+        for tensor, at in reads_in(op.epilogue):
+            used = variables(at)
+            if all(used & axes.extents.keys() for axes in (op.m, op.n)) and (
+                matrix := matrix_at(grid.evaluate.place(tensor), at, op.batch, op.m, op.n)
+            ):
+                corner = origin.batch, origin.row, origin.column
+                matrix.prefetch(grid, rows, self._columns, corner)
 
     def store(self, acc: Registers, origin: TileOrigin, gate: Contraction | None = None) -> None:
         """Finish and store the 64 rows at an origin. Nothing past the output, or past the
         origin's `end`, is written. With a `gate`, the second half of the sums are that's."""
         op, fragments, evaluate = self._op, self.fragments, self._grid.evaluate
-        values = fragments.values(op.epilogue, op.total, acc, origin, gate.total if gate else None)
+        second = gate.total if gate else None
+        values = fragments.values(op.epilogue, op.total, acc, origin, second, self._run)
         if self._writer and 2 * len(values) != self._columns:
             raise InputError(f"this epilogue stores {self._columns} columns, not {2 * len(values)}")
         if self._writer:

@@ -44,7 +44,8 @@ class FragmentMask:
         self._keep([~bits for bits in self._from(self._distances(end))])
 
     def keep_where(self, condition: Expr) -> None:
-        """Only where a condition of the output's axes holds. Past the last column, anything may."""
+        """Only where a condition of the output's axes holds. Past the last column, anything may.
+        The origin's column must be a multiple of the tile's width."""
         self._keep(self._where(condition))
 
     def fill(self, value: Expr) -> None:

@@ -48,7 +48,13 @@ class Loops(loops.Loops[Grid]):
         return mma
 
     def operand(
-        self, op: Contraction, which: str, type: DType, k_tile: int, copy: bool = False
+        self,
+        op: Contraction,
+        which: str,
+        type: DType,
+        k_tile: int,
+        copy: bool = False,
+        pad: bool = False,
     ) -> Operand:
         """The contraction's "a" or "b" as a matrix that TMA loads, `k_tile` of K at a time.
 
@@ -56,10 +62,11 @@ class Loops(loops.Loops[Grid]):
         16 bits, along M or N), and has strides that are multiples of 16 bytes. Anything else is an
         error unless it may `copy`: then a launch of its own writes a padded copy, once for a
         constant and otherwise in each call. A constant is then always copied, except that the
-        weights of a grouped matmul, which are many, stay where they are if they can.
+        weights of a grouped matmul, which are many, stay where they are if they can. With
+        `pad`, it is copied in any case: TMA is slow at partial lines that every block fetches.
         """
         require_hopper(self.problem, self.machine)
-        return operand(self, op, which, type, k_tile, copy)
+        return operand(self, op, which, type, k_tile, copy or pad, pad)
 
     def im2col(self, op: Contraction, type: DType, k_tile: int) -> tuple[Operand, Operand]:
         """A and B of a convolution. TMA gathers A from the image, and B is copied as that `type`.

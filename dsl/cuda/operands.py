@@ -113,21 +113,21 @@ def matrix_at(place: GlobalTensor, at: Sequence[Expr], *roles: Axes) -> Matrix |
 
 
 def operand(
-    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool
+    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool, pad: bool
 ) -> Operand:
     if which not in ("a", "b") or k_tile < 1 or k_tile * type.bits % (8 * wgmma.K_BYTES):
         raise InputError(
             f'an operand is "a" or "b", in tiles of a multiple of {wgmma.K_BYTES} bytes along K, '
             f"not {which!r} in tiles of {k_tile} {type}"
         )
-    found = _operand(loops, op, which, type, k_tile, copy)
+    found = _operand(loops, op, which, type, k_tile, copy, pad)
     # A group's tiles start at any row, so the last of them has no height that is known here.
     found.trimmed &= not (which == "a" and isinstance(op, GroupedContraction))
     return found
 
 
 def _operand(
-    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool
+    loops: Loops[Grid], op: Contraction, which: str, type: DType, k_tile: int, copy: bool, pad: bool
 ) -> Operand:
     grouped = isinstance(op, GroupedContraction)
     factor, outer = (op.a, op.m) if which == "a" else (op.b, op.n)
@@ -139,7 +139,7 @@ def _operand(
             f", whose other strides are multiples of 16 bytes; it has {place.spec.layout.strides} "
             f"elements of {type}"
         )
-        if grouped or not (copy and is_constant(op, factor.quantized)):
+        if not pad and (grouped or not (copy and is_constant(op, factor.quantized))):
             if matrix := matrix_at(place, found[1], op.batch, outer, op.k):
                 return Operand(matrix, k_tile)
             transposes = type.bits == 16 and not (grouped and which == "a")

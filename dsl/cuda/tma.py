@@ -158,6 +158,14 @@ class Matrix:
             f"{text} {operands}", grid.descriptor(self.map(lines, width)), address, *coordinates
         )
 
+    def prefetch(self, grid: Grid, lines: int, width: int, at: Sequence[Expr]) -> None:
+        """Start bringing so many lines of `width` elements into L2."""
+        (batch, line, element), map = at, grid.descriptor(self.map(lines))
+        for first in range(0, width, LINE // self.itemsize):
+            corner = _narrow(self._coordinates((batch, line, element + first)))
+            text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
+            ptx.run(f"{text} [%0, {ptx.group(1, len(corner))}]", map, *corner)
+
     def _coordinates(self, at: Sequence[Expr]) -> list[Expr]:
         batch, line, element = at
         return [element, line, *(batch // span % size for (size, _), span in self.batch)]

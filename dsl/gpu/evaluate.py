@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 import tvm_ffi
 from tvm import ir, sym, tirx
@@ -20,6 +21,7 @@ from tilewright.dsl.expr import (
     find,
     guarded,
     index,
+    let,
     map_reads,
     narrow_sizes,
     reads_in,
@@ -39,6 +41,11 @@ Known = Mapping[Expr, Expr]
 VECTOR_BITS = 128
 LOG2_E = math.log2(math.e)
 _FROM_LIBRARY = ("log1p", "sin", "cos", "pow")  # TVM has no CUDA rule, or an inaccurate one
+_LOG2_ERFC = (
+    *(-1.62790859, -0.918416381, -0.148481622, 0.0282536838),
+    *(-7.74632732e-4, -1.48943963e-3, 4.45507001e-4, -4.53585162e-5),
+)
+"""The terms of log2(erfc(z)) from z to z^8: a minimax fit, within 2^-24 of erfc at all z >= 0."""
 
 
 def offset_of(spec: TensorSpec, at: Sequence[Expr]) -> Expr:
@@ -109,17 +116,20 @@ class Evaluator:
 
         return map_reads(node, loaded)
 
-    def lanes(self, node: Expr, known: Known, var: Var, count: int) -> list[dict[Expr, Expr]]:
+    def lanes(
+        self, node: Expr, known: Known, var: Var, count: int, nearby: bool = False
+    ) -> list[dict[Expr, Expr]]:
         """Load as vectors what an expression reads at `count` steps of a variable.
 
         The variable's value in `known` must be a multiple of `count`. Returns a `known` for each
-        step, with which to evaluate the expression.
+        step, with which to evaluate the expression. With `nearby`, loads whose offsets differ by
+        constants share an address register.
         """
         each = [{**known, var: known[var] + lane} for lane in range(count)]
         for read in self._vector_reads(node, known, var, count):
             tensor, at = read.args[0], list(read.args[1:])
             place = self.place(tensor)
-            values = self._load(place, self.offset(place, at, known), count)
+            values = self._load(place, self.offset(place, at, known), count, nearby=nearby)
             for lane, value in zip(each, values, strict=True):
                 lane[read] = value
         return each
@@ -218,10 +228,12 @@ class Evaluator:
         count: int,
         where: Expr = None,
         in_order: bool = False,
+        nearby: bool = False,
     ) -> list[Expr]:
         type, bits = place.spec.type, count * place.spec.type.bits
         if bits <= (16 if in_order else 64):  # The compiler may merge and move plain loads.
-            loaded = bind(guarded(where, self._view(place, f"uint{bits}", count)[offset // count]))
+            at = _vector_number(offset, count) if nearby else offset // count
+            loaded = bind(guarded(where, self._view(place, f"uint{bits}", count)[at]))
             words = [loaded, loaded >> cast(32, "uint64")] if bits == 64 else [loaded]
         else:
             offset = offset // 2 if type.bits == 4 else offset
@@ -265,10 +277,23 @@ class Evaluator:
             x = self(power, known)
             e = tirx.exp(x) if isinstance(a, tirx.FloatImm) else self.grid.exp2(x * LOG2_E)
             return a * self.grid.reciprocal(e + 1.0)
+        if single and (z := _gelu_argument(node)) is not None:
+            h = self(node.b, known)
+            return h * self._rough_erf(self(z, known)) + h
         b = self(node.b, known)
         if isinstance(node, tirx.Min | tirx.Max) and type_of(node).startswith("float"):
             return self.grid.extreme(isinstance(node, tirx.Max), a, b, keeps_nan=False)
         return type(node)(a, b)
+
+    def _rough_erf(self, z: Expr) -> Expr:
+        """In half the instructions, with an error that is small beside 1 and not beside z."""
+
+        def signed(z: Expr) -> Expr:
+            size = tirx.abs(z)
+            power = reduce(lambda rest, term: rest * size + term, reversed(_LOG2_ERFC)) * size
+            return tirx.call_pure_extern("float32", "copysignf", 1.0 - self.grid.exp2(power), z)
+
+        return let(z, signed)
 
 
 def _ready_reads(nodes: Sequence[Expr], known: Known) -> list[Expr]:
@@ -292,6 +317,15 @@ def _displaced(offset: Expr) -> Expr:
     return cast(offset, INDEX)
 
 
+def _vector_number(offset: Expr, count: int) -> Expr:
+    """With its constant term outside the division, where the compiler sees it."""
+    offset = sym.Analyzer().simplify(offset)
+    term = constant_of(offset.b) if isinstance(offset, tirx.Add | tirx.Sub) else None
+    if term and term % count == 0:
+        return type(offset)(offset.a // count, offset.b // count)
+    return offset // count
+
+
 def _is_same_read(a: Expr, b: Expr) -> bool:
     same_indices = map(tvm_ffi.structural_equal, a.args[1:], b.args[1:])
     return bool(a.args[0] == b.args[0]) and all(same_indices)
@@ -303,4 +337,11 @@ def _sigmoid_power(divisor: Expr) -> Expr | None:
         for one, other in ((divisor.a, divisor.b), (divisor.b, divisor.a)):
             if isinstance(one, tirx.FloatImm) and one.value == 1 and called(other) == "exp":
                 return other.args[0]
+    return None
+
+
+def _gelu_argument(node: Expr) -> Expr | None:
+    """The z of `h * erf(z) + h`."""
+    if isinstance(node, tirx.Add) and isinstance(node.a, tirx.Mul) and node.a.a.same_as(node.b):
+        return node.a.b.args[0] if called(node.a.b) == "erf" else None
     return None

@@ -14,7 +14,7 @@ from tilewright.dsl.gpu.program import lowered, printed
 from tilewright.dsl.opencl.builtins import bits_as, value
 from tilewright.dsl.opencl.grid import Grid
 
-_IN_C = {"log1pf": "log1p", "sinf": "sin", "cosf": "cos", "powf": "pow"}
+_IN_C = {"log1pf": "log1p", "sinf": "sin", "cosf": "cos", "powf": "pow", "copysignf": "copysign"}
 
 
 def source_of(grids: Sequence[Grid]) -> str:

@@ -137,6 +137,28 @@ def result_of(problem: Problem) -> TensorSpec:
     return problem.outputs["diff_wei" if problem.driver in GRADIENTS else "dst"]
 
 
+def has_extra_inputs(problem: Problem) -> bool:
+    """Whether it reads more than its operands: a bias, scales or the tensors of post-ops."""
+    return not problem.inputs.keys() <= {"src", "wei", "gate", "offsets", "diff_dst"}
+
+
+def has_residual(problem: Problem) -> bool:
+    """Whether a post-op reads a tensor that is as large as the result."""
+    shape, inputs = result_of(problem).shape, problem.inputs.items()
+    return any(name.startswith(("post_op", "dst")) and x.shape == shape for name, x in inputs)
+
+
+def has_unaligned_rows(problem: Problem, shape: MmaShape) -> bool:
+    """Whether the result's columns adjoin, but not in aligned vectors of 16 bytes."""
+    spec = result_of(problem)
+    columns = 1 if problem.driver in LAYERS else -1
+    if problem.driver not in GRADIENTS and spec.layout.strides[columns] != 1:
+        return False
+    strides = [s for size, s in zip(spec.shape, spec.layout.strides, strict=True) if size > 1]
+    runs = shape.columns // shape.sums, *(stride for stride in strides if stride != 1)
+    return any(run * spec.type.bits % 128 for run in runs)
+
+
 def _reach(conv: Any) -> int:
     spans = [(taps - 1) * gap for taps, gap in zip(conv.kernel, conv.dilations, strict=True)]
     widths = [abs(width) for widths in conv.padding for width in widths]

@@ -105,3 +105,16 @@ def test_a_wholly_masked_row_has_no_gradient():
 def test_f32_is_right_at_every_size(queries, options):
     text = f"sdpa {options} {{b}}x6x{queries}x24:{{b}}x3x24x{{k}}:{{b}}x3x{{k}}x20"
     assert_right_at_sizes(text, target="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ["--dt=f16", "--dt=bf16 --mask=causal_bottom_right"])
+@pytest.mark.parametrize(
+    "config", [{"warpgroups": 2, "columns": 64}, {"warpgroups": 1, "split": 3}]
+)
+def test_maxima_that_rise_slowly_or_leap_keep_their_rows_right(options, config):
+    """Blocks of keys are taken from the last to the first, and each row has a slope of its own."""
+    query, key = normal(150, 128) / 4, normal(128, 1100) / 4
+    query[:, 0], key[0] = np.geomspace(0.01, 30, 150) * np.resize([1, 1, -1], 150), -np.arange(1100)
+    text = f"sdpa {options} 1x2x150x128:1x1x128x1100:1x1x1100x128"
+    assert_right(text, "cuda", config, {"query": query, "key": key})

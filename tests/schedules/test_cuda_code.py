@@ -52,6 +52,24 @@ def test_default_configs_neither_spill_nor_serialize_wgmma(workload):
 
 
 @needs_nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "knob", "values"),
+    [
+        ("matmul --dt=bf16 --wtag=ba 999x512:512x999", "rows", (64, 128, 192, 256)),
+        ("matmul --dt=bf16:s8:bf16 --attr-fpmath=bf16:true 999x512:512x999", "rows", (128, 256)),
+        ("sdpa --dt=bf16 1x1x999x144:1x1x144x999:1x1x999x144", "warpgroups", (3,)),
+    ],
+)
+def test_the_widest_tiles_have_registers_enough_to_compile(text, knob, values):
+    space = spaces_for(on_gpu(text), HOPPER)[0]
+    for value in values:
+        config = space.nearest({"columns": 256, "warpgroups": 4, knob: value})
+        assert config[knob] == value
+        assert nvcc.cubin(compiler.schedule(space.problem, HOPPER, config).source(), "sm_90a")[0]
+
+
+@needs_nvcc
 @pytest.mark.parametrize(
     ("schedule", "instructions"),
     [

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from support import assert_right
@@ -59,3 +60,12 @@ def test_configs_fit_the_least_device(schedule):
             assert all(g.threads <= 256 and g.shared_bytes <= 32 << 10 for g in program.run)
             built += 1
     assert built
+
+
+@pytest.mark.parametrize("target", [TARGET, pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gelu_is_right_at_every_size(target):
+    sizes = np.concatenate(
+        [np.linspace(0, 9, 3000), np.geomspace(1e-30, 3e38, 998), [np.inf, np.nan]]
+    )
+    src = np.concatenate([sizes, -sizes[:-2], [0, 0]])
+    assert_right("eltwise --alg=gelu_erf 8000", target, inputs={"src": src})

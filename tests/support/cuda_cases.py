@@ -38,6 +38,7 @@ _STREAMS = [
     {"team": "stream", "rows": 64, "columns": 32, "down": 2, "across": 1},
     {"team": "stream", "rows": 256, "columns": 64, "down": 1, "across": 2},
 ]
+_RESIDUAL = "--bia-dt=f32 --attr-post-ops=add:bf16"
 _WEIGHTS = "--dir=BWD_WB --dt=f16"
 _SPLITS = [{"warpgroups": 1, "split": 1, "stages": 2}, {"warpgroups": 3, "split": 3}]
 
@@ -49,6 +50,15 @@ GEMM = [
     ("matmul --dt=bf16 --attr-post-ops=add:bf16:per_tensor+sum+swish:1 2x3x70x64:1x3x64x72", []),
     ("matmul --dt=f16 --dtag=ba --strides=:1x40: 8x33:33x17", []),
     ("matmul --dt=bf16 1x4000:4000x1", []),
+    ("matmul --dt=bf16 --wtag=ba --attr-post-ops=sum 333x456:456x517", _TEAMS[::2]),
+    ("matmul --dt=f16 --strides=::1001x1 70x64:64x200", _TEAMS[1:2]),
+    ("matmul --dt=s8:s8:s8 --wtag=ba 70x128:128x301", _TEAMS[:1]),
+    ("matmul --dt=s8:s8:u8 --wtag=ba 70x128:128x302", _TEAMS[6:]),
+    ("conv --dt=f16 g3mb2ic192ih9oc36kh3ph1", []),
+    ("matmul --dt=bf16 --wtag=ab --bia-dt=bf16 22001x24:24x144", _TEAMS[6:]),
+    ("conv --dt=f16 --weights=variable --attr-post-ops=mul:f32:2 mb5ic72ih49oc264kh1", []),
+    (f"matmul --dt=bf16 --wtag=acb {_RESIDUAL}:7 2x333x776:2x776x416", _TEAMS),
+    (f"matmul --dt=f16 --wtag=ba {_RESIDUAL}:3 333x776:776x384", _TEAMS[::2]),
     ("matmul --attr-fpmath=tf32 --wtag=ba 130x200:200x140", _TEAMS[:1]),
     ("matmul --attr-fpmath=tf32 130x201:201x140", []),
     ("matmul --dt=s8:s8:s32 --wtag=ba 333x912:912x520", _TEAMS),
@@ -198,6 +208,8 @@ ATTENTION = [
         [],
     ),
     (f"sdpa --dt=bf16 --attr-dropout=0.2 {_HEADS}", _WALKS[3:]),
+    ("sdpa --dt=bf16 --mask=batch_2d --mdt=bf16 2x3x70x128:2x3x128x384:2x3x384x128", _WALKS[3:]),
+    ("sdpa --dt=f16 --mask=batch_1d 2x3x70x64:2x3x64x430:2x3x430x64", _WALKS[3:]),
     ("sdpa --dt=bf16 --mask=causal_bottom_right 3x25x300x40:3x5x40x50:3x5x50x35", _WALKS[2:3]),
     ("sdpa --dt=f16 --ktag=abdc --keys=variable 150x4x1x64:150x2x64x200:150x2x200x64", []),
     ("sdpa --dt=bf16 1x1x4x1:1x1x1x1:1x1x1x8", []),

@@ -40,6 +40,7 @@ class Block:
         keys = heads.scores.n.size
         varies = space.by_token or isinstance(keys, Size)
         self._has_tail = varies or keys % c.columns != 0
+        self.is_whole = not (self._has_tail or self._moves_back)
         self.has_fixed_tail = self._has_tail and not (varies or self.is_ragged)
         # Under a causal mask, a long tile and a short one make an item, so that all take as long.
         self.pairs = causal and space.tiles(c) > 2 * space.machine.threads

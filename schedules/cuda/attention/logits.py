@@ -22,15 +22,17 @@ class Logits:
         scores: cuda.Registers,
         at: cuda.TileOrigin,
         bias: Sequence[cuda.Registers],
+        is_inside: bool = False,
     ) -> list[Expr]:
         """Of a linear bias, the part that a thread's scores of a row share is left out, and given
-        back for the softmax. The rest takes one instruction for each."""
+        back for the softmax. The rest takes one instruction for each. A block that `is_inside`
+        the keys starts at a multiple of 8."""
         heads, total = self._heads, self._heads.scores.total
         if self._inner is not None:  # The instruction is within 1.2e-5 of tanh, relatively.
-            for i, x in enumerate(fragments.at_each(self._inner, total, scores, at)):
+            for i, x in enumerate(fragments.at_each(self._inner, total, scores, at, is_inside)):
                 scores[i] = cuda.asm_value("float32", "tanh.approx.f32 %0, %1", x)
         if heads.scale is None:
-            for i, logit in enumerate(fragments.at_each(self._outer, total, scores, at)):
+            for i, logit in enumerate(fragments.at_each(self._outer, total, scores, at, is_inside)):
                 scores[i] = logit
         if not bias:
             return []

@@ -1,5 +1,6 @@
 """A warpgroup's products and softmax, one block of keys after another."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import inf
@@ -7,7 +8,7 @@ from math import inf
 from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
 from tilewright.schedules.cuda.attention.blocks import Block, Tiles
-from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
+from tilewright.schedules.cuda.attention.softmax import LazySoftmax, OnlineSoftmax
 from tilewright.targets.cuda.hardware import SLAB
 
 
@@ -30,13 +31,15 @@ class Mainloop:
         self.at = self.tile.moved(rows=first_row)
         self.scores, self.acc = self.qk.accumulator(), self.pv.accumulator(fill=0)
         self.probabilities = cuda.Registers(len(self.scores) // 2, "uint32")
-        self.softmax = OnlineSoftmax(grid, heads.scale)
+        # Under a tanh, the special functions set the pace, and rescaling hides behind them.
+        is_lazy = self.block.space.rescales_lazily and heads.before_tanh is None
+        self.softmax = (LazySoftmax if is_lazy else OnlineSoftmax)(grid, heads.scale)
         self.fragments = cuda.Fragments(grid, heads.scores)
         self._query_stage, (self._query,) = self.queries.take(self.queries.position, first_row)
 
     def begin(self, n: Expr) -> None:
         self.await_scores(self.multiply_keys(n), n, masked=True, pending=0)
-        self.absorb(n, masked=True)
+        self.absorb(n, masked=True, into=self.softmax.begin)
         self.round_probabilities()
 
     def step(self, n: Expr, turn: AbstractContextManager[None], masked: bool) -> None:
@@ -44,7 +47,7 @@ class Mainloop:
             key_stage = self.multiply_keys(n)
             value_stage = self.multiply_values()
         self.await_scores(key_stage, n, masked, pending=1)
-        self.absorb(n, masked)
+        self.absorb(n, masked, into=self.softmax.absorb)
         # The assembler moves this wait up into the softmax, which frees the values sooner. Holding
         # it here is up to 8% slower.
         self.pv.wait(0, self.acc, self.scores, self.probabilities)
@@ -93,15 +96,17 @@ class Mainloop:
         with cuda.when(n == self.last):
             self.queries.release(self._query_stage)
 
-    def absorb(self, n: Expr, masked: bool) -> None:
+    def absorb(self, n: Expr, masked: bool, into: Callable[..., None]) -> None:
         block, scores, at, qk = self.block, self.scores, self._here, self.block.heads.scores
-        offsets = block.logits.apply(self.fragments, scores, at, self._bias)
+        offsets = block.logits.apply(
+            self.fragments, scores, at, self._bias, block.is_whole or not masked
+        )
         self._seen.fill(-inf)
         # Where the tail is known, plain comparisons let the compiler drop all the work past it.
         for i in range(len(scores) if masked and block.has_fixed_tail else 0):
             exists = self.fragments.index(at, i)[1] < qk.n.size
             scores[i] = cuda.select(exists, scores[i], lang.cast(-inf, "float32"))
-        self.softmax.absorb(scores, offsets)
+        into(scores, offsets)
         if block.keep is not None:
             for i, keep in enumerate(self.fragments.values(block.keep, qk.total, scores, at)):
                 scores[i] *= keep

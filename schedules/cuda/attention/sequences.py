@@ -1,6 +1,6 @@
 """Blocks and their main loop where each sequence has its own length, pages or 8-bit keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tilewright.dsl import lang
@@ -149,11 +149,11 @@ class CacheMainloop(Mainloop):
         ) as values:
             return stage, [values]
 
-    def absorb(self, n: Expr, masked: bool) -> None:
+    def absorb(self, n: Expr, masked: bool, into: Callable[..., None]) -> None:
         heads = self.block.heads
         if heads.key_scale is not None:
             self._scale_scores(0)
-        super().absorb(n, masked)
+        super().absorb(n, masked, into)
         if heads.value_scale is not None:
             self._scale_scores(1)
         if self.block.space.is_narrow:

@@ -1,6 +1,7 @@
 """The online softmax of a warpgroup's rows, over scores that arrive a block of keys at a time."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 from math import e, inf, log2
 from operator import add
@@ -29,7 +30,7 @@ class OnlineSoftmax:
         With `offsets`, this thread's scores of each row are that much greater than they seem.
         """
         for row in _ROWS:
-            own = [i for i in range(len(scores)) if i // 2 % 2 == row]
+            own = of_row(scores, row)
             terms = [scores[i] for i in own]
             terms = [reduce(cuda.greatest, terms) + offsets[row]] if offsets else terms
             row_max = self._across_row(cuda.greatest, reduce(cuda.greatest, terms, self._max[row]))
@@ -42,9 +43,12 @@ class OnlineSoftmax:
             earlier = self._sum[row] * self._rescale[row]
             self._sum[row] = reduce(add, (scores[i] for i in own), earlier)
 
+    def begin(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
+        """As `absorb`, for a first block, which leaves nothing to rescale."""
+        self.absorb(scores, offsets)
+
     def rescale(self, acc: cuda.Registers) -> None:
-        for i in range(len(acc)):
-            acc[i] *= self._rescale[i // 2 % 2]
+        self._multiply(acc)
 
     def normalize(self, acc: cuda.Registers) -> None:
         """Divide by each row's total, that of all blocks if a cluster has split the keys. A row
@@ -57,7 +61,11 @@ class OnlineSoftmax:
         for row in _ROWS:
             share = weights[row] * grid.reciprocal(totals[row])
             self._rescale[row] = cuda.select(totals[row] == 0, lang.cast(0, "float32"), share)
-        self.rescale(acc)
+        self._multiply(acc)
+
+    def _multiply(self, acc: cuda.Registers) -> None:
+        for i in range(len(acc)):
+            acc[i] *= self._rescale[i // 2 % 2]
 
     def _merge(self, grid: cuda.Grid, totals: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
         """This block's weight against the cluster's maximum, and the cluster's total. One sync."""
@@ -104,3 +112,66 @@ class OnlineSoftmax:
             x = cuda.bind(x)
             x = combine(x, self._grid.shuffle(x, lane))
         return cuda.bind(x)
+
+
+class LazySoftmax(OnlineSoftmax):
+    """A row keeps its maximum until a logit passes that by the `headroom`, a power of two that
+    probabilities may then reach. Most blocks thus need no shuffles, and leave the sums alone."""
+
+    def __init__(self, grid: cuda.Grid, scale: float | None, headroom: float = 5.0) -> None:
+        super().__init__(grid, scale)
+        self._headroom, self._bases = headroom, cuda.Registers(2, fill=0)
+        self._risen = cuda.Registers(1, "int32", 0)
+        self._rescale.fill(1)
+
+    def begin(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
+        self._raise(_peaks(scores, offsets))
+        self._exponentiate(scores, offsets)
+
+    def absorb(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
+        peaks = _peaks(scores, offsets)
+        self._risen[0] = lang.cast(self._passes(peaks, 0) | self._passes(peaks, 1), "int32")
+        vote = "setp.ne.s32 p, %0, 0; vote.sync.any.pred p, p, -1; selp.s32 %0, 1, 0, p;"
+        cuda.asm(f"{{.reg .pred p; {vote}}}", updates=[*self._risen])
+        with self._when_risen():
+            self._raise(peaks)
+        self._exponentiate(scores, offsets)
+
+    def rescale(self, acc: cuda.Registers) -> None:
+        with self._when_risen():
+            self._multiply(acc)
+
+    def _when_risen(self) -> AbstractContextManager[object]:
+        """If the last block raised the maximum of any row of the warp."""
+        return cuda.when(self._risen[0] != 0)
+
+    def _passes(self, peaks: Sequence[Expr], row: int) -> Expr:
+        return (peaks[row] - self._max[row]) * self._scale > self._headroom
+
+    def _raise(self, own: Sequence[Expr]) -> None:
+        """Each row decides for itself, so that its result does not depend on its neighbours."""
+        peaks = [self._across_row(cuda.greatest, peak) for peak in own]
+        for row in _ROWS:
+            old = cuda.bind(self._max[row])
+            self._max[row] = cuda.select(self._passes(peaks, row), peaks[row], old)
+            self._bases[row] = self._base(self._max[row])
+            self._rescale[row] = self._grid.exp2(self._exponent(old, self._bases[row], fused=False))
+            self._sum[row] *= self._rescale[row]
+
+    def _exponentiate(self, scores: cuda.Registers, offsets: Sequence[Expr]) -> None:
+        for row, base in enumerate(self._bases):
+            own = of_row(scores, row)
+            base = cuda.bind(base - offsets[row] * self._scale if offsets else base)
+            for i in own:
+                scores[i] = self._grid.exp2(self._exponent(scores[i], base))
+            self._sum[row] = reduce(add, (scores[i] for i in own), self._sum[row])
+
+
+def of_row(sums: cuda.Registers, row: int) -> list[int]:
+    """Which of a thread's sums lie in the first of its rows, or in the second."""
+    return [i for i in range(len(sums)) if i // 2 % 2 == row]
+
+
+def _peaks(scores: cuda.Registers, offsets: Sequence[Expr]) -> list[Expr]:
+    peaks = (reduce(cuda.greatest, (scores[i] for i in of_row(scores, row))) for row in _ROWS)
+    return [cuda.bind(x + offsets[row] if offsets else x) for row, x in enumerate(peaks)]

@@ -39,7 +39,7 @@ class CudaAttentionSpace(Space):
 
     name = "attention"
     drivers = ("sdpa",)
-    version = 2
+    version = 4
 
     def __init__(self, problem: Any, machine: Machine) -> None:
         super().__init__(problem, machine)
@@ -63,6 +63,8 @@ class CudaAttentionSpace(Space):
         if not (problem.operations and head_size and width) or max(head_size, width) > _MAX_HEAD:
             raise UnsupportedError(f"heads must have 1 to {_MAX_HEAD} elements")
         self.head_size, self.width = ceil_div(head_size, 16) * 16, ceil_div(width, 8) * 8
+        # Narrow sums gain nothing by it, and what multiplies probabilities needs their headroom.
+        self.rescales_lazily = width > SLAB and not (self.is_narrow or problem.attributes.dropout)
         self.packed = queries < SLAB
         self.rows = queries * (heads // shared_heads if self.packed else 1)
         self.batch = samples * heads * queries // self.rows

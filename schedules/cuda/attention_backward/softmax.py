@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
-from tilewright.dsl import lang
 from tilewright.dsl.lang import Expr, cuda
-from tilewright.schedules.cuda.attention.softmax import OnlineSoftmax
+from tilewright.schedules.cuda.attention.softmax import LazySoftmax, of_row
 
 STATISTICS = 3
 """A row's are the base of its powers, one over their total, and the mean of its diffs."""
@@ -14,7 +13,7 @@ STATISTICS = 3
 _HEADROOM = 2.0  # Powers may reach two to this before their base is raised.
 
 
-class OnlineGradient(OnlineSoftmax):
+class OnlineGradient(LazySoftmax):
     """Also keeps each row's mean so far of its diffs, under its probabilities.
 
     The gradient of a query is the `covariance` of diffs and keys under those. Welford's update
@@ -23,39 +22,21 @@ class OnlineGradient(OnlineSoftmax):
     """
 
     def __init__(self, grid: cuda.Grid, scale: float | None) -> None:
-        super().__init__(grid, scale)
+        super().__init__(grid, scale, _HEADROOM)
         self._weighted, self._mean, self._share, self._total = (
             cuda.Registers(2, fill=0) for _ in range(4)
         )
-        self._rescale.fill(1)
-
-    def absorb(self, scores: cuda.Registers, offsets: Sequence[Expr] = ()) -> None:
-        assert not offsets
-        risen = []
-        for row in range(2):
-            own, old = _of_row(scores, row), cuda.bind(self._max[row])
-            peak = self._across_row(cuda.greatest, reduce(cuda.greatest, (scores[i] for i in own)))
-            risen.append(cuda.bind((peak - old) * self._scale > _HEADROOM))
-            self._max[row] = cuda.select(risen[-1], peak, old)
-            base = self._base(self._max[row])
-            self._rescale[row] = self._grid.exp2(self._exponent(old, base, fused=False))
-            for i in own:
-                scores[i] = self._grid.exp2(self._exponent(scores[i], base))
-            earlier = self._sum[row] * self._rescale[row]
-            self._sum[row] = reduce(add, (scores[i] for i in own), earlier)
-        self._risen = cuda.Registers.of([lang.cast(risen[0] | risen[1], "int32")])
-        cuda.asm("redux.sync.or.b32 %0, %0, -1", updates=list(self._risen))
 
     def centre(self, powers: cuda.Registers, diffs: cuda.Registers, *sums: cuda.Registers) -> None:
         """After `absorb`, turn diffs into the gradient of the logits, as far as is known."""
         for row in range(2):
-            terms = (powers[i] * diffs[i] for i in _of_row(powers, row))
+            terms = (powers[i] * diffs[i] for i in of_row(powers, row))
             self._weighted[row] = reduce(add, terms, self._weighted[row] * self._rescale[row])
-        with cuda.when(self._risen[0] != 0):
+        with self._when_risen():
             self.update(*sums)
         for row in range(2):
             shift = cuda.bind(-self._mean[row] * self._share[row])
-            for i in _of_row(powers, row):
+            for i in of_row(powers, row):
                 diffs[i] = powers[i] * (diffs[i] * self._share[row] + shift)
 
     def update(self, covariance: cuda.Registers, keys: cuda.Registers) -> None:
@@ -66,19 +47,15 @@ class OnlineGradient(OnlineSoftmax):
             mean, rescale = cuda.bind(weighted * share), cuda.bind(self._rescale[row])
             remains = cuda.bind(self._total[row] * rescale * share)
             moved = cuda.bind((self._mean[row] - mean) * share)
-            for i in _of_row(keys, row):
+            for i in of_row(keys, row):
                 keys[i] *= rescale
                 covariance[i] = covariance[i] * remains + keys[i] * moved
             self._mean[row], self._share[row], self._total[row] = mean, share, total
         self._rescale.fill(1)
 
     def statistics(self, row: int) -> Sequence[Expr]:
-        return self._base(self._max[row]), self._share[row], self._mean[row]
+        return self._bases[row], self._share[row], self._mean[row]
 
     def probability(self, score: Expr, base: Expr, share: Expr) -> Expr:
         """From the first two of its row's statistics."""
         return self._grid.exp2(self._exponent(score, base)) * share
-
-
-def _of_row(sums: cuda.Registers, row: int) -> list[int]:
-    return [i for i in range(len(sums)) if i // 2 % 2 == row]

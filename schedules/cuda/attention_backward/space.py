@@ -28,7 +28,7 @@ class AttentionBackwardSpace(Space):
 
     name = "attention_backward"
     drivers = ("backward.sdpa",)
-    version = 1
+    version = 2
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)

@@ -23,7 +23,7 @@ def is_fp8(problem: AttentionProblem) -> bool:
 class AttentionFp8Space(DelegatingSpace, delegate=CudaAttentionSpace):
     name = "attention_fp8"
     drivers = ("sdpa",)
-    version = 2
+    version = 3
 
     def model(self) -> Problem:
         p = self.problem

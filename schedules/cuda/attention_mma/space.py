@@ -33,7 +33,7 @@ class AttentionMmaSpace(Space):
 
     name = "attention_mma"
     drivers = ("sdpa",)
-    version = 1
+    version = 2
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         super().__init__(problem, machine)

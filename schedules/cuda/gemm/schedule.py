@@ -35,7 +35,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         a, b = loops.im2col(op, mma.b, k_tile)
     else:
         a = loops.operand(op, "a", mma.a, k_tile, copy=True)
-        b = loops.operand(op, "b", mma.b, k_tile, copy=True)
+        b = loops.operand(op, "b", mma.b, k_tile, copy=True, pad=space.pads_weights)
     if gate:
         b = cuda.OperandPair(b, loops.operand(gate, "b", mma.b, k_tile, copy=True))
     op = loops.hoist_scales(op, "float32" if space.promotes else mma.sum_type)
@@ -110,7 +110,7 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         pipeline = cuda.TmaPipeline(grid, {a: c.rows, b: c.columns}, c.stages, readers, tiles)
         stored = partials.op if partials else op
         staging = space.stored_columns(c), 4 * consumers, space.buffers(c)
-        epilogue = cuda.Epilogue(grid, stored, *staging, scatter=space.scatters)
+        epilogue = cuda.Epilogue(grid, stored, *staging, scatter=space.scatters, aligned=True)
         order = cuda.OrderedBarrier(grid, consumers) if pingpong else None
         cuda.init_pipelines(grid, pipeline)
         tiles.start(grid)
@@ -119,9 +119,12 @@ def plan(space: CudaGemmSpace, loops: cuda.Loops, c: lang.Config) -> None:
         with roles.producer(cluster_syncs=2 if split > 1 else int(tiles.cluster > 1)):
             state = pipeline.state()
             grid.await_inputs()
-            with tiles.each(grid) as at, cuda.loop(*tiles.k_range(grid)) as step:
-                k = (a.needed(grid.evaluate, at.batch, step) if tiles.depth else step) * k_tile
-                pipeline.load(state, (at.batch, at.row, k, at.end), (at.batch, at.column, k))
+            with tiles.each(grid) as at:
+                with cuda.loop(*tiles.k_range(grid)) as step:
+                    k = (a.needed(grid.evaluate, at.batch, step) if tiles.depth else step) * k_tile
+                    pipeline.load(state, (at.batch, at.row, k, at.end), (at.batch, at.column, k))
+                if space.prefetches and persistent:
+                    epilogue.prefetch(at, c.rows)
 
         with roles.consumers():
             state = pipeline.state()

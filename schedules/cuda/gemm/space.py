@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from itertools import product as combinations
 
 from tilewright.problems.errors import UnsupportedError
@@ -15,6 +16,9 @@ from tilewright.schedules.gpu.shape import (
     HALVES,
     LAYERS,
     MmaShape,
+    has_extra_inputs,
+    has_residual,
+    has_unaligned_rows,
     result_of,
     run_of,
     scale_run,
@@ -32,11 +36,14 @@ from tilewright.targets.cuda.hardware import (
 from tilewright.targets.machine import Machine
 from tilewright.targets.sizes import ceil_div
 
-# Registers that a thread can spare for sums, by the number of consumer warpgroups.
-_SUM_REGISTERS = {1: 200, 2: 200, 3: 104}
+# Registers that a thread can spare for sums, by the number of consumer warpgroups. ptxas holds one
+# wgmma, which takes 26 more, to what a thread has at its launch: with three, 128.
+_SUM_REGISTERS = {1: 200, 2: 200, 3: 100}
 _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES, _MAX_CLUSTER, _LEAST_PART_STEPS = 12, 8, 4
 _ENOUGH_STAGES = 6
+_HOT_STEPS, _HOT_SUMS = 2, 3 << 20  # Weights this shallow are fetched by all blocks, very often.
+_PREFETCH_STEPS = 12  # With fewer, the producer is so far ahead that prefetching loses.
 _MAX_SCALES = 4  # of B, in the width of a tile
 
 # Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
@@ -48,6 +55,9 @@ _PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from
 _FEW_ROWS, _STREAMING_RATE, _REREAD_SHARE = 256, 14, 0.2
 _BURST_RATE, _SHORT_STEPS = 62, 32
 _HANDING_RATE = 24  # for stream-K to store a tile's sums, or to read them
+# Each of these adds so much for a result: a curved activation, a residual, and unaligned stores.
+_FINISH_CYCLES = 0.1
+_CURVES = ("gelu_erf", "gelu_tanh", "swish", "logistic", "tanh", "mish", "elu", "soft_relu", "exp")
 _CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
 
@@ -77,14 +87,22 @@ class CudaGemmSpace(Space):
         self.block_scaled = bool(run) and self._scale_columns % 32 == 0
         self.scatters = problem.driver == "deconv"
         self.version += self.block_scaled or self.scatters or p.of_weights
+        self.is_unaligned = has_unaligned_rows(problem, p)
+        self.scatters |= self.is_unaligned
+        self.version += self.is_unaligned
         # The share of the steps that are left once a deconvolution's missing taps are skipped.
         self._needed = 1.0
-        if self.scatters and p.windowed:
+        if problem.driver == "deconv" and p.windowed:
             whole = p.batch * p.taps * p.k * p.columns
             self._needed = max(math.prod(wei.shape) / whole, 1 / self.steps)
+        is_plain = p.batch == p.sums == 1 and not (p.sizes or p.windowed or p.of_weights)
+        is_hot = self.steps <= _HOT_STEPS and p.rows * p.columns >= _HOT_SUMS
+        self.pads_weights = is_plain and is_hot and p.k % k_tile != 0 and not problem.constants
+        self.prefetches = has_residual(problem) and self.steps >= _PREFETCH_STEPS
+        self.version += self.pads_weights + has_extra_inputs(problem)
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
         # A grouped matmul's configs must suit any layout of its weights, which is not in its key.
-        in_place = along_columns and not problem.constants
+        in_place = along_columns and not (problem.constants or self.pads_weights)
         self._panelled = p.b in HALVES and (p.sizes or p.of_weights or in_place)
         self._room = machine.l1 - BARRIER_BYTES - p.table_bytes
         self._footprint = sum(
@@ -304,11 +322,21 @@ class CudaGemmSpace(Space):
             each = self._tiles(config, config.down, config.across) / cluster / self.streams(config)
             handing = (1 + math.ceil(1 / each)) * 4 * area / _HANDING_RATE
             cycles = 1.15 * each * summing + waves * storing + handing + _LAUNCH_CYCLES
+        cycles += self._exposed_cycles if config.team != "pingpong" else 0
         clustered = config.down * config.across * split > 1
         fixed = (
             _LAUNCH_CYCLES if parts > 1 or config.team == "stream" else clustered * _CLUSTER_CYCLES
         )
         return float(max(cycles, self._memory_cycles(config)) + cycles / 10 + fixed)
+
+    @cached_property
+    def _exposed_cycles(self) -> float:
+        """What ping-pong would hide of a slow epilogue, behind a deep sum and many tiles."""
+        p, problem = self.product, self.problem
+        curves = sum(getattr(op, "alg", "") in _CURVES for op in problem.attributes.post_ops)
+        work = curves / p.sums + has_residual(problem) + self.is_unaligned
+        hidden = max(0, p.batch * p.rows * p.columns / self.machine.threads - 256 * 256)
+        return float(hidden * work * _FINISH_CYCLES * (self.steps >= _PREFETCH_STEPS))
 
     def _memory_cycles(self, config: Config) -> float:
         """A product of few rows streams weights, and an idle multiprocessor asks for none."""

@@ -52,7 +52,9 @@ def plan(space: MultistageSpace, loops: cuda.Loops, c: lang.Config) -> None:
     with loops.launch(tiles.blocks, space.threads(c), resident=space.resident(c)) as grid:
         pipeline = cuda.AsyncPipeline(grid, c.stages, sum(x.nbytes for x in (a, *bs)))
         stored = partials.op if partials else op
-        epilogue = cuda.Epilogue(grid, stored, width, scatter=True, borrowed=pipeline[0])
+        epilogue = cuda.Epilogue(
+            grid, stored, width, scatter=True, borrowed=pipeline[0], aligned=True
+        )
         top = cuda.bind(grid.warp % c.down * c.warp_rows)
         left = cuda.bind(grid.warp // c.down * width)
         tiles.start(grid)

@@ -12,7 +12,16 @@ from tilewright.runtime.config import Config, Value
 from tilewright.schedules.gpu.depthwise.space import GpuDepthwiseSpace
 from tilewright.schedules.gpu.depthwise_gradient.space import GpuDepthwiseGradientSpace
 from tilewright.schedules.gpu.rivals import taken_by
-from tilewright.schedules.gpu.shape import FP8, GRADIENTS, LAYERS, MmaShape, result_of, scale_run
+from tilewright.schedules.gpu.shape import (
+    FP8,
+    GRADIENTS,
+    LAYERS,
+    MmaShape,
+    has_extra_inputs,
+    has_unaligned_rows,
+    result_of,
+    scale_run,
+)
 from tilewright.schedules.space import Space, knob
 from tilewright.targets.cuda.hardware import BOX_BYTES, require_storable
 from tilewright.targets.machine import Machine
@@ -47,6 +56,7 @@ class MultistageSpace(Space):
         if scale_run(problem, p) or p.a in FP8:
             raise UnsupportedError("mma.sync takes neither fp8 nor scales that change along K")
         self._k = p.k * p.taps
+        self.version += has_unaligned_rows(problem, p) + has_extra_inputs(problem)
         # Two groups of 8 share a fragment, and the products between them are dropped.
         self.pairs_groups = p.of_weights and p.batch % 2 == 0 and p.rows == FRAGMENT // 2
         self.merges_taps = False
