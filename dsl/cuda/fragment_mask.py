@@ -6,7 +6,7 @@ from operator import and_, invert, or_
 from tvm import tirx
 
 from tilewright.dsl.cuda import ptx
-from tilewright.dsl.cuda.epilogue import Fragments
+from tilewright.dsl.cuda.fragments import Fragments
 from tilewright.dsl.expr import Expr, cast
 from tilewright.dsl.expr.intervals import operands_of
 from tilewright.dsl.gpu.statements import Registers, bind, select, word

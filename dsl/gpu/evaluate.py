@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 
 import tvm_ffi
 from tvm import ir, sym, tirx
@@ -21,7 +20,6 @@ from tilewright.dsl.expr import (
     find,
     guarded,
     index,
-    let,
     map_reads,
     narrow_sizes,
     reads_in,
@@ -30,6 +28,7 @@ from tilewright.dsl.expr import (
     variables,
 )
 from tilewright.dsl.expr.extremes import extreme_of, maximum
+from tilewright.dsl.gpu.activations import gelu_argument, rough_erf, sigmoid_power
 from tilewright.dsl.gpu.grid import GlobalTensor, Grid, carrier
 from tilewright.dsl.gpu.statements import bind, when
 from tilewright.dsl.patterns.contraction import Contraction
@@ -41,11 +40,6 @@ Known = Mapping[Expr, Expr]
 VECTOR_BITS = 128
 LOG2_E = math.log2(math.e)
 _FROM_LIBRARY = ("log1p", "sin", "cos", "pow")  # TVM has no CUDA rule, or an inaccurate one
-_LOG2_ERFC = (
-    *(-1.62790859, -0.918416381, -0.148481622, 0.0282536838),
-    *(-7.74632732e-4, -1.48943963e-3, 4.45507001e-4, -4.53585162e-5),
-)
-"""The terms of log2(erfc(z)) from z to z^8: a minimax fit, within 2^-24 of erfc at all z >= 0."""
 
 
 def offset_of(spec: TensorSpec, at: Sequence[Expr]) -> Expr:
@@ -272,28 +266,18 @@ class Evaluator:
 
     def _binary(self, node: Expr, known: Known) -> Expr:
         a, single = self(node.a, known), type_of(node) == "float32"
-        if single and isinstance(node, tirx.Div) and (power := _sigmoid_power(node.b)) is not None:
+        if single and isinstance(node, tirx.Div) and (power := sigmoid_power(node.b)) is not None:
             # A gate's own rounding hides that of scaling the power; a bare sigmoid's does not.
             x = self(power, known)
             e = tirx.exp(x) if isinstance(a, tirx.FloatImm) else self.grid.exp2(x * LOG2_E)
             return a * self.grid.reciprocal(e + 1.0)
-        if single and (z := _gelu_argument(node)) is not None:
+        if single and (z := gelu_argument(node)) is not None:
             h = self(node.b, known)
-            return h * self._rough_erf(self(z, known)) + h
+            return h * rough_erf(self.grid, self(z, known)) + h
         b = self(node.b, known)
         if isinstance(node, tirx.Min | tirx.Max) and type_of(node).startswith("float"):
             return self.grid.extreme(isinstance(node, tirx.Max), a, b, keeps_nan=False)
         return type(node)(a, b)
-
-    def _rough_erf(self, z: Expr) -> Expr:
-        """In half the instructions, with an error that is small beside 1 and not beside z."""
-
-        def signed(z: Expr) -> Expr:
-            size = tirx.abs(z)
-            power = reduce(lambda rest, term: rest * size + term, reversed(_LOG2_ERFC)) * size
-            return tirx.call_pure_extern("float32", "copysignf", 1.0 - self.grid.exp2(power), z)
-
-        return let(z, signed)
 
 
 def _ready_reads(nodes: Sequence[Expr], known: Known) -> list[Expr]:
@@ -329,19 +313,3 @@ def _vector_number(offset: Expr, count: int) -> Expr:
 def _is_same_read(a: Expr, b: Expr) -> bool:
     same_indices = map(tvm_ffi.structural_equal, a.args[1:], b.args[1:])
     return bool(a.args[0] == b.args[0]) and all(same_indices)
-
-
-def _sigmoid_power(divisor: Expr) -> Expr | None:
-    """The x of `1 + exp(x)`."""
-    if isinstance(divisor, tirx.Add):
-        for one, other in ((divisor.a, divisor.b), (divisor.b, divisor.a)):
-            if isinstance(one, tirx.FloatImm) and one.value == 1 and called(other) == "exp":
-                return other.args[0]
-    return None
-
-
-def _gelu_argument(node: Expr) -> Expr | None:
-    """The z of `h * erf(z) + h`."""
-    if isinstance(node, tirx.Add) and isinstance(node.a, tirx.Mul) and node.a.a.same_as(node.b):
-        return node.a.b.args[0] if called(node.a.b) == "erf" else None
-    return None

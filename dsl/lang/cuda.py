@@ -2,8 +2,9 @@
 
 from tilewright.dsl.cuda.async_copy import AsyncOperand, AsyncPipeline
 from tilewright.dsl.cuda.cluster import cluster_reduce
-from tilewright.dsl.cuda.epilogue import Epilogue, Fragments
+from tilewright.dsl.cuda.epilogue import Epilogue
 from tilewright.dsl.cuda.fragment_mask import FragmentMask
+from tilewright.dsl.cuda.fragments import Fragments
 from tilewright.dsl.cuda.grid import WARPGROUP, Grid
 from tilewright.dsl.cuda.loops import Loops
 from tilewright.dsl.cuda.operand_pair import OperandPair

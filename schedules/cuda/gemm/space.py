@@ -10,6 +10,7 @@ from tilewright.problems.errors import UnsupportedError
 from tilewright.problems.problem import Problem
 from tilewright.problems.sizes import Size, least
 from tilewright.runtime.config import Config, Value
+from tilewright.schedules.cuda.gemm.cost import DEEP_STEPS, GemmCosts
 from tilewright.schedules.gpu.shape import (
     FP8,
     GRADIENTS,
@@ -43,22 +44,7 @@ _SUMS_WITHOUT_TRADING = {1: 208, 2: 96, 3: 64}
 _MAX_STAGES, _MAX_CLUSTER, _LEAST_PART_STEPS = 12, 8, 4
 _ENOUGH_STAGES = 6
 _HOT_STEPS, _HOT_SUMS = 2, 3 << 20  # Weights this shallow are fetched by all blocks, very often.
-_PREFETCH_STEPS = 12  # With fewer, the producer is so far ahead that prefetching loses.
 _MAX_SCALES = 4  # of B, in the width of a tile
-
-# Fitted to an H100's times: clock cycles, and bytes a cycle for one multiprocessor.
-_SUMS_PER_CYCLE = 32  # each over one step of 128 bytes
-_L2_RATE, _ARRIVAL_RATE, _STORE_RATE, _EXCHANGE_RATE, _MEMORY_RATE = 45, 70, 26, 12, 11
-_PARTIAL_RATE = 8  # to store partial sums and read them again; this one is from an H200
-# On an H200, for a few tiles' rows: the rate of memory, and the share of the weights that is paid
-# for again if blocks fetch the same ones without multicast.
-_FEW_ROWS, _STREAMING_RATE, _REREAD_SHARE = 256, 14, 0.2
-_BURST_RATE, _SHORT_STEPS = 62, 32
-_HANDING_RATE = 24  # for stream-K to store a tile's sums, or to read them
-# Each of these adds so much for a result: a curved activation, a residual, and unaligned stores.
-_FINISH_CYCLES = 0.1
-_CURVES = ("gelu_erf", "gelu_tanh", "swish", "logistic", "tanh", "mish", "elu", "soft_relu", "exp")
-_CLUSTER_CYCLES, _LAUNCH_CYCLES, _LEAST_STEP_CYCLES = 2000, 4000, 200
 
 
 class CudaGemmSpace(Space):
@@ -91,25 +77,26 @@ class CudaGemmSpace(Space):
         self.scatters |= self.is_unaligned
         self.version += self.is_unaligned
         # The share of the steps that are left once a deconvolution's missing taps are skipped.
-        self._needed = 1.0
+        self.needed = 1.0
         if problem.driver == "deconv" and p.windowed:
             whole = p.batch * p.taps * p.k * p.columns
-            self._needed = max(math.prod(wei.shape) / whole, 1 / self.steps)
+            self.needed = max(math.prod(wei.shape) / whole, 1 / self.steps)
         is_plain = p.batch == p.sums == 1 and not (p.sizes or p.windowed or p.of_weights)
         is_hot = self.steps <= _HOT_STEPS and p.rows * p.columns >= _HOT_SUMS
         self.pads_weights = is_plain and is_hot and p.k % k_tile != 0 and not problem.constants
-        self.prefetches = has_residual(problem) and self.steps >= _PREFETCH_STEPS
+        # With fewer steps, the producer is so far ahead that prefetching loses.
+        self.prefetches = has_residual(problem) and self.steps >= DEEP_STEPS
         self.version += self.pads_weights + has_extra_inputs(problem)
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
         # A grouped matmul's configs must suit any layout of its weights, which is not in its key.
         in_place = along_columns and not (problem.constants or self.pads_weights)
         self._panelled = p.b in HALVES and (p.sizes or p.of_weights or in_place)
         self._room = machine.l1 - BARRIER_BYTES - p.table_bytes
-        self._footprint = sum(
+        self.footprint = sum(
             s.nbytes for s in (*problem.inputs.values(), *problem.outputs.values())
         )
-        self._footprint -= wei.nbytes // wei.shape[0] * p.sizes.count(0)
-        self._itemsize = 4 if p.reorders else result_of(problem).dtype.itemsize
+        self.footprint -= wei.nbytes // wei.shape[0] * p.sizes.count(0)
+        self.itemsize = 4 if p.reorders else result_of(problem).dtype.itemsize
 
     def admit(self, ranged: Problem) -> None:
         src = ranged.inputs["src"].shape
@@ -139,7 +126,7 @@ class CudaGemmSpace(Space):
     def columns(self, config: Config) -> Iterable[Value]:
         """The width (N) of a block's tile, and of its wgmma. A larger tile loads fewer bytes for
         each product, and a smaller one leaves fewer multiprocessors idle in the last wave."""
-        step = 16 if self.product.a.is_integer or self._itemsize == 1 else 8
+        step = 16 if self.product.a.is_integer or self.itemsize == 1 else 8
         step = SLAB if self.product.of_weights and self.product.windowed else step
         step = 2 * (SLAB if self._panelled else 16) if self.product.sums > 1 else step
         most = 2 * _SUM_REGISTERS[self.consumers(config)] // (self.slabs(config) + self.promotes)
@@ -153,12 +140,12 @@ class CudaGemmSpace(Space):
         """Split-K: the blocks that each sum a part of K for one tile. It pays only while there
         are too few tiles for the multiprocessors. Up to 8 form a cluster and add their sums in
         shared memory. More store theirs in scratch memory, and a second launch adds them."""
-        most = min(_MAX_CLUSTER, self.steps, 2 * self.machine.threads // self._tiles(config))
+        most = min(_MAX_CLUSTER, self.steps, 2 * self.machine.threads // self.tiles(config))
         if config.team != "cooperative" or self.product.sums > 1:
             return [1]
         room = self._most_stages(config) * self._stage_bytes(config)
         near = [n for n in range(2, most + 1) if self._exchange_bytes(config, n) <= room]
-        most = min(self.steps // _LEAST_PART_STEPS, self.machine.threads // self._tiles(config))
+        most = min(self.steps // _LEAST_PART_STEPS, self.machine.threads // self.tiles(config))
         wide = [n for n in (most // 2, most * 3 // 4, most) if n > _MAX_CLUSTER]
         return [1, *near, *([] if self.product.sizes else wide)]
 
@@ -188,7 +175,7 @@ class CudaGemmSpace(Space):
         """The order of the tiles: so many clusters' tiles are visited down a column before the
         next column is, so that the blocks under way share their operands in L2."""
         height = ceil_div(self.product.rows, config.rows * config.down)
-        one_wave = self._tiles(config) <= self.machine.threads and not self.ranged.ranges
+        one_wave = self.tiles(config) <= self.machine.threads and not self.ranged.ranges
         if one_wave or self.product.columns <= config.columns:
             return [1]
         return sorted({n if self.ranged.ranges else min(n, height) for n in (1, 4, 8, 16)})
@@ -199,12 +186,12 @@ class CudaGemmSpace(Space):
 
     def skips_taps(self, config: Config) -> bool:
         """Whether each residue of a deconvolution's strides takes only the taps that it has."""
-        return self._needed < 1 and config.split == 1 and config.team != "stream"
+        return self.needed < 1 and config.split == 1 and config.team != "stream"
 
     def streams(self, config: Config) -> int:
         """The clusters among which stream-K deals out the steps."""
         cluster = config.down * config.across
-        steps = self._tiles(config, config.down, config.across) // cluster * self.steps
+        steps = self.tiles(config, config.down, config.across) // cluster * self.steps
         fitting = usable_processors(self.machine, cluster) // cluster
         return int(min(fitting, steps // _LEAST_PART_STEPS))
 
@@ -257,10 +244,17 @@ class CudaGemmSpace(Space):
             if c.rows * c.columns <= teams[c.team]
         )
         best = min(filter(self._is_safe, configs), key=self.cycles)
-        if self._is_short(best) and best.stages > _ENOUGH_STAGES and self.buffers(best) == 1:
+        if self._costs.is_short(best) and best.stages > _ENOUGH_STAGES and self.buffers(best) == 1:
             shallower = self.nearest({**best, "stages": best.stages - 1})
             return max(best, shallower, key=self.buffers)  # Its stores then wait for no buffer.
         return best
+
+    def cycles(self, config: Config) -> float:
+        return self._costs.cycles(config)
+
+    @cached_property
+    def _costs(self) -> GemmCosts:
+        return GemmCosts(self)
 
     def _filling_widths(self, rows: int) -> list[int]:
         """The widths at which tiles of that height just fill one wave, or two."""
@@ -268,9 +262,6 @@ class CudaGemmSpace(Space):
         counts = (waves * self.machine.threads // height for waves in (1, 2))
         widths = (ceil_div(columns, 8 * count) * 8 for count in counts if count)
         return [n if n >= 96 else ceil_div(n, 16) * 16 for n in widths if 32 < n <= 256]
-
-    def _is_short(self, config: Config) -> bool:
-        return self._waves(config) * self.steps <= _SHORT_STEPS
 
     def _is_safe(self, config: Config) -> bool:
         """Whether it may be the default. Clusters of 7 or 8 fit the GPU unevenly. A call's groups
@@ -282,73 +273,11 @@ class CudaGemmSpace(Space):
 
     def _stored_bytes(self, config: Config) -> int:
         """Of one row of what a block stores."""
-        return self.stored_columns(config) * (4 if self.splits(config)[1] > 1 else self._itemsize)
+        return self.stored_columns(config) * (4 if self.splits(config)[1] > 1 else self.itemsize)
 
-    def _tiles(self, config: Config, down: int = 1, across: int = 1) -> int:
+    def tiles(self, config: Config, down: int = 1, across: int = 1) -> int:
         width = ceil_div(self.product.columns, config.columns * across)
         return self.product.row_tiles(config.rows * down) * width * down * across
-
-    def _waves(self, config: Config) -> int:
-        cluster = config.down * config.across * self.splits(config)[0]
-        blocks = self._tiles(config, config.down, config.across) * config.split
-        return ceil_div(blocks, usable_processors(self.machine, cluster))
-
-    def _loaded_bytes(self, config: Config) -> float:
-        return float(LINE * (config.rows / config.across + config.columns / config.down))
-
-    def cycles(self, config: Config) -> float:
-        """A rough estimate of the time, enough to choose a default."""
-        area, waves, processors = (
-            config.rows * config.columns,
-            self._waves(config),
-            self.machine.threads,
-        )
-        busy = min(1, self._tiles(config) * config.split / processors + (config.team == "stream"))
-        arriving = LINE * (config.rows + config.columns) / _ARRIVAL_RATE
-        # A short launch ends before the demands on L2 have built up.
-        rate = _BURST_RATE if self._is_short(config) else _L2_RATE
-        loading = max(arriving, busy * self._loaded_bytes(config) / rate)
-        step = max(area / _SUMS_PER_CYCLE, loading, _LEAST_STEP_CYCLES) + loading / 12
-        steps = self.steps * self._needed if self.skips_taps(config) else self.steps
-        summing = math.ceil(steps / config.split) * step
-        split, parts = self.splits(config)
-        storing = area * self._itemsize / split / _STORE_RATE
-        storing = 4 * area / _PARTIAL_RATE if parts > 1 else storing
-        cycles = waves * (summing + storing) + (split > 1) * 4 * area / _EXCHANGE_RATE
-        if config.team == "pingpong":  # One warpgroup alone does not quite fill the tensor cores.
-            cycles = waves * max(1.1 * summing, storing) + storing
-        if config.team == "stream":
-            cluster = config.down * config.across
-            each = self._tiles(config, config.down, config.across) / cluster / self.streams(config)
-            handing = (1 + math.ceil(1 / each)) * 4 * area / _HANDING_RATE
-            cycles = 1.15 * each * summing + waves * storing + handing + _LAUNCH_CYCLES
-        cycles += self._exposed_cycles if config.team != "pingpong" else 0
-        clustered = config.down * config.across * split > 1
-        fixed = (
-            _LAUNCH_CYCLES if parts > 1 or config.team == "stream" else clustered * _CLUSTER_CYCLES
-        )
-        return float(max(cycles, self._memory_cycles(config)) + cycles / 10 + fixed)
-
-    @cached_property
-    def _exposed_cycles(self) -> float:
-        """What ping-pong would hide of a slow epilogue, behind a deep sum and many tiles."""
-        p, problem = self.product, self.problem
-        curves = sum(getattr(op, "alg", "") in _CURVES for op in problem.attributes.post_ops)
-        work = curves / p.sums + has_residual(problem) + self.is_unaligned
-        hidden = max(0, p.batch * p.rows * p.columns / self.machine.threads - 256 * 256)
-        return float(hidden * work * _FINISH_CYCLES * (self.steps >= _PREFETCH_STEPS))
-
-    def _memory_cycles(self, config: Config) -> float:
-        """A product of few rows streams weights, and an idle multiprocessor asks for none."""
-        p, processors = self.product, self.machine.threads
-        idling = (self._waves(config) * processors / self._tiles(config) / config.split) ** 0.25
-        is_flat = p.batch == 1 and SLAB < p.rows <= min(_FEW_ROWS, p.columns // 4)
-        if self.problem.driver == "matmul" and is_flat:
-            rereads = p.rows > config.rows * config.down
-            size = self._footprint + rereads * _REREAD_SHARE * self.problem.inputs["wei"].nbytes
-            return float(idling * size / processors / _STREAMING_RATE)
-        streams = (p.sizes or self.block_scaled or p.sums > 1) and p.rows <= SLAB
-        return float(self._footprint / processors / _MEMORY_RATE * (idling if streams else 1))
 
     def _stage_bytes(self, config: Config) -> int:
         columns = ceil_div(config.columns, SLAB) * SLAB if self._panelled else config.columns
