@@ -265,15 +265,16 @@ class Evaluator:
         return cast(self.grid.decode(type, view[offset]), self._type(node))
 
     def _binary(self, node: Expr, known: Known) -> Expr:
-        a, single = self(node.a, known), type_of(node) == "float32"
+        single = type_of(node) == "float32"
+        if single and (z := gelu_argument(node)) is not None:
+            h = self(node.b, known)
+            return h * rough_erf(self.grid, self(z, known)) + h
+        a = self(node.a, known)
         if single and isinstance(node, tirx.Div) and (power := sigmoid_power(node.b)) is not None:
             # A gate's own rounding hides that of scaling the power; a bare sigmoid's does not.
             x = self(power, known)
             e = tirx.exp(x) if isinstance(a, tirx.FloatImm) else self.grid.exp2(x * LOG2_E)
             return a * self.grid.reciprocal(e + 1.0)
-        if single and (z := gelu_argument(node)) is not None:
-            h = self(node.b, known)
-            return h * rough_erf(self.grid, self(z, known)) + h
         b = self(node.b, known)
         if isinstance(node, tirx.Min | tirx.Max) and type_of(node).startswith("float"):
             return self.grid.extreme(isinstance(node, tirx.Max), a, b, keeps_nan=False)

@@ -1,7 +1,6 @@
 """Attention for which PyTorch has no fused kernel, and which its trace would spell out in f32."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.fx.node import map_arg
@@ -12,10 +11,8 @@ from tilewright.frontends.pytorch.rules import LAYERS, aten
 from tilewright.frontends.pytorch.translate import ATTENTIONS, Node, whole_attention
 
 _ORIGINAL = aten.scaled_dot_product_attention.default
-_OPERATOR = torch.library.custom_op("tilewright_backend::attention", mutates_args=())
 
 
-@_OPERATOR  # type: ignore[untyped-decorator]
 def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -31,11 +28,8 @@ def _attention(
     return scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa).contiguous()
 
 
-@_attention.register_fake  # type: ignore[untyped-decorator]
-def _like_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return scaled_dot_product_attention(*args, **kwargs).contiguous()
-
-
+_OPERATOR = torch.library.custom_op("tilewright_backend::attention", _attention, mutates_args=())
+_OPERATOR.register_fake(_attention)
 UNFUSED = torch.ops.tilewright_backend.attention.default
 """PyTorch's function as one operation, which tracing leaves whole."""
 LAYERS[UNFUSED] = whole_attention

@@ -71,14 +71,11 @@ class CudaGemmSpace(Space):
         if run_of(problem, "wei_scales") and (count := problem.inputs["wei_scales"].shape[-1]) > 1:
             self._scale_columns = p.columns // count
         self.block_scaled = bool(run) and self._scale_columns % 32 == 0
-        self.scatters = problem.driver == "deconv"
-        self.version += self.block_scaled or self.scatters or p.of_weights
-        self.is_unaligned = has_unaligned_rows(problem, p)
-        self.scatters |= self.is_unaligned
-        self.version += self.is_unaligned
+        is_deconv, self.is_unaligned = problem.driver == "deconv", has_unaligned_rows(problem, p)
+        self.scatters = is_deconv or self.is_unaligned
         # The share of the steps that are left once a deconvolution's missing taps are skipped.
         self.needed = 1.0
-        if problem.driver == "deconv" and p.windowed:
+        if is_deconv and p.windowed:
             whole = p.batch * p.taps * p.k * p.columns
             self.needed = max(math.prod(wei.shape) / whole, 1 / self.steps)
         is_plain = p.batch == p.sums == 1 and not (p.sizes or p.windowed or p.of_weights)
@@ -86,7 +83,8 @@ class CudaGemmSpace(Space):
         self.pads_weights = is_plain and is_hot and p.k % k_tile != 0 and not problem.constants
         # With fewer steps, the producer is so far ahead that prefetching loses.
         self.prefetches = has_residual(problem) and self.steps >= DEEP_STEPS
-        self.version += self.pads_weights + has_extra_inputs(problem)
+        self.version += self.block_scaled or is_deconv or p.of_weights
+        self.version += self.is_unaligned + self.pads_weights + has_extra_inputs(problem)
         along_columns = wei.order[-1] == (len(wei.shape) - 1 if problem.driver == "matmul" else 0)
         # A grouped matmul's configs must suit any layout of its weights, which is not in its key.
         in_place = along_columns and not (problem.constants or self.pads_weights)
